@@ -1,0 +1,76 @@
+"""The energy that your NVIDIA GPU work really used.
+
+    with gpuenergy_magic.measure() as m:
+        train()
+    print(m)
+
+In IPython, `%load_ext gpuenergy_magic` gives `%%gpuenergy`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from .engine.burn import burn
+    from .engine.errors import GpuEnergyError
+    from .engine.recording import count, label
+    from .measurement import Measurement, load, measure
+    from .study.compare import Comparison, compare
+    from .study.repeat import Repeated, repeat
+    from .study.sweep import Sweep, sweep
+
+# Each name is imported on first use, so that importing the package costs nothing.
+_HOMES = {
+    "Comparison": "study.compare",
+    "Repeated": "study.repeat",
+    "Sweep": "study.sweep",
+    "compare": "study.compare",
+    "repeat": "study.repeat",
+    "sweep": "study.sweep",
+    "GpuEnergyError": "engine.errors",
+    "Measurement": "measurement",
+    "burn": "engine.burn",
+    "count": "engine.recording",
+    "label": "engine.recording",
+    "load": "measurement",
+    "measure": "measurement",
+}
+
+__all__ = [
+    "Comparison",
+    "GpuEnergyError",
+    "Measurement",
+    "Repeated",
+    "Sweep",
+    "burn",
+    "compare",
+    "count",
+    "label",
+    "load",
+    "measure",
+    "repeat",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module(".notebook.extension", __name__).load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module(".notebook.extension", __name__).unload(shell)

@@ -1,0 +1,1 @@
+"""Sampling and estimation. Nothing here knows of IPython, plots, arguments or Slurm."""

@@ -1,0 +1,206 @@
+"""From one GPU's trace to its figures for each window, and the warnings that go with them."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from .estimate.arrays import Floats
+from .estimate.counter import CounterCheck, CounterLog, check_counter
+from .estimate.doubts import believe_samples
+from .estimate.energy import Estimate, estimate_energy
+from .estimate.idle import find_idle
+from .estimate.samples import PowerLog
+from .estimate.status import COLUMNS, StatusLog
+from .result import LimitChange, PowerLimit, Series, Usage
+from .sensor import SensorProfile
+from .trace import Trace
+
+Figures = dict[str, Floats]
+"""For each field of `Usage`, its value in each window."""
+
+
+@dataclass
+class Analysed:
+    figures: Figures
+    details: dict[str, Any]
+    """The fields that `GpuResult` adds to `Usage`."""
+    warnings: list[str]
+
+
+def analyse_board(trace: Trace, windows_s: Floats, max_blocks: int) -> Analysed:
+    """Row 0 of `windows_s` is the whole."""
+    start_s, end_s = windows_s[0]
+    figures = {field.name: np.full(len(windows_s), np.nan) for field in fields(Usage)}
+    figures |= _status_figures(trace.status, windows_s) | {"complete": np.zeros(len(windows_s))}
+    details: dict[str, Any] = {
+        "uuid": trace.uuid,
+        "name": trace.name,
+        "source": trace.source,
+        "profile": trace.profile,
+        "shared": trace.shared,
+        "counter_scope": trace.counter_scope,
+        "power_limit_w": _power_limit(trace, start_s, end_s),
+    }
+    board = Analysed(figures, details, list(trace.warnings))
+    if trace.power is not None and trace.profile is not None and len(trace.power.time_s):
+        _add_energy(board, trace, trace.power, trace.profile, windows_s, max_blocks)
+    else:
+        times_s = np.unique(np.append(trace.status.time_s.clip(start_s, end_s), windows_s[0]))
+        unknown_w = np.full(len(times_s), np.nan)
+        details["series"] = _series(times_s, unknown_w, unknown_w, trace.status)
+        board.warnings = board.warnings or ["No power readings arrived, so the energy is unknown."]
+    if changes := details["power_limit_w"].changes:
+        board.warnings.append(_describe_changes(details["power_limit_w"].start, changes))
+    return board
+
+
+def _add_energy(
+    board: Analysed,
+    trace: Trace,
+    log: PowerLog,
+    assumed: SensorProfile,
+    windows_s: Floats,
+    max_blocks: int,
+) -> None:
+    start_s, end_s = windows_s[0]
+    profile = believe_samples(assumed, log)
+    if profile is not assumed:
+        board.warnings.append(
+            f'The readings change too quickly for the profile "{assumed.name}", so they were taken '
+            f"as a {profile.response_s * 1e3:.0f} ms mean instead."
+        )
+    comparable = trace.counter_scope == "gpu"
+    check = check_counter(log, trace.counter, profile.mean_lag_s) if comparable else None
+    trusted = comparable and (check is None or check.agrees)
+    counter = trace.counter if trusted else CounterLog.empty()
+    estimate = estimate_energy(log, profile, windows_s, counter, max_blocks)
+    uncertainty_j = estimate.uncertainty_j
+    if check is not None and not check.agrees:
+        disagreement = abs(check.counter_j / check.sampled_j - 1)
+        uncertainty_j = np.hypot(uncertainty_j, disagreement * estimate.energy_j)
+
+    idle = find_idle(log, trace.status, profile, start_s, end_s)
+    if idle is None and trace.earlier_idle is not None:
+        idle = replace(trace.earlier_idle, seen="earlier")
+    missing_s = windows_s[:, 1] - windows_s[:, 0] - estimate.known_s
+    known_s = np.where(estimate.known_s > 0, estimate.known_s, np.nan)
+    idle_j = (np.nan if idle is None else idle.power_w) * estimate.known_s
+    board.figures |= {
+        "energy_j": estimate.energy_j,
+        "uncertainty_j": uncertainty_j,
+        "complete": ((missing_s < 1e-5) & ~np.isnan(estimate.energy_j)).astype(float),
+        "uncorrected_energy_j": estimate.uncorrected_j,
+        "above_idle_energy_j": np.maximum(estimate.energy_j - idle_j, 0),
+        "mean_power_w": estimate.energy_j / known_s,
+        "peak_power_w": estimate.peak_w,
+    }
+    corrected_w = np.append(estimate.corrected_w, estimate.corrected_w[-1:])
+    corrected_w = corrected_w if len(corrected_w) else np.full(1, np.nan)
+    raw_w = _raw_w(log, estimate.nodes_s)
+    series = _series(estimate.nodes_s, raw_w, corrected_w, trace.status)
+    board.details |= {"profile": profile, "idle": idle, "counter": check, "series": series}
+    board.warnings += _energy_warnings(estimate, profile, check, float(missing_s[0]))
+
+
+def _raw_w(log: PowerLog, times_s: Floats) -> Floats:
+    raw_w: Floats = np.interp(times_s, log.time_s, log.power_w)
+    gap = np.searchsorted(log.gaps_s().ravel(), times_s, "right") % 2 == 1
+    outside = (times_s < log.time_s[0] - log.gap_s) | (times_s > log.time_s[-1] + log.gap_s)
+    raw_w[gap | outside] = np.nan
+    return raw_w
+
+
+def _series(times_s: Floats, raw_w: Floats, corrected_w: Floats, status: StatusLog) -> Series:
+    return Series(
+        time_s=times_s - times_s[0],
+        raw_w=raw_w,
+        corrected_w=corrected_w,
+        **{name: status.at(name, times_s) for name in COLUMNS if not name.endswith("throttled")},
+    )
+
+
+def _status_figures(status: StatusLog, windows_s: Floats) -> Figures:
+    duration_s = windows_s[:, 1] - windows_s[:, 0]
+    figures = {}
+    for name in COLUMNS:
+        if name.endswith("throttled"):
+            figures[f"{name}_s"] = status.means(name, windows_s) * duration_s
+        elif name in ("temperature_c", "memory_mib"):
+            figures[f"peak_{name}"] = status.peaks(name, windows_s)
+        else:
+            figures[name] = status.means(name, windows_s).round(3)
+    return figures
+
+
+def _power_limit(trace: Trace, start_s: float, end_s: float) -> PowerLimit:
+    if not trace.limits:
+        return PowerLimit()
+    # The sampler's first look comes a moment after the start.
+    earlier = [state for time_s, state in trace.limits if time_s <= start_s + 0.1]
+    first = last = earlier[-1] if earlier else trace.limits[0][1]
+    changes = []
+    for time_s, state in trace.limits[max(len(earlier), 1) :]:
+        if time_s <= end_s and state != last:
+            last = state
+            changes.append(
+                LimitChange(
+                    time_s=time_s - start_s,
+                    requested_w=state.requested_w,
+                    enforced_w=state.enforced_w,
+                )
+            )
+    return PowerLimit(
+        start=first.enforced_w,
+        end=last.enforced_w,
+        requested_start=first.requested_w,
+        requested_end=last.requested_w,
+        default=first.default_w,
+        allowed_min=first.allowed_min_w,
+        allowed_max=first.allowed_max_w,
+        managed=first.managed,
+        changes=changes,
+    )
+
+
+def _describe_changes(start_w: float | None, changes: list[LimitChange]) -> str:
+    limits_w = [start_w, *(change.enforced_w for change in changes[:4])]
+    steps = " to ".join("unknown" if watts is None else f"{watts:g} W" for watts in limits_w)
+    more = f", and {len(changes) - 4} more times" if len(changes) > 4 else ""
+    return f"The power limit changed during the measurement, from {steps}{more}."
+
+
+def _energy_warnings(
+    estimate: Estimate, profile: SensorProfile, check: CounterCheck | None, missing_s: float
+) -> list[str]:
+    warnings = []
+    if missing_s >= 1e-5:
+        first_s = estimate.nodes_s[np.isnan(estimate.corrected_w).argmax()] - estimate.nodes_s[0]
+        warnings.append(
+            f"There is a gap in the power readings: {missing_s:.2f} s in all, first at "
+            f"{first_s:.2f} s. That energy is unknown and is not in the total."
+        )
+    if estimate.bridged_s:
+        warnings.append(
+            f"There is a gap of {estimate.bridged_s:.2f} s in the power readings. The driver's "
+            "energy counter gave the energy for that time."
+        )
+    if check is not None and check.restarted:
+        warnings.append("The driver's energy counter restarted, so the samples alone were used.")
+    if check is not None and not check.agrees:
+        warnings.append(
+            f"The driver's energy counter gives {check.counter_j:.1f} J where the power samples "
+            f"give {check.sampled_j:.1f} J. The samples were used, and the interval covers both."
+        )
+    if estimate.restless:
+        warnings.append(
+            f"This sensor watches only {profile.response_s * 1e3:.0f} ms of every "
+            f"{profile.period_s * 1e3:.0f} ms, and the load changes quickly, so the interval is "
+            "wide. Measure for a minute or more, or repeat with pauses of varying length."
+        )
+    if profile.name.startswith("Cautious"):
+        warnings.append(
+            "This card's sensor is not known, so a cautious profile and a wider interval were "
+            "used. `gpuenergy calibrate` measures it."
+        )
+    return warnings

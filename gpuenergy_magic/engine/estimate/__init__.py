@@ -1,0 +1,1 @@
+"""Arrays and a sensor model in, energy and uncertainty out."""

@@ -1,0 +1,86 @@
+"""Cases in which the readings cannot be taken as the profile describes them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..sensor import SensorProfile
+from .arrays import Floats, range_maxima, running_total
+from .samples import PowerLog
+
+_CONTEXT_S = 5.0
+_BEAT_PERIODS = 100
+"""Over more updates than this, a part-time sensor's misses begin to average out."""
+
+
+def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
+    """The profile, or a faster one if the readings hold a step too quick for it.
+
+    A short burst also moves a slow mean quickly, but the mean then falls back. So the step must
+    run from one lasting level to another.
+    """
+    time_s, power_w = log.time_s, log.power_w
+    quick_s = 0.4 * profile.response_s * (2 if profile.kind == "lag" else 1)
+    if len(time_s) < 8 or quick_s < 2 * profile.period_s:
+        return profile
+    start = np.flatnonzero(np.diff(log.number) == 1)
+    end = np.searchsorted(time_s, time_s[start] + quick_s, "right") - 1
+    step_w = np.abs(power_w[end] - power_w[start])
+    large = step_w > np.maximum(10.0, 0.3 * np.maximum(power_w[start], power_w[end]))
+    start, end, step_w = start[large], end[large], step_w[large]
+    before = np.searchsorted(time_s, time_s[start] - profile.response_s / 2)
+    after = np.searchsorted(time_s, time_s[end] + 1.2 * profile.response_s)
+    steady = (after < len(time_s)) & (before > 0) & (end > start)
+    if not steady.any():
+        return profile
+    for first, stop in ((before, start + 1), (end, np.minimum(after + 1, len(time_s)))):
+        swing_w = range_maxima(power_w, first, stop) + range_maxima(-power_w, first, stop)
+        steady &= swing_w < 0.1 * step_w
+    steady &= log.missing_s[np.minimum(after, len(time_s) - 1)] == log.missing_s[before]
+    if not steady.any():
+        return profile
+    # Readings caught on their way tell the window: a mean spends that long between the levels.
+    rises_s = []
+    for i, j in zip(start[steady][:200], end[steady][:200], strict=True):
+        progress = (power_w[i : j + 1] - power_w[i]) / (power_w[j] - power_w[i])
+        rises_s.append(
+            float(np.dot(np.diff(time_s[i : j + 1]), 6 * (progress * (1 - progress))[1:]))
+        )
+    window_s = float(np.clip(np.median(rises_s), profile.period_s, quick_s))
+    return replace(
+        profile,
+        name=f"{window_s * 1e3:.0f} ms mean, from the samples",
+        kind="average",
+        response_s=window_s,
+        delay_s=0.0,
+        timing_error_s=max(profile.period_s, window_s) / 3,
+        provenance="assumed",
+        reference="",
+        counter_tick_s=None,
+    )
+
+
+def unseen_energy_j(
+    profile: SensorProfile, log: PowerLog, windows_s: Floats, mean_w: Floats
+) -> Floats:
+    """How much a part-time sensor may have missed in each window; zero under a steady load.
+
+    A load that repeats near the sensor's period makes the readings wander slowly between its
+    extremes. So what gives it away is many changes close to the window, of any speed.
+    """
+    time_s, power_w = log.time_s, log.power_w
+    if profile.kind != "part_time" or len(time_s) < 3:
+        return np.zeros(len(windows_s))
+    first = np.searchsorted(time_s, windows_s[:, 0] - _CONTEXT_S)
+    stop = np.searchsorted(time_s, windows_s[:, 1] + _CONTEXT_S)
+    last = np.maximum(stop - 1, first).clip(max=len(time_s) - 1)
+    high_w, low_w = range_maxima(log.peak_w, first, stop), -range_maxima(-power_w, first, stop)
+    moves = running_total(1.0 * (np.abs(np.diff(power_w)) > np.maximum(3.0, 0.03 * power_w[1:])))
+    count = moves[last] - moves[np.minimum(first, last)]
+    restless = (count >= 6) & (count >= 0.15 * (last - first))
+    duration_s = windows_s[:, 1] - windows_s[:, 0]
+    exposed_s = np.minimum(duration_s, np.sqrt(duration_s * _BEAT_PERIODS * profile.period_s))
+    blind = max(1 - profile.response_s / profile.period_s, 0)
+    worst_w = np.fmax(high_w - mean_w, mean_w - low_w)
+    unseen_j: Floats = np.nan_to_num(np.where(restless, blind * exposed_s * worst_w, 0.0))
+    return unseen_j

@@ -1,0 +1,179 @@
+"""Power readings, thinned to a bounded size without losing their integral."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Flags, Floats, running_total, within
+
+MIN_GAP_S = 0.5
+DEFAULT_MAX_POINTS = 20_000
+
+
+@dataclass(frozen=True)
+class PowerLog:
+    """Some or all of a sensor's updates. The totals run over all of them, kept or not."""
+
+    time_s: Floats
+    power_w: Floats
+    peak_w: Floats
+    """The highest update since the previous kept one."""
+    area_j: Floats
+    """The integral of the updates, leaving out gaps."""
+    logged_j: Floats
+    """The integral of the readings as they were polled, which is the uncorrected figure."""
+    missing_s: Floats
+    sampling_j2: Floats
+    """The variance that comes from not seeing power between updates."""
+    number: Floats
+    """Each update's place among all of them."""
+    gap_s: float
+    """Readings further apart than this have a gap between them."""
+
+    def gaps_s(self) -> Floats:
+        """A row of (start, end) for each gap."""
+        after = np.flatnonzero(np.diff(self.missing_s) > 0) + 1
+        return np.column_stack([self.time_s[after - 1], self.time_s[after]])
+
+    @property
+    def thinned(self) -> bool:
+        return bool(len(self.number) and self.number[-1] - self.number[0] >= len(self.number))
+
+
+class PowerReducer:
+    """Takes readings in order, in pieces of any size, and keeps a bounded `PowerLog`.
+
+    `update_s` is the sensor's period if it was polled, and None if each reading is an update.
+    `interval_s` is the usual time between readings. Everything in `keep_s`, rows of
+    (start, end), is kept whatever `max_points` says.
+    """
+
+    def __init__(
+        self,
+        *,
+        interval_s: float,
+        update_s: float | None = None,
+        keep_s: Floats | None = None,
+        max_points: int = DEFAULT_MAX_POINTS,
+    ) -> None:
+        self._gap_s = max(MIN_GAP_S, 4 * interval_s, 4 * (update_s or 0))
+        self._update_s = update_s
+        self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
+        self._max_points = max_points
+        self._stride = 1
+        self._rows = np.empty((8, 0))  # the arrays of a PowerLog
+        self._pinned: Flags = np.empty(0, bool)
+        self._last_poll: tuple[float, float, float] | None = None  # time, power, logged
+        self._changed_s = 0.0
+        self._last_step_w = 0.0
+
+    def add(self, time_s: Floats, power_w: Floats) -> None:
+        if not len(time_s):
+            return
+        if self._last_poll is None:
+            self._changed_s = float(time_s[0])
+            self._last_poll = (time_s[0], power_w[0], 0.0)
+            self._rows = np.array([[time_s[0], power_w[0], power_w[0], 0, 0, 0, 0, 0]], float).T
+            self._pinned = np.ones(1, bool)
+            self.add(time_s[1:], power_w[1:])
+            return
+        time_s = np.concatenate([self._last_poll[:1], time_s])
+        power_w = np.concatenate([self._last_poll[1:2], power_w])
+        areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
+        logged_j = running_total(areas_j, self._last_poll[2])
+        self._last_poll = (time_s[-1], power_w[-1], logged_j[-1])
+        if self._update_s is not None:
+            polled_s = time_s
+            time_s, power_w = self._updates(time_s, power_w, spans_s, gaps, self._update_s)
+            logged_j = np.interp(time_s, polled_s, logged_j)
+            areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
+        if len(time_s) > 1:
+            self._append(time_s, power_w, logged_j, areas_j, spans_s, gaps)
+
+    def _trapezoids(self, time_s: Floats, power_w: Floats) -> tuple[Floats, Floats, Flags]:
+        spans_s = np.diff(time_s)
+        gaps = spans_s > self._gap_s
+        areas_j = (power_w[1:] + power_w[:-1]) * spans_s / 2
+        areas_j[gaps] = 0.0
+        return areas_j, spans_s, gaps
+
+    def _updates(
+        self, time_s: Floats, power_w: Floats, spans_s: Floats, gaps: Flags, period_s: float
+    ) -> tuple[Floats, Floats]:
+        """Polling sees each update many times. Keep it once, at the time it likely happened."""
+        changed = power_w[1:] != power_w[:-1]
+        changed_s = np.maximum.accumulate(np.where(changed, time_s[1:], self._changed_s))
+        # A value that stands for several periods was really reported several times.
+        periods = np.floor(np.maximum((time_s[1:] - changed_s) / period_s - 0.5, 0))
+        earlier = np.floor(np.maximum((time_s[:-1] - changed_s) / period_s - 0.5, 0))
+        self._changed_s = float(changed_s[-1])
+        repeated = (periods > earlier) | (spans_s > 0.95 * period_s)
+        before_gap = np.append(gaps[1:], False)
+        new = changed | repeated | gaps | before_gap
+        at_s = time_s[1:] - np.where(changed & ~gaps, np.minimum(spans_s, period_s) / 2, 0)
+        new &= at_s > self._rows[0, -1]
+        return (
+            np.concatenate([self._rows[0, -1:], at_s[new]]),
+            np.concatenate([self._rows[1, -1:], power_w[1:][new]]),
+        )
+
+    def _append(
+        self,
+        time_s: Floats,
+        power_w: Floats,
+        logged_j: Floats,
+        areas_j: Floats,
+        spans_s: Floats,
+        gaps: Flags,
+    ) -> None:
+        """Element 0 of each array is the last update that we already hold."""
+        last = self._rows[:, -1]
+        steps_w = np.diff(power_w)
+        bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s
+        bends_j[gaps] = 0.0
+        self._last_step_w = float(steps_w[-1])
+        count = len(spans_s)
+        while (last[7] + count) / self._stride > 2 * self._max_points:
+            self._stride *= 2
+
+        ranges = self._keep_s[
+            (self._keep_s[:, 1] >= time_s[0]) & (self._keep_s[:, 0] <= time_s[-1])
+        ]
+        pinned = within(time_s, ranges) if len(ranges) else np.zeros(count + 1, bool)
+        pinned[1:] |= gaps
+        pinned[:-1] |= gaps
+        self._pinned[-1] |= pinned[0]
+        keep = pinned.copy()
+        keep[int(-last[7] % self._stride) :: self._stride] = True
+        keep[0], keep[-1] = False, True
+        kept = np.flatnonzero(keep)
+        firsts = np.concatenate([[0], kept[:-1]])
+
+        def totals(values: Floats, row: int) -> Floats:
+            return running_total(np.add.reduceat(values, firsts), last[row])[1:]
+
+        rows = [
+            time_s[kept],
+            power_w[kept],
+            np.maximum.reduceat(power_w[1:], firsts),
+            totals(areas_j, 3),
+            logged_j[kept],
+            totals(spans_s * gaps, 5),
+            # A second difference of independent readings has six times their variance.
+            totals(bends_j * bends_j / 6, 6),
+            last[7] + kept,
+        ]
+        self._store(np.hstack([self._rows, rows]), np.concatenate([self._pinned, pinned[kept]]))
+
+    def _store(self, rows: Floats, pinned: Flags) -> None:
+        keep = pinned | (rows[7] % self._stride == 0)
+        keep[-1] = True
+        kept = np.flatnonzero(keep)
+        self._rows, self._pinned = rows[:, kept], pinned[kept]
+        self._rows[2] = np.maximum.reduceat(rows[2], np.concatenate([[0], kept[:-1] + 1]))
+
+    def log(self) -> PowerLog:
+        time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number = self._rows
+        return PowerLog(
+            time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number, self._gap_s
+        )

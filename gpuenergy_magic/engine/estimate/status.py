@@ -1,0 +1,87 @@
+"""Clocks, temperature and the like, thinned to a bounded size and averaged over windows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Floats, range_maxima, running_total
+
+COLUMNS = (
+    "graphics_clock_mhz",
+    "sm_clock_mhz",
+    "memory_clock_mhz",
+    "temperature_c",
+    "utilization_pct",
+    "memory_mib",
+    "enforced_limit_w",
+    "power_throttled",
+    "thermal_throttled",
+)
+_PEAKS = [COLUMNS.index("temperature_c"), COLUMNS.index("memory_mib")]
+
+
+@dataclass(frozen=True)
+class StatusLog:
+    """`values` has the COLUMNS for each time. A row holds until the next. NaN is unknown."""
+
+    time_s: Floats
+    values: Floats
+
+    @classmethod
+    def empty(cls) -> "StatusLog":
+        return cls(np.empty(0), np.empty((0, len(COLUMNS))))
+
+    def at(self, column: str, times_s: Floats) -> Floats:
+        if not len(self.time_s):
+            return np.full(np.shape(times_s), np.nan)
+        rows = (np.searchsorted(self.time_s, times_s, "right") - 1).clip(min=0)
+        values: Floats = self.values[rows, COLUMNS.index(column)]
+        return values
+
+    def means(self, column: str, windows_s: Floats) -> Floats:
+        values = self.values[:, COLUMNS.index(column)]
+        if not len(values):
+            return np.full(len(windows_s), np.nan)
+        time_s = np.append(self.time_s, max(self.time_s[-1], windows_s.max()) + 1)
+        time_s[0] = min(time_s[0], windows_s.min())
+        spans_s = np.diff(time_s) * ~np.isnan(values)
+        sums, known_s = (
+            np.diff(np.interp(windows_s, time_s, running_total(parts)))[:, 0]
+            for parts in (np.nan_to_num(values) * spans_s, spans_s)
+        )
+        brief = known_s < 1e-4
+        return np.where(brief, self.at(column, windows_s[:, 0]), sums / np.where(brief, 1, known_s))
+
+    def peaks(self, column: str, windows_s: Floats) -> Floats:
+        first = (np.searchsorted(self.time_s, windows_s[:, 0], "right") - 1).clip(min=0)
+        stop = np.searchsorted(self.time_s, windows_s[:, 1], "right")
+        return range_maxima(self.values[:, COLUMNS.index(column)], first, stop)
+
+
+class StatusReducer:
+    """Takes rows in order. Past `max_rows` it merges neighbours, keeping means and peaks."""
+
+    def __init__(self, max_rows: int = 20_000) -> None:
+        self._max_rows = max_rows
+        self._log = StatusLog.empty()
+
+    def add(self, time_s: Floats, values: Floats) -> None:
+        time_s = np.concatenate([self._log.time_s, time_s])
+        values = np.concatenate([self._log.values, values])
+        if len(time_s) > 2 * self._max_rows:
+            bounds_s = np.linspace(time_s[0], time_s[-1], self._max_rows, endpoint=False)
+            # The first row stays, as it tells whether the GPU was idle; the last has no length yet.
+            firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
+            spans_s = np.append(np.diff(time_s), 1.0)[:, None] + 1e-9
+            unknown = np.isnan(values)
+            weighted, weights = values * spans_s, np.broadcast_to(spans_s, values.shape)
+            if unknown.any():
+                weighted, weights = np.where(unknown, 0, weighted), weights * ~unknown
+            with np.errstate(invalid="ignore"):
+                merged = np.add.reduceat(weighted, firsts) / np.add.reduceat(weights, firsts)
+            merged[:, _PEAKS] = np.fmax.reduceat(values[:, _PEAKS], firsts)
+            time_s, values = time_s[firsts], merged
+        self._log = StatusLog(time_s, values)
+
+    def log(self) -> StatusLog:
+        return self._log

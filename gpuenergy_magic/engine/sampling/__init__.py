@@ -1,0 +1,1 @@
+"""The sampler process, and the files through which it is read."""

@@ -1,0 +1,171 @@
+"""`Measurement`: a recording and its result, with the ways to show and save it."""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .engine.devices import GpuChoice
+from .engine.errors import GpuEnergyError
+from .engine.recording import Recording
+from .engine.sensor import Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+    from .engine.result import GpuResult, Phase, Result
+
+
+class Measurement:
+    """The energy of a stretch of time. Make one with `measure()` or `load()`.
+
+    Its attributes have the names of the saved JSON. Reading one waits until the sensor has caught
+    up, about 0.1 s after the end on an H100. None means unknown.
+    """
+
+    energy_j: float | None
+    uncertainty_j: float | None
+    duration_s: float
+    complete: bool
+    simulated: bool
+    warnings: list[str]
+    gpus: "list[GpuResult]"
+    phases: "list[Phase]"
+
+    def __init__(self, source: "Recording | Result") -> None:
+        self._source = source
+
+    def start(self) -> "Measurement":
+        recording = recording_of(self)
+        recording.start()
+        if recording.failure:
+            _say_once(recording.failure)
+        return self
+
+    def stop(self) -> "Measurement":
+        """End the measurement. This does not wait for the figures."""
+        recording_of(self).stop()
+        return self
+
+    def __enter__(self) -> "Measurement":
+        return self.start()
+
+    def __exit__(self, *_exception: object) -> None:
+        self.stop()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
+        from .formats import files
+
+        files.save(result_of(self), Path(path))
+
+    def figure(self, *, raw: bool = False) -> "go.Figure":
+        """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
+        from .views.figure import plotly_figure
+
+        return plotly_figure(result_of(self), raw=raw)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """The series of every GPU, with the columns of the CSV export. It needs pandas."""
+        from .formats.table import data_frame
+
+        return data_frame(result_of(self))
+
+    def methods(self) -> str:
+        """A paragraph that says how this was measured, for a paper."""
+        from .views.methods import paragraph
+
+        return paragraph(result_of(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in _result_names():
+            raise AttributeError(f"A Measurement has no attribute {name!r}")
+        return getattr(result_of(self), name)
+
+    def __dir__(self) -> Iterable[str]:
+        return [*super().__dir__(), *_result_names()]
+
+    def __reduce__(self) -> "tuple[type[Measurement], tuple[Result]]":
+        """A copy, or one sent to another process, holds the figures and not the sampler."""
+        return Measurement, (result_of(self),)
+
+    def _unfinished(self) -> str | None:
+        if isinstance(self._source, Recording) and self._source.end_s is None:
+            return "not started" if self._source.start_s is None else "running"
+        return None
+
+    def __repr__(self) -> str:
+        if state := self._unfinished():
+            return f"<Measurement, {state}>"
+        from .views import text
+
+        return text.summary(result_of(self))
+
+    def _repr_html_(self) -> str | None:
+        from .views import html
+
+        return None if self._unfinished() else html.summary(result_of(self))
+
+
+def result_of(measurement: Measurement) -> "Result":
+    source = measurement._source
+    return source.result() if isinstance(source, Recording) else source
+
+
+def recording_of(measurement: Measurement) -> Recording:
+    if not isinstance(measurement._source, Recording):
+        raise GpuEnergyError("This measurement is finished. Make a new one with measure().")
+    return measurement._source
+
+
+@cache
+def _result_names() -> list[str]:
+    from .engine.result import Result
+
+    properties = [name for name, member in vars(Result).items() if isinstance(member, property)]
+    return [field.name for field in fields(Result)] + properties
+
+
+@cache
+def _say_once(failure: str) -> None:
+    logging.getLogger("gpuenergy").warning("gpuenergy: nothing is being measured. %s", failure)
+
+
+def measure(
+    gpus: GpuChoice = None,
+    *,
+    label: str = "",
+    sync: bool = True,
+    power_limit_w: float | None = None,
+) -> Measurement:
+    """Measure a `with` block, or from `start()` to `stop()`.
+
+    gpus: CUDA ordinals, UUIDs or "all". By default, those that this process or its children use.
+    label: a name for the measurement.
+    sync: wait for queued PyTorch, CuPy and JAX work at the start, at labels and at the end.
+    power_limit_w: hold the GPUs to this limit meanwhile. Setting it takes root.
+    """
+    return Measurement(Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w))
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    gpu_name: str | None = None,
+    source: Source | None = None,
+    windows: str | os.PathLike[str] | Iterable[tuple[float, float] | tuple[float, float, str]] = (),
+    **log_options: Any,
+) -> Measurement:
+    """Open a saved measurement or export, or correct a power log, as `gpuenergy analyze` does.
+
+    gpu_name, source: choose the sensor profile, where the log does not say.
+    windows: phases, as a CSV file or as (start_s, end_s) or (start_s, end_s, label).
+    """
+    from .formats import loading
+
+    options = loading.LoadOptions(gpu_name=gpu_name, source=source, windows=windows, **log_options)
+    return Measurement(loading.load(Path(path), options))

@@ -1,0 +1,1 @@
+"""From a number to a decision: repeats, comparisons and sweeps."""

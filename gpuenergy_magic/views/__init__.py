@@ -1,0 +1,1 @@
+"""A result as text, HTML, SVG or a plotly figure."""

@@ -1,0 +1,1 @@
+"""Per-job GPU energy accounting for Slurm."""
