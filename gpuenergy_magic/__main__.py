@@ -1,0 +1,6 @@
+"""`python -m gpuenergy_magic` is the `gpuenergy` command."""
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="gpuenergy")

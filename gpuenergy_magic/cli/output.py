@@ -1,0 +1,73 @@
+"""How every command writes: errors, notes, JSON, tables and progress. rich loads on first use."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+class ClearError(click.ClickException):
+    """Ends the command with a message and a status. A GpuEnergyError does so with status 1."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = status
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        note(self.message)
+
+
+def note(message: str) -> None:
+    """Tell the user something on standard error."""
+    from ..views.units import printable
+
+    to_stderr("gpuenergy: " + "\n".join(map(printable, message.split("\n"))))
+
+
+def to_stderr(text: str) -> None:
+    """A reader that has gone, or a terminal that has hung up, must not change our status."""
+    with suppress(OSError):
+        click.echo(text, err=True)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Text is never read as markup. Colour is off in a pipe and under NO_COLOR."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream is not None and stream.isatty() else 1000  # a pipe gets whole lines
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
+    """A bar on standard error, which goes when done. Off a terminal it is one line.
+
+    It yields `update(completed, detail="")`.
+    """
+    if sys.stderr is None or not sys.stderr.isatty():
+        note(description)
+        yield lambda completed, detail="": None
+        return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        console=console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(description, total=total, detail="")
+        yield lambda completed, detail="": bar.update(task, completed=completed, detail=detail)
