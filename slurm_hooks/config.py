@@ -1,0 +1,74 @@
+"""The site's configuration: `gpuenergy.toml`, beside the hooks."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CONFIG_NAME, SITE_NAME = "gpuenergy.toml", "site.json"
+
+_Absolute = Annotated[str, Meta(pattern="^/")]
+_Factor = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Factors(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """None means that the site has given none."""
+
+    price_per_kwh: _Factor | None = None
+    currency: str = ""
+    co2_g_per_kwh: _Factor | None = None
+    pue: Annotated[float, Meta(ge=1, le=10)] = 1.0
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: Literal[1]
+    state_dir: _Absolute
+    accounting_dir: _Absolute
+    time_limit_s: Annotated[float, Meta(ge=1, le=600)] = 5.0
+    write_as: str = ""
+    readers: str = "everyone"
+    restore_power_limit: bool = False
+    max_job_days: Annotated[float, Meta(gt=0, le=1e4)] = 60.0
+    profile_dir: _Absolute = "/etc/gpuenergy/profiles"
+    simulate: str | int = ""
+    factors: Factors = Factors()
+    gpu_map: dict[str, list[str | int]] = {}
+
+
+class Site(msgspec.Struct, frozen=True):
+    """`site.json`, by which a report finds the factors from the accounting directory alone."""
+
+    version: Literal[1]
+    config: str
+    factors: Factors
+
+
+def load_config(path: Path) -> Config:
+    try:
+        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Config)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise GpuEnergyError(f"The configuration {path} cannot be used: {error}") from None
+
+
+def site_factors(accounting_dir: Path) -> Factors:
+    """From the configuration if this host has it, or else from the copy that the hooks left."""
+    path = accounting_dir / SITE_NAME
+    try:
+        site = msgspec.json.decode(path.read_bytes(), type=Site)
+    except FileNotFoundError:
+        return Factors()
+    except (OSError, msgspec.DecodeError) as error:
+        raise GpuEnergyError(f"{path} cannot be used: {error}") from None
+    with suppress(GpuEnergyError):
+        return load_config(Path(site.config)).factors
+    return site.factors

@@ -1,0 +1,114 @@
+"""The record of one job on one node, and where records lie. None is unknown.
+
+The accounting directory:
+
+    site.json                                   the site's factors; see `config.site_factors`
+    jobs/<job id // 10000>/<YYYY-MM>.<cluster>.<node>.jsonl
+    running/<job id>.<cluster>.<node>.jsonl     one provisional record, replaced as the job runs
+
+Each file has one writer, its node, which is what makes appending safe on NFS. A job id leads to
+one folder, and the month is that of the record's end, in UTC. A line is one record; the writer
+ends a torn line before it adds the next. Any file may be gzipped or removed, and a late record
+then starts a plain file beside the gzipped one. Names that start with a dot are unfinished writes.
+
+Records with one `id` are the same record: count it once, and prefer one that is not `running`.
+
+Slurm reuses job ids. Take the records of one cluster and job id in order of `start`: a record
+begins another job if its `uid` differs, if its `attempt` is lower, or if its attempt is the same
+and either its node has been seen already or it starts over `REUSE_GAP_S` after all the others end.
+"""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from gpuenergy_magic.engine.result import PowerLimit, Usage
+
+FORMAT, VERSION = "gpuenergy-job", 1
+JOBS_PER_FOLDER = 10_000
+CURVE_POINTS = 60
+REUSE_GAP_S = 3600.0
+
+EnergySource = Literal["buffer", "instant", "average", "counter"]
+Mapping = Literal["map", "uuid", "nvml", "minor", "assumed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRecord(Usage):
+    """One board. If it is `shared`, the energies are estimates of this job's share of it.
+
+    Power, the curve and the other readings are always those of the whole board.
+    """
+
+    uuid: str
+    name: str
+    source: EnergySource | None = None
+    mapping: Mapping = "assumed"
+    """How Slurm's GPU number led to this board."""
+    mapping_doubtful: bool = False
+    shared: bool = False
+    board_energy_j: float | None = None
+    """What the whole board used meanwhile."""
+    idle_s: float | None = None
+    """Time for which the board was allocated, but its utilisation read 0."""
+    idle_energy_j: float | None = None
+    """The part of `energy_j` that was spent in `idle_s`."""
+    power_limit_w: PowerLimit = field(default_factory=PowerLimit)
+    """The times of its changes count from the record's `start`."""
+    curve_w: list[int | None] = field(default_factory=list)
+    """Mean power over equal steps from `start` to `end`, at most CURVE_POINTS of them."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    format: str = FORMAT
+    version: int = VERSION
+    id: str
+    cluster: str
+    node: str
+    node_count: int | None = None
+    """All the job's nodes. One on which it had no GPU leaves no record."""
+    job_id: int
+    """Slurm's raw id, which each array task and each het component has for itself."""
+    het_job_id: int | None = None
+    attempt: int = 0
+    """0 at first, and one more after each requeue."""
+    user: str = ""
+    uid: int | None = None
+    account: str = ""
+    partition: str = ""
+    start: float
+    """Seconds since 1970, as is `end`."""
+    end: float
+    running: bool = False
+    """A provisional record: the job went on after `end`."""
+    energy_j: float | None = None
+    """The sum of what is known of the GPUs' energies."""
+    uncertainty_j: float | None = None
+    complete: bool = False
+    """False if `energy_j` is a lower bound, as it is while the job runs."""
+    simulated: bool = False
+    driver_version: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    gpus: list[GpuRecord] = field(default_factory=list)
+    """Empty if the job had GPUs that could not be identified."""
+
+
+def job_folder(accounting_dir: Path, job_id: int) -> Path:
+    return accounting_dir / "jobs" / str(job_id // JOBS_PER_FOLDER)
+
+
+def record_path(accounting_dir: Path, record: Record) -> Path:
+    month = time.strftime("%Y-%m", time.gmtime(record.end))
+    return job_folder(accounting_dir, record.job_id) / f"{month}.{_writer(record)}.jsonl"
+
+
+def running_path(accounting_dir: Path, record: Record) -> Path:
+    return accounting_dir / "running" / f"{record.job_id}.{_writer(record)}.jsonl"
+
+
+def _writer(record: Record) -> str:
+    return f"{quote(record.cluster, safe='')}.{quote(record.node, safe='')}"
