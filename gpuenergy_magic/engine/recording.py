@@ -1,14 +1,19 @@
 """One window of live measurement: its start, labels and end. Figures are worked out later."""
 
+import logging
 import math
 import os
 import threading
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from . import marks
 from .clock import now_s
 from .devices import Board, GpuChoice, parse_choice, select_boards
 from .errors import GpuEnergyError
+from .limits.hold import Hold, checked_watts
+from .limits.journal import Found, Journal, left_over
 from .profiles import choose_profile, installed_rules, user_profile_directory
 from .sampling.client import Sampler
 from .sampling.shared import shared_sampler
@@ -35,7 +40,7 @@ class Recording:
         power_limit_w: float | None = None,
     ) -> None:
         self.label = str(label)
-        self.power_limit_w = power_limit_w
+        self.power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
         self.counts: list[float] = []
         self.count_unit = ""
         self.choice = parse_choice(gpus)
@@ -52,6 +57,8 @@ class Recording:
         self.started_wall_s = 0.0
         self.settle_s = 0.0
         self.pid = os.getpid()
+        self._hold: Hold | None = None
+        self._journalled: list[Found] = []
         self._result: Result | None = None
         self._lock = threading.RLock()
 
@@ -92,11 +99,42 @@ class Recording:
             self.prepare()
             if self.sampler is not None and self.sync:
                 wait_for_gpu()
-            self.started_wall_s, self.start_s = time.time(), now_s()
-            if self.sampler is not None:
-                self.key = self.sampler.open_window([board.uuid for board in self.boards])
+            try:
+                if self.power_limit_w is not None:
+                    self._hold_limit(self.power_limit_w)
+                elif self.sampler is not None:
+                    self._journalled = Journal(self.sampler.simulate).read()
+                self.started_wall_s, self.start_s = time.time(), now_s()
+                if self.sampler is not None:
+                    self.key = self.sampler.open_window([board.uuid for board in self.boards])
+            except BaseException:
+                self._release_limit()
+                raise
             with _open_lock:
                 _open += (self,)
+
+    def _hold_limit(self, limit_w: float) -> None:
+        if self.sampler is None:
+            raise GpuEnergyError(f"A power limit of {limit_w:g} W cannot be set. {self.failure}")
+        self._hold = Hold(self.sampler.simulate, {board.uuid: limit_w for board in self.boards})
+        self.warnings += self._hold.notes
+        self._show_limit_to(self.sampler)
+
+    def _release_limit(self) -> None:
+        if self._hold is not None:
+            hold, self._hold = self._hold, None
+            for problem in hold.release():
+                self.warnings.append(problem)
+                logging.getLogger("gpuenergy").warning("gpuenergy: %s", problem)
+            if self.sampler is not None:
+                self._show_limit_to(self.sampler)
+
+    def _show_limit_to(self, sampler: Sampler) -> None:
+        """Have the sampler look now, or it would date our change within the next window."""
+        key = sampler.open_window([board.uuid for board in self.boards])
+        sampler.close_window(key, now_s())
+        sampler.wait_until_settled(key, 0.0)
+        sampler.index.window_events.pop(key, None)
 
     def stop(self, end_s: float | None = None) -> None:
         """End the window, now or at a moment just past. A second call does nothing."""
@@ -123,6 +161,7 @@ class Recording:
         ticks_s = [p.memory_s + p.counter_tick_s + 0.005 for p in profiles if p.counter_tick_s]
         short = ticks_s and end_s - start_s <= SHORT_BURST_S and len(self.labels) < 2
         self.sampler.close_window(self.key, self.settle_s, end_s + max(ticks_s) if short else None)
+        self._release_limit()
 
     def add_count(self, amount: float, unit: str) -> None:
         """A count that cannot be used becomes a warning, since it must not stop the work."""
@@ -150,9 +189,17 @@ class Recording:
                     raise GpuEnergyError(f"This measurement {state}. Read it after it has stopped.")
                 from .settle import settle
 
-                self._result = settle(self)
+                self._result = self._with_left_over_limits(settle(self))
                 self.sampler, self.labels = None, []
             return self._result
+
+    def _with_left_over_limits(self, result: "Result") -> "Result":
+        notes = [
+            left.describe()
+            for gpu in result.gpus
+            if (left := left_over(self._journalled, gpu.uuid, gpu.power_limit_w.requested_start))
+        ]
+        return replace(result, warnings=notes + result.warnings) if notes else result
 
 
 def open_recordings() -> tuple[Recording, ...]:
@@ -162,14 +209,18 @@ def open_recordings() -> tuple[Recording, ...]:
 def label(text: str, *, sync: bool = True) -> None:
     """Start a phase in every open measurement. It lasts until the next label or the end.
 
-    Queued GPU work is waited for first, unless `sync` is off here or in the measurements.
+    That includes the `gpuenergy run` that started this process. Queued GPU work is waited for
+    first, unless `sync` is off here or in the measurements.
     """
-    if recordings := _open:
-        if sync and any(one.sync and one.sampler for one in recordings):
+    recordings, marks_path = _open, os.environ.get(marks.VARIABLE)
+    if recordings or marks_path:
+        if sync and (any(one.sync and one.sampler for one in recordings) or not recordings):
             wait_for_gpu()
         mark = (now_s(), str(text))
         for recording in recordings:
             recording.labels.append(mark)
+        if marks_path:
+            marks.send(marks_path, *mark)
 
 
 def count(amount: float, unit: str = "units") -> None:

@@ -1,0 +1,1 @@
+"""Changing power limits so that the earlier ones always come back."""

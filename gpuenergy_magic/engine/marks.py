@@ -1,0 +1,102 @@
+"""Phases marked by other processes, as lines appended to a file.
+
+A plain file, unlike a pipe, can neither block its writer nor send it SIGPIPE.
+"""
+
+import json
+import os
+import re
+import select
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from .clock import now_s
+
+VARIABLE = "GPUENERGY_MARKS"
+_MAX_LABEL_BYTES = 4096
+_STAMPED = re.compile(rb'@([0-9]{1,12}\.[0-9]+) (".*")')
+_IN_MODIFY = 2
+_POLL_S = 0.005
+
+
+def send(path: str, time_s: float, text: str) -> None:
+    """Mark a phase for the `gpuenergy run` above us. It may have ended, or be on another node."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, f"@{time_s:.6f} {json.dumps(text[:300])}\n".encode())
+        finally:
+            os.close(descriptor)
+
+
+def _parse(line: bytes, seen_s: float) -> tuple[float, str]:
+    if stamped := _STAMPED.fullmatch(line):
+        with suppress(ValueError):
+            return float(stamped[1]), json.loads(stamped[2])
+    return seen_s, line.decode(errors="replace").strip()
+
+
+class Listener:
+    """Calls `take(time_s, label)` for each line that is appended to `path`, until it is closed."""
+
+    def __init__(self, take: Callable[[float, str], None]) -> None:
+        self._take = take
+        # A command that drops root must be able to write, so it is the name that keeps others out.
+        self._directory = tempfile.mkdtemp(prefix="gpuenergy-marks-")
+        os.chmod(self._directory, 0o711)
+        self.path = os.path.join(self._directory, os.urandom(16).hex())
+        self._file = os.open(self.path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        os.fchmod(self._file, 0o622)
+        self._pending = b""
+        self._watch = _watch(self.path)
+        self._closing = os.pipe()
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+        self._thread.start()
+
+    def _listen(self) -> None:
+        poller = select.poll()
+        poller.register(self._closing[0], select.POLLIN)
+        if self._watch is not None:
+            poller.register(self._watch, select.POLLIN)
+        while True:
+            ready = dict(poller.poll(_POLL_S * 1e3 if self._watch is None else None))
+            if self._watch is not None and self._watch in ready:
+                os.read(self._watch, 4096)
+            self._read()
+            if self._closing[0] in ready:
+                return
+
+    def _read(self) -> None:
+        seen_s, size = now_s(), os.fstat(self._file).st_size
+        while os.lseek(self._file, 0, os.SEEK_CUR) < size and (piece := os.read(self._file, 65536)):
+            *lines, pending = (self._pending + piece).split(b"\n")
+            self._pending = pending[:_MAX_LABEL_BYTES]
+            for line in lines:
+                self._take(*_parse(line[:_MAX_LABEL_BYTES], seen_s))
+
+    def close(self) -> None:
+        os.write(self._closing[1], b"\n")
+        self._thread.join()
+        shutil.rmtree(self._directory, ignore_errors=True)
+        for descriptor in (self._file, *self._closing):
+            os.close(descriptor)
+        if self._watch is not None:
+            # The kernel takes some 20 ms over this, and nothing need wait for it.
+            threading.Thread(target=os.close, args=[self._watch], daemon=True).start()
+
+
+def _watch(path: str) -> int | None:
+    """An inotify descriptor that wakes us at each write, if the user's quota has one left."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    descriptor: int = libc.inotify_init1(os.O_CLOEXEC) if hasattr(libc, "inotify_init1") else -1
+    if descriptor < 0:
+        return None
+    if libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_MODIFY) < 0:
+        os.close(descriptor)
+        return None
+    return descriptor
