@@ -1,35 +1,38 @@
 """A result as plain text."""
 
-from collections import Counter
-
 from ..engine.result import Result
-from . import units
+from . import digest, units
 
-_MAX_ROWS = 20
+_NAME_LENGTH = 40
 
 
 def headline(result: Result) -> str:
     """The one line that says what was found."""
-    if result.energy_j is None:
-        return f"Energy unknown, in {units.duration(result.duration_s)}"
-    figure = units.energy(result.energy_j, result.uncertainty_j, result.complete)
-    parts = [
-        f"{figure} in {units.duration(result.duration_s)}",
-        f"mean {units.quantity(result.mean_power_w, 'W')}, "
-        f"peak {units.quantity(result.peak_power_w, 'W')}",
-    ]
-    names = Counter(gpu.name for gpu in result.gpus)
-    parts.append(", ".join(name if n == 1 else f"{n} × {name}" for name, n in names.items()))
-    return ("SIMULATED: " if result.simulated else "") + " · ".join(parts)
+    line = " · ".join([digest.lead(result), *digest.context(result)])
+    name = f"{result.label}: " if result.label else ""
+    return units.printable(("SIMULATED: " if result.simulated else "") + name + line)
 
 
 def summary(result: Result) -> str:
-    lines = [headline(result), result.coverage]
-    lines += [
-        f"  {phase.label or '(unnamed)'}: "
-        f"{units.energy(phase.energy_j, phase.uncertainty_j, phase.complete)} "
-        f"in {units.duration(phase.duration_s)}"
-        for phase in result.phases[:_MAX_ROWS]
-    ]
+    lines = [headline(result), *digest.notes(result)]
+    if result.phases:
+        lines += columns(digest.phase_table(result))
+    if len(result.gpus) > 1:
+        lines += columns(digest.gpu_table(result))
     lines += [f"Warning: {warning}" for warning in result.warnings]
-    return "\n".join(units.printable(line) for line in lines if line)
+    if result.uncertainty_j:
+        lines.append(digest.INTERVAL_NOTE)
+    return "\n".join(map(units.printable, lines))
+
+
+def columns(table: digest.Table) -> list[str]:
+    """A table's lines, with names to the left and figures to the right."""
+    rows = [
+        [units.shortened(name, _NAME_LENGTH), *figures]
+        for name, *figures in (table.header, *table.rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+        for name, *figures in rows
+    ]

@@ -61,3 +61,22 @@ def quantity(value: float | None, unit: str) -> str:
 def printable(text: str) -> str:
     """A user's text on one line, unable to steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def rounded_energy(energy_j: float, uncertainty_j: float | None) -> str:
+    """A figure shown without an interval, cut to the digits that this uncertainty supports."""
+    if not uncertainty_j:
+        return energy(energy_j)
+    unit, size_j = energy_unit(max(energy_j, uncertainty_j))
+    places = -math.floor(math.log10(uncertainty_j / size_j))
+    return f"{round(energy_j / size_j, places):.{max(places, 0)}f} {unit}"
+
+
+def count(amount: float) -> str:
+    return f"{amount:,.0f}" if amount == round(amount) else significant(amount)
+
+
+def shortened(text: str, length: int) -> str:
+    """`printable`, and no longer than this."""
+    text = printable(text)
+    return text if len(text) <= length else text[: length - 1] + "…"
