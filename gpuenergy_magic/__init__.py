@@ -18,15 +18,20 @@ if TYPE_CHECKING:
     from .engine.burn import burn
     from .engine.errors import GpuEnergyError
     from .engine.recording import count, label
-    from .measurement import Measurement, load, measure
+    from .measurement import Measurement, measure
+    from .notebook.monitor import monitor
+    from .opening import load
     from .study.compare import Comparison, compare
     from .study.repeat import Repeated, repeat
+    from .study.session import Session
     from .study.sweep import Sweep, sweep
 
 # Each name is imported on first use, so that importing the package costs nothing.
 _HOMES = {
     "Comparison": "study.compare",
     "Repeated": "study.repeat",
+    "Session": "study.session",
+    "monitor": "notebook.monitor",
     "Sweep": "study.sweep",
     "compare": "study.compare",
     "repeat": "study.repeat",
@@ -36,7 +41,7 @@ _HOMES = {
     "burn": "engine.burn",
     "count": "engine.recording",
     "label": "engine.recording",
-    "load": "measurement",
+    "load": "opening",
     "measure": "measurement",
 }
 
@@ -45,6 +50,7 @@ __all__ = [
     "GpuEnergyError",
     "Measurement",
     "Repeated",
+    "Session",
     "Sweep",
     "burn",
     "compare",
@@ -52,6 +58,7 @@ __all__ = [
     "label",
     "load",
     "measure",
+    "monitor",
     "repeat",
     "sweep",
 ]

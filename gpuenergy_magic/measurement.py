@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from .engine.devices import GpuChoice
 from .engine.errors import GpuEnergyError
 from .engine.recording import Recording
-from .engine.sensor import Source
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -150,22 +149,3 @@ def measure(
     power_limit_w: hold the GPUs to this limit meanwhile. Setting it takes root.
     """
     return Measurement(Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w))
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    gpu_name: str | None = None,
-    source: Source | None = None,
-    windows: str | os.PathLike[str] | Iterable[tuple[float, float] | tuple[float, float, str]] = (),
-    **log_options: Any,
-) -> Measurement:
-    """Open a saved measurement or export, or correct a power log, as `gpuenergy analyze` does.
-
-    gpu_name, source: choose the sensor profile, where the log does not say.
-    windows: phases, as a CSV file or as (start_s, end_s) or (start_s, end_s, label).
-    """
-    from .formats import loading
-
-    options = loading.LoadOptions(gpu_name=gpu_name, source=source, windows=windows, **log_options)
-    return Measurement(loading.load(Path(path), options))

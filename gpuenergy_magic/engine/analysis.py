@@ -32,6 +32,13 @@ def analyse(
     """Phases lie within the whole and may overlap. The result's times count from `start_s`."""
     windows_s = window_array(start_s, end_s, phases)
     boards = [analyse_board(trace, windows_s, max_blocks) for trace in traces]
+    return assemble(boards, start_s, end_s, phases)
+
+
+def assemble(
+    boards: list[Analysed], start_s: float, end_s: float, phases: Sequence[Window]
+) -> Result:
+    windows_s = window_array(start_s, end_s, phases)
     totals = _rows(_combine(boards, windows_s - start_s)) if boards else [{}] * len(windows_s)
     rows = [_rows(board.figures) for board in boards]
     warnings = [

@@ -32,7 +32,7 @@ def analyse_board(trace: Trace, windows_s: Floats, max_blocks: int) -> Analysed:
     """Row 0 of `windows_s` is the whole."""
     start_s, end_s = windows_s[0]
     figures = {field.name: np.full(len(windows_s), np.nan) for field in fields(Usage)}
-    figures |= _status_figures(trace.status, windows_s) | {"complete": np.zeros(len(windows_s))}
+    figures |= status_figures(trace.status, windows_s) | {"complete": np.zeros(len(windows_s))}
     details: dict[str, Any] = {
         "uuid": trace.uuid,
         "name": trace.name,
@@ -120,7 +120,7 @@ def _series(times_s: Floats, raw_w: Floats, corrected_w: Floats, status: StatusL
     )
 
 
-def _status_figures(status: StatusLog, windows_s: Floats) -> Figures:
+def status_figures(status: StatusLog, windows_s: Floats) -> Figures:
     duration_s = windows_s[:, 1] - windows_s[:, 0]
     figures = {}
     for name in COLUMNS:
@@ -137,7 +137,7 @@ def _power_limit(trace: Trace, start_s: float, end_s: float) -> PowerLimit:
     if not trace.limits:
         return PowerLimit()
     # The sampler's first look comes a moment after the start.
-    earlier = [state for time_s, state in trace.limits if time_s <= start_s + 0.1]
+    earlier = [state for time_s, state in trace.limits if time_s <= min(start_s + 0.1, end_s)]
     first = last = earlier[-1] if earlier else trace.limits[0][1]
     changes = []
     for time_s, state in trace.limits[max(len(earlier), 1) :]:

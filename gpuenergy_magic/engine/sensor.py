@@ -7,7 +7,7 @@ Source = Literal["buffer", "instant", "average"]
 SensorKind = Literal["lag", "average", "part_time"]
 Provenance = Literal["measured", "published", "assumed", "calibrated"]
 
-SHORT_BURST_S = 0.075
+SHORT_BURST_S = 0.035
 """A burst shorter than this is worth waiting for the energy counter's next tick."""
 
 
@@ -27,7 +27,7 @@ class SensorProfile:
     provenance: Provenance
     reference: str = ""
     counter_tick_s: float | None = None
-    """Set where the energy counter is known to integrate this signal, and how often it ticks."""
+    """Set for a buffer on a strict grid whose signal the energy counter integrates, this often."""
 
     def __post_init__(self) -> None:
         if not (1e-4 <= self.period_s <= 60 and 1e-4 <= self.response_s <= 60):

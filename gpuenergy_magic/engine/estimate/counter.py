@@ -11,7 +11,8 @@ from .samples import PowerLog
 
 TICK_S = 0.1
 _AGREEMENT = 0.05
-_TICK_JITTER_S = 0.0005
+_READ_STALL_S = 0.0015
+"""A read stalls the card's own integration, which costs it about this much of a step in power."""
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,13 @@ def sharpen_burst(
         options.append((abs(counted_j - predicted_j.mean()), predicted_j.var(), weights_s.mean(0)))
     options.sort(key=lambda option: option[0])
     (miss_j, phase_j2, weights_s), next_miss_j = options[0], options[1][0]
-    level_w = float(fit.steps_w[fit.knots_s < start_s].sum())
-    variance_j2 = phase_j2 + (level_w * _TICK_JITTER_S) ** 2 + (0.002 * counted_j) ** 2
-    doubt_j = float(np.sqrt(fit.variance_j2(weights_s[None])[0] + variance_j2))
+    height_w = float(np.abs(fit.steps_w[fit.knots_s == start_s]).sum())
+    variance_j2 = phase_j2 + (height_w * _READ_STALL_S) ** 2 + (0.002 * counted_j) ** 2
+    fitted_j2 = fit.variance_j2(weights_s[None])[0]
+    # Timely samples know the burst better than the counter does. It helps when some are missing.
+    if fitted_j2 < variance_j2:
+        return None
+    doubt_j = float(np.sqrt(fitted_j2 + variance_j2))
     if next_miss_j < 2 * miss_j or next_miss_j < 2 * doubt_j or phase_j2 > doubt_j**2 / 2:
         return None
     return fit.given(weights_s, counted_j, variance_j2)

@@ -28,7 +28,7 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
     step_w = np.abs(power_w[end] - power_w[start])
     large = step_w > np.maximum(10.0, 0.3 * np.maximum(power_w[start], power_w[end]))
     start, end, step_w = start[large], end[large], step_w[large]
-    before = np.searchsorted(time_s, time_s[start] - profile.response_s / 2)
+    before = np.searchsorted(time_s, time_s[start] - 1.2 * profile.response_s)
     after = np.searchsorted(time_s, time_s[end] + 1.2 * profile.response_s)
     steady = (after < len(time_s)) & (before > 0) & (end > start)
     if not steady.any():

@@ -14,9 +14,6 @@ from .samples import PowerLog
 
 _INTEGRATION_ERROR = 0.0007
 """One standard deviation between the integrated buffer and the counter, over long runs."""
-_STAMP_JITTER_PERIODS = 0.125
-_SHARPENED = 0.25
-"""What is left of the model's timing error once the counter has fixed a burst's total."""
 
 
 @dataclass(frozen=True)
@@ -159,17 +156,15 @@ class _Curve:
             return
         nearby_s = edges_s[slice(*np.searchsorted(edges_s, span_s))]
         interval_s = max(profile.period_s, float(np.median(np.diff(time_s))))
-        jitter_s = _STAMP_JITTER_PERIODS * profile.period_s
-        fit = fit_power(profile, time_s, log.power_w[readings], nearby_s, span_s, jitter_s)
-        sharpened = None
+        fit = fit_power(profile, time_s, log.power_w[readings], nearby_s, span_s)
         if len(nearby_s) == 2 and len(edges_s) == 2:
-            sharpened = sharpen_burst(fit, profile, self._counter, edges_s[0], edges_s[1])
-        fit = sharpened or fit
+            fit = sharpen_burst(fit, profile, self._counter, edges_s[0], edges_s[1]) or fit
 
         first, last = np.searchsorted(self.nodes_s, (block.start_s, block.end_s))
         weights_s = fit.energy_weights_s(block.start_s, self.nodes_s[first : last + 1])
         pieces = slice(first, last)
-        self.energy_j[pieces] = np.maximum(np.diff(weights_s @ fit.steps_w), 0)
+        floor_j = self._floor_w(pieces, float(log.power_w[readings].min())) * self.spans_s[pieces]
+        self.energy_j[pieces] = np.maximum(np.diff(weights_s @ fit.steps_w), floor_j)
         self.peak_w[pieces] = np.nan
         whole_j2 = fit.variance_j2(weights_s[-1:])[0]
         self.variance_j2[pieces] = whole_j2 * self.spans_s[pieces] / (block.end_s - block.start_s)
@@ -186,7 +181,7 @@ class _Curve:
         jump_w = np.maximum(np.abs(jumps @ fit.steps_w), self._swing_w(edges_s[inside]))
         # Readings further apart than the sensor's period hide when a change came.
         timing_s = np.hypot(profile.timing_error_s, (interval_s - profile.period_s) / 4)
-        self._timing_j2[inside] = (jump_w * timing_s * (_SHARPENED if sharpened else 1)) ** 2
+        self._timing_j2[inside] = (jump_w * timing_s) ** 2
 
         begin = np.searchsorted(self._sorted_starts_s, block.start_s)
         windows = self._by_start[begin : np.searchsorted(self._sorted_starts_s, block.end_s)]
@@ -194,6 +189,12 @@ class _Curve:
         start, end = (self._window_edges[windows] - low).T
         self._within_j2[windows] = fit.variance_j2(to_edge_s[end] - to_edge_s[start])
         self._within_j2[windows] -= whole_j2 * (share[end] - share[start])
+
+    def _floor_w(self, pieces: slice, lowest_w: float) -> Floats:
+        """A card never draws nothing, and no dip can be seen that is far shorter than a period."""
+        after = np.searchsorted(self._edges_s, self.nodes_s[pieces], "right")
+        brief = self._edges_s[after] - self._edges_s[after - 1] < self._profile.period_s / 4
+        return np.where(brief, lowest_w, lowest_w / 20)
 
     def _mark_gap(self, start_s: float, end_s: float) -> None:
         pieces = slice(*np.searchsorted(self.nodes_s[:-1], (start_s, end_s)))

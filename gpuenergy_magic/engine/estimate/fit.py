@@ -10,6 +10,7 @@ import numpy as np
 
 from ..sensor import SensorProfile
 from .arrays import Floats
+from .stamps import reading_times
 
 _ROUNDS = 5
 _NOISE_W, _NOISE_FRACTION = 0.5, 0.004
@@ -17,6 +18,7 @@ _DRIFT_FRACTION = 0.01
 """Steps of this fraction of the power level may happen anywhere."""
 _FIRST_GUESS = 0.05
 """The size first allowed to a step on the grid, as a fraction of the readings' swing."""
+_BLIND = 0.01
 _MAX_EDGE_STEPS = 80
 
 
@@ -71,9 +73,10 @@ def fit_power(
     power_w: Floats,
     edges_s: Floats,
     span_s: tuple[float, float],
-    jitter_s: float,
 ) -> Fit:
-    """Fit the readings, with knots over `span_s`. `jitter_s` is the doubt in each one's time."""
+    """Fit the readings, with knots over `span_s`."""
+    first_slope = np.gradient(power_w, time_s)
+    time_s, jitter_s = reading_times(profile, time_s)
     spacing_s = knot_spacing_s(profile)
     edges_s = edges_s[:: len(edges_s) // _MAX_EDGE_STEPS + 1]
     grid_s = np.arange(span_s[0], span_s[1], spacing_s)
@@ -84,18 +87,18 @@ def fit_power(
 
     since_s = time_s[:, None] - knots_s
     design = step_response(profile, since_s)
-    slopes = step_response(profile, since_s + jitter_s) - step_response(profile, since_s - jitter_s)
+    slopes = step_response(profile, since_s + jitter_s[:, None])
+    slopes -= step_response(profile, since_s - jitter_s[:, None])
     noise_w2 = _NOISE_W**2 + (_NOISE_FRACTION * power_w) ** 2
     swing_w = float(np.ptp(power_w))
     floor_w2 = (_DRIFT_FRACTION * float(power_w.min()) + 0.1) ** 2
 
-    # A short burst moves the readings by only a part of its height.
-    shortest_s = float(np.diff(edges_s).min()) if len(edges_s) > 1 else np.inf
-    reach = 3 + min(profile.response_s / shortest_s, 30) * (swing_w**2 > 30 * noise_w2.min())
-    prior_w2 = np.where(on_grid, (_FIRST_GUESS * swing_w) ** 2, (reach * swing_w) ** 2) + floor_w2
+    prior_w2 = np.full(len(knots_s), (_FIRST_GUESS * swing_w) ** 2 + floor_w2)
+    at_edges = slice(1, len(edges_s) + 1)
+    prior_w2[at_edges] = _edge_steps_w(design[:, at_edges], power_w, noise_w2) ** 2 + floor_w2
     prior_w2[0] = 1e8
 
-    error_w2 = noise_w2 + (np.gradient(power_w, time_s) * jitter_s) ** 2
+    error_w2 = noise_w2 + (first_slope * jitter_s) ** 2
     for _ in range(_ROUNDS):
         weighted = design.T / error_w2
         covariance_w2 = np.linalg.inv(weighted @ design + np.diag(1 / prior_w2)).astype(float)
@@ -105,3 +108,15 @@ def fit_power(
         # A step between two knots needs both, so neighbours share what they are allowed.
         prior_w2[on_grid] = np.convolve(wanted_w2, [0.25, 0.5, 0.25])[1:-1] + floor_w2
     return Fit(knots_s, steps_w, covariance_w2)
+
+
+def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Floats:
+    """How large a step to expect at each edge. `responses` has a column for each, in order."""
+    swing_w = float(np.ptp(power_w))
+    # The most that any reading shows of the phase between two edges, and so of those by an edge.
+    shown = np.abs(np.diff(responses, axis=1)).max(axis=0, initial=0)
+    shown = np.minimum(np.append(shown, 1), np.append(1, shown))[: responses.shape[1]]
+    moved = swing_w**2 > 30 * noise_w2.min()
+    seen_w = swing_w * (3 + moved / np.maximum(shown, _BLIND))
+    # Of a phase that falls between the sensor's looks, quiet readings prove nothing.
+    return np.where(shown < _BLIND, np.maximum(seen_w, 3 * power_w.min()), seen_w)

@@ -12,9 +12,11 @@ from .reader import BoardReader, Pace
 from .spool import EventLog, SpoolSink
 
 _OWNERS_S, _EARLY_OWNERS_S = 2.0, 0.2
-_COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 40.0
+_COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 120.0
 """A budget for reads at windows' edges, so that a flood of windows stays within 1% of a core."""
-_BURST_W = 10.0
+_BURST_W, _ALONE_S = 10.0, 0.1
+_CHECKABLE_S = 0.3
+"""Over less than this, the counter's ticks are too coarse to check the samples by."""
 
 
 @dataclass
@@ -25,6 +27,8 @@ class _Window:
     settle_s: float = math.inf
     ticks_s: float | None = None
     """When the counter will hold the whole of a short burst, if that is worth waiting for."""
+    counted: bool = False
+    burst: bool = False
 
 
 class Scheduler:
@@ -36,6 +40,7 @@ class Scheduler:
         self._readers: dict[str, BoardReader] = {}
         self._sinks: dict[str, SpoolSink] = {}
         self._counter_credit, self._credited_s = _COUNTER_READS_SAVED, self._clock.now_s()
+        self._rested_s = -math.inf
         boards, refused = list_boards(driver)
         for board in boards:
             sink = self._sinks[board.uuid] = SpoolSink(directory, board.uuid, events)
@@ -56,23 +61,25 @@ class Scheduler:
         if "open" in command:
             uuids = [uuid for uuid in command["uuids"] if uuid in self._readers]
             window = _Window(command["start_s"], {uuid: Owners() for uuid in uuids})
+            # Only a burst that stands alone can be told from the counter's ticks.
+            window.counted = not self._windows and window.start_s > self._rested_s + _ALONE_S
             self._windows[command["open"]] = window
-            self._read_edge(window)
+            self._hurry(window, "status", counter=window.counted)
         elif closing := self._windows.get(command["close"]):
-            closing.settle_s, closing.ticks_s = command["settle_s"], command["ticks_s"]
+            closing.settle_s = command["settle_s"]
+            closing.ticks_s = command["ticks_s"] if closing.counted else None
             closing.owners_due_s = 0.0
             for uuid in closing.owners:
                 self._readers[uuid].hurry("status")
 
-    def _read_edge(self, window: _Window) -> None:
+    def _hurry(self, window: _Window, *readings: str, counter: bool) -> None:
         now_s = self._clock.now_s()
         earned = (now_s - self._credited_s) * _COUNTER_READS_PER_S
         self._counter_credit = min(self._counter_credit + earned, _COUNTER_READS_SAVED)
         self._credited_s = now_s
-        readings = ["power", "status"]
-        if self._counter_credit >= 1:
+        if counter and self._counter_credit >= 1:
             self._counter_credit -= 1
-            readings.append("counter")
+            readings += ("counter",)
         for uuid in window.owners:
             self._readers[uuid].hurry(*readings)
 
@@ -115,12 +122,14 @@ class Scheduler:
 
     def _settle(self, key: int, window: _Window) -> None:
         if window.ticks_s is not None and any(map(self._saw_burst, window.owners)):
-            window.settle_s, window.ticks_s = window.ticks_s, None
+            window.settle_s, window.ticks_s, window.burst = window.ticks_s, None, True
             return
-        self._read_edge(window)
+        long_enough = window.settle_s - window.start_s > _CHECKABLE_S
+        self._hurry(window, counter=window.burst or long_enough)
         for uuid in window.owners:
             self._readers[uuid].step()
         del self._windows[key]
+        self._rested_s = self._clock.now_s()
         owners = {
             uuid: {kind: sorted(pids) for kind, pids in vars(seen).items()}
             for uuid, seen in window.owners.items()

@@ -35,8 +35,8 @@ def _hopper(name: str, module_w: float = 0.0) -> Model:
         name,
         *(75, 700, 200, 680, 1980),
         average=Sensor("mean", 0.1, 1.0),
-        instant=Sensor("lag", 0.1, 0.014, 0.0035),
-        buffer=Sensor("lag", 0.02, 0.014, 0.0035),
+        instant=Sensor("lag", 0.1, 0.013, 0.003),
+        buffer=Sensor("lag", 0.02, 0.013, 0.003),
         module_w=module_w,
     )
 

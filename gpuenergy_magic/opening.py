@@ -1,0 +1,57 @@
+"""`load`: whatever gpuenergy saved, and the power logs of other tools."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .engine.devices import GpuChoice
+from .engine.errors import GpuEnergyError
+from .engine.sensor import Source
+from .formats import loading
+from .measurement import Measurement
+from .study import saved
+
+PathLike = str | os.PathLike[str]
+
+
+def load(
+    path: PathLike,
+    *,
+    gpu_name: str | None = None,
+    source: Source | None = None,
+    windows: PathLike | Iterable[tuple[float, float] | tuple[float, float, str]] = (),
+    gpus: GpuChoice = None,
+    columns: str | None = None,
+    gpu_count: int | None = None,
+    interval_s: float | None = None,
+    duration_s: float | None = None,
+    profile: PathLike | None = None,
+) -> Any:
+    """Open what `save` wrote, or correct a power log as `gpuenergy analyze` does.
+
+    The result is a Measurement, or the Repeated, Comparison, Sweep or Session that was saved.
+
+    gpu_name, source: choose the sensor profile, where the log does not say.
+    windows: phases, as a CSV file or as (start_s, end_s) or (start_s, end_s, label).
+    gpus: which of a log's GPUs to count, by its own indices or UUIDs.
+    columns, gpu_count: the --query-gpu list and the number of GPUs, if the log does not tell.
+    interval_s, duration_s: give times to a log that has none.
+    profile: "k20power", or a profile file.
+    """
+    options = loading.LoadOptions(
+        gpu_name=gpu_name,
+        source=source,
+        windows=windows,
+        gpus=gpus,
+        columns=columns,
+        gpu_count=gpu_count,
+        interval_s=interval_s,
+        duration_s=duration_s,
+        profile=profile,
+    )
+    if not saved.is_study(Path(path)):
+        return Measurement(loading.load(Path(path), options))
+    if options != loading.LoadOptions():
+        raise GpuEnergyError(f"{path} holds several measurements, so it takes no options.")
+    return saved.load(Path(path))
