@@ -17,7 +17,7 @@ class ClearError(click.ClickException):
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
-        self.exit_code = status
+        vars(self)["exit_code"] = status  # newer releases of click declare it for the class
 
     def show(self, file: IO[Any] | None = None) -> None:
         note(self.message)

@@ -1,6 +1,5 @@
 """Setting limits and putting them back: journalled, read back, and on every GPU or none."""
 
-import math
 import secrets
 import time
 from collections.abc import Collection, Mapping
@@ -9,11 +8,9 @@ from dataclasses import dataclass, field
 from ..clock import now_s
 from ..errors import GpuEnergyError
 from ..nvml import Driver, NvmlError
-from .journal import NEEDS_ROOT, Entry, Found, Journal, LeftOver, boot_id, left_over
+from .journal import NEEDS_ROOT, Entry, Found, Journal, LeftOver, boot_id, left_over, near
 
 _READ_BACK_S = 0.5
-_ROUNDING_W = 1.0
-"""Some cards keep a limit in whole watts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,16 +150,12 @@ class Limits:
             ) from None
         # The enforced limit follows a moment later, unless something else holds it lower.
         deadline_s = now_s() + _READ_BACK_S
-        while not _near((state := device.limits()).enforced_w, limit_w) and now_s() < deadline_s:
+        while not near((state := device.limits()).enforced_w, limit_w) and now_s() < deadline_s:
             time.sleep(0.02)
-        if not _near(state.requested_w, limit_w):
+        if not near(state.requested_w, limit_w):
             raise GpuEnergyError(
                 f"{uuid[:12]} accepted a limit of {limit_w:g} W but reports {state.requested_w} W."
             )
-
-
-def _near(reported_w: float | None, limit_w: float) -> bool:
-    return reported_w is not None and math.isclose(reported_w, limit_w, abs_tol=_ROUNDING_W)
 
 
 def _in_use(entry: Entry) -> str:

@@ -64,10 +64,15 @@ class LeftOver(NamedTuple):
         )
 
 
+def near(reported_w: float | None, limit_w: float) -> bool:
+    """Some cards keep a limit in whole watts."""
+    return reported_w is not None and abs(reported_w - limit_w) < 1.0
+
+
 def left_over(found: Iterable[Found], uuid: str, requested_w: float | None) -> LeftOver | None:
     """Nothing is left over if the limit is back, or if someone has chosen another since."""
     dead = [one.entry for one in found if one.entry.uuid == uuid and not one.alive]
-    if requested_w is None or requested_w not in [entry.limit_w for entry in dead]:
+    if requested_w is None or not any(near(requested_w, entry.limit_w) for entry in dead):
         return None
     earlier_w = dead[0].earlier_w
     return None if requested_w == earlier_w else LeftOver(uuid, requested_w, earlier_w)

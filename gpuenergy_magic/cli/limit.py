@@ -1,0 +1,143 @@
+"""`gpuenergy limit`: show, set, test and restore power limits."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ..engine.devices import Board, list_boards, select_boards
+from ..engine.errors import GpuEnergyError
+from ..engine.limits.changes import Change, Limits
+from ..engine.limits.hold import Hold
+from ..engine.limits.journal import left_over, near
+from ..engine.nvml import simulation_setting
+from .options import GPUS_HELP, gpus_option, positive
+from .output import note, print_json
+from .readings import allowed_range, reading, switch
+
+_TEST_STEP_W = 10.0
+
+
+@click.command()
+@click.option(
+    "--set", "limit_w", type=positive, metavar="WATTS", help="Set the limit, and leave it set."
+)
+@click.option("--self-test", is_flag=True, help="Lower it slightly, verify it and put it back.")
+@click.option("--restore", is_flag=True, help="Put back limits that a killed measurement left.")
+@gpus_option(f"{GPUS_HELP} --set and --self-test take those that CUDA shows, and the rest all.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    limit_w: float | None, self_test: bool, restore: bool, gpus: str | None, as_json: bool
+) -> None:
+    """Show, set, test or restore power limits. Changing one takes root."""
+    if (limit_w is not None) + self_test + restore > 1:
+        raise click.UsageError("Give only one of --set, --self-test and --restore.")
+    limits = Limits(simulation_setting())
+    boards = _boards(limits, gpus if limit_w or self_test else gpus or "all")
+    done: list[str] = []
+    if limit_w is not None:
+        done = _set(limits, boards, limit_w)
+    elif self_test:
+        done = [_self_test(limits, board) for board in boards]
+    elif restore:
+        done = [
+            f"{left.uuid[:12]}: restored from {left.limit_w:g} W to {left.earlier_w:g} W."
+            for left in limits.restore([board.uuid for board in boards])
+        ] or ["No limit needs restoring."]
+    states, warnings = _states(limits, boards)
+    if as_json:
+        simulated = limits.driver.simulated
+        print_json({"simulated": simulated, "done": done, "warnings": warnings, "gpus": states})
+    else:
+        title = ["SIMULATED"] if limits.driver.simulated else []
+        click.echo("\n".join([*title, *done, *_table(states)]))
+        for warning in warnings:
+            note(warning)
+
+
+def _boards(limits: Limits, gpus: str | None) -> list[Board]:
+    inventory = list_boards(limits.driver)
+    if not inventory.boards:
+        raise GpuEnergyError(" ".join(inventory.refused) or "The NVIDIA driver lists no GPU.")
+    if boards := select_boards(inventory.boards, gpus, os.environ):
+        return boards
+    raise GpuEnergyError("CUDA_VISIBLE_DEVICES shows no GPU. Choose with --gpus UUID or all.")
+
+
+def _requested_w(limits: Limits, board: Board) -> float | None:
+    return limits.driver.by_uuid(board.uuid).requested_limit_w()
+
+
+def _set(limits: Limits, boards: list[Board], limit_w: float) -> list[str]:
+    before_w = [_requested_w(limits, board) for board in boards]
+    change = Change(limits_w={board.uuid: limit_w for board in boards}, pid=os.getpid())
+    replaced = [
+        f"{left.uuid[:12]}: a killed measurement had left {left.limit_w:g} W in place of "
+        f"{left.earlier_w:g} W."
+        for left in limits.apply(change, keep=True)
+    ]
+    return replaced + [
+        f"{board.uuid[:12]}: set from {reading(watts, 'W')}, and reads back as "
+        f"{reading(_requested_w(limits, board), 'W')}."
+        for board, watts in zip(boards, before_w, strict=True)
+    ]
+
+
+def _self_test(limits: Limits, board: Board) -> str:
+    """It takes the same path as a measurement, guardian and all."""
+    state, name = limits.driver.by_uuid(board.uuid).limits(), board.uuid[:12]
+    before_w, least_w = state.requested_w, state.allowed_min_w
+    if before_w is None or least_w is None:
+        raise GpuEnergyError(f"{name} does not support setting a power limit.")
+    lower_w = max(before_w - _TEST_STEP_W, least_w)
+    if near(before_w, lower_w):
+        raise GpuEnergyError(f"{name} is at its lowest limit, {least_w:g} W, so none can be tried.")
+    hold = Hold(simulation_setting(), {board.uuid: lower_w})
+    try:
+        during_w = _requested_w(limits, board)
+    finally:
+        problems = hold.release()
+    after_w = _requested_w(limits, board)
+    if problems or not near(during_w, lower_w) or after_w != before_w:
+        raise GpuEnergyError(
+            f"{name} failed: asked for {lower_w:g} W and then {before_w:g} W, it reported "
+            f"{reading(during_w, 'W')} and {reading(after_w, 'W')}. {' '.join(problems)}".strip()
+        )
+    return f"{name}: passed. It went from {before_w:g} W to {lower_w:g} W and back."
+
+
+def _states(limits: Limits, boards: list[Board]) -> tuple[list[dict[str, Any]], list[str]]:
+    found, states, warnings = limits.journal.read(), [], []
+    for board in boards:
+        state = limits.driver.by_uuid(board.uuid).limits()
+        holders = [one.entry.pid for one in found if one.alive and one.entry.uuid == board.uuid]
+        left = left_over(found, board.uuid, state.requested_w)
+        warnings += [left.describe()] if left else []
+        states.append(
+            {"uuid": board.uuid, "name": board.name, "nvml_index": board.index}
+            | asdict(state)
+            | {"held_by_pids": holders, "restore_to_w": left and left.earlier_w}
+        )
+    return states, warnings
+
+
+def _table(states: list[dict[str, Any]]) -> list[str]:
+    rows = [["GPU", "Name", "Requested", "Enforced", "Default", "Allowed", "Management", ""]]
+    for state in states:
+        holders = ", ".join(map(str, dict.fromkeys(state["held_by_pids"])))
+        rows.append(
+            [
+                state["uuid"][:12],
+                state["name"],
+                *(
+                    reading(state[f"{name}_w"], "W")
+                    for name in ("requested", "enforced", "default")
+                ),
+                allowed_range(state),
+                switch(state["managed"]),
+                holders and f"held by process {holders}",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
