@@ -1,0 +1,98 @@
+"""Every-cell mode: IPython's events start and end a recording, and a footer follows later."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
+
+from ..engine.devices import GpuChoice
+from ..engine.recording import Recording
+from ..engine.result import Result
+from ..study.session import Ledger
+from .session_footers import NotebookFooters, TerminalFooters
+
+_OWN_SUMMARY = re.compile(r"\s*%%gpuenergy(_sweep)?\b")
+_ONLY_SWITCHES = re.compile(r"\s*(%gpuenergy_session\b.*\s*)?")
+
+
+class EveryCell:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self.ledger = Ledger()
+        self._footers = (NotebookFooters if hasattr(shell, "kernel") else TerminalFooters)(shell)
+        self._gpus: GpuChoice = None
+        self._sync = self._footed = True
+        self._on = False
+        self._cell: tuple[ExecutionInfo, Recording] | None = None
+
+    def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
+        """Why nothing can be measured, if that is so. The mode then stays off."""
+        trial = Recording(gpus, sync=False)
+        trial.prepare()
+        if trial.failure:
+            return trial.failure
+        self._gpus, self._sync, self._footed = trial.choice, sync, not quiet
+        if not self._on:
+            self._on = True
+            for event, handler in self._handlers().items():
+                self._shell.events.register(event, handler)
+        return None
+
+    def switch_off(self) -> None:
+        if self._on:
+            self._on = False
+            for event, handler in self._handlers().items():
+                self._shell.events.unregister(event, handler)
+            self._end_cell()
+            self.ledger.pause()
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        self.ledger.wait()
+        self._footers.flush()
+
+    def _handlers(self) -> dict[str, Callable[[Any], None]]:
+        return {"pre_run_cell": self._before, "post_run_cell": self._after}
+
+    def _before(self, info: ExecutionInfo) -> None:
+        source = info.raw_cell or ""
+        # A cell that is run from within a cell, as %%capture does, is part of the outer one.
+        if self._cell is not None or _ONLY_SWITCHES.fullmatch(source):
+            return
+        name = f"[{self._number(info)}] {_first_line(source)}"
+        recording = Recording(self._gpus, label=name, sync=self._sync)
+        self._footers.cell_began()
+        recording.start()
+        self._cell = info, recording
+
+    def _number(self, info: ExecutionInfo) -> int | str:
+        """From the history, since releases differ in when they advance `execution_count`."""
+        return len(self._shell.user_ns.get("_ih", ())) if info.store_history else " "
+
+    def _after(self, outcome: Any) -> None:
+        # There is no outcome if IPython itself failed.
+        if self._cell is not None and (outcome is None or outcome.info is self._cell[0]):
+            self._end_cell()
+
+    def _end_cell(self) -> None:
+        if self._cell is None:
+            return
+        (info, recording), self._cell = self._cell, None
+        try:
+            recording.stop()
+        finally:
+            fill: Callable[[Result], None] | None = None
+            if self._footed and not _OWN_SUMMARY.match(info.raw_cell or ""):
+                fill = self._footers.reserve(recording)
+            self.ledger.add(recording, fill)
+        if fill and self._footers.worth_waiting_for(recording):
+            self.ledger.wait()
+        self._footers.cell_ended()
+
+
+def _first_line(source: str) -> str:
+    """The first that says what the cell does, if any does."""
+    lines = [line.strip() for line in source[:2000].splitlines() if line.strip()]
+    telling = (line for line in lines if not line.startswith(("%%", "import ", "from ")))
+    return next(telling, lines[0] if lines else "")[:100]

@@ -1,0 +1,111 @@
+"""The line under a cell in every-cell mode, which is written once its figure has settled."""
+
+import sys
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from ..engine.recording import Recording
+from ..engine.result import Result
+from ..views import digest, html, units
+
+_NEGLIGIBLE_WAIT = 0.05
+
+
+def _footer(result: Result) -> str:
+    parts = [digest.lead(result)]
+    if result.mean_power_w is not None:
+        parts.append(f"mean {units.quantity(result.mean_power_w, 'W')}")
+    if work := result.work:
+        half_j = work.count and (result.uncertainty_j or 0.0) / work.count
+        each = units.energy(result.energy_per_unit_j, half_j, result.complete)
+        parts.append(f"{units.count(work.count)} {work.unit}, {each} each")
+    parts += [units.shortened(warning, 120) for warning in result.warnings[:1]]
+    return units.printable(f"{'SIMULATED ' * result.simulated}GPU: {' · '.join(parts)}")
+
+
+class NotebookFooters:
+    """An output that holds the footer's place, and is replaced."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        # Kept, since %%capture in a later cell swaps the shell's for one that hides outputs.
+        self._publisher: Any = shell.display_pub
+        self._kernel: Any = getattr(shell, "kernel", None)
+        self._unheard: deque[tuple[str, str]] = deque(maxlen=1000)
+
+    def _in_batch(self) -> bool:
+        """nbclient and papermill forbid input. They listen only while a cell is running."""
+        return not getattr(self._kernel, "_allow_stdin", True)
+
+    def reserve(self, recording: Recording) -> Callable[[Result], None]:
+        key = uuid.uuid4().hex
+        duration = units.duration((recording.end_s or 0.0) - (recording.start_s or 0.0))
+        self._publish(key, f"GPU: energy not yet settled, in {duration}", update=False)
+        return partial(self._fill, key, self._in_batch())
+
+    def _fill(self, key: str, in_batch: bool, result: Result) -> None:
+        self._publish(key, text := _footer(result), update=True)
+        if in_batch:
+            self._unheard.append((key, text))
+
+    def worth_waiting_for(self, recording: Recording) -> bool:
+        """Nothing follows a batch's last cell to carry its footer, and a long cell's matters."""
+        start_s, end_s = recording.start_s or 0.0, recording.end_s or 0.0
+        settling_s = max(recording.settle_s - end_s, 0.1)
+        return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * (end_s - start_s)
+
+    def cell_began(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        while self._unheard:
+            self._publish(*self._unheard.popleft(), update=True)
+
+    cell_ended = flush
+
+    def _publish(self, key: str, text: str, *, update: bool) -> None:
+        line = f'<div style="font-size:11px;opacity:0.7">{html.escape(text)}</div>'
+        bundle = {"text/plain": text, "text/html": html.block(line)}
+        self._publisher.publish(bundle, transient={"display_id": key}, update=update)
+
+
+class TerminalFooters:
+    """Lines above the prompt. They are held back while a cell runs, to stay out of its output."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._lines: deque[str] = deque()
+        self._lock = threading.Lock()
+        self._busy = False
+
+    def reserve(self, recording: Recording) -> Callable[[Result], None]:
+        return self._fill
+
+    def _fill(self, result: Result) -> None:
+        self._lines.append(f"{result.label.partition(']')[0]}] {_footer(result)}")
+        with self._lock:
+            if not self._busy:
+                self._write()
+
+    def worth_waiting_for(self, recording: Recording) -> bool:
+        return False
+
+    def cell_began(self) -> None:
+        with self._lock:
+            self._busy = True
+
+    def cell_ended(self) -> None:
+        self._busy = False
+        self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._write()
+
+    def _write(self) -> None:
+        while self._lines:
+            sys.stdout.write(f"{self._lines.popleft()}\n")

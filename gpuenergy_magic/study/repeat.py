@@ -1,0 +1,186 @@
+"""Measuring a body many times over, for the energy of one execution."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from ..engine.devices import GpuChoice
+from ..engine.errors import GpuEnergyError
+from ..engine.recording import Recording
+from ..engine.result import Result, Work
+from ..measurement import Measurement, result_of
+from ..views import units
+from ..views.sheet import Sheet
+from . import pooling, repeat_view
+from .finding import Finding, Row
+from .plan import Plan, checked_work, make_plan
+from .progress import Display, progress_line
+from .train import Progress, Stopped, Train
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Repeated(Finding):
+    """Figures for one execution, from several runs of `number` executions each."""
+
+    _FORMAT, _TITLE = "gpuenergy-repeat", "GPU energy of repeated runs"
+
+    label: str = ""
+    energy_j: float | None
+    uncertainty_j: float | None
+    """Half the width of a 95% interval: scatter, drift, and the sensor's timing and sampling."""
+    duration_s: float
+    duration_uncertainty_s: float | None
+    complete: bool
+    simulated: bool
+    work: Work | None = None
+    number: int
+    warm_up_s: float = 0.0
+    stopped: Stopped = "count"
+    warnings: list[str]
+    runs: list[Measurement]
+
+    def __post_init__(self) -> None:
+        if not self.runs or self.number < 1:
+            raise ValueError("a repeat has at least one run, of at least one execution")
+
+    @classmethod
+    def from_runs(cls, results: Iterable[Measurement | Result], number: int = 1) -> "Repeated":
+        """Pool measurements of the same work, in the order that they ran."""
+        runs = [result_of(one) if isinstance(one, Measurement) else one for one in results]
+        if not runs or not all(isinstance(run, Result) for run in runs):
+            raise GpuEnergyError("from_runs() takes one or more finished measurements.")
+        make_plan(number, len(runs), None, None)
+        return _pooled(runs, number, shifted=False)
+
+    @property
+    def mean_power_w(self) -> float | None:
+        if self.energy_j is None or not self.complete or not self.duration_s:
+            return None
+        return self.energy_j / self.duration_s
+
+    @property
+    def energy_per_unit_j(self) -> float | None:
+        if self.energy_j is None or not (self.work and self.work.count):
+            return None
+        return self.energy_j / self.work.count
+
+    @property
+    def units_per_j(self) -> float | None:
+        each_j = self.energy_per_unit_j
+        return 1 / each_j if each_j else None
+
+    def methods(self) -> str:
+        return repeat_view.paragraph(self)
+
+    def _sheet(self) -> Sheet:
+        return repeat_view.sheet(self)
+
+    def _figure(self, ink: str) -> str | None:
+        return repeat_view.figure(self, ink)
+
+    def _rows(self) -> list[Row]:
+        return repeat_view.rows(self)
+
+
+def repeat(
+    body: Callable[[], object],
+    *,
+    number: int | None = None,
+    runs: int | None = None,
+    precision: float | None = None,
+    budget_s: float | None = None,
+    per: tuple[float, str] | None = None,
+    gpus: GpuChoice = None,
+    label: str = "",
+    sync: bool = True,
+    power_limit_w: float | None = None,
+    quiet: bool = False,
+) -> Repeated:
+    """Call `body` in runs of many executions, and give the energy and time of one.
+
+    number, runs: executions in a run, and runs, as `-n` and `-r` are to timeit.
+    precision: go on until the interval is this share of the energy. With no counts, 0.01.
+    budget_s: stop after about this long. With a precision, 30 s.
+    per: the work of one execution, such as (4096, "tokens"). Or call `count` in the body.
+    quiet: show no progress.
+
+    The rest are as for `measure`. An interrupt ends the repeat, which returns its finished runs.
+    """
+    if not callable(body):
+        raise GpuEnergyError("repeat() takes a function, as in repeat(lambda: model(x)).")
+    plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
+    whole = Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w)
+    with progress_line(quiet) as show:
+        return run_train(body, plan, whole, work, show)
+
+
+def run_train(
+    body: Callable[[], object], plan: Plan, whole: Recording, work: Work | None, show: Display
+) -> Repeated:
+    """`whole` holds the power limit, and keeps the sampler awake through the warm-up."""
+
+    def new_recording() -> Recording:
+        # Nobody reads the whole, and a fast body would fill it.
+        whole.labels.clear()
+        whole.counts.clear()
+        return Recording(whole.choice, label=whole.label, sync=whole.sync)
+
+    def on_progress(progress: Progress) -> None:
+        show(repeat_view.progress_text(progress, plan))
+
+    train = Train(body, plan, whole, new_recording, on_progress)
+    whole.start()
+    try:
+        stopped = train.run()
+        results = [run.result() for run in train.runs]
+    except KeyboardInterrupt:
+        if not train.runs:
+            raise
+        stopped, results = "interrupt", [run.result() for run in train.runs]
+    finally:
+        whole.stop()
+    if work:
+        each_run = replace(work, count=work.count * train.number)
+        results = [replace(result, work=each_run) for result in results]
+    repeated = _pooled(results, train.number, shifted=True)
+    warnings = [*_shortfall(repeated, plan, stopped), *repeated.warnings, *whole.warnings]
+    return replace(
+        repeated,
+        work=work or repeated.work,
+        warm_up_s=train.warm_up_s,
+        stopped=stopped,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:
+    pooled = pooling.pool(results, shifted)
+    energy_j, uncertainty_j = pooled.energy_j, pooled.uncertainty_j
+    scattered = len(pooled.used) > 1
+    return Repeated(
+        label=results[0].label,
+        energy_j=None if energy_j is None else energy_j.mean / number,
+        uncertainty_j=None if uncertainty_j is None else uncertainty_j / number,
+        duration_s=pooled.duration_s.mean / number,
+        duration_uncertainty_s=pooled.duration_s.half_width / number if scattered else None,
+        complete=all(result.complete for result in pooled.used),
+        simulated=any(result.simulated for result in results),
+        work=pooling.work_of(pooled.used, number),
+        number=number,
+        warnings=pooling.warnings_of(results, pooled),
+        runs=[Measurement(result) for result in results],
+    )
+
+
+def _shortfall(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[str]:
+    done = repeat_view.counted(len(repeated.runs), "run")
+    if stopped == "interrupt":
+        return [f"Interrupted. The figures are from the {done} that had finished."]
+    if stopped != "budget":
+        return []
+    ran_out = f"The budget of {units.duration(plan.budget_s)} ran out after {done}"
+    if plan.precision and repeated.energy_j and len(repeated.runs) > 1:
+        reached = (repeated.uncertainty_j or 0.0) / repeated.energy_j
+        if reached <= plan.precision:
+            return []
+        ran_out += f", at ± {reached:.2%} where {plan.precision * 100:g}% was asked"
+    return [f"{ran_out}. Allow more with --budget, or budget_s."]

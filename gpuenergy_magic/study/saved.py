@@ -1,0 +1,60 @@
+"""Opening a saved repeat, comparison, sweep or session."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..engine.errors import GpuEnergyError
+from ..engine.result import Result
+from ..formats import saved
+from ..measurement import Measurement
+from .compare import Comparison
+from .finding import VERSION
+from .repeat import Repeated
+from .session_report import SessionReport
+from .sweep import Sweep
+
+Saved = Repeated | Comparison | Sweep | SessionReport
+
+_TYPES: dict[str, type[Saved]] = {
+    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport)
+}
+_FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
+
+
+def is_study(path: Path) -> bool:
+    """False too for a file that cannot be read, which the other readers then explain."""
+    try:
+        with path.open("rb") as file:
+            # The field comes first, unless some tool has sorted the keys.
+            start = file.read(4096)
+            is_object = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+            if not is_object or saved.FORMAT.encode() in start:
+                return False
+            return bool(_FORMAT_FIELD.search(start) or _FORMAT_FIELD.search(start + file.read()))
+    except OSError:
+        return False
+
+
+def load(path: Path) -> Saved:
+    try:
+        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+        kind, version = _TYPES.get(str(document.get("format"))), document.get("version")
+        if kind is None:
+            raise GpuEnergyError(f'{path} is not a saved study: "format" is not one of ours.')
+        if version != VERSION:
+            raise GpuEnergyError(
+                f"{path} has format version {version}, and this gpuenergy reads version "
+                f"{VERSION}. Update gpuenergy."
+            )
+        return msgspec.convert(document, kind, dec_hook=_measurement)
+    except OSError as error:
+        raise GpuEnergyError(f"Cannot read {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise GpuEnergyError(f"{path} is not a valid saved study: {error}.") from None
+
+
+def _measurement(_type: object, value: object) -> Measurement:
+    return Measurement(msgspec.convert(value, Result, dec_hook=saved.decode_array))

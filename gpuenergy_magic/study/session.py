@@ -1,0 +1,139 @@
+"""The energy of every step of a long sitting, kept in bounded memory."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ..engine.devices import GpuChoice, parse_choice
+from ..engine.recording import Recording
+from ..engine.result import Result
+from ..measurement import Measurement
+from ..views import digest, units
+from .session_report import Cell, SessionReport, total_of
+
+MAX_CELLS = 10_000
+_MAX_UNSETTLED, _MAX_WARNINGS, _NAME_LENGTH = 500, 8, 120
+
+
+class Ledger:
+    """Takes ended recordings, and settles them on a thread of its own, so that nobody waits."""
+
+    def __init__(self, max_cells: int = MAX_CELLS) -> None:
+        self._max_cells = max_cells
+        self._worker = ThreadPoolExecutor(1, "gpuenergy-session")
+        self._room = threading.Semaphore(_MAX_UNSETTLED)
+        self._last_end_s: float | None = None
+        # The rest is the worker's alone.
+        self._cells: list[Cell] = []
+        self._folded: list[Cell] = []
+        self._warnings: dict[str, None] = {}
+        self._hardware: dict[str, None] = {}
+        self._idle_w: float | None = None
+        self._simulated = False
+
+    def add(self, recording: Recording, on_settled: Callable[[Result], None] | None = None) -> None:
+        start_s, end_s = recording.start_s or 0.0, recording.end_s or 0.0
+        idle_s = max(start_s - (self._last_end_s or start_s), 0.0)
+        self._last_end_s = end_s
+        self._room.acquire()
+        self._worker.submit(self._settle, recording, idle_s, on_settled)
+
+    def pause(self) -> None:
+        """The time until the next recording was not watched, and so is not idle time."""
+        self._last_end_s = None
+
+    def wait(self) -> None:
+        self._worker.submit(lambda: None).result()
+
+    def report(self) -> SessionReport:
+        return self._worker.submit(self._report).result()
+
+    def _settle(
+        self, recording: Recording, idle_s: float, on_settled: Callable[[Result], None] | None
+    ) -> None:
+        try:
+            result = recording.result()
+        except Exception as error:  # on this thread, nobody else would ever see it
+            result = Result(
+                duration_s=(recording.end_s or 0.0) - (recording.start_s or 0.0),
+                label=recording.label,
+                warnings=[f"The figures could not be worked out: {error!r}"],
+            )
+        self._room.release()
+        self.note(result, idle_s)
+        if on_settled is not None:
+            on_settled(result)
+
+    def note(self, result: Result, idle_s: float) -> None:
+        self._cells.append(
+            Cell(
+                name=units.shortened(result.label, _NAME_LENGTH),
+                started_at=result.started_at,
+                duration_s=result.duration_s,
+                idle_before_s=idle_s,
+                energy_j=result.energy_j,
+                uncertainty_j=result.uncertainty_j,
+                complete=result.complete,
+            )
+        )
+        if len(self._cells) > self._max_cells:
+            self._fold()
+        self._simulated |= result.simulated
+        if result.gpus and all(gpu.idle for gpu in result.gpus):
+            self._idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
+        hardware = [digest.hardware(result.gpus)] if result.gpus else []
+        for kept, texts in ((self._warnings, result.warnings), (self._hardware, hardware)):
+            kept.update(dict.fromkeys(texts))
+            while len(kept) > _MAX_WARNINGS:
+                del kept[next(iter(kept))]
+
+    def _fold(self) -> None:
+        """The half that used least become one row. Totals stay exact."""
+        ranked = sorted(self._cells, key=lambda cell: cell.energy_j or 0.0)
+        least = ranked[: len(ranked) // 2]
+        gone = set(map(id, least))
+        self._cells = [cell for cell in self._cells if id(cell) not in gone]
+        self._folded = [total_of([*self._folded, *least])]
+
+    def _report(self) -> SessionReport:
+        folded = [replace(row, name=f"{row.count:,} smaller cells") for row in self._folded]
+        total = total_of([*self._cells, *folded])
+        return SessionReport(
+            energy_j=total.energy_j,
+            uncertainty_j=total.uncertainty_j,
+            complete=total.complete,
+            duration_s=total.duration_s,
+            idle_s=total.idle_before_s,
+            idle_power_w=self._idle_w,
+            simulated=self._simulated,
+            hardware=list(self._hardware),
+            warnings=list(self._warnings),
+            cells=[*self._cells, *folded],
+        )
+
+
+class Session:
+    """Measures the steps of a script, as `%gpuenergy_session on` does the cells of a notebook.
+
+    `gpus` and `sync` are as for `measure`.
+    """
+
+    def __init__(self, gpus: GpuChoice = None, *, sync: bool = True) -> None:
+        self._gpus, self._sync, self._ledger = parse_choice(gpus), sync, Ledger()
+
+    @contextmanager
+    def measure(self, label: str) -> Iterator[Measurement]:
+        """Measure a `with` block as one cell. Leaving it does not wait for the figures."""
+        recording = Recording(self._gpus, label=label, sync=self._sync)
+        measurement = Measurement(recording).start()
+        try:
+            yield measurement
+        finally:
+            measurement.stop()
+            self._ledger.add(recording)
+
+    def report(self) -> SessionReport:
+        """The cells that have ended, once their figures have settled."""
+        return self._ledger.report()
