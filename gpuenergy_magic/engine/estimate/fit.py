@@ -119,4 +119,4 @@ def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Float
     moved = swing_w**2 > 30 * noise_w2.min()
     seen_w = swing_w * (3 + moved / np.maximum(shown, _BLIND))
     # Of a phase that falls between the sensor's looks, quiet readings prove nothing.
-    return np.where(shown < _BLIND, np.maximum(seen_w, 3 * power_w.min()), seen_w)
+    return np.where(shown < _BLIND, np.maximum(seen_w, 5 * power_w.min()), seen_w)

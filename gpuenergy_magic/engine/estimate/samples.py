@@ -8,6 +8,7 @@ from .arrays import Flags, Floats, running_total, within
 
 MIN_GAP_S = 0.5
 DEFAULT_MAX_POINTS = 20_000
+_MAX_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class PowerReducer:
         self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
         self._max_points = max_points
         self._stride = 1
-        self._rows = np.empty((8, 0))  # the arrays of a PowerLog
+        self._rows = np.empty((8, 0))  # the arrays of a PowerLog, for the newest update
+        self._older: list[tuple[Floats, Flags]] = []
         self._pinned: Flags = np.empty(0, bool)
         self._last_poll: tuple[float, float, float] | None = None  # time, power, logged
         self._changed_s = 0.0
@@ -132,7 +134,7 @@ class PowerReducer:
         bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s
         bends_j[gaps] = 0.0
         self._last_step_w = float(steps_w[-1])
-        count = len(spans_s)
+        count, earlier_stride = len(spans_s), self._stride
         while (last[7] + count) / self._stride > 2 * self._max_points:
             self._stride *= 2
 
@@ -163,17 +165,29 @@ class PowerReducer:
             totals(bends_j * bends_j / 6, 6),
             last[7] + kept,
         ]
-        self._store(np.hstack([self._rows, rows]), np.concatenate([self._pinned, pinned[kept]]))
+        self._rows = np.hstack([self._rows, rows])
+        self._pinned = np.concatenate([self._pinned, pinned[kept]])
+        self._thin(everything=self._stride != earlier_stride or len(self._older) > _MAX_PIECES)
 
-    def _store(self, rows: Floats, pinned: Flags) -> None:
-        keep = pinned | (rows[7] % self._stride == 0)
+    def _thin(self, *, everything: bool) -> None:
+        """Drop what the stride passes over, and set all but the newest row aside."""
+        rows, pinned = self._rows, self._pinned
+        if everything:
+            rows = np.hstack([*(older for older, _ in self._older), rows])
+            pinned = np.concatenate([*(older for _, older in self._older), pinned])
+            self._older = []
+        keep = pinned | (rows[7].astype(np.int64) % self._stride == 0)
         keep[-1] = True
         kept = np.flatnonzero(keep)
-        self._rows, self._pinned = rows[:, kept], pinned[kept]
-        self._rows[2] = np.maximum.reduceat(rows[2], np.concatenate([[0], kept[:-1] + 1]))
+        peaks_w = np.maximum.reduceat(rows[2], np.concatenate([[0], kept[:-1] + 1]))
+        rows, pinned = rows.take(kept, axis=1), pinned[kept]
+        rows[2] = peaks_w
+        self._older.append((rows[:, :-1], pinned[:-1]))
+        self._rows, self._pinned = rows[:, -1:], pinned[-1:]
 
     def log(self) -> PowerLog:
-        time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number = self._rows
+        rows = np.hstack([*(older for older, _ in self._older), self._rows])
+        time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number = rows
         return PowerLog(
             time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number, self._gap_s
         )

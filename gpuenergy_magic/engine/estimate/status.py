@@ -74,7 +74,7 @@ class StatusReducer:
             firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
             spans_s = np.append(np.diff(time_s), 1.0)[:, None] + 1e-9
             unknown = np.isnan(values)
-            weighted, weights = values * spans_s, np.broadcast_to(spans_s, values.shape)
+            weighted, weights = values * spans_s, spans_s
             if unknown.any():
                 weighted, weights = np.where(unknown, 0, weighted), weights * ~unknown
             with np.errstate(invalid="ignore"):

@@ -83,7 +83,7 @@ class TraceReader:
             keep_s=keep_s,
             max_points=max_points,
         )
-        self._status = StatusReducer(max_points // 2)
+        self._status = StatusReducer(max(max_points // 4, 250))
         self._counter = np.empty((0, 3))
         # Readings from before a rest are not this window's: only the ring has true history.
         history_s = {"power": HISTORY_S, "status": 0.0, "counter": 0.1}

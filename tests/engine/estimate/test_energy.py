@@ -152,7 +152,7 @@ def test_a_quick_step_overrules_a_one_second_mean():
     assert 0.1 <= believed.response_s <= 0.2
 
 
-@pytest.mark.parametrize("loads", [[(4, 9, 1)], [(4, 4.15, 1)], [(4, 4.15, 1), (5, 5.15, 1)]])
+@pytest.mark.parametrize("loads", [[(4, 9, 1)], [(4, 4.15, 1)], [(4, 4.15, 1), (4.6, 4.75, 1)]])
 def test_a_true_one_second_mean_is_not_overruled(loads):
     rig = Rig("rtx4090", "average", loads)
     assert believe_samples(rig.profile, rig.log()) is rig.profile

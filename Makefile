@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint notebooks test-system test-oldest
+
+demo: .venv/has-lab
+	$(BIN)/gpuenergy demo $(ARGS)
+
+test: .venv/has-test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: .venv/has-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" GPUENERGY_SIMULATE=1 $(BIN)/jupyter execute notebooks/*.ipynb
+
+# Needs root, Chromium and Slurm. .ci/run installs them.
+test-system: .venv/has-dev
+	$(BIN)/pytest -m "browser or cluster or install" $(ARGS)
+
+# Each direct dependency at its lower bound. Give the oldest Python that you have as PYTHON.
+test-oldest: .venv/has-dev
+	$(BIN)/uv venv --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-oldest
+	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct -e ".[test]"
+	.venv-oldest/bin/pytest $(ARGS)
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
