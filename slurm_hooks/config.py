@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.engine.nvml import simulation_setting
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -40,9 +41,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     restore_power_limit: bool = False
     max_job_days: Annotated[float, Meta(gt=0, le=1e4)] = 60.0
     profile_dir: _Absolute = "/etc/gpuenergy/profiles"
+    squeue: str = ""
     simulate: str | int = ""
     factors: Factors = Factors()
     gpu_map: dict[str, list[str | int]] = {}
+
+    def simulation(self, node: str) -> str:
+        """What to simulate on a node, or "" for its real GPUs."""
+        configured = "" if self.simulate in (0, "0") else str(self.simulate)
+        return (simulation_setting() or configured).replace("{node}", node)
 
 
 class Site(msgspec.Struct, frozen=True):

@@ -26,13 +26,14 @@ from urllib.parse import quote
 
 from gpuenergy_magic.engine.result import PowerLimit, Usage
 
+from .allocation.mapping import Method
+
 FORMAT, VERSION = "gpuenergy-job", 1
 JOBS_PER_FOLDER = 10_000
 CURVE_POINTS = 60
 REUSE_GAP_S = 3600.0
 
 EnergySource = Literal["buffer", "instant", "average", "counter"]
-Mapping = Literal["map", "uuid", "nvml", "minor", "assumed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class GpuRecord(Usage):
     uuid: str
     name: str
     source: EnergySource | None = None
-    mapping: Mapping = "assumed"
+    mapping: Method = "assumed"
     """How Slurm's GPU number led to this board."""
     mapping_doubtful: bool = False
     shared: bool = False

@@ -1,0 +1,159 @@
+"""`gpuenergy-slurm install`: write the hooks and their configuration, and edit nothing else."""
+
+import grp
+import json
+import os
+import pwd
+import re
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.engine.nvml import simulation_setting
+from gpuenergy_magic.engine.spawn import python_command
+
+from ..config import CONFIG_NAME, Config, load_config
+from ..node.delivery import Writer
+from ..node.state import write_whole
+from ..node.trust import make_trusted
+
+HOOKS = ("prolog", "epilog")
+MARK = b"`gpuenergy-slurm install` writes it"
+_NEEDED = "gpuenergy_magic slurm_hooks msgspec numpy platformdirs pynvml tomli typing_extensions"
+_DIRECTORY = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+
+_ADVICE = """\
+Add to slurm.conf, then run `scontrol reconfigure`:
+
+    Prolog={directory}/prolog
+    Epilog={directory}/epilog
+    PrologFlags=Alloc
+
+If the site has these hooks already, keep its lines, and add to its scripts instead:
+
+    {directory}/prolog      # last in the site's prolog, before any `exit`
+    {directory}/epilog      # first in the site's epilog
+
+If its lines are globs, link ours into those directories. Globs run in reverse order, and a
+failure skips the rest, so a name such as zz-gpuenergy runs first. Add Alloc to any PrologFlags.
+
+Then, on a node: gpuenergy-slurm check {directory}"""
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=_DIRECTORY)
+@click.option("--state-dir", type=_DIRECTORY, help="On each node.  [default: /var/lib/gpuenergy]")
+@click.option("--accounting-dir", type=_DIRECTORY, help="Where the records go. Needed at first.")
+@click.option("--write-as", metavar="USER", help="Write records as this user, for root_squash.")
+@click.option("--readers", metavar="WHO", help="everyone (the default), owner, or a group.")
+def install(directory: Path, **chosen: Path | str | None) -> None:
+    """Write DIR/prolog, DIR/epilog and DIR/gpuenergy.toml.
+
+    Run it again after moving or updating gpuenergy. An existing configuration is kept.
+    """
+    given = {key: str(value) for key, value in chosen.items() if value is not None}
+    path = directory / CONFIG_NAME
+    for text in (str(directory), *given.values()):
+        if re.search(r"[\"'\\]", text) or not text.isprintable():
+            raise GpuEnergyError(f"{text!r} has a quote, backslash or control character in it.")
+    for hook in (directory / name for name in HOOKS):
+        if os.path.lexists(hook) and MARK not in hook.read_bytes():
+            raise GpuEnergyError(f"{hook} is not ours, and stays as it is. Choose another DIR.")
+    if not path.exists() and "accounting_dir" not in given:
+        raise click.UsageError("Give --accounting-dir, the directory for the records.")
+    os.umask(0o022)
+    make_trusted(directory)
+    config = _keep_config(path, given) if path.exists() else _write_config(path, given)
+    make_trusted(Path(config.state_dir))
+    for name in HOOKS:
+        write_whole(directory / name, _script(name, path, config).encode(), mode=0o755)
+    click.echo(f"Wrote {directory}/prolog and {directory}/epilog.")
+    if problem := _prepare_accounting(config, path):
+        click.echo(f"{config.accounting_dir} cannot be written from here. {problem}", err=True)
+    if config.simulate:
+        click.echo(f'The hooks use SIMULATED GPUs ({config.simulate}): see "simulate" in {path}.')
+    click.echo("\n" + _ADVICE.format(directory=directory))
+
+
+def _keep_config(path: Path, given: dict[str, str]) -> Config:
+    config = load_config(path)
+    for key, value in given.items():
+        if getattr(config, key) != value:
+            raise GpuEnergyError(f"{path} has another {key}. Edit it there, or remove the file.")
+    click.echo(f"Kept {path}.")
+    return config
+
+
+def _write_config(path: Path, given: dict[str, str]) -> Config:
+    simulate = simulation_setting()
+    values = {
+        "state_dir": "/var/lib/gpuenergy",
+        "write_as": "",
+        "readers": "everyone",
+        "squeue": os.path.abspath(found) if (found := shutil.which("squeue")) else "",
+        "simulate": os.path.abspath(simulate) if os.sep in simulate else simulate,
+    } | given
+    try:
+        if values["write_as"]:
+            pwd.getpwnam(values["write_as"])
+        if values["readers"] not in ("everyone", "owner"):
+            grp.getgrnam(values["readers"])
+    except KeyError as error:
+        raise GpuEnergyError(f"--write-as or --readers is unknown here: {error}.") from None
+    make_trusted(Path(values["state_dir"]))
+    quoted = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    write_whole(path, _fill(CONFIG_NAME, quoted).encode(), mode=0o644)
+    click.echo(f"Wrote {path}.")
+    return load_config(path)
+
+
+def _prepare_accounting(config: Config, config_path: Path) -> str:
+    directory = Path(config.accounting_dir)
+    try:
+        if not directory.exists():
+            directory.mkdir(parents=True)
+            if config.write_as:
+                shutil.chown(directory, config.write_as)
+    except (OSError, LookupError) as error:
+        return f"{error}."
+    return try_writing(config, config_path)
+
+
+def try_writing(config: Config, config_path: Path) -> str:
+    """Why the hooks could not write records, or nothing if they could."""
+    tasks = [lambda store: store.prepare(str(config_path)), lambda store: store.probe()]
+    return Writer(config, tasks).finish(config.time_limit_s)[1]
+
+
+def search_path() -> list[str]:
+    """Only where our packages are: root must not import from, say, the present directory."""
+    specs = filter(None, map(find_spec, _NEEDED.split()))
+    homes = [Path(s.origin).parents[bool(s.submodule_search_locations)] for s in specs if s.origin]
+    order = [Path(entry).absolute() for entry in sys.path] + homes
+    return [str(home) for home in sorted(set(homes), key=order.index)]
+
+
+def _script(hook: str, config_path: Path, config: Config) -> str:
+    # Slurm gives a hook no environment, so whatever this one needs goes into the script.
+    entries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    libraries = [e for e in entries if os.path.isabs(e) and Path(e, "libnvidia-ml.so.1").exists()]
+    values = {
+        "hook": hook,
+        "config": str(config_path),
+        "state_dir": config.state_dir,
+        "libraries": os.pathsep.join(libraries),
+    }
+    command = python_command("slurm_hooks.node.entry")
+    command[-2] = os.pathsep.join(search_path())
+    quoted = {key: shlex.quote(value) for key, value in values.items()}
+    return _fill("hook.sh", quoted | {"command": shlex.join(command)})
+
+
+def _fill(template: str, values: dict[str, str]) -> str:
+    text = Path(__file__).with_name(template).read_text()
+    return re.sub(r"@([A-Z_]+)@", lambda name: values[name[1].lower()], text)

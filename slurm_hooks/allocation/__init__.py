@@ -1,0 +1,1 @@
+"""What Slurm gave a job, and which boards that means."""

@@ -1,0 +1,107 @@
+"""From Slurm's GPU numbers to boards. A number is a position in the node's list of GPUs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import msgspec
+
+from gpuenergy_magic.engine.devices import Board, board_with_uuid, visible_boards
+
+from .slurm_files import Layout, expand
+
+Method = Literal["map", "uuid", "nvml", "minor", "assumed"]
+GpuMap = Mapping[str, Sequence[str | int]]
+
+_MEND = "Use AutoDetect=nvml in gres.conf, or give a gpu_map."
+
+
+class Held(msgspec.Struct, kw_only=True):
+    """A board that a job holds."""
+
+    uuid: str
+    name: str
+    method: Method
+    doubt: str = ""
+    mig: bool = False
+    slots: list[str] = []
+    """What Slurm handed out of it, which no other job gets unless the node is divisible."""
+    limit_before_w: float | None = None
+    """The requested power limit before any of its present holders came."""
+
+
+def resolve(
+    numbers: Sequence[str],
+    visible: Sequence[str],
+    boards: Sequence[Board],
+    layout: Layout,
+    explicit: Sequence[str | int] | None,
+) -> tuple[list[Held], list[str]]:
+    """Each board once, and a warning for each GPU that could not be found."""
+    held: dict[str, Held] = {}
+    missing = []
+    names = visible if len(visible) == len(numbers) else numbers
+    for number, name in zip(numbers, names, strict=True):
+        board, method, doubt = _find(number, name, boards, layout, explicit)
+        if board is None:
+            missing.append(
+                f"Slurm's GPU {name} matches no board, so its energy is unknown. {_MEND}"
+            )
+            continue
+        mig = bool(board.mig_uuids)
+        found = Held(uuid=board.uuid, name=board.name, method=method, doubt=doubt, mig=mig)
+        held.setdefault(board.uuid, found).slots.append(name if name[:4] == "MIG-" else number)
+    gpus = list(held.values())
+    if not layout.confined:
+        _compare_with_cuda(gpus, numbers, boards)
+    if len(gpus) == len(boards) and not missing:
+        for gpu in gpus:
+            gpu.doubt = ""  # the job has every board, so their order does not matter
+    return gpus, missing
+
+
+def explicit_map(gpu_map: GpuMap, node: str) -> Sequence[str | int] | None:
+    listed = (entries for nodes, entries in gpu_map.items() if node in expand(nodes))
+    return next(listed, gpu_map.get("default"))
+
+
+def _find(
+    number: str,
+    name: str,
+    boards: Sequence[Board],
+    layout: Layout,
+    explicit: Sequence[str | int] | None,
+) -> tuple[Board | None, Method, str]:
+    position = int(number) if number.isdecimal() else None
+    by_index = {board.index: board for board in boards}
+    named = board_with_uuid(boards, name)
+    if explicit is not None and position is not None:
+        entry = explicit[position] if position < len(explicit) else ""
+        board = by_index.get(entry) if isinstance(entry, int) else board_with_uuid(boards, entry)
+        doubt = f"The gpu_map gives this board, but Slurm gave the job {name}."
+        return board, "map", doubt if named not in (None, board) else ""
+    if position is None or not name.isdecimal():
+        return named, "uuid", ""
+    if layout.files and not layout.autodetect:
+        file = layout.files[position] if position < len(layout.files) else ""
+        minor = re.search(r"nvidia([0-9]+)$", file)
+        return next((b for b in boards if minor and b.minor == int(minor[1])), None), "minor", ""
+    if any(board.mig_uuids for board in boards):
+        places = dict(enumerate(board for board in boards for _ in board.mig_uuids or [""]))
+        doubt = "MIG shifts Slurm's numbers, so this board was inferred. Give a gpu_map."
+        return places.get(position), "assumed", doubt
+    if layout.autodetect:
+        return by_index.get(position), "nvml", ""
+    doubt = f"No gres.conf describes this node, so NVML's order was assumed. {_MEND}"
+    return by_index.get(position), "assumed", doubt
+
+
+def _compare_with_cuda(gpus: list[Held], numbers: Sequence[str], boards: Sequence[Board]) -> None:
+    """Unless a cgroup confines it, CUDA takes Slurm's positions as its own ordinals."""
+    used = {b.uuid for b in visible_boards(boards, {"CUDA_VISIBLE_DEVICES": ",".join(numbers)})}
+    for gpu in gpus:
+        if gpu.method in ("minor", "nvml") and gpu.uuid not in used and not gpu.mig:
+            gpu.doubt = (
+                "Slurm gave the job this board, but CUDA takes the same number to mean another. "
+                "Set ConstrainDevices=yes in cgroup.conf, or give a gpu_map."
+            )

@@ -1,0 +1,32 @@
+"""Asking Slurm which jobs run on a node. A hook does so only when its own state cannot tell."""
+
+import os
+import subprocess
+
+from .request import Request
+
+
+def running_jobs(squeue: str, request: Request, timeout_s: float) -> set[int] | None:
+    """Those that may still use their GPUs, which leaves out any that only await an epilog."""
+    states = job_states(squeue, request, timeout_s)
+    return None if states is None else {job for job in states if states[job] != "COMPLETING"}
+
+
+def job_states(squeue: str, request: Request, timeout_s: float) -> dict[int, str] | None:
+    """None if Slurm does not answer."""
+    if not (os.path.isabs(squeue) and os.path.isfile(request.slurm_conf)):
+        return None
+    try:
+        answer = subprocess.run(
+            [squeue, "--noheader", "--all", f"--nodelist={request.node}", "--format=%A %T"],
+            env={"SLURM_CONF": request.slurm_conf},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=timeout_s,
+            check=True,
+        )
+        rows = [line.split() for line in answer.stdout.splitlines()]
+        return {int(job_id): state for job_id, state in rows if state != "PENDING"}
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

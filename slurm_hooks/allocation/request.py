@@ -1,0 +1,69 @@
+"""What a hook's environment says of a job. Nothing that the job's owner chose is read."""
+
+import os
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    cluster: str
+    node: str
+    node_count: int | None
+    job_id: int
+    het_job_id: int | None
+    attempt: int
+    user: str
+    uid: int | None
+    account: str
+    partition: str
+    numbers: list[str]
+    """Positions in the node's list of GPUs."""
+    visible: list[str]
+    """The same GPUs for CUDA, which may be UUIDs."""
+    partial: bool
+    """The job is known to have only a part of its boards."""
+    slurm_conf: str
+
+
+def node_name(environment: Mapping[str, str]) -> str:
+    name = environment.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise GpuEnergyError(f"{name!r} is not a node's name.")
+    return name
+
+
+def read_request(environment: Mapping[str, str]) -> Request:
+    def text(name: str) -> str:
+        return os.fsencode(environment.get(name, "")).decode(errors="replace")[:200]
+
+    def number(name: str) -> int | None:
+        return int(text(name)) if re.fullmatch(r"[0-9]{1,18}", text(name)) else None
+
+    def entries(name: str) -> list[str]:
+        found = re.findall(r"[\w/-]+", environment.get(name, ""), re.ASCII)
+        return [entry for entry in found if entry != "NoDevFiles"]
+
+    job_id = number("SLURM_JOB_ID")
+    if job_id is None:
+        raise GpuEnergyError(f"SLURM_JOB_ID is {text('SLURM_JOB_ID')!r}, not a job's number.")
+    visible = entries("CUDA_VISIBLE_DEVICES")
+    return Request(
+        cluster=text("SLURM_CLUSTER_NAME"),
+        node=node_name(environment),
+        node_count=number("SLURM_JOB_NUM_NODES"),
+        job_id=job_id,
+        het_job_id=number("SLURM_HET_JOB_ID"),
+        attempt=number("SLURM_JOB_RESTART_COUNT") or 0,
+        user=text("SLURM_JOB_USER"),
+        uid=number("SLURM_JOB_UID"),
+        account=text("SLURM_JOB_ACCOUNT"),
+        partition=text("SLURM_JOB_PARTITION"),
+        numbers=entries("SLURM_JOB_GPUS") or visible,
+        visible=visible,
+        partial=bool(text("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") or text("SLURM_SHARDS_ON_NODE")),
+        slurm_conf=text("SLURM_CONF"),
+    )

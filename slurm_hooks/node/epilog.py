@@ -1,0 +1,124 @@
+"""The epilog: take the last readings, give the boards up, and finish the record."""
+
+import os
+import time
+from contextlib import suppress
+
+from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.engine.nvml import Driver
+
+from ..allocation.queue import running_jobs
+from ..allocation.request import Request, read_request
+from .closing import close, reason_to_abandon, sweep
+from .holding import abandon, end, held_boards
+from .log import describe
+from .processes import Process, any_process_ends_with, ask_driver, boot_id
+from .readings import Edge, Readings, read_once
+from .state import Job, Node
+
+_SENSOR_LAG_S = 0.11
+"""By then the counter has ticked, and holds the job's last work."""
+
+
+def run(config_path: str, started_s: float) -> None:
+    request = read_request(os.environ)
+    node = Node(config_path, request.node)
+    jobs = _attempts(node, request)
+    if not jobs and request.numbers:
+        _record_unseen(node, request)
+    elif jobs and not _is_stale(node, request, jobs[-1]):
+        _finish(node, jobs[-1], started_s)
+    sweep(node, request, min(node.patience_s, node.time_left_s(started_s)))
+
+
+def _attempts(node: Node, request: Request) -> list[Job]:
+    """A prolog that has outlived its script is waited for, or the job would get two records."""
+    deadline_s = now_s() + node.patience_s
+    prolog = ("prolog", os.environ.get("SLURMD_NODENAME", ""), str(request.job_id))
+    under_way = True
+    while True:
+        with node.lock():
+            jobs = [job for job in node.jobs() if job.request.job_id == request.job_id]
+        if jobs or not under_way or now_s() > deadline_s:
+            return jobs
+        under_way = any_process_ends_with(*prolog)
+        time.sleep(0.02 * under_way)
+
+
+def _is_stale(node: Node, request: Request, job: Job) -> bool:
+    """The epilog of a requeued attempt has the number of the next, which may have begun here."""
+    if request.attempt != job.request.attempt or not request.attempt:
+        return request.attempt < job.request.attempt
+    running = running_jobs(node.config.squeue, request, node.patience_s / 2)
+    return not request.numbers if running is None else request.job_id in running
+
+
+def _finish(node: Node, seen: Job, started_s: float) -> None:
+    driver, readings, problem = None, [], ""
+    if seen.end_s is None and seen.gpus and seen.boot == boot_id():
+        with suppress(ImportError):
+            from . import account  # noqa: F401  # the sensor catches up while numpy loads
+        time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
+        try:
+            driver, readings = ask_driver(lambda: _read(seen), node.patience_s)
+        except Exception as error:
+            problem = f"The epilog could not read the GPUs. {describe(error)}"
+    edge = None
+    with node.lock():
+        job = node.load(seen.name)
+        if job is None:
+            return
+        job.hook = Process.of(os.getpid())
+        if job.end_s is None and job.boot != boot_id():
+            abandon(node, job, reason_to_abandon(node, job))
+        elif job.end_s is None:
+            if problem or not (job.gpus or job.warnings):
+                node.warn(job, problem or "The prolog did not finish, so the energy is unknown.")
+            end(node, job, edge := Edge(now_s(), readings))
+            if driver and node.config.restore_power_limit:
+                _restore_limits(node, job, driver, readings)
+    close(node, job, edge)
+
+
+def _read(job: Job) -> tuple[Driver, list[Readings]]:
+    driver = Driver(job.simulate)
+    return driver, read_once(driver, [gpu.uuid for gpu in job.gpus])
+
+
+def _restore_limits(node: Node, job: Job, driver: Driver, readings: list[Readings]) -> None:
+    """Call it under the lock, so that no prolog takes a board meanwhile."""
+    held = held_boards(node, job.gpus)
+    limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}
+    for gpu in job.gpus:
+        before_w, left_w = gpu.limit_before_w, limits_w.get(gpu.uuid)
+        if before_w is None or left_w in (None, before_w):
+            continue
+        if gpu.uuid in held:
+            outcome = "was not put back, as another job holds the board."
+        elif gpu.doubt:
+            outcome = "was not put back, as the mapping is doubtful."
+        else:
+            outcome = _set_limit(driver, gpu.uuid, before_w, node.patience_s / 4)
+        node.warn(job, f"The power limit of {gpu.uuid}, left at {left_w:g} W, {outcome}")
+
+
+def _set_limit(driver: Driver, uuid: str, limit_w: float, timeout_s: float) -> str:
+    try:
+        ask_driver(lambda: driver.by_uuid(uuid).set_limit_w(limit_w), timeout_s)
+    except GpuEnergyError as error:
+        return f"could not be put back. {error}"
+    return f"was put back to {limit_w:g} W."
+
+
+def _record_unseen(node: Node, request: Request) -> None:
+    from .account import Account
+    from .delivery import Parcel, post
+
+    job = node.new_job(request)
+    job.end_s = job.start_s
+    job.warnings.append(
+        "The prolog left nothing on this node, so the energy is unknown. "
+        "Without PrologFlags=Alloc, it runs only where a step does."
+    )
+    post(node, job.name, Parcel(Account(node, job).record(), unless_known=True))

@@ -1,0 +1,137 @@
+"""Jobs taking boards and giving them up, and how each board's energy is divided meanwhile."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.engine.devices import list_boards
+from gpuenergy_magic.engine.nvml import Driver
+
+from ..allocation.mapping import Held, explicit_map, resolve
+from ..allocation.queue import running_jobs
+from ..allocation.slurm_files import read_layout
+from .processes import boot_id
+from .readings import Edge, Readings, read_once, save_edge
+from .state import Job, Node
+
+_GIVEN_AWAY = "Another job was given its GPU before its epilog came."
+_UNKNOWN_END_S = 1e12
+"""Later than any reading, for a job from before the last boot."""
+
+
+class Arrival(NamedTuple):
+    driver: Driver
+    driver_version: str
+    gpus: list[Held]
+    missing: list[str]
+    divisible: bool | None
+    readings: list[Readings]
+
+
+def identify(node: Node, job: Job) -> Arrival:
+    """Everything that `begin` needs of the driver, which may hang."""
+    request, driver = job.request, Driver(job.simulate)
+    layout = read_layout(request.slurm_conf, node.name)
+    explicit = explicit_map(node.config.gpu_map, node.name)
+    boards, refused = list_boards(driver)
+    gpus, missing = resolve(request.numbers, request.visible, boards, layout, explicit)
+    readings = read_once(driver, [gpu.uuid for gpu in gpus])
+    missing += refused if missing else []
+    return Arrival(driver, driver.version(), gpus, missing, layout.divisible, readings)
+
+
+def begin(node: Node, name: str, arrival: Arrival) -> Job | None:
+    """Make a job the holder of its boards. None if it is over already."""
+    with node.lock():
+        job, rivals = node.load(name), _holders(node, arrival.gpus)
+    running = None
+    if job and rivals:
+        running = running_jobs(node.config.squeue, job.request, node.patience_s / 2)
+    with node.lock():
+        job = node.load(name)
+        if job is None or job.end_s is not None or job.gpus:
+            return job if job and job.end_s is None else None
+        time_s, rivals = now_s(), _holders(node, arrival.gpus)
+        if time_s - job.start_s > node.config.time_limit_s:
+            node.warn(job, f"Measuring began {time_s - job.start_s:.0f} s late.")
+            job.part_missing = True
+        job.start_s, job.gpus, job.driver_version = time_s, arrival.gpus, arrival.driver_version
+        job.part_missing |= bool(arrival.missing)
+        for message in arrival.missing:
+            node.warn(job, message)
+        for doubt in {gpu.doubt for gpu in job.gpus} - {""}:
+            node.log(f"job {job.request.job_id}: The mapping is doubtful. {doubt}")
+        for rival in rivals:
+            over = _is_over(node, rival, job, arrival.divisible, running)
+            if over is None:
+                job.displaces.append(rival.name)
+            elif over:
+                last = arrival.readings if node.sampler(rival).alive else []
+                abandon(node, rival, _GIVEN_AWAY, Edge(time_s, last))
+        _note_limits(job, arrival.readings, [rival for rival in rivals if rival.end_s is None])
+        node.save(job)
+        _divide(node, job.gpus, Edge(time_s, arrival.readings))
+    return job
+
+
+def end(node: Node, job: Job, edge: Edge) -> None:
+    """Call it under the lock. With a full disk it takes effect in `job` alone."""
+    job.end_s = edge.time_s if job.boot == boot_id() else _UNKNOWN_END_S
+    with suppress(OSError):
+        save_edge(node.folder(job), edge)
+    with suppress(OSError):
+        node.save(job)
+        if job.boot == boot_id():
+            _divide(node, job.gpus, edge)
+
+
+def abandon(node: Node, job: Job, reason: str, edge: Edge | None = None) -> None:
+    job.abandoned = True
+    node.warn(job, f"{reason} The record holds what was sampled until then.")
+    end(node, job, edge or Edge(now_s(), []))
+
+
+def held_boards(node: Node, gpus: list[Held]) -> set[str]:
+    return {gpu.uuid for job in _holders(node, gpus) for gpu in job.gpus}
+
+
+def _holders(node: Node, gpus: list[Held]) -> list[Job]:
+    uuids = {gpu.uuid for gpu in gpus}
+    live = (job for job in node.jobs() if job.end_s is None and job.boot == boot_id())
+    return [job for job in live if uuids & {gpu.uuid for gpu in job.gpus}]
+
+
+def _is_over(
+    node: Node, old: Job, new: Job, divisible: bool | None, running: set[int] | None
+) -> bool | None:
+    """A neighbour on a shard and a job whose epilog is late look alike. None if nothing tells."""
+    if running and new.request.job_id in running:
+        return old.request.job_id not in running
+    slots = [{(gpu.uuid, slot) for gpu in job.gpus for slot in gpu.slots} for job in (old, new)]
+    if divisible or old.request.partial or new.request.partial or not slots[0] & slots[1]:
+        return False
+    return None if divisible is None and node.attended(old) else True
+
+
+def _note_limits(job: Job, readings: list[Readings], neighbours: list[Job]) -> None:
+    limits_w = {one.uuid: one.limits[0][1].requested_w for one in readings if one.limits}
+    # A neighbour may have changed the limit already, and will leave the restoring to us.
+    limits_w |= {gpu.uuid: gpu.limit_before_w for other in neighbours for gpu in other.gpus}
+    for gpu in job.gpus:
+        gpu.limit_before_w = limits_w.get(gpu.uuid)
+
+
+def _divide(node: Node, gpus: list[Held], edge: Edge) -> None:
+    """Tell each holder of these boards its new share. The newest hears last, as it may gain."""
+    holders = _holders(node, gpus)
+    edges = {job.name: Edge(edge.time_s, []) for job in holders}
+    for uuid in (gpu.uuid for gpu in gpus):
+        present = [job for job in holders if any(gpu.uuid == uuid for gpu in job.gpus)]
+        paying = {job.name for job in present} - {n for job in present for n in job.displaces}
+        for job in present:
+            own = edges[job.name]
+            own.readings += [readings for readings in edge.readings if readings.uuid == uuid]
+            own.shares[uuid] = 1 / len(paying) if job.name in paying else 0.0
+            own.crowded += [uuid] if len(present) > 1 else []
+    for job in holders:
+        save_edge(node.folder(job), edges[job.name])

@@ -1,0 +1,36 @@
+"""The node's log of problems. It needs only the standard library, so a broken install shows."""
+
+import syslog
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+from .trust import require_trusted
+
+LOG_NAME = "hooks.log"
+_MAX_BYTES = 1 << 20
+
+
+def log(state_dir: str, message: str) -> None:
+    """To syslog as well, which serves when the state directory is full, missing or unsafe."""
+    line = message.encode("unicode_escape").decode()
+    with suppress(OSError, GpuEnergyError):
+        path = Path(state_dir, LOG_NAME)
+        if path.is_absolute():
+            require_trusted(path.parent)
+            if path.exists() and path.stat().st_size > _MAX_BYTES:
+                path.replace(f"{path}.1")
+            with path.open("a") as file:
+                file.write(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {line}\n")
+    syslog.openlog("gpuenergy")
+    syslog.syslog(syslog.LOG_WARNING, line)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, GpuEnergyError | OSError):
+        return str(error)
+    import traceback
+
+    return "".join(traceback.format_exception(error)[-3:])

@@ -1,0 +1,70 @@
+"""The prolog: note the job, take its boards and their first readings, and start its sampler."""
+
+import os
+import subprocess
+
+import msgspec
+
+from gpuenergy_magic.engine.spawn import python_command
+
+from ..allocation.request import Request, read_request
+from .closing import reason_to_abandon, sweep
+from .holding import abandon, begin, identify
+from .log import describe
+from .processes import Process, ask_driver
+from .state import Job, Node, write_whole
+
+_INHERITED = ("HOME", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "XDG_CACHE_HOME")
+
+
+def run(config_path: str, started_s: float) -> None:
+    request = read_request(os.environ)
+    if not request.numbers:
+        return
+    node = Node(config_path, request.node)
+    job = _register(node, request)
+    try:
+        if not job.gpus:
+            begin(node, job.name, ask_driver(lambda: identify(node, job), node.patience_s))
+    except Exception as error:
+        with node.lock():
+            if current := node.load(job.name):
+                node.warn(current, f"The prolog could not read the GPUs. {describe(error)}")
+                node.save(current)
+    _start_sampler(node, job.name)
+    sweep(node, request, min(node.patience_s / 2, node.time_left_s(started_s)))
+
+
+def _register(node: Node, request: Request) -> Job:
+    """This comes before the driver is touched, so that the job gets a record whatever follows."""
+    with node.lock():
+        for old in node.jobs():
+            if old.request.job_id != request.job_id or old.end_s is not None:
+                continue
+            if old.request == request and not reason_to_abandon(node, old):
+                return old  # a prolog that was killed, and is being run again
+            abandon(
+                node, old, reason_to_abandon(node, old) or "The job began again, with no epilog."
+            )
+        job = node.new_job(request)
+        node.folder(job).mkdir()
+        node.save(job)
+    return job
+
+
+def _start_sampler(node: Node, name: str) -> None:
+    with node.lock():
+        job = node.load(name)
+        if job is None or job.end_s is not None or node.sampler(job).alive:
+            return
+        # slurmd waits for whoever holds the hook's output, and then kills its process group.
+        sampler = subprocess.Popen(
+            python_command(f"{__package__}.sampler", node.config_path, node.name, name),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={key: os.environ[key] for key in _INHERITED if key in os.environ},
+            start_new_session=True,
+        )
+        write_whole(node.folder(job) / "sampler.json", msgspec.json.encode(Process.of(sampler.pid)))

@@ -1,0 +1,175 @@
+"""A job's sampler: it reads the job's boards, keeps the files small, and ends by itself."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from gpuenergy_magic.engine.clock import Clock
+from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.engine.nvml import Driver
+from gpuenergy_magic.engine.sampling.reader import BoardReader
+
+from ..allocation.queue import job_states
+from .closing import NEVER_CAME, close, fold, reason_to_abandon, sweep
+from .holding import abandon, begin, identify
+from .log import describe
+from .readings import PACE, SAMPLES_NAME, Readings
+from .state import Job, Node, locked
+
+_FOLD_S = 60.0
+_SHOW_S = (3.0, 30.0)
+"""A young job's provisional record is renewed at the first interval, an old one's at the second."""
+_LOOK_S, _ASK_SLURM_S, _RETRY_S = 3.0, 300.0, 5.0
+
+
+def main(config_path: str, node_name: str, name: str) -> None:
+    node = Node(config_path, node_name)
+    try:
+        job = node.load(name)
+        if job is not None:
+            sampler = Sampler(node, job, Clock())
+            threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
+            while (due_s := sampler.step()) < math.inf:
+                time.sleep(max(due_s - sampler.clock.now_s(), 0))
+    except Exception as error:
+        node.log(f"The sampler of job {name} failed. {describe(error)}")
+    os._exit(0)
+
+
+def _end_with_state(node: Node, job: Job, sampler: "Sampler") -> None:
+    """The main thread may hang in the driver, and cannot be left to notice."""
+    deadline_s = time.monotonic() + node.config.max_job_days * 86400 + _FOLD_S
+    while node.folder(job).exists() and time.monotonic() < deadline_s:
+        time.sleep(_LOOK_S)
+    if sampler.leaving:
+        time.sleep(node.config.time_limit_s)  # it has yet to deliver its record
+    os._exit(0)
+
+
+class Sampler:
+    """Call `step` again at the time that it returns. Infinity means that the job is closed."""
+
+    def __init__(self, node: Node, job: Job, clock: Clock) -> None:
+        self.clock, self._node, self._job = clock, node, job
+        self._driver: Driver | None = None
+        self._readers: dict[str, tuple[BoardReader, Readings]] = {}
+        self._writer: Callable[[float], tuple[int, str]] | None = None
+        self._problems: set[str] = set()
+        self._missed = self.leaving = False
+        self._samples_path = str(node.folder(job) / SAMPLES_NAME)
+        time_s = clock.now_s()
+        self._due_s: dict[Callable[[], float], float] = {
+            self._connect: time_s,
+            self._show: time_s + PACE.drain_s / 2,
+            self._fold: time_s + _FOLD_S,
+            self._look: time_s + _LOOK_S,
+            self._ask_slurm: time_s + _ASK_SLURM_S,
+        }
+
+    def step(self) -> float:
+        # Chores wait for the next reading, so they cost no wake-up of their own.
+        due_s = self._read()
+        for chore, chore_s in self._due_s.items():
+            if self.clock.now_s() >= chore_s and not self.leaving:
+                self._due_s[chore] = self.clock.now_s() + self._attempt(chore)
+                due_s = self._read()
+        return math.inf if self.leaving else due_s
+
+    def _attempt(self, chore: Callable[[], float]) -> float:
+        try:
+            return chore()
+        except Exception as error:
+            self._complain(describe(error))
+            return _RETRY_S
+
+    def _complain(self, problem: str) -> None:
+        if problem not in self._problems and len(self._problems) < 20:
+            self._problems.add(problem)
+            if self._node.folder(self._job).exists():
+                self._node.log(f"job {self._job.request.job_id}: sampler: {problem}")
+
+    def _connect(self) -> float:
+        """Also does the prolog's work, if the driver was too slow for it."""
+        if self._job.driver_version is None:
+            arrival = identify(self._node, self._job)
+            self._job = begin(self._node, self._job.name, arrival) or self._job
+        if self._driver is None:
+            self._driver = Driver(self._job.simulate, self.clock)
+        for gpu in self._job.gpus:
+            if gpu.uuid not in self._readers:
+                with suppress(GpuEnergyError):  # the hooks report a lost board
+                    readings = Readings(gpu.uuid)
+                    reader = BoardReader(self._driver, gpu.uuid, readings, PACE)
+                    readings.source = reader.source
+                    self._readers[gpu.uuid] = reader, readings
+        return math.inf if len(self._readers) == len(self._job.gpus) else _RETRY_S
+
+    def _read(self) -> float:
+        due_s, lines = self.clock.now_s() + PACE.drain_s + 0.01, b""
+        for reader, readings in self._readers.values():
+            due_s = min(due_s, reader.step())
+            if any(streams := readings.streams):
+                lines += b"\n" + msgspec.json.encode(readings)
+                for stream in streams:
+                    stream.clear()
+        if lines:
+            try:
+                with open(self._samples_path, "ab", buffering=0) as file:
+                    file.write(lines)
+            except OSError as error:
+                self._complain(str(error))
+        return due_s
+
+    def _show(self) -> float:
+        from .account import Account
+        from .delivery import Writer
+
+        if self._writer and (problem := self._writer(0.0)[1]):
+            self._complain(f"The running job could not be shown. {problem}")
+        self._writer = None
+        record = Account(self._node, self._job).record()
+        # The child keeps the lock, so a final record is never overtaken by this one.
+        with suppress(TimeoutError), locked(self._node.pending, 0.05):
+            job = self._node.load(self._job.name)
+            if job is not None and job.end_s is None:
+                self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
+        return min(max((self.clock.now_s() - self._job.start_s) / 3, _SHOW_S[0]), _SHOW_S[1])
+
+    def _fold(self) -> float:
+        fold(self._node, self._job.name, self.clock.now_s())
+        return _FOLD_S
+
+    def _look(self) -> float:
+        """Finish for an epilog that was killed, or that will never come."""
+        job = self._node.load(self._job.name)
+        if job is None:
+            self.leaving = True
+        elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
+            self._leave(reason)
+        elif job.end_s is not None and not job.hook.alive:
+            self._leave("")
+        return _LOOK_S
+
+    def _ask_slurm(self) -> float:
+        request = self._job.request
+        present = job_states(self._node.config.squeue, request, PACE.drain_s)
+        missed = present is not None and request.job_id not in present
+        if missed and self._missed:
+            self._leave(NEVER_CAME)
+        self._missed = missed
+        return _RETRY_S if missed else _ASK_SLURM_S
+
+    def _leave(self, reason: str) -> None:
+        with self._node.lock():
+            job = self._node.load(self._job.name)
+            if job is not None and job.end_s is None:
+                abandon(self._node, job, reason)
+        self.leaving = True
+        if job is not None:
+            close(self._node, job)
+            sweep(self._node, job.request, self._node.patience_s)

@@ -1,0 +1,149 @@
+"""Writing to the accounting directory. No link inside it is followed."""
+
+import grp
+import os
+import pwd
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+from ..config import SITE_NAME, Config, Site
+from ..record import Record, record_path, running_path
+
+_SEARCHED_BYTES = 4 << 20
+"""How far back a file is searched for a record that may be there already."""
+_MONTH_S = 28 * 86400
+_REQUEUE_DELAY_S = 120
+"""Slurm holds a requeued job back for this long."""
+_HERE = Path()
+
+
+class Store:
+    """Make one only in a process of its own: it becomes the user that writes records."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._mode = {"everyone": 0o644, "owner": 0o600}.get(config.readers, 0o640)
+        try:
+            self._gid = grp.getgrnam(config.readers).gr_gid if self._mode == 0o640 else -1
+            user = pwd.getpwnam(config.write_as) if config.write_as else None
+        except KeyError as error:
+            raise GpuEnergyError(f"readers or write_as is unknown here: {error}.") from None
+        if user and user.pw_uid != os.geteuid():
+            os.setgroups(list({user.pw_gid, self._gid} - {-1}))
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+        # It is never created: if it is missing, its file system may not be mounted.
+        self._root = os.open(config.accounting_dir, os.O_RDONLY | os.O_DIRECTORY)
+
+    def prepare(self, config_path: str) -> None:
+        """Bring the site's factors and its choice of readers up to date."""
+        for name in ("jobs", "running"):
+            with self._folder(Path(name)):
+                pass
+        site = msgspec.json.encode(Site(1, config_path, self._config.factors)) + b"\n"
+        if self._tail(Path(SITE_NAME)) != site:
+            self._replace(Path(SITE_NAME), site, f".site.{os.uname().nodename}.{os.getpid()}")
+
+    def probe(self) -> None:
+        name = f".probe.{os.uname().nodename}"
+        with self._open(Path("jobs", name), os.O_WRONLY | os.O_CREAT) as descriptor:
+            _write(descriptor, b"\n")
+        with self._folder(Path("jobs")) as folder:
+            os.unlink(name, dir_fd=folder)
+
+    def add(self, record: Record, *, unless_known: bool = False) -> None:
+        """Append a record, unless a writer that was then killed has done so."""
+        path, line = record_path(_HERE, record), msgspec.json.encode(record) + b"\n"
+        tail = self._tail(path)
+        held = any(old.id == record.id for old in _records_of(record.job_id, tail))
+        if not held and not (unless_known and self._knows_attempt(record)):
+            with self._open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
+                _write(descriptor, line if tail[-1:] in (b"", b"\n") else b"\n" + line)
+                os.fsync(descriptor)
+        path = running_path(_HERE, record)
+        if all(old.id == record.id for old in _records_of(record.job_id, self._tail(path))):
+            with self._folder(path.parent) as folder:
+                for name in (path.name, f".{path.name}"):
+                    with suppress(FileNotFoundError):
+                        os.unlink(name, dir_fd=folder)
+
+    def show_running(self, record: Record) -> None:
+        path = running_path(_HERE, record)
+        self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
+
+    def _knows_attempt(self, record: Record) -> bool:
+        """An epilog that found no state may be a repeat. That of a requeue counts one too many."""
+        months = {record_path(_HERE, replace(record, end=record.end - s)) for s in (0, _MONTH_S)}
+        return any(
+            old.uid == record.uid
+            and record.attempt - old.attempt in (0, int(record.end - old.end < _REQUEUE_DELAY_S))
+            for path in months
+            for old in _records_of(record.job_id, self._tail(path))
+        )
+
+    def _tail(self, path: Path) -> bytes:
+        with suppress(FileNotFoundError), self._open(path, os.O_RDONLY) as descriptor:
+            first = max(os.fstat(descriptor).st_size - _SEARCHED_BYTES, 0)
+            return os.pread(descriptor, _SEARCHED_BYTES, first)
+        return b""
+
+    def _replace(self, path: Path, content: bytes, temporary: str) -> None:
+        with self._open(path.with_name(temporary), os.O_WRONLY | os.O_CREAT) as descriptor:
+            os.ftruncate(descriptor, 0)
+            _write(descriptor, content)
+        with self._folder(path.parent) as folder:
+            os.replace(temporary, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+
+    @contextmanager
+    def _open(self, path: Path, flags: int) -> Iterator[int]:
+        with self._folder(path.parent) as folder:
+            flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+            descriptor = os.open(path.name, flags, 0o600, dir_fd=folder)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+                raise GpuEnergyError(f"{path} in the accounting directory is not a plain file.")
+            if flags & os.O_CREAT:
+                self._admit_readers(descriptor, self._mode)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _folder(self, path: Path) -> Iterator[int]:
+        with ExitStack() as stack:
+            folder = self._root
+            for name in path.parts:
+                with suppress(FileExistsError):
+                    os.mkdir(name, 0o700, dir_fd=folder)
+                folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                stack.callback(os.close, folder)
+                self._admit_readers(folder, self._mode | (self._mode & 0o444) >> 2)
+            yield folder
+
+    def _admit_readers(self, descriptor: int, mode: int) -> None:
+        status = os.fstat(descriptor)
+        if self._gid not in (-1, status.st_gid):
+            os.fchown(descriptor, -1, self._gid)
+        if status.st_mode & 0o777 != mode:
+            os.fchmod(descriptor, mode)
+
+
+def _write(descriptor: int, content: bytes) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]
+
+
+def _records_of(job_id: int, content: bytes) -> Iterator[Record]:
+    mark = b'"job_id":%d,' % job_id
+    for line in content.splitlines():
+        if mark in line:
+            with suppress(msgspec.DecodeError):
+                yield msgspec.json.decode(line, type=Record)

@@ -1,0 +1,150 @@
+"""One board's figures for a stretch of up to a minute or so, from the samples and the counter."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuenergy_magic.engine.analysis import analyse
+from gpuenergy_magic.engine.estimate.arrays import Floats
+from gpuenergy_magic.engine.estimate.counter import TICK_S, CounterLog
+from gpuenergy_magic.engine.estimate.samples import PowerLog, PowerReducer
+from gpuenergy_magic.engine.estimate.status import COLUMNS, StatusLog
+from gpuenergy_magic.engine.result import GpuResult
+from gpuenergy_magic.engine.sensor import SensorProfile
+from gpuenergy_magic.engine.trace import Trace
+
+from .readings import PACE, Readings
+
+_STATUS_HOLDS_S = 5 * PACE.status_s
+_COUNTER_REACH_S = 2.0
+_COUNTER_ERROR = 0.0014
+"""Half a 95% interval between the counter and the integrated samples, over long runs."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    gpu: GpuResult
+    warnings: list[str]
+    time_s: Floats
+    """From the stretch's start. There is one more of these than of the next two."""
+    power_w: Floats
+    idle: Floats
+    """1 where the board was idle, 0 where it was not, and NaN where nobody looked."""
+    unsampled_s: float
+    watched_s: float
+    """The time for which the status is known."""
+
+
+def make_trace(readings: Readings, name: str, profile: SensorProfile | None) -> Trace:
+    counters = np.array(readings.counters, float).reshape(-1, 3)
+    # Each process counts the driver's restarts from 0.
+    epochs = np.maximum.accumulate(counters[:, 2])
+    return Trace(
+        uuid=readings.uuid,
+        name=name,
+        source=readings.source,
+        profile=profile,
+        power=None if profile is None else _power_log(readings, profile),
+        status=_status_log(readings),
+        counter=CounterLog(counters[:, 0], counters[:, 1], epochs),
+    )
+
+
+def _power_log(readings: Readings, profile: SensorProfile) -> PowerLog:
+    polled = readings.source != "buffer"
+    reducer = PowerReducer(
+        interval_s=max(profile.period_s, PACE.poll_s if polled else 0),
+        update_s=profile.period_s if polled else None,
+    )
+    time_s, power_w = np.array(readings.powers, float).reshape(-1, 2).T
+    # The hooks and the sampler read the same ring, so some samples come twice.
+    fresh = np.diff(time_s, prepend=-np.inf) > 0.002
+    reducer.add(time_s[fresh], power_w[fresh])
+    return reducer.log()
+
+
+def _status_log(readings: Readings) -> StatusLog:
+    time_s = np.array([row[0] for row in readings.statuses], float)
+    values = np.array([row[1] for row in readings.statuses], float).reshape(-1, len(COLUMNS))
+    silent = np.flatnonzero(np.diff(time_s, append=np.inf) > _STATUS_HOLDS_S)
+    return StatusLog(
+        np.insert(time_s, silent + 1, time_s[silent] + PACE.status_s),
+        np.insert(values, silent + 1, np.nan, axis=0),
+    )
+
+
+def measure(trace: Trace, start_s: float, end_s: float) -> Stretch:
+    result = analyse([trace], start_s, end_s)
+    gpu, warnings = result.gpus[0], result.warnings
+    time_s, power_w = gpu.series.time_s, gpu.series.corrected_w[:-1]
+    if counted := _counted(trace, gpu, start_s, end_s):
+        energy_j, doubt_j = counted
+        if gpu.energy_j and gpu.complete:
+            power_w = power_w * energy_j / gpu.energy_j
+        else:
+            power_w = np.full(len(power_w), energy_j / (end_s - start_s))
+            warnings = ["Power samples are missing, so the driver's counter gave the energy."]
+        gpu = replace(gpu, energy_j=energy_j, uncertainty_j=doubt_j, complete=True)
+
+    gaps_s = np.array([[start_s, end_s]])
+    if trace.power is not None and len(sampled_s := trace.power.time_s):
+        gaps_s = np.vstack([(-np.inf, sampled_s[0]), trace.power.gaps_s(), (sampled_s[-1], np.inf)])
+    watched = ~np.isnan(trace.status.values).all(axis=1)
+    spans_s = np.diff(np.append(trace.status.time_s, np.inf).clip(start_s, end_s))
+    return Stretch(
+        gpu,
+        warnings,
+        time_s,
+        power_w,
+        idle=_idle(trace, gpu, start_s + time_s[:-1], power_w),
+        unsampled_s=float(np.diff(gaps_s.clip(start_s, end_s)).sum()),
+        watched_s=float(spans_s[watched].sum()),
+    )
+
+
+def _counted(
+    trace: Trace, gpu: GpuResult, start_s: float, end_s: float
+) -> tuple[float, float] | None:
+    """The counter's energy and its doubt, if they are better than the samples'."""
+    counter, check = trace.counter, gpu.counter
+    if len(counter.time_s) < 2 or trace.counter_scope != "gpu":
+        return None
+    if (check and (check.restarted or not check.agrees)) or (
+        gpu.complete and trace.source == "buffer"
+    ):
+        return None
+    edges_s = np.array([start_s, end_s])
+    first, last = np.abs(counter.time_s - edges_s[:, None]).argmin(axis=1)
+    off_s = edges_s - counter.time_s[[first, last]]
+    if first == last or np.abs(off_s).max() > _COUNTER_REACH_S or not counter.unbroken(first, last):
+        return None
+    risen_j = counter.energy_j[last] - counter.energy_j[first]
+    mean_w = risen_j / (counter.time_s[last] - counter.time_s[first])
+    known_w = gpu.series.corrected_w[~np.isnan(gpu.series.corrected_w)]
+    if not risen_j or (len(known_w) and mean_w < known_w.min() / 2):
+        return None  # it stood still, or restarted and passed its old value
+    edges_w = known_w[[0, -1]] if len(known_w) else np.full(2, mean_w)
+    energy_j = float(risen_j + np.diff(edges_w * off_s)[0])
+    ticks_j = float(edges_w @ (TICK_S + np.abs(off_s)) / 2)
+    doubt_j = ticks_j + _COUNTER_ERROR * energy_j
+    if gpu.energy_j is None or not gpu.complete:
+        return (energy_j, doubt_j) if energy_j >= (gpu.energy_j or 0) else None
+    # A polled sensor misses much of a changing load, but it has no ticks to blur a steady one.
+    if abs(gpu.energy_j - energy_j) <= ticks_j:
+        return gpu.energy_j, min(gpu.uncertainty_j or np.inf, ticks_j + doubt_j)
+    return energy_j, doubt_j
+
+
+def _idle(trace: Trace, gpu: GpuResult, time_s: Floats, power_w: Floats) -> Floats:
+    """Between a look that found work and one that found none, the power decides."""
+    before = trace.status.at("utilization_pct", time_s)
+    after = trace.status.at("utilization_pct", time_s + PACE.status_s)
+    after = np.where(np.isnan(after), before, after)
+    level = gpu.idle or trace.earlier_idle
+    if level is None:
+        idle = (before == 0) & (after == 0)
+    else:
+        low = power_w < 1.25 * level.power_w + 5
+        near = power_w < 2.5 * level.power_w + 10  # a CUDA context raises the idle level
+        idle = np.where((before == 0) & (after == 0), near, low & ((before == 0) | (after == 0)))
+    return np.where(np.isnan(before), np.nan, idle)

@@ -1,0 +1,34 @@
+"""Root must not act on a file that someone else can change."""
+
+import os
+import stat
+from pathlib import Path
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+
+def require_trusted(path: Path) -> None:
+    """The path, and each directory and link that leads to it, must be root's or our own."""
+    _check(path.absolute(), on_the_way=False)
+
+
+def make_trusted(directory: Path, *, on_the_way: bool = False) -> None:
+    """Create a directory if need be, but never inside one that others could swap."""
+    if not directory.exists():
+        make_trusted(directory.parent, on_the_way=True)
+        directory.mkdir(0o755, exist_ok=True)
+    _check(directory.absolute(), on_the_way=on_the_way)
+
+
+def _check(path: Path, *, on_the_way: bool) -> None:
+    path.stat()  # a loop of links ends here
+    if path != path.parent:
+        _check(path.parent, on_the_way=True)
+    status = path.lstat()
+    if status.st_uid not in (0, os.geteuid()):
+        raise GpuEnergyError(f"{path} belongs to user {status.st_uid}. Run `chown root {path}`.")
+    if stat.S_ISLNK(status.st_mode):
+        _check(path.parent / os.readlink(path), on_the_way=on_the_way)
+    # In a sticky directory, such as /tmp, nobody can replace what is ours.
+    elif status.st_mode & 0o022 and not (on_the_way and status.st_mode & stat.S_ISVTX):
+        raise GpuEnergyError(f"Others can write to {path}. Run `chmod go-w {path}`.")
