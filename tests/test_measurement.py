@@ -35,6 +35,17 @@ def test_phases_add_up_to_the_true_energy(world):
     assert heavy.gpus[0].peak_power_w == pytest.approx(680, rel=0.15)
 
 
+@pytest.mark.parametrize("model", ["v100", "t4"])
+def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(simulate, model):
+    world = simulate(Card(model))
+    for _ in range(2):
+        with ge.measure() as m:
+            ge.burn(0.5)
+        assert (m.complete, m.warnings) == (True, [])
+        assert abs(m.energy_j - true_j(world, m)) < m.uncertainty_j
+        time.sleep(0.6)
+
+
 def test_a_negligible_time_before_the_first_label_is_no_phase():
     from gpuenergy_magic.engine.settle import phases_of
 
@@ -126,7 +137,7 @@ def test_only_the_gpus_that_we_or_our_children_use_are_counted(simulate):
     world = simulate(*[Card()] * 4)
     with ge.measure() as m:
         ge.burn(0.1, gpu=1)
-        child = "import gpuenergy_magic as ge; ge.burn(2.3, gpu=3)"
+        child = "import gpuenergy_magic as ge; ge.burn(1, gpu=3)"
         subprocess.run([sys.executable, "-c", child], check=True)
     assert [gpu.uuid for gpu in m.gpus] == [world.uuid(1), world.uuid(3)]
     assert "2 of 4" in m.coverage

@@ -63,7 +63,7 @@ def check_counter(log: PowerLog, counter: CounterLog, lag_s: float) -> CounterCh
     slack_j = (TICK_S + 2 * lag_s) * float(log.peak_w.max())
     same_epoch = np.diff(counter.epoch) == 0
     seen = np.diff(_sampled(log, log.missing_s, counter.time_s)) == 0
-    seen &= (counter.time_s[:-1] >= log.time_s[0] - TICK_S) & same_epoch
+    seen &= (counter.time_s[:-1] >= log.time_s[0] - TICK_S) & same_epoch & (sampled_j > 0)
     seen &= counter.time_s[1:] <= log.time_s[-1] + TICK_S
     # A restart that has since passed the old value shows as a few intervals that fall far short.
     short = seen & (counted_j < sampled_j / 2 - slack_j)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..estimate.arrays import Floats
 from ..estimate.counter import CounterLog
-from ..estimate.samples import DEFAULT_MAX_POINTS, PowerReducer
+from ..estimate.samples import DEFAULT_MAX_POINTS, MIN_GAP_S, PowerReducer
 from ..estimate.status import COLUMNS, StatusReducer
 from ..nvml import LimitState
 from ..sensor import SensorProfile
@@ -85,7 +85,6 @@ class TraceReader:
         )
         self._status = StatusReducer(max(max_points // 4, 250))
         self._counter = np.empty((0, 3))
-        # Readings from before a rest are not this window's: only the ring has true history.
         history_s = {"power": HISTORY_S, "status": 0.0, "counter": 0.1}
         self._streams = {
             name: _Stream(index.directory, uuid, name, start_s - before_s)
@@ -94,7 +93,10 @@ class TraceReader:
 
     def read(self, until_s: float) -> Trace:
         for time_s, power_w in self._streams["power"].read_until(until_s):
-            self._power.add(time_s, power_w)
+            # What came before a rest is no history of this window, and the rest is no gap in it.
+            rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self._start_s))
+            first = rests[-1] + 1 if len(rests) else 0
+            self._power.add(time_s[first:], power_w[first:])
         for time_s, values in self._streams["status"].read_until(until_s):
             self._status.add(time_s, values)
         for time_s, values in self._streams["counter"].read_until(until_s):

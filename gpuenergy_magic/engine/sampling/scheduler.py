@@ -11,7 +11,7 @@ from .owners import Owners
 from .reader import BoardReader, Pace
 from .spool import EventLog, SpoolSink
 
-_OWNERS_S, _EARLY_OWNERS_S = 2.0, 0.2
+_OWNERS_S, _EARLY_OWNERS_S = 0.5, 0.2
 _COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 120.0
 """A budget for reads at windows' edges, so that a flood of windows stays within 1% of a core."""
 _BURST_W, _ALONE_S = 10.0, 0.1

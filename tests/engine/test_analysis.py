@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from gpuenergy_magic.engine.analysis import analyse, window_array
+from gpuenergy_magic.engine.estimate.blocks import ranges_to_keep_s
+from gpuenergy_magic.engine.estimate.counter import CounterLog
+from gpuenergy_magic.engine.estimate.samples import PowerReducer
+from gpuenergy_magic.engine.profiles import built_in_rules
+from gpuenergy_magic.engine.trace import Trace, Window
+
+
+def awkward_case(seed):
+    """Few or many readings, at any pace, with gaps; windows of any length, even outside them."""
+    chance = np.random.default_rng(seed)
+    rule = built_in_rules()[seed % len(built_in_rules())]
+    count, interval_s = chance.choice([1, 2, 3, 8, 300]), chance.choice([0.005, 0.02, 0.1, 1, 30])
+    spans_s = interval_s * chance.choice([1, 1.3, 0.01, 200], count, p=[0.8, 0.15, 0.03, 0.02])
+    time_s = 1e5 + np.cumsum(spans_s)
+    power_w = chance.choice([70.0, 70.2, 300.0, 690.0], count, p=[0.6, 0.2, 0.1, 0.1])
+    edges_s = np.sort(chance.uniform(time_s[0] - 0.7, time_s[-1] + 0.7, 4))
+    edges_s[2] = min(edges_s[1] + chance.choice([0, 1e-6, 0.01, 5]), edges_s[3])
+    phases = [Window("", *edges_s[i : i + 2]) for i in range(3)]
+    reducer = PowerReducer(
+        interval_s=interval_s,
+        update_s=None if "buffer" in rule.sources else rule.profile.period_s,
+        keep_s=ranges_to_keep_s(rule.profile, window_array(edges_s[0], edges_s[-1], phases)),
+        max_points=chance.choice([10, 1000]),
+    )
+    reducer.add(time_s, power_w)
+    read_s = np.linspace(edges_s[0], edges_s[-1], chance.choice([0, 2, 9]))
+    counter = CounterLog(read_s, 150 * read_s, np.zeros(len(read_s)))
+    trace = Trace(uuid="", name="", profile=rule.profile, power=reducer.log(), counter=counter)
+    return [trace] * chance.choice([1, 2]), edges_s[0], edges_s[-1], phases
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(120))
+def test_awkward_recordings_give_finite_figures_that_add_up_or_unknown(seed):
+    result = analyse(*awkward_case(seed))
+    if result.energy_j is None:
+        assert not result.complete
+        assert result.warnings
+        return
+    assert 0 < result.energy_j < np.inf
+    assert 0 < result.uncertainty_j < np.inf
+    assert result.peak_power_w * len(result.gpus) >= result.mean_power_w * 0.999
+    assert sum(p.energy_j or 0 for p in result.phases) == pytest.approx(result.energy_j)
+    assert result.complete or result.warnings
