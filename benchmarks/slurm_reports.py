@@ -1,0 +1,171 @@
+"""Reports on a million records: one job in 1 s, totals by account in 10 s and 1 GiB, and time
+that grows no faster than the records from 100,000 on.
+
+    python benchmarks/slurm_reports.py [--records 100000 1000000] [--nodes 100]
+
+The records take about 2.5 GB of temporary space. They are read just after they were written, so
+from the page cache: a slow file system adds its own time.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpuenergy_magic.engine.result import PowerLimit
+from slurm_hooks.record import CURVE_POINTS, JOBS_PER_FOLDER, GpuRecord, Record, record_path
+
+FIRST_S, YEAR_S = 1_767_225_600, 365 * 86400
+COMMAND = [sys.executable, "-c", "from slurm_hooks.cli import main; main()", "report"]
+
+
+def board(rng):
+    """Every field is filled, and the curve has its full length."""
+    energy_j = round(rng.uniform(1e4, 5e6), 3)
+    shares = {"uncertainty_j": 0.001, "uncorrected_energy_j": 0.999, "above_idle_energy_j": 0.7}
+    shares |= {"board_energy_j": 1.0, "idle_energy_j": 0.1}
+    readings = (
+        *("mean_power_w", "peak_power_w", "graphics_clock_mhz", "sm_clock_mhz", "memory_clock_mhz"),
+        *("utilization_pct", "peak_temperature_c", "peak_memory_mib", "enforced_limit_w", "idle_s"),
+        *("power_throttled_s", "thermal_throttled_s"),
+    )
+    limits = ("start", "end", "requested_start", "requested_end", "default", "allowed_max")
+    return GpuRecord(
+        uuid=f"GPU-{rng.getrandbits(32):08x}-0000-4000-8000-{rng.getrandbits(48):012x}",
+        name="NVIDIA H100 80GB HBM3",
+        source="buffer",
+        mapping="nvml",
+        complete=True,
+        energy_j=energy_j,
+        power_limit_w=PowerLimit(**dict.fromkeys(limits, 700.0), allowed_min=200.0, managed=True),
+        curve_w=[rng.randrange(70, 700) for _ in range(CURVE_POINTS)],
+        **{name: round(energy_j * share, 3) for name, share in shares.items()},
+        **{name: round(rng.uniform(0, 700), 3) for name in readings},
+    )
+
+
+def jobs(count, nodes):
+    """A year of jobs. Most have one GPU, 6% have several nodes, and 2% were requeued."""
+    rng = random.Random(1)
+    boards = [board(rng) for _ in range(1000)]
+    made = job_id = 0
+    while made < count:
+        job_id += 1
+        user = rng.randrange(500)
+        gpus = rng.choices((1, 2, 4, 8), (70, 14, 12, 4))[0]
+        places = rng.sample(range(nodes), rng.choices((1, 2, 4), (94, 4, 2))[0])
+        start = FIRST_S + YEAR_S * made / count
+        for attempt in range(1 + (rng.random() < 0.02)):
+            for node in places:
+                own = rng.sample(boards, gpus)
+                made += 1
+                yield Record(
+                    id=f"{rng.getrandbits(128):032x}",
+                    cluster="lab",
+                    node=f"gpu{node:03d}",
+                    node_count=len(places),
+                    job_id=job_id,
+                    attempt=attempt,
+                    user=f"user{user}",
+                    uid=1000 + user,
+                    account=f"account{user % 50}",
+                    partition="gpu",
+                    start=round(start + 7200 * attempt, 3),
+                    end=round(start + 7200 * attempt + 3600, 3),
+                    energy_j=round(sum(gpu.energy_j for gpu in own), 3),
+                    uncertainty_j=round(sum(gpu.uncertainty_j for gpu in own), 3),
+                    complete=True,
+                    driver_version="570.124.06",
+                    gpus=own,
+                )
+
+
+def write(directory, count, nodes):
+    """Returns the true totals by account, and the id and energy of a job in the middle."""
+    accounts, by_job, waiting = Counter(), Counter(), defaultdict(list)
+
+    def flush():
+        for path, lines in waiting.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(b"\n".join(lines) + b"\n")
+        waiting.clear()
+
+    for number, record in enumerate(jobs(count, nodes)):
+        accounts[record.account] += record.energy_j
+        by_job[record.job_id] += record.energy_j
+        waiting[record_path(directory, record)].append(msgspec.json.encode(record))
+        if number % JOBS_PER_FOLDER == 0:
+            flush()
+    flush()
+    return accounts, len(by_job) // 2, by_job[len(by_job) // 2]
+
+
+def resident_bytes(pid):
+    """Of a process and all its descendants."""
+    with suppress(OSError):
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [child for path in lists for child in path.read_text().split()]
+        return pages * os.sysconf("SC_PAGE_SIZE") + sum(map(resident_bytes, children))
+    return 0
+
+
+def timed(directory, *arguments):
+    """The report, its wall and CPU time, and the most memory that its processes held at once."""
+    command = [*COMMAND, "--accounting-dir", str(directory), "--no-sacct", "--json", *arguments]
+    with tempfile.TemporaryFile() as output:
+        before, start_s, peak_bytes = os.times(), time.perf_counter(), 0
+        process = subprocess.Popen(command, stdout=output)
+        while process.poll() is None:
+            peak_bytes = max(peak_bytes, resident_bytes(process.pid))
+            time.sleep(0.02)
+        wall_s, after = time.perf_counter() - start_s, os.times()
+        output.seek(0)
+        return json.load(output), wall_s, sum(after[2:4]) - sum(before[2:4]), peak_bytes
+
+
+def measure(count, nodes):
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        accounts, job_id, job_j = write(directory, count, nodes)
+        sizes = [path.stat().st_size for path in directory.rglob("*.jsonl")]
+        print(f"{count:,} records, {sum(sizes) / 1e9:.2f} GB in {len(sizes):,} files")
+        (job,), job_s, cpu_s, _ = timed(directory, "--job", str(job_id))
+        print(f"  one job: {job_s:.2f} s ({cpu_s:.2f} s of CPU)")
+        totals, wall_s, cpu_s, peak_bytes = timed(directory, "--by", "account")
+        print(f"  by account: {wall_s:.2f} s ({cpu_s:.2f} s of CPU), {peak_bytes / 2**20:.0f} MiB")
+    assert math.isclose(job["energy_j"], job_j)
+    assert {total["account"] for total in totals} == set(accounts)
+    assert all(math.isclose(total["energy_j"], accounts[total["account"]]) for total in totals)
+    return job_s, wall_s, cpu_s, peak_bytes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
+    parser.add_argument("--records", type=int, nargs=2, default=[100_000, 1_000_000])
+    parser.add_argument("--nodes", type=int, default=100)
+    options = parser.parse_args()
+    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}")
+    few, many = options.records
+    few_cpu_s = measure(few, options.nodes)[2]
+    job_s, wall_s, cpu_s, peak_bytes = measure(many, options.nodes)
+    growth = cpu_s / few_cpu_s
+    print(f"{many / few:g} times the records took {growth:.1f} times the CPU time")
+    met = job_s <= 1 and wall_s <= 10 and peak_bytes <= 2**30 and growth <= 1.2 * many / few
+    print("Targets met" if met else "Targets missed")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

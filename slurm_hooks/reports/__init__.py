@@ -1,0 +1,1 @@
+"""Reports on the records: one job, or totals. The hooks import none of this."""

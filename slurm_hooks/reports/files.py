@@ -1,0 +1,83 @@
+"""Which files of an accounting directory hold records."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuenergy_magic.engine.errors import GpuEnergyError
+
+from ..config import SITE_NAME
+from ..record import job_folder
+
+DIRECTORY_VARIABLE = "GPUENERGY_ACCOUNTING_DIR"
+RUNNING = "running"
+# logrotate adds a number or a date before it compresses.
+_RECORD_FILE = re.compile(r"\.jsonl([.-][\d-]+)?(\.gz|\.bz2|\.xz)?$")
+_MOST_SHOWN = 20
+
+
+@dataclass
+class Skipped:
+    """What could not be read. All of it is counted, and the first few are named."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, place: object, reason: str) -> None:
+        self.merge(Skipped(1, [f"Skipped {place}: {reason}."]))
+
+    def merge(self, other: "Skipped") -> None:
+        self.count += other.count
+        self.first += other.first[: _MOST_SHOWN - len(self.first)]
+
+    def notes(self) -> list[str]:
+        rest = self.count - len(self.first)
+        return self.first + ([f"Skipped {rest} more lines or files."] if rest else [])
+
+
+def record_files(
+    directory: Path, skipped: Skipped, job_ids: Collection[int] | None = None
+) -> Iterator[Path]:
+    """Every file of records, or those that can hold these jobs.
+
+    Running jobs come first, and a folder is listed only when its turn comes. So a caller that
+    reads each file at once cannot miss a job that ends meanwhile.
+    """
+    try:
+        os.listdir(directory)
+    except OSError as error:
+        raise GpuEnergyError(
+            f"The accounting directory {directory} cannot be read: {error.strerror}."
+        ) from None
+    wanted = {job_folder(directory, job_id) for job_id in job_ids or ()}
+    seen: set[str] = set()
+
+    def holds_other_jobs(folder: Path) -> bool:
+        numbered = folder.parent == directory / "jobs" and folder.name.isdecimal()
+        return job_ids is not None and numbered and folder not in wanted
+
+    def refused(error: OSError) -> None:
+        skipped.add(error.filename, str(error.strerror))
+
+    for place, folders, names in os.walk(directory, onerror=refused, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(
+            (
+                name
+                for name in folders
+                if name[0] != "." and not holds_other_jobs(Path(place, name))
+            ),
+            key=lambda name: (name != RUNNING, name),
+        )
+        for name in sorted(names):
+            if name[0] == "." or name == SITE_NAME:
+                continue
+            if _RECORD_FILE.search(name):
+                yield Path(place, name)
+            else:
+                skipped.add(Path(place, name), "only .jsonl is read, plain or as .gz, .bz2 or .xz")
