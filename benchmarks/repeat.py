@@ -59,8 +59,9 @@ def against_train(kernel, _options):
         kept[name] = result
         print(
             f"  precision 1%, {name} it: {result.energy_j / truth_j - 1:+.2%} off, interval "
-            f"± {result.uncertainty_j / result.energy_j:.2%}, {result.duration_s * 1e3:.3f} ms each, "
-            f"{len(result.runs)} runs, {wall_s:.2f} s (target: within 2%, in at most 5 s)"
+            f"± {result.uncertainty_j / result.energy_j:.2%}, {len(result.runs)} runs, "
+            f"{result.duration_s * 1e3:.3f} ms each, {wall_s:.2f} s "
+            "(target: within 2%, in at most 5 s)"
         )
     return kept
 

@@ -13,7 +13,7 @@ from ..study.session import Ledger
 from .session_footers import NotebookFooters, TerminalFooters
 
 _OWN_SUMMARY = re.compile(r"\s*%%gpuenergy(_sweep)?\b")
-_ONLY_SWITCHES = re.compile(r"\s*(%gpuenergy_session\b.*\s*)?")
+_SWITCHES = re.compile(r"^%gpuenergy_session\b.*", re.MULTILINE)
 
 
 class EveryCell:
@@ -48,6 +48,10 @@ class EveryCell:
             self.ledger.pause()
         self.catch_up()
 
+    def reset(self) -> None:
+        self.catch_up()
+        self.ledger = Ledger()
+
     def catch_up(self) -> None:
         self.ledger.wait()
         self._footers.flush()
@@ -58,7 +62,7 @@ class EveryCell:
     def _before(self, info: ExecutionInfo) -> None:
         source = info.raw_cell or ""
         # A cell that is run from within a cell, as %%capture does, is part of the outer one.
-        if self._cell is not None or _ONLY_SWITCHES.fullmatch(source):
+        if self._cell is not None or not _SWITCHES.sub("", source).strip():
             return
         name = f"[{self._number(info)}] {_first_line(source)}"
         recording = Recording(self._gpus, label=name, sync=self._sync)
@@ -71,8 +75,8 @@ class EveryCell:
         return len(self._shell.user_ns.get("_ih", ())) if info.store_history else " "
 
     def _after(self, outcome: Any) -> None:
-        # There is no outcome if IPython itself failed.
-        if self._cell is not None and (outcome is None or outcome.info is self._cell[0]):
+        # A cell that is cut short gets no outcome, or a new one.
+        if self._cell and (outcome is None or outcome.info.raw_cell == self._cell[0].raw_cell):
             self._end_cell()
 
     def _end_cell(self) -> None:

@@ -1,27 +1,148 @@
 """The magics that turn measurements into decisions. What they need is imported on first use."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from . import flags, measured, output, study_lines
+from .statement import Statement
 
 if TYPE_CHECKING:
+    from ..study.finding import Finding
     from ..study.repeat import Repeated
+    from .session_cells import EveryCell
 
 
 def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repeated":
     """Repeat a cell's body and show the result. The options are those of `repeat`."""
+    __tracebackhide__ = True
     from ..study.repeat import repeat
-    from .study_commands import compiled, show
 
-    repeated = repeat(compiled(shell, source), **options)
+    repeated = repeat(partial(Statement(shell, source).run, None), **options)
     if not options.get("quiet"):
-        show(repeated)
+        _show(shell, repeated)
     return repeated
 
 
+def _show(shell: InteractiveShell, finding: "Finding") -> None:
+    if getattr(shell, "kernel", None) is None:
+        print(finding)
+    else:
+        finding._ipython_display_()
+
+
+@magics_class
+class GpuEnergyStudyMagics(Magics):
+    shell: InteractiveShell
+    every_cell: "EveryCell | None" = None
+
+    @no_var_expand
+    @line_magic
+    def gpuenergy_compare(self, line: str) -> None:
+        """Compare stored results with the first of them.
+
+            %gpuenergy_compare [-v NAME] [-q] [--save FILE] fp32 bf16 ...
+
+        Store them with %%gpuenergy -v. Add --precision 1% there, to tell a difference from noise.
+        """
+        from ..study.compare import compare_named
+
+        with measured.usage_errors():
+            chosen, names = study_lines.words(self.shell, "%gpuenergy_compare", line)
+            results = [(name, study_lines.evaluate(self.shell, name)) for name in names]
+            self._hand_over(chosen, compare_named(results))
+
+    @no_var_expand
+    @cell_magic
+    def gpuenergy_sweep(self, line: str, cell: str) -> None:
+        """Repeat a cell for each value of one or more variables, and plot energy against time.
+
+            %%gpuenergy_sweep [flags] batch=[8, 32] dtype=dtypes [; setup code]
+            %%gpuenergy_sweep [flags] power_limits_w=[300, 500, 700]
+
+        The flags are those of %%gpuenergy, and hold for each point. Code after a semicolon runs
+        once before each point, unmeasured. Setting a power limit takes root.
+        """
+        __tracebackhide__ = True
+        from ..study.sweep import sweep
+
+        shell = self.shell
+        with measured.usage_errors():
+            chosen, over, setup_source = study_lines.sweep_line(shell, line)
+            body, setup = Statement(shell, cell), Statement(shell, setup_source)
+            held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
+            limits_w = over.pop("power_limits_w", held_w)
+
+            def prepare(**values: object) -> None:
+                shell.user_ns.update(values)
+                setup.run(None)
+
+            options = ("number", "runs", "precision", "budget_s", "per", "gpus", "label", "sync")
+            swept = sweep(
+                lambda **_values: body.run(None),
+                over,
+                power_limits_w=limits_w,
+                setup=prepare,
+                quiet=chosen.quiet,
+                **{name: getattr(chosen, name) for name in options},
+            )
+        self._hand_over(chosen, swept)
+        if swept.interrupted:
+            raise KeyboardInterrupt
+        if not any(point.result for point in swept.points):
+            raise UsageError(f"Every point of the sweep failed. {swept.points[0].error}")
+
+    @no_var_expand
+    @line_magic
+    def gpuenergy_session(self, line: str) -> None:
+        """Measure every cell, with a one-line footer, and rank the cells by energy.
+
+        %gpuenergy_session on [-q] [--gpus LIST] [--no-sync]     -q leaves the footers out
+        %gpuenergy_session report [-v NAME] [-q] [--save FILE]
+        %gpuenergy_session off                                   keeps what was measured
+        %gpuenergy_session reset                                 forgets it
+        """
+        from .session_cells import EveryCell
+
+        mode = self.every_cell = self.every_cell or EveryCell(self.shell)
+        more = ("--gpus", "--no-sync")
+        with measured.usage_errors():
+            chosen, action = study_lines.words(self.shell, "%gpuenergy_session", line, more)
+            if action == ["on"] and not (chosen.save or chosen.variable):
+                if failure := mode.switch_on(chosen.gpus, sync=chosen.sync, quiet=chosen.quiet):
+                    output.complain(f"cells will not be measured. {failure}")
+            elif action in (["report"], []):
+                mode.catch_up()
+                self._hand_over(chosen, mode.ledger.report())
+            elif action in (["off"], ["reset"]) and not (chosen.save or chosen.variable):
+                (mode.switch_off if action == ["off"] else mode.reset)()
+            else:
+                raise UsageError(
+                    "%gpuenergy_session takes on, off, reset or report. "
+                    "-v and --save go with report."
+                )
+
+    def _hand_over(self, chosen: flags.Flags, finding: "Finding") -> None:
+
+        measured._store(self.shell, chosen, finding)
+        if not chosen.quiet:
+            _show(self.shell, finding)
+        measured._save(chosen, finding)
+
+
 def load(shell: InteractiveShell) -> None:
-    pass
+    shell.register_magics(GpuEnergyStudyMagics(shell))
 
 
 def unload(shell: InteractiveShell) -> None:
-    pass
+    manager = shell.magics_manager
+    assert manager is not None
+    if magics := manager.registry.pop(GpuEnergyStudyMagics.__name__, None):
+        if magics.every_cell is not None:
+            magics.every_cell.switch_off()
+        for kind, table in magics.magics.items():
+            for name in table:
+                manager.magics[kind].pop(name, None)

@@ -29,7 +29,7 @@ class Pool:
 
     @property
     def uncertainty_j(self) -> float | None:
-        return self.energy_j and math.hypot(self.energy_j.half_width, self.sensor_j)
+        return math.hypot(self.energy_j.half_width, self.sensor_j) if self.energy_j else None
 
     def reaches(self, precision: float) -> bool:
         if self.energy_j is None or len(self.used) < 2:

@@ -8,7 +8,6 @@ from ..engine.errors import GpuEnergyError
 from ..engine.recording import Recording
 from ..engine.result import Result, Work
 from ..measurement import Measurement, result_of
-from ..views import units
 from ..views.sheet import Sheet
 from . import pooling, repeat_view
 from .finding import Finding, Row
@@ -177,10 +176,14 @@ def _shortfall(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[str]:
         return [f"Interrupted. The figures are from the {done} that had finished."]
     if stopped != "budget":
         return []
-    ran_out = f"The budget of {units.duration(plan.budget_s)} ran out after {done}"
-    if plan.precision and repeated.energy_j and len(repeated.runs) > 1:
-        reached = (repeated.uncertainty_j or 0.0) / repeated.energy_j
-        if reached <= plan.precision:
+    goal = f"after {done}"
+    if plan.precision:
+        half_j, wanted_j = (
+            repeated.uncertainty_j or 0.0,
+            plan.precision * (repeated.energy_j or 0.0),
+        )
+        if len(repeated.runs) > 1 and half_j <= wanted_j:
             return []
-        ran_out += f", at ± {reached:.2%} where {plan.precision * 100:g}% was asked"
-    return [f"{ran_out}. Allow more with --budget, or budget_s."]
+        goal = f"before the interval was within {plan.precision * 100:g}%"
+    budget = f"The budget of {plan.budget_s:g} s"
+    return [f"{budget} ran out {goal}. Allow more with --budget, or budget_s."]

@@ -96,9 +96,10 @@ def _work(repeated: "Repeated") -> str:
     work, per_j = repeated.work, repeated.units_per_j
     if work is None or per_j is None:
         return ""
+    ceiling = "" if repeated.complete else "at most "
     return (
         f"{units.count(work.count)} {work.unit}: {energy_text(repeated, work.count)} each, "
-        f"{'' if repeated.complete else 'at most '}{units.significant(per_j)} {work.unit} per joule."
+        f"{ceiling}{units.significant(per_j)} {work.unit} per joule."
     )
 
 
@@ -134,8 +135,8 @@ def _run_table(results: list[Result]) -> digest.Table:
 
 def rows(repeated: "Repeated") -> list[Row]:
     """A row for each run, with the figures of the whole run."""
-    names = ("energy_j", "uncertainty_j", "duration_s", "mean_power_w", "sm_clock_mhz")
-    names += ("peak_temperature_c", "complete", "simulated", "label")
+    names = ["energy_j", "uncertainty_j", "duration_s", "mean_power_w", "sm_clock_mhz"]
+    names += ["peak_temperature_c", "complete", "simulated", "label"]
     return [
         {"run": place, "number": repeated.number} | {name: getattr(run, name) for name in names}
         for place, run in enumerate(repeated.runs, 1)
@@ -144,8 +145,8 @@ def rows(repeated: "Repeated") -> list[Row]:
 
 def row(repeated: "Repeated | None") -> Row:
     """The figures for one execution, as a row of a larger table."""
-    names = ("energy_j", "uncertainty_j", "duration_s", "duration_uncertainty_s", "mean_power_w")
-    names += ("energy_per_unit_j", "complete", "simulated", "number")
+    names = ["energy_j", "uncertainty_j", "duration_s", "duration_uncertainty_s", "mean_power_w"]
+    names += ["energy_per_unit_j", "complete", "simulated", "number"]
     work = repeated and repeated.work
     return {name: getattr(repeated, name, None) for name in names} | {
         "runs": len(repeated.runs) if repeated else 0,
@@ -160,7 +161,7 @@ def figure(repeated: "Repeated", ink: str) -> str | None:
         return None
     unit, size_j = units.energy_unit(repeated.energy_j)
     energies_j = np.array([run.energy_j for run in repeated.runs], float) / repeated.number
-    edges = np.arange(len(energies_j) + 1) + 0.5
+    edges = np.arange(0.5, len(energies_j) + 1, dtype=float)
     level = np.full(2, repeated.energy_j / size_j)
     lines = [
         Line(edges, np.append(energies_j, energies_j[-1]) / size_j, "each run", filled=True),

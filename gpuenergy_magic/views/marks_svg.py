@@ -38,13 +38,14 @@ def scatter(dots: Sequence[Dot], x_title: str, y_title: str, *, mark: str, ink: 
     grid = "".join(f"M{x(value)} {_TOP_PX}V{_BOTTOM_PX}" for value in x_ticks)
     grid += "".join(f"M{_LEFT_PX} {y(value)}H{_RIGHT_PX}" for value in y_ticks)
     front = " ".join(f"{x(dot.x)},{y(dot.y)}" for dot in sorted(dots, key=_by_x) if dot.best)
+    upright = _text(-(_TOP_PX + _BOTTOM_PX) / 2, 14, y_title, "middle")
     parts = [
         f'<path d="{grid}" stroke="{ink}" opacity="0.14"/>',
         f'<path d="M{_LEFT_PX} {_TOP_PX}V{_BOTTOM_PX}H{_RIGHT_PX}" stroke="{ink}" fill="none"/>',
         *(_text(x(value), _BOTTOM_PX + 16, f"{value:g}", "middle") for value in x_ticks),
         *(_text(_LEFT_PX - 6, y(value) + 4, f"{value:g}", "end") for value in y_ticks),
         _text((_LEFT_PX + _RIGHT_PX) / 2, _BOTTOM_PX + 34, x_title, "middle"),
-        f'<g transform="rotate(-90)">{_text(-(_TOP_PX + _BOTTOM_PX) / 2, 14, y_title, "middle")}</g>',
+        f'<g transform="rotate(-90)">{upright}</g>',
         f'<polyline points="{front}" fill="none" stroke="{COLOURS[2]}" stroke-dasharray="4 3"/>',
         _circle(_LEFT_PX + 5, 10, best=True),
         _text(_LEFT_PX + 15, 14, "best trade-off: nothing else is both faster and cheaper"),

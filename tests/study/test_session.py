@@ -1,0 +1,65 @@
+import threading
+import time
+
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.engine.recording import Recording
+from gpuenergy_magic.study.session import Ledger
+
+
+def test_steps_are_ranked_and_the_time_between_them_is_shown(world):
+    session = ge.Session()
+    with session.measure("small") as small:
+        ge.burn(0.05, 0.1)
+    time.sleep(0.2)
+    with pytest.raises(ValueError, match="mine"), session.measure("large") as large:  # noqa: PT012
+        ge.burn(0.4)
+        raise ValueError("mine")
+    report = session.report()
+    assert report.energy_j == pytest.approx(small.energy_j + large.energy_j)
+    assert report.idle_s == report.cells[1].idle_before_s >= 0.2
+    text = repr(report)
+    assert text.startswith("SIMULATED")
+    assert text.index("large") < text.index("small") < text.index("Idle between cells")
+
+
+def test_a_step_does_not_wait_for_its_figures_and_survives_their_failure(world, monkeypatch):
+    release = threading.Event()
+
+    def stuck(_recording):
+        release.wait(60)
+        raise OSError("no disk")
+
+    monkeypatch.setattr(Recording, "result", stuck)
+    session = ge.Session()
+    for name in "ab":
+        with session.measure(name):
+            pass
+    release.set()
+    report = session.report()
+    assert ([cell.name for cell in report.cells], report.energy_j) == (["a", "b"], None)
+    assert "no disk" in report.warnings[0]
+
+
+def test_a_long_session_keeps_its_largest_cells_and_exact_totals(run):
+    ledger, small = Ledger(max_cells=100), run(1, warnings=["same"])
+    ledger.note(run(5000, label="the big one"), 0.0)
+    for number in range(3000):
+        ledger.note(run(1, warnings=[str(number)]) if number < 50 else small, 2.0)
+    report = ledger.report()
+    assert len(report.cells) <= 101
+    assert len(report.warnings) <= 8
+    assert (report.energy_j, report.idle_s, report.cells[0].name) == (8000, 6000, "the big one")
+    assert "in 3,001 cells" in repr(report)
+
+
+def test_a_cell_of_unknown_energy_makes_the_total_a_lower_bound(run):
+    ledger = Ledger()
+    ledger.note(run(100), 0.0)
+    ledger.note(run(None, complete=False), 0.0)
+    assert repr(ledger.report()).startswith("at least 100")
+
+
+def test_an_empty_session_says_so():
+    assert repr(ge.Session().report()) == "No cell has been measured yet"

@@ -1,0 +1,83 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.engine.result import Work
+from gpuenergy_magic.study.sweep import Point, _judged
+
+ONCE = {"number": 1, "runs": 1}
+
+
+def test_every_combination_runs_after_its_setup(world):
+    calls = []
+    result = ge.sweep(
+        lambda batch, dtype: calls.append(("body", batch, dtype)),
+        {"batch": np.array([8, 32]), "dtype": [np.float32]},
+        setup=lambda batch, dtype: calls.append(("setup", batch, dtype)),
+        **ONCE,
+    )
+    assert calls == [(kind, n, np.float32) for n in (8, 32) for kind in ("setup", "body")]
+    assert result.points[1].values == {"batch": 32, "dtype": "float32"}
+
+
+def test_power_limits_are_held_and_restored_and_a_refused_one_loses_nothing(world):
+    result = ge.sweep(lambda: ge.burn(0.2), power_limits_w=[300, 5, 700], **ONCE)
+    low, refused, high = result.points
+    assert [p.result.runs[0].gpus[0].power_limit_w.start for p in (low, high)] == [300, 700]
+    assert low.result.mean_power_w < 320
+    assert refused.result is None
+    assert "200" in refused.error
+    world.refresh()
+    assert world.requested_limits_w == [700]
+
+
+def test_a_failing_value_loses_nothing(world):
+    result = ge.sweep(lambda n: 1 / n, {"n": [1, 0, 2]}, **ONCE)
+    assert [point.result is None for point in result.points] == [False, True, False]
+    assert "n=0 failed. ZeroDivisionError" in repr(result)
+
+
+def test_an_interrupt_keeps_the_finished_points(world):
+    def body(n):
+        if n == 2:
+            raise KeyboardInterrupt
+
+    result = ge.sweep(body, {"n": [1, 2, 3]}, **ONCE)
+    assert (result.interrupted, [point.name for point in result.points]) == (True, ["n=1"])
+    assert "after 1 of 3" in result.warnings[0]
+
+
+def test_the_best_are_those_that_nothing_beats_for_equal_work(repeated):
+    def point(name, energy_j, duration_s, count=1, **more):
+        work = Work(count=count, unit="tokens")
+        result = repeated(energy_j, energy_j, duration_s=duration_s, work=work, **more)
+        return Point(name=name, values={}, result=result)
+
+    points = [
+        point("fast", 1000, 10.0, count=10),
+        point("beaten", 110, 1.5),
+        point("cheap", 80, 2.0),
+        point("gap", 10, 0.5, complete=False),
+    ]
+    result = _judged(points, "", None)
+    assert [point.name for point in result.best] == ["cheap", "fast"]
+    assert "saves 20% of the energy and takes 100% longer" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "something to sweep"),
+        ({"over": [1, 2]}, "something to sweep"),
+        ({"over": {"n": []}}, "one or more values for n"),
+        ({"over": {"n": "abc"}}, "one or more values for n"),
+        ({"over": {"n": itertools.count()}}, "at most 1000"),
+        ({"power_limits_w": [300, -1]}, "watts"),
+        ({"over": {"n": [1]}, "gpus": [7]}, "7"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_runs(world, options, cause):
+    with pytest.raises(ge.GpuEnergyError, match=cause):
+        ge.sweep(lambda **_: pytest.fail("the body ran"), **options)
