@@ -1,5 +1,6 @@
 """`gpuenergy run`: measure any program."""
 
+import gc
 import os
 import threading
 from contextlib import suppress
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 OUR_FAILURE = 125
 """As `env` and `timeout` have it, so that a script can tell our failure from the command's."""
-_NEEDED_AFTERWARDS = ("..engine.settle", "..engine.activity", "..views.text")
+_NEEDED_AFTERWARDS = ("..engine.settle", "..engine.activity", "..views.text", "numpy.ma")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -105,6 +106,7 @@ def command(
                 saved &= report(results, targets, as_json, quiet=bool(watch.failure))
     except GpuEnergyError as error:
         raise ClearError(str(error), OUR_FAILURE) from None
+    gc.freeze()  # spares the interpreter 50 ms of tidying up
     raise SystemExit(status or (0 if saved else OUR_FAILURE))
 
 

@@ -1,0 +1,193 @@
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.engine.simulated.cards import Card
+from tests.cli.commands import GPUENERGY, gpuenergy, limits_w, python
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def measured(*words):
+    done = gpuenergy("run", "--save", "m.json", *words)
+    assert done.returncode == 0, done.stderr
+    return ge.load("m.json")
+
+
+def labels(measurement):
+    return [phase.label for phase in measurement.phases if phase.label]
+
+
+def test_streams_descriptors_and_status_pass_through(world):
+    reader, writer = os.pipe()
+    script = f"cat; echo err >&2; echo extra >&{writer}; exit 7"
+    done = gpuenergy("run", "bash", "-c", script, input="in\n", pass_fds=[writer])
+    os.close(writer)
+    assert (done.returncode, done.stdout) == (7, "in\n")
+    assert done.stderr.startswith("err\nSIMULATED")
+    with open(reader) as extra:
+        assert extra.read() == "extra\n"
+
+
+@pytest.mark.parametrize("probe", ["env", "ls /proc/self/fd", "env --list-signal-handling true"])
+def test_the_command_inherits_what_it_would_without_us(world, probe):
+    def seen(*wrapper):
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("LC_", "LANG"))}
+        words = ["nohup", *wrapper, *probe.split()]
+        done = subprocess.run(words, env=kept, capture_output=True, text=True)
+        lines = done.stdout.splitlines() + re.findall(r"^[A-Z]+ +\(.*", done.stderr, re.MULTILINE)
+        return [line for line in lines if not line.startswith("GPUENERGY_MARKS=")]
+
+    assert seen(*GPUENERGY, "run") == seen() != []
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "status"),
+    [
+        (None, 0, 127),
+        (b"exit 5", 0o644, 126),
+        (b"exit 5", 0o755, 5),
+        (b"\x7fELF\0", 0o755, 126),
+        (b"#!/no/such/interpreter\n", 0o755, 127),
+    ],
+)
+def test_statuses_are_a_shells(world, content, mode, status):
+    if content:
+        Path("program").write_bytes(content)
+        Path("program").chmod(mode)
+    done = gpuenergy("run", "./program")
+    assert done.returncode == status
+    assert "Traceback" not in done.stderr
+
+
+def test_a_crash_is_measured(world):
+    crash = python("ge.burn(0.3); os.kill(os.getpid(), signal.SIGKILL)")
+    done = gpuenergy("run", "--json", "--label", "doomed", *crash)
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["label"]) == (137, "doomed")
+    assert found["active"]["energy_j"] == pytest.approx(0.3 * 680, rel=0.1)
+    assert found["active"]["duration_s"] == pytest.approx(0.3, abs=0.07)
+
+
+def test_with_no_gpu_the_command_runs_and_one_message_says_why():
+    done = gpuenergy("run", "--wait-idle", "--live", "--k20power", "sh", "-c", "echo hi; exit 3")
+    assert (done.returncode, done.stdout) == (3, "hi\n")
+    assert re.fullmatch(r"gpuenergy: Nothing is being measured. No NVIDIA driver.*\n", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        ("--save m.txt", 125, "which format"),
+        ("--save nowhere/m.json", 125, "no directory"),
+        ("--gpus 3", 125, "ordinal 3"),
+        ("--power-limit 20", 125, "200 to 700 W"),
+        ("--active-above nan", 2, "not a number"),
+        ("--idle-timeout 3", 2, "needs --wait-idle"),
+    ],
+)
+def test_bad_options_are_refused_before_the_work(world, options, status, message):
+    done = gpuenergy("run", *options.split(), "touch", "ran")
+    assert done.returncode == status
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) <= 2
+    assert not Path("ran").exists()
+
+
+def test_a_failed_save_loses_neither_the_figures_nor_the_other_files(world):
+    Path("gone").mkdir()
+    done = gpuenergy("run", "--save=gone/m.json", "--save=m.csv", "--save=m.html", "rmdir", "gone")
+    assert done.returncode == 125
+    assert re.search(r"J in .*Cannot write gone/m.json", done.stderr, re.DOTALL)
+    assert "sm_clock_mhz" in Path("m.csv").read_text()
+    assert "<svg" in Path("m.html").read_text()
+
+
+def test_only_the_gpu_that_the_command_used_is_counted(simulate):
+    world = simulate(Card(), Card())
+    m = measured("--active-above", 900, *python("ge.burn(0.6, gpu=1)"))
+    assert [gpu.uuid for gpu in m.gpus] == [world.uuid(1)]
+    assert (m.active.duration_s, m.active.threshold_w) == (0, 900)
+
+
+def test_python_marks_phases_through_a_nested_run(world):
+    code = "ge.label('two\\nlines'); ge.burn(0.3); ge.label('é'); time.sleep(0.1)"
+    m = measured(*GPUENERGY, "run", *python(code))
+    assert labels(m) == ["two\nlines", "é"]
+    assert m.phases[1].above_idle_energy_j == pytest.approx(0.3 * 605, rel=0.05)
+
+
+def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(world):
+    line = re.search(r"^echo train .*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)[0]
+    script = ["sh", "-ec", f"sleep 0.1; {line}; sleep 0.2"]
+    assert labels(measured(*script)) == ["train"]
+    assert subprocess.run(script).returncode == 0
+    gone = os.environ | {"GPUENERGY_MARKS": "/no/such/file"}
+    assert subprocess.run(script, env=gone, capture_output=True).returncode == 0
+    assert subprocess.run(python("ge.label('x')"), env=gone).returncode == 0
+
+
+def test_the_documented_c_line_is_the_one_in_the_cuda_example():
+    line = re.search(r"^static void mark.*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)[0]
+    assert line in (ROOT / "benchmarks/cli_phases.cu").read_text()
+
+
+def test_a_limit_holds_for_the_command_which_may_nest_its_own(world):
+    code = "with ge.measure(power_limit_w=250) as m: pass\nprint(m.gpus[0].power_limit_w.start)"
+    done = gpuenergy("run", "--power-limit", 300, "--save", "m.json", *python(code))
+    assert done.stdout == "250.0\n"
+    limit = ge.load("m.json").gpus[0].power_limit_w
+    assert (limit.start, limits_w(world)) == (300, [700])
+
+
+def test_repeat_gives_a_mean_and_an_interval(world):
+    found = json.loads(gpuenergy("run", "--repeat", 3, "--json", "sleep", 0.2).stdout)
+    energies_j = [run["energy_j"] for run in found["runs"]]
+    assert len(energies_j) == 3
+    assert found["energy_j"] == pytest.approx(sum(energies_j) / 3)
+    assert found["uncertainty_j"] > 0
+
+
+def test_repeat_stops_at_a_failure_and_leaves_that_run_out(world):
+    script = "echo >> count; [ $(wc -l < count) -lt 3 ] || exit 9"
+    done = gpuenergy("run", "--repeat", 5, "--json", "sh", "-c", script)
+    assert (done.returncode, len(json.loads(done.stdout)["runs"])) == (9, 2)
+
+
+def test_wait_idle_waits_out_a_load_and_records_the_tail(simulate):
+    world = simulate(Card(noise_w=2))
+    now_s = world.clock.now_s()
+    world.add_load(0, now_s - 5, now_s + 1.5, 200)
+    m = measured("--wait-idle", "sleep", 0.1)
+    assert m.peak_power_w < 100
+    assert (labels(m), m.warnings) == (["(command)", "(tail)"], [])
+
+
+def test_wait_idle_gives_up_on_a_busy_gpu(world):
+    world.add_load(0, 0, 1e9, 200)
+    m = measured("--wait-idle", "--idle-timeout", 0.5, "true")
+    assert m.active is None
+    assert "did not reach stable idle power in 0.5 s" in m.warnings[0]
+    assert "--active-above" in m.warnings[1]
+
+
+def test_k20power_writes_a_trace_that_adds_up(simulate):
+    simulate(Card("k20"))
+    m = measured("--k20power", "--idle-timeout", 1, "--active-above", 55, *python("ge.burn(1)"))
+    (path,) = Path().glob("K20Power_*.trace")
+    assert re.fullmatch(rf"K20Power_{re.escape(m.host)}_\d{{16}}\.trace", path.name)
+    lines = path.read_text().splitlines()
+    assert lines[2].startswith("GPUENERGY_SIMULATE=1 ")
+    assert float(lines[5].split()[0]) == pytest.approx(m.active.energy_j, abs=1e-3)
+    assert m.active.energy_j == pytest.approx(160, rel=0.1)
+    assert m.phases[0].duration_s >= 4
