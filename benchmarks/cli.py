@@ -37,12 +37,12 @@ def main():
         print(f"Medians of {REPEATS}, {gpu} GPU, load average {os.getloadavg()[0]:.1f}")
         wall_ms, cpu_ms = timed_ms([*GPUENERGY, "--help"], environment)
         print(f"--help: {wall_ms:.0f} ms (CPU {cpu_ms:.0f} ms)")
-        for words in (["true"], ["sleep", "0.3"]):
+        saving = ["--save", f"{bytecode}/m.json"]
+        for options, words in (([], ["true"]), ([], ["sleep", "0.3"]), (saving, ["sleep", "0.3"])):
             alone_ms = timed_ms(words, environment)[0]
-            wall_ms, cpu_ms = timed_ms([*GPUENERGY, "run", "--", *words], environment)
-            print(
-                f"run -- {' '.join(words)}: adds {wall_ms - alone_ms:.0f} ms (CPU {cpu_ms:.0f} ms)"
-            )
+            wall_ms, cpu_ms = timed_ms([*GPUENERGY, "run", *options, "--", *words], environment)
+            name = " ".join([*options[:1], "--", *words])
+            print(f"run {name}: adds {wall_ms - alone_ms:.0f} ms (CPU {cpu_ms:.0f} ms)")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ It shares our descriptors, terminal and process group, as it would under `time`.
 
 import errno
 import os
-import queue
+import select
 import shutil
 import signal
 import subprocess
@@ -68,12 +68,15 @@ class Runner:
         self.ended_by: int | None = None
         """The last signal that asked us to stop."""
         self._pid: int | None = None
-        self._signals: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._spawning = threading.Lock()
         self._relay = threading.Thread(target=self._relay_signals, daemon=True)
 
     def __enter__(self) -> "Runner":
         self._witness = _Witness()
+        # Any thread may take a signal, and a handler would wait for the main one to wake.
+        self._caught, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         # What nohup or a background shell ignores stays ignored, for the command too.
         caught = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]
         self._earlier = {number: signal.signal(number, self._catch) for number in caught}
@@ -83,8 +86,10 @@ class Runner:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._signals.put(None)
+        signal.set_wakeup_fd(self._earlier_wakeup)
+        os.close(self._wakeup)
         self._relay.join()
+        os.close(self._caught)
         self._witness.close()
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
@@ -92,7 +97,6 @@ class Runner:
     def _catch(self, number: int, _frame: FrameType | None) -> None:
         if number in _ENDING:
             self.ended_by = number
-        self._signals.put(number)
 
     def run(self, words: Sequence[str], environment: Mapping[str, str]) -> int:
         """Run a command to its end, and return its status as a shell would give it."""
@@ -109,7 +113,9 @@ class Runner:
 
     def _relay_signals(self) -> None:
         seen: set[int] = set()
-        while (number := self._signals.get()) is not None:
+        while caught := os.read(self._caught, 1):
+            if (number := caught[0]) not in _RELAYED:
+                continue
             time.sleep(_GROUP_WAIT_S)
             if pending := self._witness.pending():
                 seen |= pending
@@ -118,7 +124,7 @@ class Runner:
             with self._spawning, suppress(OSError):
                 if self._pid and not (number in seen and os.getpgid(self._pid) == os.getpgrp()):
                     os.kill(self._pid, number)
-            if self._signals.empty():
+            if not select.select([self._caught], [], [], 0)[0]:
                 seen.clear()
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..engine import marks
+from ..engine.attribution import launcher_note
 from ..engine.clock import now_s
 from ..engine.errors import GpuEnergyError
 from ..engine.recording import Recording
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .idle_waits import IdleWaits
 
 LEAD, COMMAND, TAIL = "(idle before)", "(command)", "(tail)"
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "srun", "mpirun", "mpiexec", "deepspeed"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +109,12 @@ class OneRun:
                 + ("." if waits else " or --wait-idle.")
             )
         active = activity.active(known, above_w) if above_w else None
-        result = replace(result, active=active, warnings=list(dict.fromkeys(warnings)))
+        result = replace(
+            result,
+            coverage=self._coverage(result),
+            active=active,
+            warnings=list(dict.fromkeys(warnings)),
+        )
         if self._plan.k20power and known:
             try:
                 return self._write_trace(result, [gpu.uuid for gpu in known], above_w)
@@ -115,6 +122,16 @@ class OneRun:
                 note(str(error))
                 self.trace_failed = True
         return result
+
+    def _coverage(self, result: "Result") -> str:
+        """A launcher below us sets its variables for its own children, so only its name tells."""
+        launched = _LAUNCHERS.intersection(map(os.path.basename, self._plan.words))
+        sentence = launcher_note({"WORLD_SIZE": "several"}) if launched else ""
+        return (
+            result.coverage
+            if sentence in result.coverage
+            else f"{result.coverage} {sentence}".strip()
+        )
 
     def _write_trace(
         self, result: "Result", uuids: list[str], above_w: list[float] | None

@@ -39,7 +39,7 @@ class Recording:
         sync: bool = True,
         power_limit_w: float | None = None,
     ) -> None:
-        self.label = str(label)
+        self.label = _encodable(str(label))
         self.power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
         self.counts: list[float] = []
         self.count_unit = ""
@@ -189,6 +189,7 @@ class Recording:
                     raise GpuEnergyError(f"This measurement {state}. Read it after it has stopped.")
                 from .settle import settle
 
+                self.labels = [(time_s, _encodable(text)) for time_s, text in self.labels]
                 self._result = self._with_left_over_limits(settle(self))
                 self.sampler, self.labels = None, []
             return self._result
@@ -200,6 +201,11 @@ class Recording:
             if (left := left_over(self._journalled, gpu.uuid, gpu.power_limit_w.requested_start))
         ]
         return replace(result, warnings=notes + result.warnings) if notes else result
+
+
+def _encodable(text: str) -> str:
+    """A file name or argument that is not UTF-8 must not make the result impossible to save."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def open_recordings() -> tuple[Recording, ...]:

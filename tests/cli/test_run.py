@@ -150,6 +150,16 @@ def test_a_limit_holds_for_the_command_which_may_nest_its_own(world):
     assert (limit.start, limits_w(world)) == (300, [700])
 
 
+def test_a_label_that_is_not_utf_8_can_still_be_saved(world):
+    m = measured("--label", "caf\udce9", *python("ge.label('a\\udcff'); time.sleep(0.05)"))
+    assert (m.label, labels(m)) == (r"caf\udce9", [r"a\udcff"])
+
+
+def test_around_a_launcher_the_result_says_that_it_covers_one_node(world):
+    Path("torchrun").symlink_to("/bin/true")
+    assert measured("./torchrun").coverage == "This covers this node only."
+
+
 def test_repeat_gives_a_mean_and_an_interval(world):
     found = json.loads(gpuenergy("run", "--repeat", 3, "--json", "sleep", 0.2).stdout)
     energies_j = [run["energy_j"] for run in found["runs"]]

@@ -21,8 +21,8 @@ from ..errors import GpuEnergyError
 # Not under a home or /tmp: every user must see it, and no variable or other user may steer root.
 SYSTEM_DIRECTORY = Path("/var/lib/gpuenergy/limits")
 NEEDS_ROOT = (
-    "Setting a power limit takes root. Run `sudo gpuenergy limit --set WATTS` first and measure "
-    "without a limit, or ask an administrator."
+    "Changing a power limit takes root: use sudo, or ask an administrator. To keep the work "
+    "unprivileged, run `sudo gpuenergy limit --set WATTS` first and measure without a limit."
 )
 _LOCK_TIMEOUT_S = 15.0
 

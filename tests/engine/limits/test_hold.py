@@ -253,3 +253,10 @@ def test_a_journal_that_others_can_write_to_is_not_used(world, sample, monkeypat
     with pytest.raises(ge.GpuEnergyError, match="other users"):
         ge.measure(power_limit_w=300).start()
     assert limits_w(world) == [700]
+
+
+def test_a_user_who_cannot_keep_the_journal_is_told_that_it_takes_root(monkeypatch):
+    monkeypatch.setattr(journal, "SYSTEM_DIRECTORY", Path(os.devnull, "gpuenergy", "limits"))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(ge.GpuEnergyError, match="takes root"), journal.Journal("").locked():
+        pass
