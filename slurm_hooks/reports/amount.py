@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import date
 
 J_PER_KWH = 3.6e6
-FLAGS = ("running", "shared", "mapping_doubtful", "simulated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +70,10 @@ def overall(jobs: Sequence[Amount]) -> Total:
         idle_energy_j=known_sum(job.idle_energy_j for job in jobs),
         idle_complete=all(job.idle_complete for job in jobs),
         gpu_time_s=sum(job.gpu_time_s for job in jobs),
-        **{flag: any(getattr(job, flag) for job in jobs) for flag in FLAGS},
+        running=any(job.running for job in jobs),
+        shared=any(job.shared for job in jobs),
+        mapping_doubtful=any(job.mapping_doubtful for job in jobs),
+        simulated=any(job.simulated for job in jobs),
     )
 
 

@@ -121,8 +121,9 @@ def report(
     if save:
         files.write(save, "".join(render(save.suffix.lower())).encode())
         note(f"Saved {save}.")
-    for piece in render(".json" if as_json else ".csv" if as_csv else formats.TEXT):
-        click.echo(piece, nl=False)
+    if as_json or as_csv or not save:
+        for piece in render(".json" if as_json else ".csv" if as_csv else formats.TEXT):
+            click.echo(piece, nl=False)
 
 
 @click.command()

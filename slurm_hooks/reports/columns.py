@@ -5,15 +5,16 @@ query for one damaged gzip file.
 """
 
 import os
+import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
-from itertools import count, islice
+from itertools import count
+from math import nan
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,7 +26,6 @@ from .reader import Brief, BriefGpu, briefs
 from .selection import Selection
 
 _BATCH_BYTES = 16 << 20
-_ROWS_AT_ONCE = 20_000
 _MOST_WORKERS = 6
 
 # A row is a record or, in totals by model, its `part` for one model. Texts are numbered.
@@ -41,6 +41,7 @@ ROW = np.dtype(
         *((name, "?") for name in ("idle_complete", "shared", "mapping_doubtful")),
     ]
 )
+_pack = struct.Struct("=8s4i4q6d7?").pack
 
 
 @dataclass(frozen=True)
@@ -83,59 +84,51 @@ def batches(directory: Path, by: str, selection: Selection, skipped: Skipped) ->
 def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:
     skipped = Skipped()
     numbers: dict[str, int] = defaultdict(count().__next__)
-    records = (record for path in paths for record, _, _ in briefs(path, skipped))
-    rows = _rows(records, by, selection, numbers)
-    blocks = [np.empty(0, ROW)]
-    while block := list(islice(rows, _ROWS_AT_ONCE)):
-        blocks.append(np.array(block, ROW))
-    return Batch(np.concatenate(blocks), list(numbers), skipped)
+    rows = bytearray()
+    for path in paths:
+        for record, _, _ in briefs(path, skipped):
+            selected = selection.admits(record)
+            if by != "model":
+                rows += _row(record, 0, numbers[getattr(record, by)], selected, numbers)
+                continue
+            for part, (name, share) in enumerate(_models(record)):
+                rows += _row(share, part, numbers[name], selected, numbers)
+    return Batch(np.frombuffer(rows, ROW), list(numbers), skipped)
 
 
-def _rows(
-    records: Iterator[Brief], by: str, selection: Selection, numbers: dict[str, int]
-) -> Iterator[tuple[Any, ...]]:
-    for r in records:
-        digest = blake2b(r.id.encode(), digest_size=8).digest()
-        parts = _models(r) if by == "model" else [(getattr(r, by), r)]
-        for part, (name, share) in enumerate(parts):
-            idle_j, idle_complete, shared, doubtful = _of_gpus(share.gpus)
-            yield (
-                int.from_bytes(digest, "big", signed=True),
-                numbers[r.cluster],
-                numbers[r.node],
-                numbers[name],
-                part,
-                r.job_id,
-                -1 if r.uid is None else r.uid,
-                r.attempt,
-                r.node_count or 0,
-                r.start,
-                r.end,
-                len(share.gpus) * (r.end - r.start),
-                share.energy_j,
-                share.uncertainty_j,
-                idle_j,
-                selection.admits(r),
-                r.running,
-                r.simulated,
-                r.complete and share.energy_j is not None,
-                idle_complete,
-                shared,
-                doubtful,
-            )
-
-
-def _of_gpus(gpus: list[BriefGpu]) -> tuple[float | None, bool, bool, bool]:
-    """In one plain loop, since this runs for every record."""
-    idle_j, idle_complete, shared, doubtful = None, True, False, False
-    for gpu in gpus:
-        if gpu.idle_energy_j is None:
-            idle_complete = False
-        else:
-            idle_j = (idle_j or 0.0) + gpu.idle_energy_j
+def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str, int]) -> bytes:
+    """In one piece, and with a plain loop, since this runs a million times."""
+    idle_j, idle_known, shared, doubtful = 0.0, 0, False, False
+    for gpu in record.gpus:
+        if gpu.idle_energy_j is not None:
+            idle_j += gpu.idle_energy_j
+            idle_known += 1
         shared = shared or gpu.shared
         doubtful = doubtful or gpu.mapping_doubtful
-    return idle_j, idle_complete, shared, doubtful
+    return _pack(
+        blake2b(record.id.encode()).digest(),
+        numbers[record.cluster],
+        numbers[record.node],
+        name,
+        part,
+        record.job_id,
+        -1 if record.uid is None else record.uid,
+        record.attempt,
+        record.node_count or 0,
+        record.start,
+        record.end,
+        len(record.gpus) * (record.end - record.start),
+        nan if record.energy_j is None else record.energy_j,
+        nan if record.uncertainty_j is None else record.uncertainty_j,
+        idle_j if idle_known else nan,
+        selected,
+        record.running,
+        record.simulated,
+        record.complete and record.energy_j is not None,
+        idle_known == len(record.gpus),
+        shared,
+        doubtful,
+    )
 
 
 def _models(record: Brief) -> list[tuple[str, Brief]]:

@@ -45,8 +45,12 @@ def find_jobs(
     notes = skipped.notes()
     if ids:
         jobs = [job for job in jobs if any(target.fits(job) for target in wanted.values())]
-        absent = [text for text, target in wanted.items() if not any(map(target.fits, jobs))]
-        notes += [_no_record(text, directory, selection) for text in absent]
+        for text, target in wanted.items():
+            if not (found := sum(map(target.fits, jobs))):
+                notes.append(_no_record(f"job {text}", directory, selection))
+            elif found < target.tasks:
+                what = f"{target.tasks - found} of the {target.tasks} tasks of {text}"
+                notes.append(_no_record(what, directory, selection))
         if not jobs:
             raise GpuEnergyError("\n".join(notes))
     if ask_sacct and shutil.which("sacct"):
@@ -89,6 +93,8 @@ def _read_jobs(
 class _Target:
     job_ids: Collection[int]
     fits: Callable[[Job], bool]
+    tasks: int = 0
+    """Of an array, as sacct counts them."""
 
 
 def _resolve(text: str, cluster: str | None, ask_sacct: bool) -> _Target:
@@ -118,7 +124,9 @@ def _resolve(text: str, cluster: str | None, ask_sacct: bool) -> _Target:
     )
     if not tasks:
         raise GpuEnergyError(f"sacct knows no array task {text}.")
-    return _Target({job_id for _, job_id in tasks}, lambda job: bool(row_of(job, tasks)))
+    return _Target(
+        {job_id for _, job_id in tasks}, lambda job: bool(row_of(job, tasks)), len(tasks)
+    )
 
 
 Rows = dict[tuple[str, int], list[sacct.Row]]
@@ -158,10 +166,10 @@ def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
     ]
 
 
-def _no_record(text: str, directory: Path, selection: Selection) -> str:
+def _no_record(what: str, directory: Path, selection: Selection) -> str:
     among = f" ({words})" if (words := selection.describe()) else ""
     return (
-        f"{directory} has no record of job {text}{among}. A job leaves none if it had no GPU, "
+        f"{directory} has no record of {what}{among}. A job leaves none if it had no GPU, "
         "and one from a node that cannot reach the directory comes later."
     )
 

@@ -1,5 +1,8 @@
 """`%gpuenergy_job`: a Slurm job's summary and power curve."""
 
+# IPython's decorators and `display` have no annotations.
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
 import os
 import shlex
 from pathlib import Path

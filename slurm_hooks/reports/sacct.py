@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
-_FIELDS = "Cluster,JobIDRaw,JobID,JobName,User,State,Start,End,AdminComment".split(",")  # noqa: SIM905
+_FIELDS = "Cluster,JobIDRaw,JobID,JobName,State,Start,End,AdminComment".split(",")  # noqa: SIM905
 _IDS_PER_CALL = 500
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED", "RESIZING", "COMPLETING")
 # Clocks differ between nodes, and a hook runs a little before or after Slurm's own times.
@@ -25,7 +25,6 @@ class Row:
     slurm_id: str
     """As users know it: 123, 123_4 for an array's task, or 123+1 for a het job's component."""
     name: str
-    user: str
     state: str
     start_s: float | None
     end_s: float | None
@@ -87,6 +86,6 @@ def rows(ids: Sequence[str], cluster: str | None, limit_s: float) -> Iterator[Ro
 
 
 def _row(*cells: str) -> Row:
-    cluster, job_id, slurm_id, name, user, state, start, end, comment = cells
+    cluster, job_id, slurm_id, name, state, start, end, comment = cells
     start_s, end_s = (float(text) if text.isdecimal() else None for text in (start, end))
-    return Row(cluster.strip(), int(job_id), slurm_id, name, user, state, start_s, end_s, comment)
+    return Row(cluster.strip(), int(job_id), slurm_id, name, state, start_s, end_s, comment)

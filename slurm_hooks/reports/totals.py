@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..record import REUSE_GAP_S
-from .amount import FLAGS, Total, Totals
+from .amount import Total, Totals
 from .columns import ROW, TEXTS, batches
 from .files import Skipped
 from .jobs import split_reused
@@ -60,6 +60,7 @@ _TOTALS = """
     FROM (SELECT *, complete AND ({gaps_are_elsewhere} OR job NOT IN (FROM gaps)) AS whole
           FROM stays WHERE selected)
     GROUP BY ALL"""
+_FLAGS = ("running", "shared", "mapping_doubtful", "simulated")
 
 _SLOTS = f"""
     SELECT floor(end_s / {_SLOT_S}) * {_SLOT_S}, sum(energy_j), coalesce(sum(idle_energy_j), 0)
@@ -151,7 +152,7 @@ def _totals(database: "Database", keys: tuple[str, ...], texts: list[str]) -> li
     found = database.execute(
         _TOTALS.format(
             keys="".join(f"{key}, " for key in keys),
-            flags=", ".join(f"coalesce(bool_or({flag}), false) AS {flag}" for flag in FLAGS),
+            flags=", ".join(f"coalesce(bool_or({flag}), false) AS {flag}" for flag in _FLAGS),
             # One node's total lacks nothing when another node's record is missing.
             gaps_are_elsewhere="cluster" in keys,
         )

@@ -1,0 +1,93 @@
+import json
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from slurm_hooks.cli import main
+from slurm_hooks.reports import lookup
+from tests.slurm_hooks.reports.records import NOON
+
+
+@pytest.fixture(autouse=True)
+def programs(request, monkeypatch, tmp_path_factory):
+    """The only directory on PATH, so that no test asks the sacct of the host that it runs on."""
+    directory = tmp_path_factory.mktemp("bin")
+    if not request.node.get_closest_marker("cluster"):
+        monkeypatch.setenv("PATH", str(directory))
+    monkeypatch.setattr(lookup, "SACCT_LIMIT_S", 60.0)
+    return directory
+
+
+@pytest.fixture(autouse=True)
+def time_zone():
+    with pytest.MonkeyPatch.context() as patch:
+
+        def enter(zone):
+            patch.setenv("TZ", zone)
+            time.tzset()
+
+        enter("UTC")
+        yield enter
+    time.tzset()
+
+
+@pytest.fixture
+def accounts(tmp_path):
+    (tmp_path / "accounts").mkdir()
+    return tmp_path / "accounts"
+
+
+@pytest.fixture
+def run(accounts):
+    """Runs a subcommand, and checks its status."""
+
+    def invoke(command, *arguments, status=0):
+        runner = CliRunner()
+        runner.mix_stderr = False  # the default from click 8.2 on
+        words = [command, "--accounting-dir", accounts, *arguments]
+        result = runner.invoke(main, list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        return result
+
+    return invoke
+
+
+@pytest.fixture
+def report(run):
+    return lambda *arguments: json.loads(run("report", "--json", *arguments).stdout)
+
+
+class FakeSlurm:
+    def __init__(self, directory):
+        self._path = directory / "database.json"
+        self._path.write_text("{}")
+        self.set(rows=[], version="22.05.8", admin=True, down=False, delay_s=0, writes=0)
+        script = Path(__file__).with_name("fake_slurm.py")
+        for name in ("sacct", "sacctmgr"):
+            words = shlex.join([sys.executable, "-IS", str(script), str(self._path), name])
+            (directory / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+            (directory / name).chmod(0o755)
+
+    def __getitem__(self, name):
+        return json.loads(self._path.read_text())[name]
+
+    def set(self, **changes):
+        self._path.write_text(json.dumps(json.loads(self._path.read_text()) | changes))
+
+    def add(self, job_id=7, start=NOON, **changes):
+        row = {"Cluster": "lab", "JobIDRaw": str(job_id), "JobID": str(job_id), "JobName": "train"}
+        row |= {"State": "COMPLETED", "Start": int(start), "End": int(start) + 3600}
+        self.set(rows=[*self["rows"], row | {"AdminComment": ""} | changes])
+
+    @property
+    def comments(self):
+        return [row["AdminComment"] for row in self["rows"]]
+
+
+@pytest.fixture
+def slurm(programs):
+    return FakeSlurm(programs)

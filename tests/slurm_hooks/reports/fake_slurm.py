@@ -1,0 +1,49 @@
+"""Stands in for sacct and sacctmgr, with the habits of Slurm 22.05. Its database is a JSON file."""
+
+import json
+import os
+import sys
+import time
+
+
+def named(row, wanted):
+    """A plain number also names every part of the array or het job that has it."""
+    return wanted in (row["JobIDRaw"], row["JobID"], row["JobID"].replace("+", "_").split("_")[0])
+
+
+def sacct(database, arguments):
+    options = dict(argument.partition("=")[::2] for argument in arguments)
+    assert os.environ["SLURM_TIME_FORMAT"] == "%s"
+    for row in database["rows"]:
+        here = row["Cluster"] == options.get("--clusters", "lab")
+        if here and any(named(row, wanted) for wanted in options["--jobs"].split(",")):
+            cells = [
+                f"{row[name]}{options['--delimiter']}" for name in options["--format"].split(",")
+            ]
+            sys.stdout.buffer.write("".join(cells).encode(errors="surrogateescape") + b"\n")
+
+
+def sacctmgr(database, arguments):
+    if arguments == ["--version"]:
+        print("slurm-wlm", database["version"])
+        return
+    if not database["admin"]:
+        sys.exit(" Error with request: Access/permission denied")
+    options = dict(argument.partition("=")[::2] for argument in arguments)
+    text = options["AdminComment"].replace('"', "`").replace("'", "`")
+    rows = [r for r in database["rows"] if r["Cluster"] == options["cluster"]]
+    for row in {r["JobIDRaw"]: r for r in rows if named(r, options["jobid"])}.values():
+        row["AdminComment"] = text.lower() if database["version"] < "23.02" else text
+    database["writes"] += 1
+
+
+if __name__ == "__main__":
+    path, program, *rest = sys.argv[1:]
+    with open(path) as file:
+        state = json.load(file)
+    time.sleep(state["delay_s"])
+    if state["down"]:
+        sys.exit("sacct: error: Problem talking to the database: Connection refused")
+    {"sacct": sacct, "sacctmgr": sacctmgr}[program](state, rest)
+    with open(path, "w") as file:
+        json.dump(state, file)

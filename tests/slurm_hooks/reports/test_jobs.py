@@ -1,0 +1,136 @@
+from dataclasses import replace
+
+import pytest
+
+from slurm_hooks.reports import lookup
+from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
+
+DAY = 86400
+
+
+def test_a_job_has_the_promised_shape(accounts, report):
+    deliver(accounts, record(), record(8))
+    (job,) = report("--job", 7)
+    assert (job["job_id"], job["user"], job["account"]) == (7, "user1", "physics")
+    assert (job["energy_j"], job["energy_kwh"], job["complete"]) == (KWH, 1, True)
+    (board,) = job["gpus"]
+    expected = {"node": "n1", "uuid": "GPU-0051a7ed-0000", "energy_j": KWH, "shared": False}
+    assert board.items() >= expected.items()
+    limits = {"start": 700, "end": 700, "default": 700, "allowed_min": 200, "allowed_max": 700}
+    assert board["power_limit_w"].items() >= limits.items()
+
+
+def test_nodes_and_attempts_are_merged(accounts, report):
+    for attempt, nodes in enumerate((["n1", "n2"], ["n2", "n3"])):
+        start = NOON + 40 * DAY * attempt
+        deliver(
+            accounts, *(record(7, n, node_count=2, attempt=attempt, start=start) for n in nodes)
+        )
+    (job,) = report("--job", 7)
+    assert (job["energy_kwh"], job["complete"], job["warnings"]) == (4, True, [])
+    assert (job["attempts"], job["nodes"], job["gpu_count"]) == (2, ["n1", "n2", "n3"], 2)
+    assert (job["duration_s"], job["gpu_time_s"], job["idle_energy_j"]) == (7200, 4 * 3600, KWH)
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"node_count": 2}, "only 1 of 2 nodes"),
+        ({"attempt": 1}, "only 1 of the job's 2 attempts"),
+        ({"running": True}, "not final"),
+        ({"gpus": [gpu(), gpu(None, warnings=["It fell off the bus."])]}, "n1: It fell off"),
+    ],
+)
+def test_a_missing_part_makes_a_lower_bound(accounts, report, run, changes, why):
+    deliver(accounts, record(**changes))
+    (job,) = report("--job", 7)
+    assert (job["energy_j"], job["complete"]) == (KWH, False)
+    text = run("report", "--job", 7).stdout
+    assert text.startswith("Job 7: at least 1.0")
+    assert why in text
+
+
+def test_unknown_energy_is_not_zero(accounts, report, run):
+    deliver(accounts, record(gpus=[]))
+    for arguments in (("--job", 7), (), ("--by", "user"), ("--by", "model")):
+        (row,) = report(*arguments)
+        assert (row["energy_j"], row["idle_energy_j"], row["complete"]) == (None, None, False)
+        assert "Energy unknown" in run("report", *arguments).stdout
+
+
+def test_a_record_counts_once_and_the_final_one_wins(accounts, report):
+    final = record()
+    provisional = replace(final, running=True, complete=False, energy_j=5.0, end=final.end + 1)
+    deliver(accounts, final, provisional, final)
+    for arguments in (("--job", 7), ("--by", "account")):
+        (row,) = report(*arguments)
+        assert (row["energy_j"], row["complete"], row["running"]) == (KWH, True, False)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"cluster": "other"},
+        {"node": "n2", "uid": 1002, "start": NOON + 10},
+        {"start": NOON + 3700},
+        {"node": "n2", "start": NOON + 30 * DAY},
+    ],
+)
+def test_jobs_with_one_id_are_told_apart(accounts, report, run, second):
+    deliver(accounts, record(), record(**second))
+    assert [job["energy_kwh"] for job in report("--job", 7)] == [1, 1]
+    assert "2 jobs had the id 7" in run("report", "--job", 7).stderr
+    assert report("--by", "account")[0]["jobs"] == 2
+
+
+def test_cluster_and_dates_pick_among_jobs_with_one_id(accounts, report):
+    deliver(accounts, record(), record(cluster="other"), record(start=NOON + 30 * DAY))
+    assert [job["cluster"] for job in report("--job", 7, "--cluster", "other")] == ["other"]
+    assert [job["start"][:10] for job in report("--job", 7, "--since", "2026-02-01")] == [
+        "2026-02-14"
+    ]
+
+
+def test_het_components_need_no_sacct(accounts, report, run):
+    components = [record(job_id, het_job_id=9999) for job_id in (9999, 10000)]
+    deliver(accounts, *components, record(10001))
+    assert [job["job_id"] for job in report("--job", "9999+1")] == [10000]
+    assert [job["job_id"] for job in report("--job", "9999+*")] == [9999, 10000]
+    assert "'9999+*' gives them all" in run("report", "--job", 9999).stderr
+    assert "no record of job 9999+2" in run("report", "--job", "9999+2", status=1).stderr
+
+
+def test_an_absent_job_is_named(accounts, run):
+    deliver(accounts, record())
+    assert "no record of job 8" in run("report", "--job", 8, status=1).stderr
+    assert "no record of job 8" in run("report", "--job", "7,8").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--job", "7; rm"], 1, "is not a job id"),
+        (["--job", ""], 1, "is not a job id"),
+        (["--since", "01/02/2026"], 2, "is not like 2026-01-31"),
+        (["--since", "2026-02-01", "--until", "2026-01-01"], 2, "must come before"),
+        (["--job", "7", "--by", "user"], 2, "not both"),
+        (["--json", "--csv"], 2, "not both"),
+        (["--save", "report.pdf"], 1, ".json, .csv, .html"),
+        (["--accounting-dir", "/nonexistent"], 1, "/nonexistent cannot be read"),
+    ],
+)
+def test_bad_arguments(run, arguments, status, message):
+    assert message in run("report", *arguments, status=status).stderr
+
+
+def test_too_long_a_list_is_refused(accounts, run, report, monkeypatch):
+    monkeypatch.setattr(lookup, "MOST_RECORDS", 2)
+    deliver(accounts, record(1), record(2))
+    assert len(report()) == 2
+    deliver(accounts, record(3))
+    assert "at most 2 records" in run("report", status=1).stderr
+
+
+def test_an_empty_directory(run, report):
+    assert report() == report("--by", "user") == []
+    assert run("report", "--by", "user").stdout == "GPU energy by user: No jobs\n"

@@ -1,0 +1,150 @@
+import bz2
+import gzip
+import json
+import lzma
+import os
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from slurm_hooks.record import GpuRecord, Record
+from slurm_hooks.reports import files, reader
+from tests.slurm_hooks.reports.records import KWH, deliver, line, record
+
+VIEWS = [("--job", 7), (), ("--by", "user")]
+
+
+def energy_and_notes(run, arguments):
+    result = run("report", "--json", *arguments)
+    return sum(row["energy_kwh"] for row in json.loads(result.stdout)), result.stderr
+
+
+@pytest.mark.parametrize("arguments", VIEWS)
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (line(record(7, "n9"))[:200] + b"\n", "torn"),
+        (line(record(7, "n9"))[:200], "torn"),
+        (b"\0" * 50, "torn"),
+        (b"\xff\xfe\x1b[2J\n", "torn"),
+        (b'{"x":' + b"[" * 100_000 + b"\n", "torn"),
+        (b'{"job_id": 7, "energy_j": 1}\n', "not a job's record"),
+        (b"[1, 2]\n", "not a job's record"),
+        (line(record(7, "n9", version=2)), "version 2, which needs a newer gpuenergy"),
+        (line(record(7, "n9", energy_j="much")), "`$.energy_j`"),
+        (line(record(7, "n9", energy_j=-1.0)), "`$.energy_j`"),
+        (line(record(7, "n9", end=1e300)), "`$.end`"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_line_is_reported_and_harms_no_other(accounts, run, arguments, bad, reason):
+    path = deliver(accounts, record(node_count=2))
+    path.write_bytes(path.read_bytes() + bad + line(record(7, "n2", node_count=2)))
+    energy_kwh, notes = energy_and_notes(run, arguments)
+    assert energy_kwh == 2
+    (note,) = notes.splitlines()
+    assert f"{path}, line 2" in note
+    assert reason in note
+
+
+def test_a_record_damaged_in_its_detail_is_reported(accounts, run):
+    deliver(accounts, record(), record(8, warnings=3))
+    energy_kwh, notes = energy_and_notes(run, ())
+    assert energy_kwh == 1
+    assert "line 2: a damaged record" in notes
+
+
+def test_files_as_editors_save_them(accounts, run):
+    path = deliver(accounts, record(1), record(2))
+    text = path.read_text().replace("\n", "\r\n\r\n").rstrip()
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert energy_and_notes(run, ()) == (2, "")
+
+
+def test_fields_that_a_later_release_adds_are_passed_over(accounts, run):
+    path = deliver(accounts, record())
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"qos": "high"}))
+    assert energy_and_notes(run, ()) == (1, "")
+
+
+@pytest.mark.parametrize("arguments", VIEWS)
+@pytest.mark.parametrize(
+    ("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma), ("-20260201.gz", gzip)]
+)
+def test_compressed_files_beside_late_records(accounts, run, arguments, suffix, module):
+    first = record()
+    path = deliver(accounts, first)
+    path.with_name(path.name + suffix).write_bytes(module.compress(path.read_bytes()))
+    path.write_bytes(line(record(attempt=1, start=first.end)))
+    assert energy_and_notes(run, arguments) == (2, "")
+
+
+@pytest.mark.parametrize("arguments", VIEWS)
+def test_unreadable_files_are_each_reported(accounts, run, arguments):
+    folder = deliver(accounts, record()).parent
+    whole = gzip.compress(b"\n" * 1000)
+    contents = {"a.jsonl.zst": b"(\xb5/\xfd", "b.tar.gz": whole, "c.jsonl.gz": whole[:-12]}
+    contents |= {"d.jsonl.gz": b"plain", "e.jsonl.xz": b"plain" * 9, "f.jsonl.bz2": b"plain"}
+    contents |= {"g.jsonl.gz": whole[:10] + b"\xff" * 20}
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    os.mkfifo(folder / "pipe.jsonl")
+    (folder / "link.jsonl").symlink_to("nowhere")
+    energy_kwh, notes = energy_and_notes(run, arguments)
+    assert energy_kwh == 1
+    assert [name for name in (*contents, "pipe.jsonl", "link.jsonl") if name not in notes] == []
+
+
+def test_archives_are_read_but_unfinished_writes_and_snapshots_are_not(accounts, run, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "all [2025]*.jsonl").write_bytes(line(record()))
+    (accounts / "archive").symlink_to(tmp_path / "old")
+    (accounts / "loop").symlink_to(accounts)
+    (accounts / ".draft.jsonl").write_text("{")
+    deliver(accounts / ".snapshot", record(7, "n2"))
+    assert [energy_and_notes(run, arguments) for arguments in VIEWS] == [(1, "")] * 3
+
+
+def test_one_job_costs_only_its_own_folder(accounts, run):
+    deliver(accounts, record())
+    deliver(accounts, record(10_007)).write_text("torn")
+    assert energy_and_notes(run, ("--job", 7)) == (1, "")
+
+
+def test_a_job_that_ends_during_the_report_is_not_missed(accounts):
+    running = deliver(accounts, record(running=True))
+    (accounts / "jobs").mkdir()
+    skipped = files.Skipped()
+    paths = files.record_files(accounts, skipped)
+    assert next(paths) == running
+    final = deliver(accounts, record())
+    running.unlink()
+    assert list(reader.briefs(running, skipped)) == []
+    assert (list(paths), skipped.count) == ([final], 0)
+
+
+def test_many_bad_lines_are_counted(accounts, run):
+    (accounts / "noise.jsonl").write_text("noise\n" * 500)
+    notes = run("report", "--by", "user").stderr.splitlines()
+    assert (len(notes), notes[-1]) == (21, "gpuenergy: Skipped 480 more lines or files.")
+
+
+@pytest.mark.parametrize(("brief", "full"), [(reader.Brief, Record), (reader.BriefGpu, GpuRecord)])
+def test_the_quick_form_names_only_fields_of_the_record(brief, full):
+    assert set(brief.__struct_fields__) <= {field.name for field in fields(full)}
+
+
+def test_one_job_is_reported_without_duckdb_or_the_notebook_stack(accounts):
+    deliver(accounts, record())
+    program = (
+        "import sys, slurm_hooks\n"
+        "assert not [name for name in sys.modules if name.startswith(('slurm_hooks.', 'gpuen'))]\n"
+        "from slurm_hooks.cli import main\n"
+        "main(sys.argv[1:], standalone_mode=False)\n"
+        "assert not {'duckdb', 'IPython', 'plotly'} & set(sys.modules)"
+    )
+    arguments = ["report", "--accounting-dir", accounts, "--job", "7", "--json"]
+    output = subprocess.check_output([sys.executable, "-c", program, *arguments])
+    assert json.loads(output)[0]["energy_j"] == KWH
