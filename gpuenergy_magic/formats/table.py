@@ -18,7 +18,8 @@ FORMAT = "gpuenergy-series-1"
 SERIES_COLUMNS = tuple(field.name for field in fields(Series))
 COLUMNS = (
     *SERIES_COLUMNS,
-    *("phase", "label", "gpu_uuid", "gpu_name", "source", "simulated", "complete", "format"),
+    *("phase", "label", "gpu_uuid", "gpu_name", "source"),
+    *("uncertainty_j", "simulated", "complete", "format"),
 )
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
@@ -70,6 +71,7 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
         "phase": phase,
         "label": label,
         **{name: np.full(len(time_s), text, object) for name, text in texts.items()},
+        "uncertainty_j": np.full(len(time_s), gpu.uncertainty_j, float),
         "simulated": np.full(len(time_s), result.simulated),
         "complete": np.full(len(time_s), gpu.complete),
         "format": np.full(len(time_s), FORMAT, object),
@@ -82,5 +84,5 @@ def _cells(name: str, column: NDArray[Any]) -> list[str]:
         return [guarded[text] for text in column]
     if column.dtype == bool:
         return ["true" if flag else "false" for flag in column]
-    rounded = column.round(7 if name == "time_s" else 3).tolist()
+    rounded = column.round(7 if name in ("time_s", "uncertainty_j") else 3).tolist()
     return [f"{value:.15g}" if value == value else "" for value in rounded]

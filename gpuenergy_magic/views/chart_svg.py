@@ -90,7 +90,7 @@ def _bands(chart: Chart, x: _Scale, top_px: int, bottom_px: int) -> list[str]:
     for band in chart.bands:
         outline = f"M{x(band.start):g} {top_px}H{x(band.end):g}V{bottom_px}H{x(band.start):g}z"
         outlines[band.colour] = outlines.get(band.colour, "") + outline
-    shades = [f'<path d="{d}" fill="{colour}" opacity="0.11"/>' for colour, d in outlines.items()]
+    shades = [f'<path d="{d}" fill="{colour}" opacity="0.1"/>' for colour, d in outlines.items()]
     return shades + [
         _text(x(band.start) + 3, top_px - 5, band.name, ' text-anchor="start"')
         for band in chart.titled_bands()

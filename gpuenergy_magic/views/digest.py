@@ -16,6 +16,7 @@ INTERVAL_NOTE = (
 _WIDE_INTERVAL = 0.02
 _FEW_UPDATES = 3
 _NOTABLE_THROTTLING = 0.01
+_NO_SHARE = 0.005
 
 
 class Table(NamedTuple):
@@ -118,8 +119,8 @@ def _advice(result: Result) -> str:
     if not wide and result.duration_s >= _FEW_UPDATES * period_s:
         return ""
     return (
-        "Too short for this sensor to measure well: "
-        "add --precision 1% to %%gpuenergy, or use ge.repeat()."
+        "Too short for this sensor to measure well. Repeat it: add --precision 1% to %%gpuenergy "
+        "or --repeat N to `gpuenergy run`, or use ge.repeat()."
     )
 
 
@@ -127,7 +128,8 @@ def phase_table(result: Result, max_rows: int = MAX_PHASE_ROWS) -> Table:
     """A row for each label. Past `max_rows`, those that used least share the last row."""
     groups: defaultdict[str, list[Phase]] = defaultdict(list)
     for phase in result.phases:
-        groups[phase.label].append(phase)
+        if not _is_preamble(phase, result):
+            groups[phase.label].append(phase)
     ranked = sorted(groups, key=lambda label: -sum(p.energy_j or 0 for p in groups[label]))
     rest = set(ranked[max_rows - 1 :] if len(ranked) > max_rows else ())
     rows = [
@@ -139,6 +141,13 @@ def phase_table(result: Result, max_rows: int = MAX_PHASE_ROWS) -> Table:
         others = [phase for phase in result.phases if phase.label in rest]
         rows.append(_phase_row(f"{len(rest)} other labels", others, result))
     return Table(("Phase", "Energy", "Share", "Time", "Mean", "Peak"), rows)
+
+
+def _is_preamble(phase: Phase, result: Result) -> bool:
+    """The moment before a first label, where it would show as 0% of both time and energy."""
+    brief = phase.duration_s < _NO_SHARE * result.duration_s
+    slight = (phase.energy_j or 0) < _NO_SHARE * (result.energy_j or 0)
+    return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
 
 
 def _known_sum(values: Iterable[float | None]) -> float | None:

@@ -119,7 +119,7 @@ def _trace(line: Line, unit: str) -> Json:
         "hovertemplate": f"%{{y:.0f}} {unit}<extra></extra>",
         "line": {
             "color": line.colour,
-            "width": 1 if line.dashed else 1.6,
+            "width": 1 if line.dashed else 1.8,
             "dash": "5px,3px" if line.dashed else "solid",
             "shape": "hv" if line.steps else "linear",
         },
@@ -146,7 +146,7 @@ def _shapes(chart: Chart) -> list[Json]:
             "path": "".join(f"M{b.start:.4f},0H{b.end:.4f}V1H{b.start:.4f}Z" for b in bands),
             "yref": "paper",
             "layer": "below",
-            "fillcolor": _translucent(colour, 0.12),
+            "fillcolor": _translucent(colour, 0.1),
             "line": {"width": 0},
             "name": plain(bands[0].name),
             "showlegend": colour in listed,
@@ -158,7 +158,9 @@ def _shapes(chart: Chart) -> list[Json]:
 def _annotations(chart: Chart) -> list[Json]:
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
     notes = [
-        above | {"x": band.start, "xanchor": "left", "text": plain(band.name)}
+        above
+        | {"x": band.start, "xanchor": "left", "text": plain(band.name)}
+        | {"font": {"color": band.colour}}
         for band in chart.titled_bands()
     ]
     if chart.mark:

@@ -1,6 +1,7 @@
 """A result as a fragment of HTML. It takes its colours from the page, light or dark."""
 
 import html
+from collections.abc import Sequence
 
 from ..engine.result import GpuResult, Result
 from . import digest, units
@@ -57,7 +58,7 @@ def summary(result: Result, *, unfolded: bool = False) -> str:
 
 
 def table(content: digest.Table) -> str:
-    def row(tag: str, cells: "list[str]") -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
         inner = "".join(
             f'<{tag} style="{_CELL}{"right" if place else "left"}">'
             f"{escape(units.shortened(cell, 80))}</{tag}>"
@@ -65,10 +66,10 @@ def table(content: digest.Table) -> str:
         )
         return f"<tr>{inner}</tr>"
 
-    body = "".join(row("td", list(cells)) for cells in content.rows)
+    body = "".join(row("td", cells) for cells in content.rows)
     return (
         '<table style="margin:6px 0;font-size:12px;border-collapse:collapse">'
-        f"<thead>{row('th', list(content.header))}</thead><tbody>{body}</tbody></table>"
+        f"<thead>{row('th', content.header)}</thead><tbody>{body}</tbody></table>"
     )
 
 
@@ -77,8 +78,11 @@ def _facts(result: Result) -> str:
     if result.uncorrected_energy_j is not None:
         uncorrected = units.energy(result.uncorrected_energy_j, complete=result.complete)
         facts.append(f"Without the correction for the sensor: {uncorrected}.")
+    alike: dict[str, list[str]] = {}
     for gpu in result.gpus:
-        facts.append(f"{gpu.uuid} ({gpu.name}): {'; '.join(_gpu_facts(gpu)) or 'no readings'}.")
+        name = gpu.uuid if len(result.gpus) == 1 else digest.gpu_name(gpu)
+        alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
+    facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
     origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
     if known := [f"{name} {value}" for name, value in origin.items() if value]:
         facts.append(", ".join(known) + ".")

@@ -17,13 +17,14 @@ _MAX_BANDS = 200
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
     """`max_points` is for one GPU's power. `raw` adds the sensor's own readings."""
     unit, unit_s = _time_unit(result.duration_s)
+    bands = _bands(result, unit_s)
     alone = len(result.gpus) == 1
     power_points = max_points if alone else max_points // 2
 
     def line(gpu: GpuResult, column: str, name: str, colour: str, dashed: bool = False) -> Line:
         points = power_points if column in ("corrected_w", "raw_w") else power_points // 4
         time_s, values = decimate.steps(gpu.series.time_s, getattr(gpu.series, column), points)
-        filled = alone and column == "corrected_w"
+        filled = alone and column == "corrected_w" and not bands
         return Line(time_s / unit_s, values, name, colour, dashed, filled, column != "raw_w")
 
     power, limits, clocks, utilisation = [], {}, [], []
@@ -51,7 +52,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
         panels=panels[:1] + [panel for panel in panels[1:] if panel.lines],
         x_title=f"Time ({unit})",
         x_range=(0.0, result.duration_s / unit_s),
-        bands=_bands(result, unit_s),
+        bands=bands,
         mark="SIMULATED" if result.simulated else "",
         description=f"GPU power against time. {digest.lead(result)}.",
     )

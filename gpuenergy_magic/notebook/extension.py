@@ -1,0 +1,143 @@
+"""`%load_ext gpuenergy_magic`. Nothing heavy is imported, and nothing starts, until first use."""
+
+import inspect
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+    output_can_be_silenced,
+)
+
+from . import flags, measured, study_magics
+from .cell_hooks import CellHooks
+from .monitor import Monitor, monitor
+from .statement import Statement
+
+
+@magics_class
+class GpuEnergyMagics(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self.hooks = CellHooks(shell)
+        self.monitor: Monitor | None = None
+
+    @no_var_expand
+    @needs_local_scope
+    @output_can_be_silenced
+    @line_cell_magic
+    def gpuenergy(
+        self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None
+    ) -> Any:
+        """Measure the GPU energy of a cell or a statement.
+
+            %%gpuenergy [flags]
+            code
+
+            %gpuenergy [flags] statement
+
+        It plots power while the code runs, and then gives the energy, corrected for the sensor's
+        lag, with a 95% interval. In the code, gpuenergy_magic.label("train") starts a phase and
+        gpuenergy_magic.count(4096, "tokens") adds to the work done.
+
+        With -n, -r, --precision or --budget the code runs many times, as under %timeit, and the
+        figures are for one execution. A flag's value may be a $variable or an {expression}.
+        """
+        __tracebackhide__ = True
+        shell = self.shell
+        expand = flags.expander({**shell.user_ns, **(local_ns or {})})
+        if cell is None:
+            words, source = flags.split(line)
+            chosen = flags.parse(words, expand)
+            if not source:
+                raise UsageError("%gpuenergy needs a statement. For a whole cell, use %%gpuenergy.")
+        else:
+            chosen, source = flags.parse_cell_line(line, expand), cell
+        if chosen.repeats:
+            _repeat(shell, chosen, source)
+            return None
+        statement = Statement(shell, source)
+        measuring = measured.Measured(shell, chosen)
+        try:
+            return statement.run(local_ns)
+        finally:
+            measuring.finish()
+
+    @line_magic
+    def gpuenergy_monitor(self, line: str) -> None:
+        """Show the last minute of the GPUs' power, clocks and utilisation, until stopped.
+
+            %gpuenergy_monitor [--gpus LIST]    CUDA ordinals, UUIDs or all
+            %gpuenergy_monitor --stop
+
+        Other cells run meanwhile. Starting it again replaces the earlier one.
+        """
+        match line.partition("#")[0].replace("=", " ").split():
+            case ["--stop"] | ["stop"]:
+                started = None
+            case [] | ["--gpus", _] as words:
+                with measured.usage_errors():
+                    started = monitor(words[1] if words else None)
+            case _:
+                raise UsageError("%gpuenergy_monitor takes --gpus LIST, or --stop.")
+        if self.monitor is not None:
+            self.monitor.stop()
+        self.monitor = started
+
+
+GpuEnergyMagics.gpuenergy.__doc__ = (
+    f"{inspect.cleandoc(GpuEnergyMagics.gpuenergy.__doc__ or '')}\n\n{flags.help_text()}"
+)
+
+
+def _repeat(shell: InteractiveShell, chosen: flags.Flags, source: str) -> None:
+    __tracebackhide__ = True
+    with measured.usage_errors():
+        measured.check_target(chosen)
+        repeated = study_magics.run_repeated(
+            shell,
+            source,
+            number=chosen.number,
+            runs=chosen.runs,
+            precision=chosen.precision,
+            budget_s=chosen.budget_s,
+            gpus=chosen.gpus,
+            label=chosen.label,
+            sync=chosen.sync,
+            power_limit_w=chosen.power_limit_w,
+            per=chosen.per,
+            quiet=chosen.quiet,
+        )
+    measured.store(shell, chosen, repeated)
+    measured.save(chosen, repeated)
+    if repeated.stopped == "interrupt":
+        raise KeyboardInterrupt
+
+
+def load(shell: InteractiveShell) -> None:
+    unload(shell)
+    magics = GpuEnergyMagics(shell)
+    shell.register_magics(magics)
+    magics.hooks.install()
+    study_magics.load(shell)
+
+
+def unload(shell: InteractiveShell) -> None:
+    manager = shell.magics_manager
+    assert manager is not None
+    if (magics := manager.registry.pop(GpuEnergyMagics.__name__, None)) is None:
+        return
+    study_magics.unload(shell)
+    magics.gpuenergy_monitor("--stop")
+    magics.hooks.remove()
+    for kind, table in magics.magics.items():
+        for name in table:
+            manager.magics[kind].pop(name, None)

@@ -1,0 +1,114 @@
+"""The process that turns a sampler's files into frames for a live plot. It ends with its input."""
+
+import os
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from ..engine.clock import now_s
+from ..engine.live import LiveFeed
+from ..engine.recording import Recording
+from ..engine.result import Result
+from ..engine.sampling.client import SpoolIndex
+from ..views import digest, figure, html, units
+from ..views.chart import Chart
+from ..views.timeline import NOTEBOOK_POINTS, timeline
+from .relay import MAX_LABELS, Request, Subject
+
+_FASTEST_S, _SLOWEST_S = 0.25, 5.0
+_SHARE_OF_A_CORE = 0.1
+_STEPS_ACROSS = 400
+"""A frame is not worth drawing until the plot has moved by one of these."""
+
+
+class Painter:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._sampler = SimpleNamespace(
+            index=SpoolIndex(subject.directory), simulate=subject.simulate
+        )
+        self._sampler.index.refresh()
+        self._labels: list[tuple[float, str]] = []
+        self._feed = self._follow(subject.start_s)
+
+    def _follow(self, start_s: float) -> LiveFeed:
+        """The recording itself is in the kernel. This has all that a feed reads of one."""
+        known = vars(self._subject) | {"start_s": start_s}
+        likeness = SimpleNamespace(**known, sampler=self._sampler, labels=self._labels)
+        return LiveFeed(cast(Recording, likeness))
+
+    def paint(self, labels: list[tuple[float, str]]) -> tuple[dict[str, Any], float]:
+        """A frame, and the time that it spans."""
+        subject = self._subject
+        self._labels[:] = [*self._labels, *labels][-MAX_LABELS:]
+        if subject.rolling_s:
+            self._feed = self._follow(max(subject.start_s, now_s() - subject.rolling_s))
+        result = self._feed.snapshot()
+        chart = timeline(result, raw=subject.raw, max_points=NOTEBOOK_POINTS)
+        if subject.rolling_s:
+            chart, words = _ending_now(chart, result, subject.rolling_s), _present_state(result)
+        else:
+            words = _running_total(result)
+        banner = html.banner(*words, simulated=result.simulated, label=subject.label)
+        frame = {"html": html.block(banner), "figure": figure.packed(figure.figure_dict(chart))}
+        return frame, subject.rolling_s or result.duration_s
+
+
+def _latest(result: Result, column: str) -> list[float]:
+    values = (getattr(gpu.series, column)[-1] for gpu in result.gpus)
+    return [float(value) for value in values if not np.isnan(value)]
+
+
+def _power_now(result: Result) -> str:
+    if not (powers_w := _latest(result, "corrected_w")):
+        return "power unknown"
+    floor = "at least " if len(powers_w) < len(result.gpus) else ""
+    return f"{floor}{units.quantity(sum(powers_w), 'W')} now"
+
+
+def _running_total(result: Result) -> tuple[str, list[str]]:
+    energy = units.energy(result.energy_j, complete=result.complete)
+    peak = f"peak {units.quantity(result.peak_power_w, 'W')}"
+    context = [_power_now(result), peak, digest.hardware(result.gpus)]
+    return f"{energy} so far, in {units.duration(result.duration_s)}", context
+
+
+def _present_state(result: Result) -> tuple[str, list[str]]:
+    context = []
+    if utilisations_pct := _latest(result, "utilization_pct"):
+        context.append(f"{np.mean(utilisations_pct):.0f}% utilisation")
+    if temperatures_c := _latest(result, "temperature_c"):
+        context.append(units.quantity(max(temperatures_c), "°C"))
+    if memories_mib := _latest(result, "memory_mib"):
+        context.append(f"{sum(memories_mib) / 1024:.1f} GiB in use")
+    return _power_now(result), [*context, digest.hardware(result.gpus)]
+
+
+def _ending_now(chart: Chart, result: Result, span_s: float) -> Chart:
+    scale = result.duration_s / chart.x_range[1]
+    panels = [
+        replace(panel, lines=[replace(n, x=n.x * scale - result.duration_s) for n in panel.lines])
+        for panel in chart.panels
+    ]
+    return replace(chart, panels=panels, x_range=(-span_s, 0.0), x_title="Time from now (s)")
+
+
+def main() -> None:
+    os.nice(5)
+    cost_s = 0.0
+    for line in sys.stdin.buffer:
+        began_s = time.process_time()
+        request = msgspec.json.decode(line, type=Request)
+        if request.subject is not None:
+            painter = Painter(request.subject)
+        frame, span_s = painter.paint(request.labels)
+        # The first frame pays for imports, so the cheaper of the last two sets the pace.
+        earlier_s, cost_s = cost_s, time.process_time() - began_s
+        wait_s = max(_FASTEST_S, min(earlier_s, cost_s) / _SHARE_OF_A_CORE, span_s / _STEPS_ACROSS)
+        sys.stdout.buffer.write(b"%f %b\n" % (min(wait_s, _SLOWEST_S), msgspec.json.encode(frame)))
+        sys.stdout.buffer.flush()

@@ -1,0 +1,27 @@
+"""Code that a magic runs itself, as `%time` does."""
+
+import ast
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+
+class Statement:
+    """Compiled at once, so that neither a syntax error nor the compiling is measured."""
+
+    def __init__(self, shell: InteractiveShell, source: str) -> None:
+        __tracebackhide__ = True
+        self._shell = shell
+        python = shell.transform_cell(source)
+        name = shell.compile.cache(python, shell.execution_count, raw_code=source)
+        tree = shell.transform_ast(shell.compile.ast_parse(python, name))
+        last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        self._body = shell.compile(tree, name, "exec")
+        self._value = last and shell.compile(ast.Expression(last), name, "eval")
+
+    def run(self, local_ns: dict[str, Any] | None) -> Any:
+        """The value of the last expression, if it ends in one."""
+        __tracebackhide__ = True
+        scopes = (self._shell.user_global_ns, self._shell.user_ns if local_ns is None else local_ns)
+        exec(self._body, *scopes)
+        return eval(self._value, *scopes) if self._value else None
