@@ -1,20 +1,53 @@
 """Opening any file that holds a measurement or a power log."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from ..engine.errors import GpuEnergyError
 from ..engine.result import Result
-from ..engine.sensor import Source
 from . import saved
+from .logs import bare, correction, dmon, export, k20power, query_csv, series, tagged
+from .logs.options import LoadOptions
+from .logs.readings import Readings
+from .logs.text import Progress, Text, open_text
+from .logs.windows import read_windows
+
+__all__ = ["LoadOptions", "load"]
+
+_FOR_LOGS_ONLY = {
+    "gpu_name": "--gpu-name",
+    "source": "--source",
+    "columns": "--columns",
+    "gpu_count": "--gpu-count",
+    "interval_s": "--interval",
+    "duration_s": "--duration",
+    "profile": "--profile",
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    gpu_name: str | None = None
-    source: Source | None = None
-    windows: Any = ()
+def load(path: Path, options: LoadOptions, progress: Progress | None = None) -> Result:
+    """The format is told by the content, never by the name."""
+    windows = read_windows(options.windows)
+    with open_text(path, progress) as text:
+        found = _read(text, options)
+    if isinstance(found, Readings):
+        return correction.correct(found, options, windows)
+    if given := [flag for name, flag in _FOR_LOGS_ONLY.items() if getattr(options, name)]:
+        raise GpuEnergyError(
+            f"{path} was saved by gpuenergy and is corrected already. Leave out {given[0]}."
+        )
+    return series.reworked(found, options, windows, str(path))
 
 
-def load(path: Path, options: LoadOptions) -> Result:
-    return saved.decode(path.read_bytes(), str(path))
+def _read(text: Text, options: LoadOptions) -> Result | Readings:
+    # A program's own output may begin with anything, a brace included.
+    if readings := tagged.read(text):
+        return readings
+    if text.start.lstrip().startswith("{"):
+        return saved.decode(text.whole(), text.name)
+    return (
+        export.read(text)
+        or k20power.read(text, options)
+        or dmon.read(text, options)
+        or query_csv.read(text, options)
+        or bare.read(text, options)
+    )

@@ -1,0 +1,66 @@
+"""`gpuenergy analyze`: correct a power log, or open a saved measurement."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ..engine.errors import GpuEnergyError
+from ..engine.sensor import Source
+from ..formats import files, loading, saved
+from ..views import text
+from . import output
+from .options import gpus_option, positive
+
+_QUICK_BYTES = 10 << 20
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--gpu-name", metavar="NAME", help='The card, such as "A100", if the log omits it.')
+@click.option(
+    "--source", type=click.Choice(get_args(Source)), help="Which power to use, or which it is."
+)
+@click.option("--windows", metavar="CSV", help="Phases: start_s, end_s and optionally label.")
+@gpus_option("Count only these: the log's own indices or UUIDs.")
+@click.option("--columns", metavar="LIST", help="Name the columns, as in --query-gpu.")
+@click.option("--gpu-count", type=int, metavar="N", help="GPUs that take turns, unnamed, in a log.")
+@click.option("--interval", "interval_s", type=positive, metavar="S", help="Between readings.")
+@click.option("--duration", "duration_s", type=positive, metavar="S", help="First to last reading.")
+@click.option("--profile", metavar="k20power|FILE", help="K20Power's formula, or a profile file.")
+@click.option(
+    "--save",
+    "targets",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write .json, .csv, .html or .svg. May be repeated.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def command(
+    file: Path, windows: str | None, targets: tuple[Path, ...], as_json: bool, **flags: Any
+) -> None:
+    """Correct a power log, or open a saved measurement.
+
+    FILE is `nvidia-smi --query-gpu` CSV, `nvidia-smi dmon` output, a K20Power .trace, a
+    time_s,power_w table, one reading in watts on each line, W:<unix µs>:<mW> lines, or
+    gpuenergy's own JSON or CSV. "-" is standard input.
+    """
+    options = loading.LoadOptions(windows=() if windows is None else windows, **flags)
+    file = Path("/dev/stdin") if str(file) == "-" else file
+    for target in targets:
+        files.check_target(target)
+        for source in (file, windows, options.profile):
+            if source and os.path.exists(source) and target.exists() and target.samefile(source):
+                raise GpuEnergyError(
+                    f"--save {target} would replace an input. Choose another name."
+                )
+    long = file.is_file() and file.stat().st_size > _QUICK_BYTES
+    with output.progress(f"Reading {file.name}", 1.0) if long else nullcontext() as update:
+        result = loading.load(file, options, update)
+    click.echo(saved.encode(result) if as_json else text.summary(result))
+    for target in targets:
+        files.save(result, target)
+        output.note(f"Saved {target}")

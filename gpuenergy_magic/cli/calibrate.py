@@ -1,0 +1,123 @@
+"""`gpuenergy calibrate`: measure how a card's power sensor responds, and save its profile."""
+
+import math
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from ..engine.calibration import card
+from ..engine.calibration.record import DURATION_S
+from ..engine.devices import Board
+from ..engine.errors import GpuEnergyError
+from ..engine.estimate.arrays import Floats
+from ..engine.nvml import Driver, simulation_setting
+from ..engine.profiles import user_profile_directory
+from ..engine.sensor import SensorProfile
+from ..views.units import printable
+from . import output
+
+_BARS = "▁▂▃▄▅▆▇█"
+_KINDS = {"lag": "first-order lag of", "average": "mean over", "part_time": "part-time, sees"}
+
+
+@click.command()
+@click.option("--gpus", metavar="LIST", help="CUDA ordinals or UUIDs. One of each model is used.")
+@click.option(
+    "--profile-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Save here, and not among your own profiles.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the fit as JSON.")
+def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
+    """Measure how this card's power sensor responds.
+
+    Runs bursts on a free GPU for about 40 s, fits each source of power readings, and saves a
+    profile that later measurements use. It changes no setting.
+    """
+    driver = Driver(simulation_setting())
+    boards = card.choose_cards(driver, gpus)
+    loads = [card.burn_load(driver, board) for board in boards]
+    for board in boards:
+        card.check_free(driver, board)
+    directory = profile_dir or user_profile_directory()
+    directory.mkdir(parents=True, exist_ok=True)
+    if not os.access(directory, os.W_OK):
+        raise GpuEnergyError(f"Cannot write to {directory}. Choose another --profile-dir.")
+
+    reports, unfit = [], []
+    for board, load in zip(boards, loads, strict=True):
+        with output.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
+            found = card.calibrate(driver, board, load, update)
+        path = None
+        if any(finding.profile for finding in found):
+            path = card.save_profiles(found, board.name, driver.version(), directory)
+        else:
+            unfit.append(str(board.index))
+        reports.append(_report(board, found, path))
+        if not as_json:
+            click.echo(_describe(driver, board, found, path))
+    if as_json:
+        output.print_json(
+            {"simulated": driver.simulated, "driver_version": driver.version(), "gpus": reports}
+        )
+    if unfit:
+        raise GpuEnergyError(
+            f"No source of GPU {', '.join(unfit)} gave a good fit, so no profile was saved for it. "
+            "Try again when the GPU and the host are quiet."
+        )
+
+
+def _report(board: Board, found: list[card.Finding], path: Path | None) -> dict[str, object]:
+    sources = [
+        {
+            "source": finding.source,
+            "fitted": finding.fit and asdict(finding.fit.profile),
+            "step_w": finding.fit and finding.fit.step_w,
+            "residual": finding.fit and finding.fit.residual,
+            "confirmed": finding.confirmed,
+            "profile": finding.profile and asdict(finding.profile),
+            "problem": finding.problem,
+        }
+        for finding in found
+    ]
+    return {"uuid": board.uuid, "name": board.name, "path": path and str(path), "sources": sources}
+
+
+def _describe(driver: Driver, board: Board, found: list[card.Finding], path: Path | None) -> str:
+    mark = "SIMULATED: " if driver.simulated else ""
+    lines = [f"{mark}GPU {board.index}, {board.name}, driver {driver.version()}"]
+    for finding in found:
+        fit = finding.fit
+        if fit is None:
+            lines += ["", f"{finding.source:9} not saved: {finding.problem}"]
+            continue
+        verdict = "confirmed, and kept" if finding.confirmed else "replaced"
+        lines += [
+            "",
+            f"{finding.source:9} {_model(fit.profile)}",
+            f"  read    {_bars(fit.rise_read)}  a step of {fit.step_w:.0f} W, "
+            f"over {_ms(fit.rise_s[-1] - fit.rise_s[0])}",
+            f"  fitted  {_bars(fit.rise_fitted)}  off by {fit.residual:.1%}, "
+            f"timing ± {_ms(fit.profile.timing_error_s)}",
+            f"  before  {_model(finding.built_in)} ({verdict})",
+        ]
+    lines += ["", f"Saved {path}"] if path else []
+    return "\n".join(map(printable, lines))
+
+
+def _model(profile: SensorProfile) -> str:
+    return (
+        f"every {_ms(profile.period_s)}, {_KINDS[profile.kind]} {_ms(profile.response_s)}, "
+        f"delay {_ms(profile.delay_s)}"
+    )
+
+
+def _ms(time_s: float) -> str:
+    return f"{time_s * 1e3:.{0 if abs(time_s) >= 0.0995 else 1}f} ms"
+
+
+def _bars(shares: Floats) -> str:
+    top = len(_BARS) - 1
+    return "".join(" " if math.isnan(x) else _BARS[round(x * top)] for x in shares.clip(0, 1))

@@ -1,0 +1,1 @@
+"""Measuring how a card's power sensor responds, by running bursts whose times are known."""

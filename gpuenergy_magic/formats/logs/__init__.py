@@ -1,0 +1,1 @@
+"""Power logs that other programs wrote: one module for each format, and what they share."""

@@ -1,0 +1,68 @@
+"""`nvidia-smi --query-gpu` CSV, and any table whose header names a power, as time_s,power_w."""
+
+import re
+
+from ...engine.errors import GpuEnergyError
+from .cells import BLANKS, split_line
+from .columns import Layout, named_layout
+from .options import LoadOptions
+from .readings import Readings
+from .tabular import read_table
+from .text import Text
+
+DELIMITERS = (";", "\t", ",", "|", BLANKS)
+
+
+def header_in(line: str) -> Layout | None:
+    """The layout, if this line is a header. It need not have a power column."""
+    if len(line) > 20_000 or not re.match(r"\W*[a-zA-Z]", line):
+        return None
+    layouts = [named_layout(_names(line, mark), mark, line) for mark in DELIMITERS]
+    best = max(layouts, key=lambda layout: len(layout.columns))
+    # A title may mention power and time too, but a header is mostly names that we know.
+    wordy = best.delimiter == BLANKS and 2 * len(best.columns) <= best.width
+    numeric = any(re.fullmatch(r"[\d.:/ -]*\d", name) for name in _names(line, best.delimiter)[1:])
+    return best if best.columns and not wordy and not numeric else None
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    line = line.lstrip("#\ufeff")
+    return split_line(re.sub(r" +(?=[\[(])", "", line) if delimiter == BLANKS else line, delimiter)
+
+
+def find_header(text: Text) -> tuple[int, Layout] | None:
+    """The last header before the rows begin, since titles may come above it."""
+    found = None
+    for number, line in enumerate(text.head):
+        if found and found[1].has_power and re.match(r"[\s\"']*[\d\[]", line):
+            break
+        layout = header_in(line)
+        if layout and (found is None or _merit(layout) > _merit(found[1])):
+            found = number, layout
+    return found
+
+
+def _merit(layout: Layout) -> tuple[bool, int]:
+    return layout.has_power, len(layout.columns)
+
+
+def read(text: Text, options: LoadOptions) -> Readings | None:
+    found = find_header(text)
+    if found is None or options.columns:
+        return None
+    number, layout = found
+    if not layout.has_power:
+        if layout.width < 2 or layout.delimiter == BLANKS:
+            return None
+        raise GpuEnergyError(
+            f"{text.name} has no power column: its header is {text.head[number][:200]!r}. Add "
+            "power.draw to --query-gpu or, if the power has another name, give --columns."
+        )
+    # With no header at the top, the rows above a restart's header are rows too.
+    above = [split_line(line, layout.delimiter) for line in text.head[:number]]
+    first = next((i for i, row in enumerate(above) if _is_row(row, layout)), number + 1)
+    return read_table(text, layout, first, options, header_in)
+
+
+def _is_row(cells: list[str], layout: Layout) -> bool:
+    return len(cells) == layout.width and sum(cell[:1].isdigit() for cell in cells) >= 2
