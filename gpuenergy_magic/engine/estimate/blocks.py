@@ -28,7 +28,10 @@ def plan_blocks(
     """Blocks around sorted edges, or with `everywhere` all the way from the first to the last.
 
     Past `max_blocks`, only the two ends are fitted, so that the time taken stays bounded.
+    Zero asks for no fit at all.
     """
+    if not max_blocks:
+        return []
     reach_s = profile.settle_s
     margin_s = reach_s + 3 * profile.period_s + 2 * (profile.counter_tick_s or 0)
     length_s = max(_BLOCK_KNOTS * knot_spacing_s(profile), 2 * reach_s)
@@ -39,6 +42,7 @@ def plan_blocks(
     if everywhere and (last_s - first_s) / length_s <= max_blocks:
         starts_s, ends_s = starts_s[:1], ends_s[-1:]
     elif np.ceil((ends_s - starts_s) / length_s).sum() > max_blocks:
+        reach_s = min(reach_s, (last_s - first_s) / 3)
         starts_s = np.array([first_s, last_s - reach_s])
         ends_s = np.array([first_s + reach_s, last_s])
     blocks = []
