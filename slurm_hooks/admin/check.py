@@ -88,12 +88,12 @@ def _hooks(directory: Path) -> Findings:
             yield PROBLEM, f"{directory / name} cannot be run. Run `gpuenergy-slurm install` again."
             return
     for path in (
-        *(directory / name for name in (*HOOKS, CONFIG_NAME)),
+        *(str(directory / name) for name in (*HOOKS, CONFIG_NAME)),
         sys.executable,
         *search_path(),
     ):
         require_trusted(Path(path))
-    command = [directory / "epilog", "--self-test"]
+    command = [str(directory / "epilog"), "--self-test"]
     trial = subprocess.run(command, env={}, capture_output=True, text=True, timeout=60)
     if trial.stdout.strip() == "ready":
         yield OK, f"{directory} and the code that it runs can be changed by root alone."

@@ -136,7 +136,7 @@ class Account:
             warnings.append("Nothing was measured, so the energy is unknown.")
         counted = known and tally.sums["unsampled_s"] > tally.sums["known_s"] / 2 and tally.complete
         return GpuRecord(
-            **{name: None if v is None else round(v, 2) for name, v in figures.items()},  # type: ignore[arg-type]
+            **{name: None if v is None else round(v, 2) for name, v in figures.items()},
             uuid=gpu.uuid,
             name=gpu.name,
             complete=known and tally.complete and job.end_s is not None and not job.abandoned,

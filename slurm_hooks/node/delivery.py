@@ -7,6 +7,7 @@ inherits the lock on the pending records, so a node has one writer even if that 
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -77,6 +78,10 @@ def deliver(node: Node, timeout_s: float) -> bool:
     """Whether nothing is left waiting."""
     deadline_s = now_s() + timeout_s
     with suppress(TimeoutError), locked(node.pending, timeout_s):
+        for torn in node.pending.glob(".*"):
+            with suppress(FileNotFoundError):
+                if time.time() - torn.stat().st_mtime > node.config.time_limit_s:
+                    torn.unlink()
         while now_s() < deadline_s:
             # Oldest first, so that a repeated epilog finds the record that it repeats.
             paths = sorted(node.pending.glob("[0-9]*.json"), key=lambda path: path.suffixes)

@@ -55,7 +55,8 @@ def _is_stale(node: Node, request: Request, job: Job) -> bool:
 
 
 def _finish(node: Node, seen: Job, started_s: float) -> None:
-    driver, readings, problem = None, [], ""
+    driver, problem = None, ""
+    readings: list[Readings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         with suppress(ImportError):
             from . import account  # noqa: F401  # the sensor catches up while numpy loads

@@ -129,9 +129,7 @@ class Sampler:
         from .account import Account
         from .delivery import Writer
 
-        if self._writer and (problem := self._writer(0.0)[1]):
-            self._complain(f"The running job could not be shown. {problem}")
-        self._writer = None
+        self.stop_showing()
         record = Account(self._node, self._job).record()
         # The child keeps the lock, so a final record is never overtaken by this one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
@@ -139,6 +137,12 @@ class Sampler:
             if job is not None and job.end_s is None:
                 self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
         return min(max((self.clock.now_s() - self._job.start_s) / 3, _SHOW_S[0]), _SHOW_S[1])
+
+    def stop_showing(self) -> None:
+        """End the child that writes the provisional record, which may be stuck."""
+        writer, self._writer = self._writer, None
+        if writer and (problem := writer(0.05)[1]):
+            self._complain(f"The running job could not be shown. {problem}")
 
     def _fold(self) -> float:
         fold(self._node, self._job.name, self.clock.now_s())
@@ -170,6 +174,7 @@ class Sampler:
             if job is not None and job.end_s is None:
                 abandon(self._node, job, reason)
         self.leaving = True
+        self.stop_showing()
         if job is not None:
             close(self._node, job)
             sweep(self._node, job.request, self._node.patience_s)

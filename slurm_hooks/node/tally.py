@@ -50,8 +50,8 @@ class Tally(msgspec.Struct):
         for name in ("energy_j", "uncertainty_j", "uncorrected_energy_j"):
             self._add(name, getattr(gpu, name), share)
         self._add("board_energy_j", gpu.energy_j)
-        self._add("known_s", spans_s @ known)
-        self._add("paid_s", spans_s @ known, share)
+        self._add("known_s", spans_s[known].sum())
+        self._add("paid_s", spans_s[known].sum(), share)
         self._add("unsampled_s", stretch.unsampled_s)
         self._add("watched_s", stretch.watched_s)
         if not np.isnan(stretch.idle).all():

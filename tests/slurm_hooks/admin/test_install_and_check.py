@@ -1,0 +1,88 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from slurm_hooks.config import load_config, site_factors
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+
+def check(rig, *arguments):
+    environment = os.environ | {"SLURM_CONF": str(rig.root / "slurm.conf")}
+    answer = rig.cli("check", "--node", "n1", *arguments, env=environment)
+    # Whoever runs the tests may keep the code or the state where a cluster should not.
+    problems = [line for line in answer.stdout.splitlines() if line.startswith("PROBLEM")]
+    assert answer.returncode == bool(problems), answer.stderr
+    return "\n".join(line for line in problems if "hooks " not in line or str(rig.root) in line)
+
+
+def test_install_prints_the_lines_and_keeps_the_sites_settings(rig):
+    for line in (f"Prolog={rig.hooks}/prolog", f"Epilog={rig.hooks}/epilog", "PrologFlags=Alloc"):
+        assert line in rig.installed.stdout
+    rig.set(price_per_kwh=0.3)
+    assert rig.cli("install", rig.hooks).returncode == 0
+    assert site_factors(rig.accounting).price_per_kwh == 0.3
+    assert "another state_dir" in rig.cli("install", rig.hooks, "--state-dir", rig.root).stderr
+    shutil.rmtree(rig.hooks)
+    assert site_factors(rig.accounting).price_per_kwh == 0.3
+
+
+def test_install_leaves_a_sites_own_hook_alone(rig):
+    (rig.hooks / "epilog").write_text("#!/bin/sh\n")
+    assert "is not ours" in rig.cli("install", rig.hooks).stderr
+    assert (rig.hooks / "epilog").read_text() == "#!/bin/sh\n"
+
+
+def test_install_writes_the_simulation_down_and_takes_awkward_paths(rig):
+    hooks, state = rig.root / "my $hooks é", rig.root / "a state; *"
+    places = ("--state-dir", state, "--accounting-dir", rig.accounting)
+    environment = os.environ | {"GPUENERGY_SIMULATE": str(rig.world.directory)}
+    assert "SIMULATED" in rig.cli("install", hooks, *places, env=environment).stdout
+    rig.hooks, rig.config = hooks, hooks / "gpuenergy.toml"
+    rig.set(time_limit_s=60, squeue="")
+    rig.prolog()
+    rig.epilog(1, None)
+    assert rig.record()["simulated"]
+
+
+def test_the_hooks_environment_can_switch_the_simulation_on(install):
+    rig = install(simulate="")
+    rig.prolog(GPUENERGY_SIMULATE=rig.world.directory)
+    rig.epilog()
+    assert rig.record()["simulated"]
+    assert rig.record()["complete"]
+
+
+def test_a_site_script_can_chain_to_the_hooks(rig):
+    (site := rig.root / "site-prolog").write_text(f"#!/bin/sh\n{rig.hooks}/prolog\n")
+    (rig.root / "zz-gpuenergy").symlink_to(rig.hooks / "epilog")
+    lines = f"Prolog={site}\nEpilog={rig.root}/zz-*\nPrologFlags=Contain"
+    rig.describe("AutoDetect=nvml", more=lines)
+    assert check(rig, rig.hooks) == ""
+
+
+def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
+    rig.describe("", more=f"Prolog={rig.hooks}/prolog")
+    rig.state.chmod(0o777)
+    shutil.rmtree(rig.accounting)
+    script = rig.hooks / "epilog"
+    script.write_text(script.read_text().replace(sys.executable, "/missing/python"))
+    problems = check(rig)
+    for mend in ("give a gpu_map", "chmod go-w", "Mount or", "Add Epilog=", "PrologFlags=Alloc"):
+        assert mend in problems
+
+
+def test_the_scripts_are_ready_and_pass_shellcheck(rig):
+    assert subprocess.check_output([rig.hooks / "prolog", "--self-test"], env={}) == b"ready\n"
+    if shutil.which("shellcheck"):
+        subprocess.run(["shellcheck", rig.hooks / "prolog"], check=True)
+
+
+def test_the_samples_of_version_1_open(tmp_path):
+    assert load_config(SAMPLES / "hooks-config-v1.toml").factors.currency == "EUR"
+    shutil.copy(SAMPLES / "site-v1.json", tmp_path / "site.json")
+    assert site_factors(tmp_path).pue == pytest.approx(1.3)

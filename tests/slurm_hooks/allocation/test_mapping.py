@@ -1,0 +1,88 @@
+import pytest
+
+from gpuenergy_magic.engine.devices import Board
+from slurm_hooks.allocation.mapping import explicit_map, resolve
+from slurm_hooks.allocation.slurm_files import expand, read_layout
+
+# NVML's order is not that of the minor numbers.
+BOARDS = [Board(f"GPU-{i}a", "H100", f"0000:0{i}", i, m, [], i) for i, m in enumerate([2, 0, 7, 5])]
+MIG = [Board("GPU-0a", "H100", "0000:00", 0, 0, ["MIG-1", "MIG-2"]), *BOARDS[1:]]
+
+
+@pytest.fixture
+def layout(tmp_path):
+    def read(gres, cgroup="ConstrainDevices=yes", slurm="NodeName=n1 Gres=gpu:4"):
+        for name, text in (("gres", gres), ("cgroup", cgroup), ("slurm", slurm)):
+            (tmp_path / f"{name}.conf").write_text(text)
+        return read_layout(str(tmp_path / "slurm.conf"), "n1")
+
+    return read
+
+
+def found(layout, numbers, visible="", boards=BOARDS, explicit=None):
+    gpus, missing = resolve(numbers.split(","), visible.split(), boards, layout, explicit)
+    return [(gpu.uuid, gpu.method, bool(gpu.doubt)) for gpu in gpus] + [None] * len(missing)
+
+
+@pytest.mark.parametrize(
+    ("gres", "number", "expected"),
+    [
+        ("AutoDetect=nvml", "1", ("GPU-1a", "nvml", False)),
+        ("AutoDetect=nvml\nName=gpu File=/dev/nvidia[7,5,2,0]", "0", ("GPU-0a", "nvml", False)),
+        ("Name=gpu File=/dev/nvidia[0,2,5,7]", "2", ("GPU-3a", "minor", False)),
+        ("Name=gpu File=/dev/nvidia7\nName=gpu File=/dev/nvidia0", "0", ("GPU-2a", "minor", False)),
+        (
+            "\ufeffAutoDetect=nvml\r\nNodeName=n2 Name=gpu File=/dev/nvidia0\r\n"
+            'nodename=n[0-1] autodetect=off \\\r\n name=gpu file="/dev/nvidia5" # not nvidia0\r\n',
+            "0",
+            ("GPU-3a", "minor", False),
+        ),
+        (
+            "Name=gpu MultipleFiles=/dev/nvidia7,/dev/nvidia-caps/nvidia-cap2\n" * 2,
+            "1",
+            ("GPU-2a", "minor", False),
+        ),
+        ("", "1", ("GPU-1a", "assumed", True)),
+        ("Name=gpu File=/dev/nvidia1", "0", None),
+        ("AutoDetect=nvml", "4", None),
+    ],
+)
+def test_a_number_is_a_position_in_the_nodes_list(layout, gres, number, expected):
+    assert found(layout(gres), number) == [expected]
+
+
+def test_without_a_cgroup_a_disagreement_with_cuda_is_flagged(layout):
+    unconfined = layout("Name=gpu File=/dev/nvidia[0,2,5,7]", cgroup="")
+    assert found(unconfined, "0") == [("GPU-1a", "minor", True)]
+    assert found(unconfined, "0,1") == [("GPU-1a", "minor", False), ("GPU-0a", "minor", False)]
+
+
+def test_uuids_win_and_an_unknown_one_is_not_guessed(layout):
+    assert found(layout(""), "0,1", "GPU-3a GPU-9z") == [("GPU-3a", "uuid", False), None]
+
+
+def test_mig_instances_give_their_board_once_and_shift_the_numbers(layout):
+    assert found(layout("AutoDetect=nvml"), "0,1,2", "MIG-1 MIG-2 2", MIG) == [
+        ("GPU-0a", "uuid", False),
+        ("GPU-1a", "assumed", True),
+    ]
+
+
+def test_an_explicit_map_wins_but_a_contradiction_is_flagged(layout):
+    explicit = explicit_map({"default": [0], "m1,n[1-3]": ["GPU-2a", 3]}, "n1")
+    assert found(layout(""), "0,1,2", "GPU-1a 1 2", explicit=explicit) == [
+        ("GPU-2a", "map", True),
+        ("GPU-3a", "map", False),
+        None,
+    ]
+
+
+def test_whether_a_node_is_divisible(layout, tmp_path):
+    (tmp_path / "nodes.conf").write_text("NodeName=DEFAULT Gres=gpu:4,shard:8\nNodeName=n[1-9]")
+    assert layout("", slurm="Include nodes.conf").divisible is True
+    assert layout("", slurm="GresTypes=gpu,shard\nNodeName=n1 Gres=gpu:4").divisible is False
+    assert layout("", slurm="Include slurm.conf").divisible is None
+
+
+def test_host_lists():
+    assert list(expand("a[08-10,1]b[1-2],c"))[::2] == ["a08b1", "a09b1", "a10b1", "a1b1", "c"]

@@ -1,0 +1,216 @@
+"""Real jobs on a real two-node Slurm, through the installed hooks, on simulated GPUs."""
+
+import json
+import os
+import pwd
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.engine.simulated.world import World
+from tests.slurm_hooks.rig import CLI, Rig, wait_for
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
+
+SCRIPT = Path(__file__).with_name("cluster.sh")
+BURN = f"{sys.executable} -c 'import gpuenergy_magic as ge, sys; ge.burn(float(sys.argv[1]))'"
+# The files are in NVML's order, and their minor numbers are not.
+MINORS = (3, 1, 0, 2)
+GRES_CONF = "\n".join(f"Name=gpu File=@DEV@/nvidia{minor}" for minor in MINORS)
+
+
+class Cluster:
+    def __init__(self, rig):
+        self.rig, self.directory = rig, rig.root / "c"
+        cards = [Card(minor=minor) for minor in MINORS]
+        self.worlds = {node: World.create(rig.root / node, cards) for node in ("n1", "n2")}
+        rig.set(simulate=f"{rig.root}/{{node}}", squeue="/usr/bin/squeue", time_limit_s=20)
+        (burn := rig.root / "burn").write_text(
+            f'#!/bin/sh\nGPUENERGY_SIMULATE={rig.root}/$SLURMD_NODENAME exec {BURN} "$1"\n'
+        )
+        burn.chmod(0o755)
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "SLURM_CONF": f"{self.directory}/slurm.conf",
+        }
+
+    def run(self, *command, **more):
+        options = {"env": self.environment | more, "cwd": self.rig.root, "text": True}
+        return subprocess.check_output(list(map(str, command)), **options).strip()
+
+    def submit(self, options, script):
+        return int(self.run("sbatch", "--parsable", *options.split(), "--wrap", script))
+
+    def records(self, job, count=1):
+        def found():
+            records = [record for record in self.rig.records() if record["job_id"] == job]
+            return len(records) >= count and records
+
+        records = wait_for(found, 200)
+        assert len(records) == count
+        return records
+
+    def await_sampling(self, job):
+        wait_for(lambda: any(r["job_id"] == job for r in self.rig.records("running")))
+
+    def true_energy_j(self, record):
+        world = self.worlds[record["node"]]
+        indices = [[world.uuid(i) for i in range(4)].index(gpu["uuid"]) for gpu in record["gpus"]]
+        return sum(self.rig.true_energy_j(record, index, world) for index in indices)
+
+    def report(self, job):
+        options = ("--accounting-dir", self.rig.accounting, "--job", job, "--json")
+        (found,) = json.loads(self.run(*CLI, "report", *options))
+        return found
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    with Rig([Card()], "--write-as", "nobody") as rig:
+        cluster = Cluster(rig)
+        try:
+            cluster.run(
+                *(SCRIPT, "up", cluster.directory, rig.hooks / "prolog", rig.hooks / "epilog"),
+                WITH_DBD="1",
+                PORT=os.environ.get("TEST_SLURM_PORT", "17817"),
+                GRES="gpu:4,shard:8",
+                GRES_CONF=f"{GRES_CONF}\nName=shard Count=8",
+                EXTRA_CONF="PrologFlags=Alloc",
+            )
+            yield cluster
+        finally:
+            cluster.run(SCRIPT, "down", cluster.directory)
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    wait_for(lambda: not running_cluster.run("squeue", "-h"))
+    assert running_cluster.run("sinfo", "-h", "-o", "%D %t") == "2 idle"
+    wait_for(lambda: not running_cluster.rig.leftovers())
+
+
+def test_check_finds_nothing_wrong(cluster):
+    assert "by minor" in cluster.run(*CLI, "check", "--node", "n1")
+
+
+def test_a_job_on_two_nodes_from_the_hooks_to_sacct(cluster):
+    job = cluster.submit("-J training -N2 --gres=gpu:2", "srun ./burn 10")
+    records = cluster.records(job, 2)
+    for record in records:
+        assert (record["complete"], record["node_count"], record["user"]) == (True, 2, "root")
+        assert [gpu["mapping"] for gpu in record["gpus"]] == ["minor"] * 2
+        assert record["gpus"][0]["above_idle_energy_j"] == pytest.approx(6050, rel=0.01)
+        assert record["gpus"][1]["idle_energy_j"] == record["gpus"][1]["energy_j"]
+    owners = {path.stat().st_uid for path in cluster.rig.accounting.rglob("*")}
+    assert owners == {pwd.getpwnam("nobody").pw_uid}
+
+    wait_for(lambda: "COMPLETED" in cluster.run("sacct", "-nXj", job, "-o", "state"))
+    report = cluster.report(job)
+    assert report["energy_j"] == pytest.approx(sum(map(cluster.true_energy_j, records)), rel=0.005)
+    assert (report["complete"], report["name"]) == (True, "training")
+
+    cluster.run("sacctmgr", "-i", "modify", "job", f"jobid={job}", "set", "AdminComment=kept")
+    cluster.run(*CLI, "comment", "--accounting-dir", cluster.rig.accounting, "--job", job)
+    comment = cluster.run("sacct", "-nXPj", job, "-o", "AdminComment")
+    assert comment.startswith("kept")
+    assert "gpuenergy" in comment
+
+
+def test_a_job_reports_on_itself_while_it_runs(cluster):
+    report = shlex.join([*CLI, "report", "--accounting-dir", str(cluster.rig.accounting), "--json"])
+    job = cluster.submit("--gres=gpu:1", f"./burn 5; {report} --job $SLURM_JOB_ID >own.json")
+    cluster.await_sampling(job)
+    (path,) = cluster.rig.accounting.glob(f"running/{job}.*")
+    assert subprocess.run(["cat", path], user="daemon", capture_output=True).stdout
+    (final,) = cluster.records(job)
+    (own,) = json.loads((cluster.rig.root / "own.json").read_text())
+    assert not own["complete"]
+    assert 0 < own["energy_j"] < final["energy_j"]
+
+
+def test_a_job_with_no_gpu_leaves_nothing(cluster):
+    job = int(cluster.run("srun", "printenv", "SLURM_JOB_ID"))
+    wait_for(lambda: not cluster.run("squeue", "-h"))
+    assert job not in {record["job_id"] for record in cluster.rig.records()}
+
+
+def test_a_node_with_no_step_and_an_exclusive_job(cluster):
+    job = cluster.submit("-N2 --exclusive --gres=gpu:1", "sleep 2")
+    assert [(r["complete"], len(r["gpus"])) for r in cluster.records(job, 2)] == [(True, 4)] * 2
+
+
+def test_array_tasks_and_het_components_have_records_of_their_own(cluster):
+    known = len(cluster.rig.records())
+    array = cluster.submit("--array=1-3 --gres=gpu:1", "./burn 1")
+    (script := cluster.rig.root / "het").write_text(
+        "#!/bin/sh\n#SBATCH --gres=gpu:1\n#SBATCH hetjob\n#SBATCH --gres=gpu:2\nsleep 1\n"
+    )
+    het = int(cluster.run("sbatch", "--parsable", script))
+    wait_for(lambda: len(cluster.rig.records()) == known + 5, 200)
+    records = [record for record in cluster.rig.records() if record["job_id"] >= array]
+    assert len({record["job_id"] for record in records}) == 5
+    assert all(record["complete"] for record in records)
+    assert sorted(len(r["gpus"]) for r in records if r["het_job_id"] == het) == [1, 2]
+
+
+def test_cancel_time_limit_and_requeue(cluster):
+    jobs = [cluster.submit("--gres=gpu:1 --requeue -t 9", "./burn 500") for _ in range(3)]
+    for job in jobs:
+        cluster.await_sampling(job)
+    cancelled, timed_out, requeued = jobs
+    cluster.run("scancel", cancelled)
+    cluster.run("scontrol", "update", f"job={timed_out}", "EndTime=now+1")
+    cluster.run("scontrol", "requeue", requeued)
+    cluster.records(requeued)
+    wait_for(lambda: cluster.run("squeue", "-hj", requeued, "-o", "%T") == "PENDING")
+    cluster.run("scontrol", "update", f"job={requeued}", "StartTime=now")
+    cluster.await_sampling(requeued)
+    cluster.run("scancel", requeued)
+    attempts = cluster.records(requeued, 2)
+    assert [record["attempt"] for record in attempts] == [0, 1]
+    for record in attempts + cluster.records(cancelled) + cluster.records(timed_out):
+        assert record["complete"]
+        assert record["energy_j"] == pytest.approx(cluster.true_energy_j(record), rel=0.02)
+    assert cluster.report(requeued)["energy_j"] == pytest.approx(
+        sum(r["energy_j"] for r in attempts)
+    )
+
+
+def test_shards_never_add_up_to_more_than_the_board(cluster):
+    jobs = [cluster.submit("-w n1 --gres=shard:1", "./burn 6") for _ in range(2)]
+    one, two = (cluster.records(job)[0] for job in jobs)
+    assert one["gpus"][0]["shared"]
+    assert two["gpus"][0]["shared"]
+    span = {"start": min(one["start"], two["start"]), "end": max(one["end"], two["end"])}
+    board_j = cluster.true_energy_j(one | span)
+    assert 0.98 * board_j < one["energy_j"] + two["energy_j"] <= board_j
+
+
+def test_a_restart_of_slurmd_loses_nothing(cluster):
+    job = cluster.submit("-w n1 --gres=gpu:1", "./burn 10")
+    cluster.await_sampling(job)
+    pid_file = cluster.directory / "run" / "slurmd-n1.pid"
+    os.kill(int(pid_file.read_text()), signal.SIGTERM)
+    wait_for(lambda: not pid_file.exists())
+    start = ["slurmd", "-f", cluster.environment["SLURM_CONF"], "-N", "n1"]
+    subprocess.run(start, env=cluster.environment, check=True)
+    (record,) = cluster.records(job)
+    assert (record["complete"], record["gpus"][0]["source"]) == (True, "buffer")
+    assert record["energy_j"] == pytest.approx(cluster.true_energy_j(record), rel=0.005)
+
+
+def test_a_broken_installation_drains_no_node(cluster):
+    good = cluster.rig.config.read_text()
+    cluster.rig.config.write_text("not TOML")
+    try:
+        assert cluster.run("srun", "--gres=gpu:1", "echo", "ran") == "ran"
+        wait_for(lambda: not cluster.run("squeue", "-h"))
+    finally:
+        cluster.rig.config.write_text(good)
+    assert "cannot be used" in cluster.rig.log()

@@ -1,0 +1,102 @@
+"""Records against the simulated truth, on a clock that skips the waiting."""
+
+import json
+import random
+
+import pytest
+
+from gpuenergy_magic.engine.simulated.cards import Card
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+NO_POWER = ("Samples", "PowerUsage", "FieldValues")
+
+
+def bursts(rig, duration_s):
+    def plan(start_s):
+        chance, time_s = random.Random(1), start_s + 0.3
+        while (end_s := time_s + chance.uniform(0.2, 4)) < start_s + duration_s - 0.2:
+            rig.world.add_load(0, time_s, end_s, chance.uniform(50, 150))
+            time_s = end_s + chance.uniform(0, 1)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("card", "source"),
+    [
+        (Card(), "buffer"),
+        (Card("gh200"), "buffer"),
+        (Card("a100"), "instant"),
+        (Card("k20"), "average"),
+        (Card(unsupported=["TotalEnergyConsumption"]), "buffer"),
+        (Card(unsupported=NO_POWER), "counter"),
+    ],
+)
+def test_energy_is_within_half_a_percent(install, card, source):
+    rig = install(card)
+    record = rig.fast_forward(1, 130, plan=bursts(rig, 130))
+    true_j = rig.true_energy_j(record)
+    assert (record["complete"], record["gpus"][0]["source"]) == (True, source)
+    assert abs(record["energy_j"] - true_j) < min(0.005 * true_j, record["uncertainty_j"])
+
+
+def test_a_card_with_no_reading_has_unknown_energy(install):
+    record = install(Card("jetson")).fast_forward(1, 10)
+    assert (record["energy_j"], record["complete"]) == (None, False)
+    assert "unknown" in record["gpus"][0]["warnings"][0]
+
+
+def test_the_samples_serve_when_the_counter_restarts(rig):
+    def plan(start_s):
+        rig.world.add_load(0, start_s + 1, start_s + 90, 300)
+        rig.world.add_fault("reload", start_s=start_s + 20.2, end_s=start_s + 20.3)
+
+    record = rig.fast_forward(1, 100, plan=plan)
+    assert record["complete"]
+    assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.005)
+
+
+def test_a_lost_board_makes_the_total_a_lower_bound(rig):
+    record = rig.fast_forward(1, 150, "0,1", lambda s: rig.world.add_fault("lost", 1, s + 75))
+    kept, lost = record["gpus"]
+    assert (record["complete"], kept["complete"], lost["complete"]) == (False, True, False)
+    assert lost["energy_j"] == pytest.approx(75 * 75, rel=0.02)
+    assert lost["curve_w"][-1] is None
+    assert any("fallen off the bus" in warning for warning in lost["warnings"])
+
+
+def test_idle_and_throttled_time_and_the_curve_survive_folding(rig):
+    def plan(start_s):
+        rig.world.add_load(0, start_s + 100, start_s + 300, 900)
+        rig.world.add_fault("hot", 0, start_s + 200, start_s + 250)
+
+    sizes = []
+
+    def watch(folder):
+        sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
+
+    (gpu,) = rig.fast_forward(1, 600, plan=plan, watch=watch)["gpus"]
+    assert gpu["idle_s"] == pytest.approx(400, abs=2)
+    assert gpu["idle_energy_j"] == pytest.approx(400 * 75, rel=0.01)
+    assert gpu["above_idle_energy_j"] == pytest.approx(200 * 625, rel=0.005)
+    assert gpu["power_throttled_s"] == pytest.approx(200, abs=2)
+    assert gpu["thermal_throttled_s"] == pytest.approx(50, abs=2)
+    assert gpu["utilization_pct"] == pytest.approx(33.3, abs=0.5)
+    assert gpu["peak_temperature_c"] == 88
+    assert gpu["curve_w"] == pytest.approx([75] * 10 + [700] * 20 + [75] * 30, abs=35)
+    assert max(sizes[len(sizes) // 2 :]) < 1.1 * max(sizes[: len(sizes) // 2])
+
+
+def test_only_an_administrators_profile_is_used(rig):
+    profile = {"name": "Cautious", "kind": "lag", "period_s": 0.02, "response_s": 0.014}
+    profile |= {"timing_error_s": 0.5, "provenance": "calibrated"}
+    rules = {"version": 1, "rules": [{"gpu": "H100", "sources": ["buffer"], "profile": profile}]}
+    for job, mode in ((1, 0o644), (2, 0o666)):
+        (folder := rig.root / f"profiles{job}").mkdir()
+        (folder / "site.json").write_text(json.dumps(rules))
+        (folder / "site.json").chmod(mode)
+        rig.set(profile_dir=str(folder))
+        record = rig.fast_forward(job, 2)
+        assert any("cautious" in text for text in record["gpus"][0]["warnings"]) == (job == 1)
+        assert any("left out" in text for text in record["warnings"]) == (job == 2)

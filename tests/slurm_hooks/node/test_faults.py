@@ -1,0 +1,178 @@
+"""The hooks exit 0 whatever is broken (`Rig.run` asserts it), and say what was wrong."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpuenergy_magic.engine.clock import now_s
+from slurm_hooks.node.log import log
+from tests.slurm_hooks.rig import wait_for
+
+
+def test_a_missing_driver_gives_unknown_energy_with_the_cause(rig):
+    rig.world.add_fault("no_driver")
+    rig.prolog()
+    rig.epilog()
+    record = rig.record()
+    assert (record["energy_j"], record["complete"]) == (None, False)
+    assert "No NVIDIA driver" in record["warnings"][0]
+    assert "No NVIDIA driver" in rig.log()
+
+
+def test_a_hung_driver_holds_up_neither_hook(install):
+    rig = install(time_limit_s=5)
+    rig.world.add_fault("hang")
+    rig.prolog()
+    rig.set(time_limit_s=60)
+    rig.epilog()
+    assert rig.record()["energy_j"] is None
+    assert "did not answer" in rig.log() or "passed its limit" in rig.log()
+    wait_for(lambda: not rig.leftovers())
+
+
+def test_the_sampler_begins_the_job_if_the_driver_comes_late(rig):
+    rig.world.add_fault("no_driver")
+    rig.prolog()
+    (events := rig.world.directory / "events.jsonl").write_text("")
+    wait_for(lambda: any(record["gpus"] for record in rig.records("running")))
+    assert not events.read_text()
+    rig.epilog()
+    assert rig.record()["energy_j"] > 0
+
+
+@pytest.mark.parametrize(
+    ("python", "said"),
+    [("/missing/python", "could not run Python"), ("sh -c 'sleep 60' sh", "passed its limit of 1")],
+)
+def test_a_python_that_is_gone_or_stuck(install, python, said):
+    rig = install(time_limit_s=1)
+    script = rig.hooks / "prolog"
+    script.write_text(script.read_text().replace(sys.executable, python))
+    assert said in rig.prolog()
+
+
+def test_a_package_that_is_gone_is_named_in_the_log(rig):
+    (rig.root / "msgspec.py").write_text("import gone_package")
+    script = rig.hooks / "prolog"
+    script.write_text(script.read_text().replace("[3:])' ", f"[3:])' {rig.root}:"))
+    assert "failed" in rig.prolog()
+    assert "gone_package" in rig.log()
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("version = ", "Invalid value"), ("version = 2", "version"), ("version=1\ntypo=1", "typo")],
+)
+def test_a_bad_configuration_is_logged(rig, text, said):
+    rig.config.write_text(text + "\ntime_limit_s = 60\n")
+    rig.prolog()
+    assert said in rig.log()
+    assert rig.leftovers() == []
+
+
+@pytest.mark.parametrize("name", ["config", "hooks", "state", "root"])
+def test_what_others_can_write_is_refused(rig, name):
+    getattr(rig, name).chmod(0o777)
+    assert "failed" in rig.prolog()
+    assert rig.leftovers() == []
+    assert not (rig.state / "n1").exists()
+
+
+def test_the_owners_text_is_neither_run_nor_kept(rig):
+    text = f"$(touch {rig.root}/ran)\n`touch {rig.root}/ran`\udcff"
+    chosen = {f"SLURM_JOB_{name}": text for name in ("COMMENT", "WORK_DIR", "STDOUT", "STDERR")}
+    rig.prolog(**chosen)
+    rig.epilog(**chosen)
+    assert "touch" not in json.dumps(rig.record())
+    assert not (rig.root / "ran").exists()
+
+
+@pytest.mark.parametrize("variable", ["SLURM_JOB_ID", "SLURMD_NODENAME"])
+def test_a_name_that_is_a_path_is_refused(rig, variable):
+    assert "failed" in rig.prolog(**{variable: "../x"})
+    assert [path.name for path in rig.state.iterdir()] == ["hooks.log"]
+
+
+def test_hooks_that_can_write_nothing_leave_the_job_for_the_next(rig):
+    rig.prolog()
+    rig.epilog(before=["sh", "-c", 'ulimit -f 0 && exec "$0"'])
+    assert rig.records() == []
+    rig.prolog(2)
+    assert rig.record(1)["energy_j"] is not None
+
+
+def test_a_record_waits_for_the_directory_and_a_later_hook_delivers_it(rig):
+    away = rig.accounting.rename(rig.root / "unmounted")
+    rig.prolog()
+    rig.epilog()
+    rig.epilog()
+    assert not rig.accounting.exists()
+    assert "Records wait" in rig.log()
+    away.rename(rig.accounting)
+    rig.prolog(2)
+    assert rig.record(1)["complete"]
+
+
+def test_a_stalled_directory_is_left_behind(rig, monkeypatch):
+    from slurm_hooks.node import delivery, state, store
+
+    rig.accounting.rename(rig.root / "unmounted")
+    rig.epilog()
+    (rig.root / "unmounted").rename(rig.accounting)
+    node = state.Node(str(rig.config), "n1")
+    os.mkfifo(stall := rig.root / "stall")
+    with monkeypatch.context() as patch:
+        patch.setattr(store.Store, "add", lambda *_, **__: stall.read_text())
+        assert not delivery.deliver(node, 0.3)
+    assert "did not answer" in rig.log()
+    assert delivery.deliver(node, 30)
+    assert len(rig.records()) == 1
+
+
+def test_torn_lines_and_gzip_harm_no_later_record(rig):
+    rig.epilog(1)
+    (path,) = rig.accounting.glob("jobs/0/*")
+    path.write_bytes(path.read_bytes()[:100])
+    rig.epilog(2)
+    assert json.loads(path.read_text().splitlines()[1])["job_id"] == 2
+    subprocess.run(["gzip", path], check=True)
+    rig.epilog(3)
+    assert [record["job_id"] for record in rig.records()] == [3]
+    assert len(gzip.decompress(path.with_suffix(".jsonl.gz").read_bytes()).splitlines()) == 2
+
+
+def test_no_link_in_the_accounting_directory_is_followed(rig):
+    (elsewhere := rig.root / "elsewhere").mkdir()
+    (rig.accounting / "jobs" / "0").symlink_to(elsewhere)
+    rig.epilog()
+    assert not list(elsewhere.iterdir())
+    assert "Records wait" in rig.log()
+
+
+def test_the_site_chooses_the_readers(rig):
+    for job, readers, modes in ((1, "everyone", (0o755, 0o644)), (2, "owner", (0o700, 0o600))):
+        rig.set(readers=readers)
+        rig.epilog(job)
+        paths = [rig.accounting / "jobs", *rig.accounting.glob("jobs/0/*")]
+        assert tuple(path.stat().st_mode & 0o777 for path in paths) == modes
+
+
+def test_the_log_stays_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr("syslog.syslog", lambda *_: None)
+    for _ in range(50):
+        log(str(tmp_path), f"{now_s()}\n" + "x" * 100_000)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2.5e6
+
+
+def test_the_hooks_import_little():
+    code = (
+        "import sys, slurm_hooks.node.prolog; first = 'numpy' in sys.modules\n"
+        "from slurm_hooks.node import account, delivery, entry, epilog, sampler\n"
+        "heavy = {'IPython', 'click', 'duckdb', 'ipywidgets', 'plotly', 'rich'}\n"
+        "print(first, heavy & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False set()\n"
