@@ -1,0 +1,123 @@
+"""What a real kernel sends to the browser, while a cell runs and after."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from gpuenergy_magic.engine.simulated.cards import Card
+from tests.notebook.shells import PLOTLY, WIDGET, frame_in, of_type, running_kernel, wait_for
+
+
+@pytest.fixture
+def kernel(simulate):
+    simulate(*[Card()] * 8)
+    with running_kernel() as kernel:
+        yield kernel
+
+
+def painters(kernel):
+    children = psutil.Process(kernel.manager.provisioner.pid).children()
+    living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in living if child.cmdline()[-1].endswith(".painter")]
+
+
+def interrupt_after(kernel, source, enough):
+    """Run an endless cell until the frames so far are enough."""
+    messages, frames, sent = [], [], False
+    for message in kernel.messages(source):
+        messages.append(message)
+        if (frame := frame_in(message)) and not sent:
+            frames.append(json.loads(frame))
+            if sent := enough(frames):
+                kernel.manager.interrupt_kernel()
+    return messages, frames
+
+
+def test_a_busy_cell_is_plotted_until_an_interrupt_and_then_summed_up(kernel):
+    source = "%%gpuenergy --raw --gpus 0\nge.label('train')\nwhile True: ge.burn(0.1)"
+    messages, frames = interrupt_after(kernel, source, lambda frames: len(frames) == 4)
+    assert len({frame["html"] for frame in frames}) > 1
+    assert "J so far" in frames[-1]["html"]
+    assert "SIMULATED" in frames[-1]["html"]
+    figure = frames[-1]["figure"]
+    names = {trace["name"] for trace in figure["data"]}
+    assert names >= {"Corrected power", "Raw readings", "Power limit", "SM clock", "Utilisation"}
+    assert [shape["name"] for shape in figure["layout"]["shapes"]] == ["train"]
+
+    assert kernel.reply["ename"] == "KeyboardInterrupt"
+    live, summary, plot = (shown["data"] for shown in of_type(messages, "display_data"))
+    assert [shown["data"] for shown in of_type(messages, "update_display_data")] == [
+        {"text/plain": ""}
+    ]
+    assert live[WIDGET]["model_id"] in [c["comm_id"] for c in of_type(messages, "comm_close")]
+    assert "train" in summary["text/html"]
+    assert {PLOTLY, "image/svg+xml"} <= set(plot)
+    wait_for(lambda: not painters(kernel))
+    assert kernel.value("import sys; 'plotly' in sys.modules") == "False"
+
+    source = "%%gpuenergy --gpus all\nwhile True: pass"
+    messages, frames = interrupt_after(kernel, source, bool)
+    assert sum(trace["showlegend"] for trace in frames[0]["figure"]["data"]) == 8 + 1
+    assert not any(message["buffers"] for message in messages), "plotly.js was sent again"
+
+
+def test_the_measurement_outlives_its_live_plot(kernel):
+    def kill_painter(frames):
+        if len(frames) == 1:
+            os.kill(painters(kernel)[0].pid, signal.SIGKILL)
+        return "has stopped" in frames[-1]["html"]
+
+    body = "from IPython.display import clear_output\nclear_output()\nwhile True: ge.burn(0.1)"
+    messages, _ = interrupt_after(kernel, f"%%gpuenergy -v m\n{body}", kill_painter)
+    after_clear = messages[[m["msg_type"] for m in messages].index("clear_output") :]
+    assert PLOTLY in of_type(after_clear, "display_data")[-1]["data"]
+    assert kernel.value("m.complete") == "True"
+
+
+def test_await_quiet_and_capture_in_a_kernel(kernel):
+    messages = kernel.run("%%gpuenergy -q -v m\nimport asyncio\nawait asyncio.sleep(0.1, 'done')")
+    assert of_type(messages, "execute_result")[0]["data"]["text/plain"] == "'done'"
+    assert kernel.value("m.duration_s > 0.1") == "True"
+    messages += kernel.run("%%capture held\n%%gpuenergy\npass")
+    assert not of_type(messages, "display_data") + of_type(messages, "comm_open")
+    assert kernel.value("len(held.outputs)") == "2"
+
+
+def next_frame(kernel):
+    return json.loads(wait_for(lambda: frame_in(kernel.client.get_iopub_msg(timeout=60))))
+
+
+def test_the_monitor_runs_between_cells_until_stopped(kernel):
+    (shown,) = of_type(kernel.run("%gpuenergy_monitor"), "display_data")
+    assert "8 × Simulated" in next_frame(kernel)["html"]
+    kernel.run("ge.label('ignored'); ge.burn(0.1)")
+    assert "8 × Simulated" in next_frame(kernel)["html"]
+    recordings = "from gpuenergy_magic.engine.recording import open_recordings; open_recordings()"
+    assert kernel.value(recordings) == "()"
+    kernel.send_to_widget(shown["data"][WIDGET]["model_id"], "stop")
+    wait_for(lambda: not painters(kernel))
+
+    kernel.run("%gpuenergy_monitor --gpus 1")
+    kernel.run("%gpuenergy_monitor --gpus 9")
+    assert kernel.reply["ename"] == "UsageError"
+    (update,) = of_type(kernel.run("%gpuenergy_monitor --stop"), "update_display_data")
+    assert "has stopped" in update["data"]["text/plain"]
+
+
+def test_the_monitor_lets_a_replaced_sampler_and_its_files_go(kernel):
+    kernel.run(
+        "import os\n"
+        "from gpuenergy_magic.engine.sampling import shared\n"
+        "from gpuenergy_magic.notebook import monitor\n"
+        "monitor._RENEW_S = 0\n"
+        "watching = ge.monitor(0)\n"
+        "old = shared.shared_sampler().index.directory"
+    )
+    next_frame(kernel)
+    kernel.run("shared.forget_sampler()")
+    wait_for(lambda: kernel.value("os.path.exists(old)") == "False")
+    wait_for(lambda: "W now" in next_frame(kernel)["html"])
+    assert kernel.value("watching.stop(); watching.stop(); watching") == "<GPU monitor, stopped>"
