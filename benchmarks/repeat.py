@@ -1,6 +1,6 @@
 """Repeats against a long train, comparisons against known differences, and every-cell mode's cost.
 
-    python benchmarks/repeat.py [train] [trials] [cells] [--trials 20] [--budget 4] [--keep DIR]
+    python benchmarks/repeat.py [train] [trials] [cells] [options]
 
 The load is a bf16 matrix product of about 1 ms, which needs PyTorch. With GPUENERGY_SIMULATE set,
 `burn` stands in for it, and the figures say nothing of real hardware.
@@ -74,7 +74,9 @@ def trials(kernel, options):
 
     base, same, larger, kept = measured(20), [], [], {}
     for trial in range(options.trials):
-        kept[f"trial-{trial}"] = both = ge.compare(base, measured(21), again := measured(20))
+        if trial % options.reuse == 0:
+            more = measured(21)
+        kept[f"trial-{trial}"] = both = ge.compare(base, more, again := measured(20))
         larger.append(both[1])
         same.append(both[2])
         base = again
@@ -130,6 +132,7 @@ def main():
     parser.add_argument("parts", nargs="*", help="all of them by default")
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--budget", type=float, default=4.0, help="seconds for a trial's repeat")
+    parser.add_argument("--reuse", type=int, default=1, help="trials for each repeat of 21")
     parser.add_argument("--keep", type=Path, help="a directory for the results, a file a part")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

@@ -29,9 +29,11 @@ class EveryCell:
     def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
         """Why nothing can be measured, if that is so. The mode then stays off."""
         trial = Recording(gpus, sync=False)
-        trial.prepare()
+        trial.start()
+        trial.stop()
         if trial.failure:
             return trial.failure
+        trial.result()  # the first is slow, for its imports, and would hold up a cell
         self._gpus, self._sync, self._footed = trial.choice, sync, not quiet
         if not self._on:
             self._on = True

@@ -127,10 +127,10 @@ class GpuEnergyStudyMagics(Magics):
 
     def _hand_over(self, chosen: flags.Flags, finding: "Finding") -> None:
 
-        measured._store(self.shell, chosen, finding)
+        measured.store(self.shell, chosen, finding)
         if not chosen.quiet:
             _show(self.shell, finding)
-        measured._save(chosen, finding)
+        measured.save(chosen, finding)
 
 
 def load(shell: InteractiveShell) -> None:

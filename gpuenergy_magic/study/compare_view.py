@@ -3,14 +3,10 @@
 import math
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ..engine.estimate.arrays import Floats, running_total
-from ..engine.result import Result
 from ..views import chart_svg, digest, units
 from ..views.chart import COLOURS, Chart, Line, Panel
 from ..views.sheet import Sheet
-from . import repeat_view
+from . import curves, repeat_view
 from .finding import Row
 from .repeat import Repeated
 from .statistics import Ratio
@@ -18,7 +14,6 @@ from .statistics import Ratio
 if TYPE_CHECKING:
     from .compare import Comparison, Entry
 
-_CURVE_POINTS = 400
 _SINGLE_RUNS = (
     "A single run cannot show run-to-run scatter, so a difference may not hold. "
     "To find out, measure with --precision 1%, or ge.repeat()."
@@ -68,7 +63,7 @@ def _time_ratio(ratio: Ratio | None) -> str:
 
 def sheet(comparison: "Comparison") -> Sheet:
     unit, entries = comparison.unit, comparison.entries
-    header = ["", "Runs", "Time", "Mean", "Energy", *([f"Each of the {unit}"] if unit else [])]
+    header = ["", "Runs", "Time", "Mean", "Energy", *([f"Energy / {unit}"] if unit else [])]
     rows = [
         [
             entry.name,
@@ -121,18 +116,18 @@ def rows(comparison: "Comparison") -> list[Row]:
 
 def figure(comparison: "Comparison", ink: str) -> str | None:
     """Power through one execution of each, so that the area under a curve is its energy."""
-    curves = {
-        entry.name: _one_execution(entry.result)
+    drawn = {
+        entry.name: curves.one_execution(entry.result)
         for entry in comparison.entries
         if entry.result.energy_j and entry.result.duration_s
     }
-    if not curves:
+    if not drawn:
         return None
-    longest_s = max(float(time_s[-1]) for time_s, _ in curves.values())
+    longest_s = max(float(time_s[-1]) for time_s, _ in drawn.values())
     unit, size_s = repeat_view.time_unit(longest_s)
     lines = [
         Line(time_s / size_s, power_w, units.shortened(name, 40), colour, filled=True)
-        for (name, (time_s, power_w)), colour in zip(curves.items(), COLOURS * 4, strict=False)
+        for (name, (time_s, power_w)), colour in zip(drawn.items(), COLOURS * 4, strict=False)
     ]
     chart = Chart(
         [Panel("Power", "W", lines, height_px=200)],
@@ -142,29 +137,3 @@ def figure(comparison: "Comparison", ink: str) -> str | None:
         description="Power through one execution of each",
     )
     return chart_svg.draw(chart, ink=ink)
-
-
-def _one_execution(repeated: Repeated) -> tuple[Floats, Floats]:
-    """The most typical run, averaged over its executions, in steps that the sensor can resolve."""
-    known = [run for run in repeat_view.results_of(repeated) if run.energy_j is not None]
-    typical_j = (repeated.energy_j or 0.0) * repeated.number
-    run = min(known, key=lambda run: abs((run.energy_j or 0.0) - typical_j))
-    readings = max((len(gpu.series.time_s) - 1 for gpu in run.gpus), default=1)
-    steps = min(max(readings // repeated.number, 1), _CURVE_POINTS)
-    loops = repeated.number if steps > 1 else 1
-    power_w = _mean_powers_w(run, steps * loops).reshape(loops, steps).mean(axis=0)
-    return np.linspace(0, run.duration_s / repeated.number, steps + 1), np.append(power_w, 0.0)
-
-
-def _mean_powers_w(run: Result, steps: int) -> Floats:
-    """All the GPUs together, in equal steps. A step that touches a gap is unknown."""
-    edges_s, total_j = np.linspace(0, run.duration_s, steps + 1), np.zeros(steps)
-    for series in (gpu.series for gpu in run.gpus if gpu.energy_j and len(gpu.series.time_s)):
-        pieces_j = series.corrected_w[:-1] * np.diff(series.time_s)
-        known_j, unknown = (
-            np.diff(np.interp(edges_s, series.time_s, running_total(pieces)))
-            for pieces in (np.nan_to_num(pieces_j), 1.0 * np.isnan(pieces_j))
-        )
-        total_j += np.where(unknown > 1e-9, np.nan, known_j)
-    powers_w: Floats = total_j * steps / run.duration_s
-    return powers_w

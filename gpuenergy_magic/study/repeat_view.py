@@ -1,5 +1,6 @@
 """A repeat in words, rows and a figure. Comparisons and sweeps word their repeats alike."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,8 +9,9 @@ import numpy as np
 from ..engine.result import Result
 from ..measurement import result_of
 from ..views import chart_svg, cost, digest, methods, units
-from ..views.chart import COLOURS, Chart, Line, Panel
+from ..views.chart import NEUTRAL_INK, Band, Chart, Line, Panel
 from ..views.sheet import Sheet
+from . import curves
 from .finding import Row
 from .plan import Plan
 from .train import Progress
@@ -156,23 +158,24 @@ def row(repeated: "Repeated | None") -> Row:
 
 
 def figure(repeated: "Repeated", ink: str) -> str | None:
-    """Each run's energy for one execution, in which a drift or an outlier shows."""
-    if repeated.energy_j is None:
+    """Power through the runs, in which a drift or an odd run shows."""
+    if not repeated.energy_j:
         return None
-    unit, size_j = units.energy_unit(repeated.energy_j)
-    energies_j = np.array([run.energy_j for run in repeated.runs], float) / repeated.number
-    edges = np.arange(0.5, len(energies_j) + 1, dtype=float)
-    level = np.full(2, repeated.energy_j / size_j)
-    lines = [
-        Line(edges, np.append(energies_j, energies_j[-1]) / size_j, "each run", filled=True),
-        Line(edges[[0, -1]], level, f"mean, {energy_text(repeated)}", COLOURS[1], dashed=True),
+    results = results_of(repeated)
+    time_s, power_w = curves.end_to_end(results)
+    unit, size_s = time_unit(time_s[-1])
+    edges = np.cumsum([0.0, *(result.duration_s / size_s for result in results)])
+    shades = itertools.cycle((NEUTRAL_INK, "none"))
+    bands = [
+        Band(edges[n], edges[n + 1], f"run {n + 1}", next(shades)) for n in range(len(results))
     ]
     chart = Chart(
-        [Panel("Energy per execution", unit, lines)],
-        x_title="Run",
-        x_range=(0.5, edges[-1]),
+        [Panel("Power", "W", [Line(time_s / size_s, power_w, filled=True)], height_px=110)],
+        x_title=f"Time in the runs ({unit})",
+        x_range=(0.0, edges[-1]),
+        bands=bands if len(bands) <= _MAX_RUN_ROWS else (),
         mark="SIMULATED" * repeated.simulated,
-        description="The energy of one execution, in each run",
+        description="Power through the runs",
     )
     return chart_svg.draw(chart, ink=ink)
 

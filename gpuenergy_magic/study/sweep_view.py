@@ -42,7 +42,7 @@ def placed(points: Sequence["Point"], unit: str | None) -> list[Placed]:
 def sheet(sweep: "Sweep") -> Sheet:
     unit, known = sweep.unit, placed(sweep.points, sweep.unit)
     header = ["", "Runs", "Time", "Mean", "Energy"]
-    header += [f"Each of the {unit}", f"{unit} per joule"] if unit else []
+    header += [f"Energy / {unit}", f"{unit} per joule"] if unit else []
     rows = [_cells(point, unit) for point in sweep.points]
     rows = [[*row, *[""] * (len(header) + 1 - len(row))] for row in rows]
     lead, notes = "No energy was measured", []
@@ -128,6 +128,6 @@ def figure(sweep: "Sweep", ink: str) -> str | None:
         for one in known
         for done in [units_done(one.result, sweep.unit)]
     ]
-    basis = f"for each of the {sweep.unit}" if sweep.unit else "per execution"
+    basis = f"/ {sweep.unit}" if sweep.unit else "per execution"
     titles = f"Time {basis} ({time_unit})", f"Energy {basis} ({energy_unit})"
     return marks_svg.scatter(dots, *titles, mark="SIMULATED" * sweep.simulated, ink=ink)

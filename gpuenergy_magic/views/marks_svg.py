@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 from . import units
 from .chart import COLOURS, ticks
 
-_WIDTH_PX, _CHARACTER_PX = 760, 6.2
+_WIDTH_PX, _CHARACTER_PX = 760, 6.8
 _LEFT_PX, _RIGHT_PX, _TOP_PX, _BOTTOM_PX = 70, 740, 28, 328
 _LOG_FROM = 8.0
 """An axis whose values span this factor is logarithmic."""

@@ -3,7 +3,7 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.engine.result import PowerLimit, Work
-from gpuenergy_magic.study.compare_view import _one_execution
+from gpuenergy_magic.study.curves import one_execution
 
 
 def test_a_real_difference_is_given_with_its_interval(repeated):
@@ -84,7 +84,7 @@ def test_one_name_twice_loses_no_entry(repeated):
 
 @pytest.mark.parametrize("number", [1, 3, 1000])
 def test_the_area_under_a_curve_is_one_executions_energy(repeated, number):
-    time_s, power_w = _one_execution(repeated(100, 100, number=number))
+    time_s, power_w = one_execution(repeated(100, 100, number=number))
     assert np.diff(time_s) @ power_w[:-1] == pytest.approx(100 / number)
 
 

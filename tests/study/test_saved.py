@@ -33,7 +33,7 @@ def finding(request, run, repeated):
 
 def test_json_opens_as_it_was_saved_or_as_an_editor_leaves_it(finding, tmp_path):
     finding.save(path := tmp_path / "x.json")
-    assert ge.load(path).to_json() == finding.to_json()
+    assert json.loads(ge.load(path).to_json()) == json.loads(path.read_bytes())
     edited = json.dumps(json.loads(path.read_bytes()), indent=8, sort_keys=True)
     path.write_text(edited, encoding="utf-8-sig", newline="\r\n")
     assert repr(ge.load(path)) == repr(finding)

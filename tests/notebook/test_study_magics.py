@@ -1,0 +1,122 @@
+"""The study magics in a terminal shell, which needs no kernel."""
+
+import sys
+
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import gpuenergy_magic as ge
+
+ONCE = "-q -n 1 -r 1"
+
+
+@pytest.fixture
+def terminal(world, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
+    ge.load_ipython_extension(shell)
+    shell.user_ns.update(ge=ge, seen=[])
+    yield shell
+    ge.unload_ipython_extension(shell)
+
+
+def run(shell, *cells):
+    for cell in cells:
+        shell.run_cell(cell, store_history=True).raise_error()
+    return shell.user_ns
+
+
+def test_a_repeated_cell_runs_among_the_notebooks_variables(terminal, capsys):
+    names = run(terminal, "n = 0", "%%gpuenergy -n 3 -r 2 --per 10 tokens -v m\nn += 1")
+    assert (names["n"], len(names["m"].runs), names["m"].work.count) == (6, 2, 10)
+    assert "2 runs of 3 loops" in capsys.readouterr().out
+
+
+def test_an_interrupt_stores_the_finished_runs_and_stops_the_notebook(terminal):
+    cell = "%%gpuenergy -n 1 -r 5 -v m\nseen.append(1)\nif len(seen) == 3: raise KeyboardInterrupt"
+    assert isinstance(terminal.run_cell(cell).error_in_exec, KeyboardInterrupt)
+    assert len(terminal.user_ns["m"].runs) == 2
+
+
+def test_compare_names_its_entries_after_the_variables(terminal, tmp_path, capsys):
+    run(terminal, "%gpuenergy -q -v a ge.burn(0.05)", "%gpuenergy -q -v b ge.burn(0.5)")
+    names = run(terminal, f"%gpuenergy_compare -v c a, b --save {tmp_path}/c.svg  # which?")
+    assert [entry.name for entry in names["c"].entries] == ["a", "b"]
+    assert "single run" in capsys.readouterr().out
+    assert (tmp_path / "c.svg").read_text().startswith("<svg")
+
+
+@pytest.mark.parametrize(
+    ("values", "seen"),
+    [
+        ("x=1,2", [1, 2]),
+        ("x = 1, 2 --label 'a; b=1'", [1, 2]),
+        ("x=[2 ** k for k in range(2)]  # powers", [1, 2]),
+        ("x=['a b', ';', '{seen}']", ["a b", ";", "{seen}"]),
+        ("y=[1, 2] z=(10,); x = y * z", [10, 20]),
+    ],
+)
+def test_a_sweep_takes_values_as_people_type_them(terminal, values, seen):
+    assert run(terminal, f"%%gpuenergy_sweep {ONCE} {values}\nseen.append(x)")["seen"] == seen
+
+
+def test_a_sweep_over_power_limits(terminal):
+    names = run(terminal, f"%%gpuenergy_sweep power_limits_w=300,400 {ONCE} -v s\nge.burn(0.02)")
+    limits_w = [point.result.runs[0].gpus[0].power_limit_w.start for point in names["s"].points]
+    assert limits_w == [300, 400]
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("%%gpuenergy_sweep\nseen.append(1)", "batch="),
+        ("%%gpuenergy_sweep x=[1, 2\nseen.append(1)", "not a Python expression"),
+        ("%%gpuenergy_sweep x=[1] oops\nseen.append(1)", "oops"),
+        ("%%gpuenergy_sweep x=missing\nseen.append(1)", "NameError"),
+        ("%%gpuenergy_sweep x=3\nseen.append(1)", "list of one or more"),
+        ("%%gpuenergy_sweep x=[1] --save s.png\nseen.append(1)", "format"),
+        ("%%gpuenergy_sweep x=[1, 2]\n1 / 0", "Every point"),
+        ("%gpuenergy_compare seen seen", "seen is of type list"),
+        ("%gpuenergy_compare a b -n 3", "only the flags"),
+        ("%gpuenergy_session sideways", "on, off"),
+        ("%gpuenergy_session on --gpus 7", "7"),
+    ],
+)
+def test_a_bad_line_is_explained(terminal, cell, cause):
+    with pytest.raises(UsageError, match=cause):
+        run(terminal, cell)
+    assert terminal.user_ns["seen"] == []
+
+
+def test_every_cell_is_counted_once_whatever_it_does(terminal, capsys):
+    run(terminal, "%gpuenergy_session on", "%gpuenergy_session on")
+    run(terminal, "import os\nge.burn(0.05)", "%%capture\nget_ipython().run_cell('x = 1')", "")
+    run(terminal, "%%gpuenergy -q\ny = 2")
+    terminal.run_cell("1 / 0", store_history=True)
+    run(terminal, "%gpuenergy_session off", "z = 3")
+    footers = [line[:3] for line in capsys.readouterr().out.splitlines() if "GPU: " in line]
+    report = run(terminal, "%gpuenergy_session report -v r")["r"]
+    assert [cell.name[:9] for cell in report.cells] == [
+        "[3] ge.bu",
+        "[4] get_i",
+        "[5] y = 2",
+        "[6] 1 / 0",
+    ]
+    assert footers == ["[3]", "[4]", "[6]"]
+    assert run(terminal, "%gpuenergy_session reset", "%gpuenergy_session -v r")["r"].cells == []
+
+
+def test_without_a_gpu_the_mode_says_so_once_and_stays_off(terminal, monkeypatch, capsys):
+    monkeypatch.delenv("GPUENERGY_SIMULATE")
+    run(terminal, "%gpuenergy_session on", "x = 1", "%gpuenergy_session off")
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("will not be measured")) == ("", 1)
+
+
+def test_unloading_leaves_nothing_behind(terminal):
+    run(terminal, "%gpuenergy_session on")
+    ge.unload_ipython_extension(terminal)
+    assert "EveryCell" not in repr(terminal.events.callbacks)
+    assert terminal.find_line_magic("gpuenergy_session") is None
