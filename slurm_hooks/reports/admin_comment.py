@@ -15,8 +15,8 @@ from gpuenergy_magic.engine.errors import GpuEnergyError
 from gpuenergy_magic.views import units
 
 from . import sacct
+from .ids import Rows, by_job, row_of
 from .jobs import Job
-from .lookup import Rows, by_job, row_of
 
 _LIMIT_S = 60.0
 _JOBS_AT_ONCE = 100

@@ -1,8 +1,9 @@
 """The figures that one job and a total have in common."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
+from typing import TypeVar
 
 J_PER_KWH = 3.6e6
 
@@ -58,6 +59,13 @@ class Totals:
     days: dict[date, tuple[float, float]]
     """Energy, and the idle part of it, by the local day on which its record ended."""
     notes: list[str]
+
+
+AnyAmount = TypeVar("AnyAmount", bound=Amount)
+
+
+def lower_bound(amount: AnyAmount) -> AnyAmount:
+    return replace(amount, complete=False, idle_complete=False)
 
 
 def overall(jobs: Sequence[Amount]) -> Total:

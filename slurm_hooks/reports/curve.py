@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuenergy_magic.engine.estimate.arrays import Floats
 from gpuenergy_magic.views import chart_svg
-from gpuenergy_magic.views.chart import COLOURS, Band, Chart, Line, Panel
+from gpuenergy_magic.views.chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
 
 from ..record import GpuRecord, Record
 from .jobs import Job
@@ -44,7 +44,8 @@ def power_chart(job: Job) -> Chart | None:
             limits.append(Line(x, limit_w, "Power limit", _LIMIT_COLOUR, dashed=True))
         if gpus:
             time_s = np.linspace(records[0].start, end_s, _TOTAL_STEPS + 1)
-            sums.append(Line((time_s - origin_s) / unit_s, _sum(gpus, time_s), filled=True))
+            x = (time_s - origin_s) / unit_s
+            sums.append(Line(x, _sum(gpus, time_s), colour=NEUTRAL_INK, filled=True))
         begun_s, elapsed_s = elapsed_s, end_s - origin_s
         colour = COLOURS[2 + attempt % 2]
         bands.append(Band(begun_s / unit_s, elapsed_s / unit_s, f"attempt {attempt}", colour))
@@ -53,7 +54,8 @@ def power_chart(job: Job) -> Chart | None:
     partial = len(each) < sum(len(r.gpus) or 1 for r in job.records) or job.lacks_records
     panels = []
     if len(each) > len(sums):
-        panels.append(Panel("All GPUs, at least" if partial else "All GPUs", "W", sums, 150))
+        title = ("Whole boards" if job.shared else "All GPUs") + ", at least" * partial
+        panels.append(Panel(title, "W", sums))
     if len(colours) <= len(COLOURS) or not panels:
         known = [line for line in limits if not np.isnan(line.y).all()]
         panels.append(Panel("Whole board" if job.shared else "Each GPU", "W", [*each, *known]))

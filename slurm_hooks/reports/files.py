@@ -24,12 +24,15 @@ class Skipped:
 
     count: int = 0
     first: list[str] = field(default_factory=list)
+    records_lost: bool = False
+    """Totals are then lower bounds. A torn line is no loss, since its node writes it again."""
 
-    def add(self, place: object, reason: str) -> None:
-        self.merge(Skipped(1, [f"Skipped {place}: {reason}."]))
+    def add(self, place: object, reason: str, *, lost: bool = True) -> None:
+        self.merge(Skipped(1, [f"Skipped {place}: {reason}."], lost))
 
     def merge(self, other: "Skipped") -> None:
         self.count += other.count
+        self.records_lost |= other.records_lost
         self.first += other.first[: _MOST_SHOWN - len(self.first)]
 
     def notes(self) -> list[str]:
@@ -54,7 +57,9 @@ def record_files(
     wanted = {job_folder(directory, job_id) for job_id in job_ids or ()}
     seen: set[str] = set()
 
-    def holds_other_jobs(folder: Path) -> bool:
+    def passed_over(folder: Path) -> bool:
+        if folder.name[0] == "." or folder.name == "lost+found":
+            return True
         numbered = folder.parent == directory / "jobs" and folder.name.isdecimal()
         return job_ids is not None and numbered and folder not in wanted
 
@@ -67,11 +72,7 @@ def record_files(
             continue
         seen.add(real)
         folders[:] = sorted(
-            (
-                name
-                for name in folders
-                if name[0] != "." and not holds_other_jobs(Path(place, name))
-            ),
+            (name for name in folders if not passed_over(Path(place, name))),
             key=lambda name: (name != RUNNING, name),
         )
         for name in sorted(names):
@@ -80,4 +81,5 @@ def record_files(
             if _RECORD_FILE.search(name):
                 yield Path(place, name)
             else:
-                skipped.add(Path(place, name), "only .jsonl is read, plain or as .gz, .bz2 or .xz")
+                reason = "only .jsonl is read, plain or as .gz, .bz2 or .xz"
+                skipped.add(Path(place, name), reason, lost=".jsonl" in name)

@@ -7,7 +7,7 @@ from datetime import date
 from gpuenergy_magic.engine.factors import Factors
 
 from . import bars, curve, data, layout
-from .amount import Totals, overall
+from .amount import Totals
 from .lookup import Listing
 from .sheet import Sheet, job_sheet, list_sheet, totals_sheet
 
@@ -24,7 +24,9 @@ def render(found: Listing | Totals, suffix: str, factors: Factors, scope: str) -
 
 def sheet_of(listing: Listing, factors: Factors, scope: str) -> Sheet:
     jobs = listing.jobs
-    return job_sheet(jobs[0], factors) if listing.single else list_sheet(jobs, factors, scope)
+    if listing.single:
+        return job_sheet(jobs[0], factors)
+    return list_sheet(jobs, listing.overall, factors, scope)
 
 
 def _of_jobs(listing: Listing, suffix: str, factors: Factors, scope: str) -> Iterable[str]:
@@ -46,7 +48,7 @@ def job_plots(listing: Listing, width_px: int) -> list[str]:
     for job in listing.jobs:
         energy_j, idle_j = days[day := date.fromtimestamp(job.end_s)]
         days[day] = (energy_j + (job.energy_j or 0), idle_j + (job.idle_energy_j or 0))
-    whole = overall(listing.jobs)
+    whole = listing.overall
     named = [(f"{job.label} {job.name or job.last.user}", job) for job in listing.jobs]
     return bars.ranking(named, whole) + bars.calendar(days, whole)
 

@@ -1,24 +1,22 @@
 """Finding jobs in the accounting directory, and naming them from sacct."""
 
-import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
 from . import sacct
+from .amount import Total, lower_bound, overall
 from .files import Skipped, record_files
+from .ids import by_job, resolve, row_of
 from .jobs import Job, merge
 from .reader import Brief, briefs, full_record
 from .selection import Selection
 
 MOST_RECORDS = 200_000
-SACCT_LIMIT_S = 3.0
-_MOST_HET_COMPONENTS = 128
-_JOB_ID = re.compile(r"([0-9]{1,10})(?:([_+])([0-9]{1,10}|\*))?")
 
 
 @dataclass(frozen=True)
@@ -28,20 +26,29 @@ class Listing:
     """What was skipped, and what else a reader should know."""
     single: bool
     """One job was asked for by its id, and is shown in detail."""
+    records_lost: bool = False
+
+    @property
+    def overall(self) -> Total:
+        return lower_bound(overall(self.jobs)) if self.records_lost else overall(self.jobs)
 
 
 def find_jobs(
     directory: Path, selection: Selection, ids: Sequence[str] = (), *, ask_sacct: bool = True
 ) -> Listing:
     """The selected jobs. If ids are given and none has a record, that is an error."""
-    wanted = {text: _resolve(text, selection.cluster, ask_sacct) for text in ids}
+    wanted = {text: resolve(text, selection.cluster, ask_sacct) for text in ids}
     candidates = {job_id for target in wanted.values() for job_id in target.job_ids}
+    later_attempts = set()
 
     def admits(record: Brief) -> bool:
+        if record.attempt and record.end >= selection.until_s:
+            later_attempts.add((record.cluster, record.job_id, record.uid, record.attempt))
         return (not ids or record.job_id in candidates) and selection.admits(record)
 
     skipped = Skipped()
     jobs = _read_jobs(record_files(directory, skipped, candidates or None), admits, skipped)
+    jobs = [_cut_short(job, later_attempts) for job in jobs]
     notes = skipped.notes()
     if ids:
         jobs = [job for job in jobs if any(target.fits(job) for target in wanted.values())]
@@ -55,7 +62,17 @@ def find_jobs(
             raise GpuEnergyError("\n".join(notes))
     if ask_sacct and shutil.which("sacct"):
         jobs = _named(jobs, notes)
-    return Listing(jobs, notes + _hints(jobs, ids), single=bool(ids) and len(jobs) == 1)
+    return Listing(
+        jobs, notes + _hints(jobs, ids), bool(ids) and len(jobs) == 1, skipped.records_lost
+    )
+
+
+def _cut_short(job: Job, later_attempts: set[tuple[str, int, int | None, int]]) -> Job:
+    last = job.last
+    if (last.cluster, last.job_id, last.uid, last.attempt + 1) not in later_attempts:
+        return job
+    warning = "A later attempt of this job ended after the period, and is left out."
+    return replace(lower_bound(job), warnings=[warning, *job.warnings])
 
 
 def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listing:
@@ -89,64 +106,6 @@ def _read_jobs(
     return merge(filter(None, (full_record(text, place, skipped) for text, place in found)))
 
 
-@dataclass(frozen=True)
-class _Target:
-    job_ids: Collection[int]
-    fits: Callable[[Job], bool]
-    tasks: int = 0
-    """Of an array, as sacct counts them."""
-
-
-def _resolve(text: str, cluster: str | None, ask_sacct: bool) -> _Target:
-    if not (parts := _JOB_ID.fullmatch(text)):
-        raise GpuEnergyError(f"{text!r} is not a job id, such as 123, 123_4, 123_* or 123+1.")
-    first, kind, index = int(parts[1]), parts[2], parts[3]
-    if kind is None:
-        return _Target([first], lambda job: job.last.job_id == first)
-    if kind == "+":
-        offsets = range(_MOST_HET_COMPONENTS) if index == "*" else [int(index)]
-        ids = {first + offset for offset in offsets}
-        return _Target(ids, lambda job: job.last.het_job_id == first and job.last.job_id in ids)
-    try:
-        if not ask_sacct:
-            raise GpuEnergyError("--no-sacct was given.")
-        rows = list(sacct.rows([text.removesuffix("_*")], cluster, SACCT_LIMIT_S))
-    except GpuEnergyError as error:
-        raise GpuEnergyError(
-            f"Only sacct knows which job {text} is, and {error}\n"
-            "Give the task's own id instead: its $SLURM_JOB_ID."
-        ) from None
-    prefix = f"{first}_"
-    tasks = by_job(
-        row
-        for row in rows
-        if (row.slurm_id.startswith(prefix) if index == "*" else row.slurm_id == prefix + index)
-    )
-    if not tasks:
-        raise GpuEnergyError(f"sacct knows no array task {text}.")
-    return _Target(
-        {job_id for _, job_id in tasks}, lambda job: bool(row_of(job, tasks)), len(tasks)
-    )
-
-
-Rows = dict[tuple[str, int], list[sacct.Row]]
-
-
-def by_job(rows: Iterable[sacct.Row]) -> Rows:
-    found = defaultdict(list)
-    for row in rows:
-        found[row.key].append(row)
-    return found
-
-
-def row_of(job: Job, rows: Rows) -> sacct.Row | None:
-    """The job's last attempt in sacct, and never another job that had its id."""
-    record = job.last
-    same_id = rows.get((record.cluster.lower(), record.job_id), [])
-    fitting = [row for row in same_id if row.overlaps(record.start, record.end)]
-    return min(fitting, key=lambda row: abs((row.start_s or 0) - record.start), default=None)
-
-
 def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
     rows: list[sacct.Row] = []
     clusters = defaultdict(list)
@@ -154,7 +113,7 @@ def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
         clusters[job.last.cluster].append(str(job.last.job_id))
     for cluster, ids in clusters.items():
         try:
-            rows.extend(sacct.rows(ids, cluster, SACCT_LIMIT_S / len(clusters)))
+            rows.extend(sacct.rows(ids, cluster, sacct.REPORT_LIMIT_S / len(clusters)))
         except GpuEnergyError as error:
             notes.append(f"Names of jobs on {cluster} are missing, since {error}")
     known = by_job(rows)

@@ -79,14 +79,14 @@ def briefs(path: Path, skipped: Skipped) -> Iterator[tuple[Brief, bytes, int]]:
                     if piece.strip():
                         yield _decode_brief(piece), piece, number
                 except _BAD_JSON as error:
-                    skipped.add(f"{path}, line {number}", _fault(piece, error))
+                    _skip(piece, error, f"{path}, line {number}", skipped)
 
 
 def full_record(text: bytes, place: str, skipped: Skipped) -> Record | None:
     try:
         return _decode_record(text)
     except _BAD_JSON as error:
-        skipped.add(place, _fault(text, error))
+        _skip(text, error, place, skipped)
         return None
 
 
@@ -109,13 +109,15 @@ def _lines(path: Path, skipped: Skipped) -> Iterator[bytes]:
             skipped.add(path if reason else f"the rest of {path}", reason or str(error))
 
 
-def _fault(text: bytes, error: Exception) -> str:
+def _skip(text: bytes, error: Exception, place: str, skipped: Skipped) -> None:
     try:
         value = msgspec.json.decode(text)
     except _BAD_JSON:
-        return "torn, or not JSON in UTF-8"
+        skipped.add(place, "torn, or not JSON in UTF-8", lost=False)
+        return
     if not isinstance(value, dict) or value.get("format") != FORMAT:
-        return "not a job's record"
-    if isinstance(version := value.get("version"), int) and version > VERSION:
-        return f"a record of version {version}, which needs a newer gpuenergy"
-    return f"a damaged record ({error})"
+        skipped.add(place, "not a job's record", lost=False)
+    elif isinstance(version := value.get("version"), int) and version > VERSION:
+        skipped.add(place, f"a record of version {version}, which needs a newer gpuenergy")
+    else:
+        skipped.add(place, f"a damaged record ({error})")

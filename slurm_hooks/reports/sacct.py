@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
-_FIELDS = "Cluster,JobIDRaw,JobID,JobName,State,Start,End,AdminComment".split(",")  # noqa: SIM905
+REPORT_LIMIT_S = 3.0
+_FIELDS = ("Cluster", "JobIDRaw", "JobID", "JobName", "State", "Start", "End", "AdminComment")
 _IDS_PER_CALL = 500
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED", "RESIZING", "COMPLETING")
 # Clocks differ between nodes, and a hook runs a little before or after Slurm's own times.

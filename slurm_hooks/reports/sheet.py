@@ -10,7 +10,7 @@ from gpuenergy_magic.engine.factors import Factors
 from gpuenergy_magic.views import cost, digest, units
 
 from ..record import GpuRecord, Record
-from .amount import Amount, Total, Totals, overall
+from .amount import Amount, Total, Totals
 from .jobs import Job
 from .selection import minute
 
@@ -85,7 +85,7 @@ def _throttling(gpus: list[tuple[Record, GpuRecord]]) -> Iterator[str]:
             yield f"Held back by {cause} for {min(share, 1):.0%} of the time{where}."
 
 
-def list_sheet(jobs: Sequence[Job], factors: Factors, scope: str) -> Sheet:
+def list_sheet(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str) -> Sheet:
     names = ["Job", "Name", "Cluster", "User", "Account", "Ended"]
     cells = [
         [j.label, j.name or "", j.last.cluster, j.last.user, j.last.account, minute(j.end_s)]
@@ -95,7 +95,6 @@ def list_sheet(jobs: Sequence[Job], factors: Factors, scope: str) -> Sheet:
     hidden["Cluster"] = len({job.last.cluster for job in jobs}) < 2
     kept = [place for place, name in enumerate(names) if not hidden.get(name)]
     rows = [([row[place] for place in kept], job) for row, job in zip(cells, jobs, strict=True)]
-    whole = overall(jobs)
     return _table_sheet("GPU energy by job", [names[p] for p in kept], rows, whole, factors, scope)
 
 

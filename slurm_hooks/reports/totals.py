@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..record import REUSE_GAP_S
-from .amount import Total, Totals
+from .amount import Total, Totals, lower_bound
 from .columns import ROW, TEXTS, batches
 from .files import Skipped
 from .jobs import split_reused
@@ -86,7 +86,10 @@ def totals(directory: Path, by: str, selection: Selection) -> Totals:
         database.execute(_FIND_GAPS)
         groups = _totals(database, ("name", "cluster") if by == "node" else ("name",), texts)
         groups.sort(key=lambda total: (-(total.energy_j or 0), total.name))
-        return Totals(by, groups, _totals(database, (), texts)[0], _days(database), skipped.notes())
+        (whole,), days = _totals(database, (), texts), _days(database)
+    if skipped.records_lost:  # and there is no telling whose they were
+        whole, *groups = map(lower_bound, (whole, *groups))
+    return Totals(by, groups, whole, days, skipped.notes())
 
 
 def connect() -> "Database":

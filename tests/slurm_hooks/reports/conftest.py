@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from slurm_hooks.cli import main
-from slurm_hooks.reports import lookup
+from slurm_hooks.reports import sacct
 from tests.slurm_hooks.reports.records import NOON
 
 
@@ -18,7 +18,7 @@ def programs(request, monkeypatch, tmp_path_factory):
     directory = tmp_path_factory.mktemp("bin")
     if not request.node.get_closest_marker("cluster"):
         monkeypatch.setenv("PATH", str(directory))
-    monkeypatch.setattr(lookup, "SACCT_LIMIT_S", 60.0)
+    monkeypatch.setattr(sacct, "REPORT_LIMIT_S", 60.0)
     return directory
 
 

@@ -134,3 +134,10 @@ def test_too_long_a_list_is_refused(accounts, run, report, monkeypatch):
 def test_an_empty_directory(run, report):
     assert report() == report("--by", "user") == []
     assert run("report", "--by", "user").stdout == "GPU energy by user: No jobs\n"
+
+
+@pytest.mark.parametrize("period", [("--until", "2026-01-15"), ("--since", "2026-01-16")])
+def test_a_job_that_the_period_cuts_is_a_lower_bound(accounts, report, period):
+    deliver(accounts, record(), record(attempt=1, start=NOON + DAY))
+    (job,) = report(*period)
+    assert (job["energy_kwh"], job["complete"], len(job["warnings"])) == (1, False, 1)

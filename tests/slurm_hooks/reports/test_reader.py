@@ -148,3 +148,22 @@ def test_one_job_is_reported_without_duckdb_or_the_notebook_stack(accounts):
     arguments = ["report", "--accounting-dir", accounts, "--job", "7", "--json"]
     output = subprocess.check_output([sys.executable, "-c", program, *arguments])
     assert json.loads(output)[0]["energy_j"] == KWH
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complete"),
+    [
+        ("a.jsonl", b'{"format":"gpuenergy-job","ver\nforeign\n{}\n', True),
+        ("README", b"", True),
+        ("a.jsonl", line(record(8, version=2)), False),
+        ("a.jsonl.zst", b"", False),
+        ("a.jsonl.gz", b"damaged", False),
+    ],
+    ids=range(5),
+)
+def test_lost_records_make_totals_lower_bounds(accounts, report, run, name, content, complete):
+    deliver(accounts, record())
+    (accounts / name).write_bytes(content)
+    assert report("--by", "user")[0]["complete"] == complete
+    assert run("report").stdout.startswith("GPU energy by job: 1.0") == complete
+    assert report()[0]["complete"]

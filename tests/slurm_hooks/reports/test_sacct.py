@@ -1,6 +1,6 @@
 import pytest
 
-from slurm_hooks.reports import lookup
+from slurm_hooks.reports import sacct
 from tests.slurm_hooks.reports.records import NOON, deliver, record
 
 
@@ -70,7 +70,7 @@ def test_a_report_goes_on_when_sacct_fails(accounts, slurm, run):
 def test_a_report_goes_on_when_sacct_hangs(accounts, slurm, run, monkeypatch):
     deliver(accounts, record())
     slurm.set(delay_s=3600)
-    monkeypatch.setattr(lookup, "SACCT_LIMIT_S", 0.2)
+    monkeypatch.setattr(sacct, "REPORT_LIMIT_S", 0.2)
     result = run("report", "--job", 7)
     assert result.stdout.startswith("Job 7: 1.0")
     assert "did not answer in time" in result.stderr
