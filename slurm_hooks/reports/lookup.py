@@ -100,8 +100,8 @@ def _read_jobs(
                 found.append((text, f"{path}, line {number}"))
             if len(found) > MOST_RECORDS:
                 raise GpuEnergyError(
-                    f"A list takes at most {MOST_RECORDS:,} records. Narrow it with --since and "
-                    "--until, or ask for totals with --by."
+                    f"A list of jobs takes at most {MOST_RECORDS:,} records. Shorten the period "
+                    "with --since, or ask `report --by` for totals."
                 )
     return merge(filter(None, (full_record(text, place, skipped) for text, place in found)))
 
