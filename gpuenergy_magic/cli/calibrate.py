@@ -17,13 +17,14 @@ from ..engine.profiles import user_profile_directory
 from ..engine.sensor import SensorProfile
 from ..views.units import printable
 from . import output
+from .options import gpus_option
 
 _BARS = "▁▂▃▄▅▆▇█"
 _KINDS = {"lag": "first-order lag of", "average": "mean over", "part_time": "part-time, sees"}
 
 
 @click.command()
-@click.option("--gpus", metavar="LIST", help="CUDA ordinals or UUIDs. One of each model is used.")
+@gpus_option("CUDA ordinals or UUIDs. One free card of each model is used.")
 @click.option(
     "--profile-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -39,8 +40,6 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
     driver = Driver(simulation_setting())
     boards = card.choose_cards(driver, gpus)
     loads = [card.burn_load(driver, board) for board in boards]
-    for board in boards:
-        card.check_free(driver, board)
     directory = profile_dir or user_profile_directory()
     directory.mkdir(parents=True, exist_ok=True)
     if not os.access(directory, os.W_OK):

@@ -35,14 +35,26 @@ class Finding:
 
 
 def choose_cards(driver: Driver, gpus: GpuChoice) -> list[Board]:
-    """The first chosen card of each model, since a profile holds for a model."""
+    """The first free card of each model among those chosen, since a profile holds for a model."""
     boards = select_boards(list_boards(driver).boards, gpus, os.environ)
     if not boards:
         raise GpuEnergyError("There is no GPU to calibrate. `gpuenergy devices` says why.")
-    return list({board.name: board for board in reversed(boards)}.values())[::-1]
+    free: dict[str, Board] = {}
+    refusals: dict[str, GpuEnergyError] = {}
+    for board in boards:
+        try:
+            if board.name not in free:
+                _check_free(driver, board)
+                free[board.name] = board
+        except GpuEnergyError as error:
+            refusals.setdefault(board.name, error)
+    for name, refusal in refusals.items():
+        if name not in free:
+            raise refusal
+    return list(free.values())
 
 
-def check_free(driver: Driver, board: Board) -> None:
+def _check_free(driver: Driver, board: Board) -> None:
     """Refuse a card that has no readings, or on which other work would spoil the fit."""
     device, gpu = driver.by_uuid(board.uuid), f"GPU {board.index} ({board.name})"
     if not (device.buffer(0) or device.instant_w() or device.average_w()):

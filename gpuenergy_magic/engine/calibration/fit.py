@@ -100,7 +100,8 @@ class _Problem:
         self._signs = np.tile([1.0, -1.0], len(bursts_s))
 
     def _shares(self, profile: SensorProfile) -> Floats:
-        return step_response(profile, self._since_s) @ self._signs
+        shares: Floats = step_response(profile, self._since_s) @ self._signs
+        return shares
 
     def solve(self, profile: SensorProfile) -> tuple[float, Floats]:
         """The step's height, and each reading's error."""

@@ -106,23 +106,23 @@ def _guess(rows: list[list[str]], delimiter: str, text: Text) -> Layout:
     style = NumberStyle.of([cell for row in rows for cell in row], delimiter)
     values = [style.numbers(as_cells(cells), POWER_UNITS) for cells in table]
     if len(table) == 2 and not columns and len(rows) > 2 and (np.diff(values[0]) > 0).all():
-        columns["time"] = Column(0)
-    free = [p for p in range(len(table)) if p not in [column.place for column in columns.values()]]
-    # nvidia-smi gives decimals to watts alone. A limit is watts too, but a whole number of them.
-    watts = [p for p in free if _mostly(table[p], r"[\d.,]+ ?m?W")]
-    watts = watts or [p for p in free if _mostly(table[p], r"\d+([.,]\d+)?(e[-+]\d+)?")]
-    if not (len(watts) == 1 and (table[watts[0]][0].endswith("W") or len(table) == 2 > len(free))):
-        with_units = any(table[p][0].endswith("W") for p in watts)
-        watts = [
-            p for p in watts if (values[p] % 1 > 0).any() or (with_units and np.ptp(values[p]) > 0)
-        ]
+        return Layout(delimiter, 2, {"time": Column(0), "power": Column(1)})
+    free = set(range(len(table))) - {column.place for column in columns.values()}
+    # nvidia-smi gives decimals to watts alone. A limit is watts too, but whole and steady.
+    watts = [place for place in sorted(free) if _mostly(table[place], r"[\d.,]+ ?m?W")] or [
+        place
+        for place in sorted(free)
+        if any(re.fullmatch(r"\d+[.,]\d+", cell) for cell in table[place])
+    ]
+    moving = [p for p in watts if (values[p] % 1 > 0).any() or (np.diff(values[p]) > 0).any()]
+    watts = moving or watts
     if len(watts) != 1:
         raise GpuEnergyError(
             f"{text.name} has no header, and {'several' if watts else 'none'} of its {len(table)} "
             "columns could be the power. Name them with --columns, as in --query-gpu: for "
             "instance --columns timestamp,index,power.draw"
         )
-    if len(free) > 1:
+    if len(free) > 1 or not moving:
         text.warnings.append(
             f"The log has no header, so column {watts[0] + 1} was taken as power.draw. "
             "--columns names them all."

@@ -69,6 +69,10 @@ def prepare_board(readings: Readings, place: int, options: LoadOptions) -> Board
         power_w = gpu.take(role)[line.order]
         problems = _drop_impossible(power_w, readings.name)
         profile = _profile(name, source, facts.get("driver"), options, problems)
+        if 0.1 <= readings.tick_s <= 1:
+            # Both the first stamp and any other may be off by up to a tick.
+            timing_s = float(np.hypot(profile.timing_error_s, readings.tick_s / np.sqrt(6)))
+            profile = replace(profile, timing_error_s=min(timing_s, 10.0))
         columns.append(PowerColumn(power_w, source, profile, problems))
 
     row_times_s = np.empty(gpu.count)
@@ -108,7 +112,7 @@ def _power_columns(gpu: GpuRows, wanted: Source | None, name: str) -> list[tuple
 def _timeline(gpu: GpuRows, readings: Readings, options: LoadOptions) -> timeline.Timeline:
     if options.sets_times:
         interval_s = options.interval_s or (options.duration_s or 0) / max(gpu.count - 1, 1)
-        return timeline.Timeline(np.arange(gpu.count) * interval_s, slice(None), [])
+        return timeline.Timeline(np.arange(gpu.count, dtype=float) * interval_s, slice(None), [])
     time_s = gpu.take("time")
     if np.isnan(time_s).any():
         raise GpuEnergyError(

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...engine.estimate.arrays import Floats, Indices
@@ -20,8 +19,7 @@ Cells = NDArray[np.uint8]
 BLANKS = " "
 """The delimiter of a table whose cells are set apart by runs of blanks."""
 _WIDEST = 64
-_MASKS = np.where(np.arange(_WIDEST) < np.arange(_WIDEST + 1)[:, None], 255, 0).astype(np.uint8)
-_SHAPES = bytes.maketrans(b"123456789", b"000000000")
+_MASKS = np.array([256**length - 1 for length in range(9)], "<u8")
 _NUMBER = re.compile(
     r"\s*'?(?P<sign>[-+]?)(?P<digits>[.,]?0[0.,' ]*?)(?:[eE](?P<down>[-+]?)(?P<power>0{1,3}))?"
     r"\s*(?P<unit>[a-zA-Z%]*)\s*"
@@ -45,8 +43,9 @@ class Grid:
             piece, delimiter = "\n".join(lines), "\x1f"
         if not piece.isascii():
             piece = re.sub("[\xa0\u202f]", " ", piece).replace("\ufeff", "").replace("−", "-")
-        self._bytes = np.frombuffer(piece.encode() + bytes(_WIDEST), np.uint8)
-        text = self._bytes[:-_WIDEST]
+        padded = piece.encode() + bytes(_WIDEST + 8)
+        text = np.frombuffer(padded, np.uint8)[: -_WIDEST - 8]
+        self._words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
         if delimiter == BLANKS:
             bounds = np.flatnonzero(np.diff(text > 32, prepend=False))
             self._starts, self._stops = bounds[::2], bounds[1::2]
@@ -69,10 +68,12 @@ class Grid:
     def column(self, place: int) -> Cells:
         starts = self._starts[self._first + place]
         lengths = np.minimum(self._stops[self._first + place] - starts, _WIDEST)
-        width = max(-(-int(lengths.max(initial=0)) // 8) * 8, 8)
-        cells: Cells = sliding_window_view(self._bytes, width)[starts]
-        cells &= np.ascontiguousarray(_MASKS[:, :width]).take(lengths, axis=0)
-        return cells
+        # Eight bytes at a time, which is several times quicker than one.
+        words = np.empty((len(starts), max(-(-int(lengths.max(initial=0)) // 8), 1)), "<u8")
+        for word in range(words.shape[1]):
+            mask = _MASKS.take(lengths - 8 * word, mode="clip")
+            np.bitwise_and(self._words[starts + 8 * word], mask, out=words[:, word])
+        return words.view(np.uint8)
 
 
 def as_cells(texts: list[str]) -> Cells:
@@ -95,7 +96,8 @@ def distinct(cells: Cells) -> Iterator[tuple[str, Indices]]:
 
 
 def shapes(cells: Cells) -> Iterator[tuple[str, Indices]]:
-    blanked = np.frombuffer(cells.tobytes().translate(_SHAPES), np.uint8).reshape(cells.shape)
+    digits = cells - np.uint8(48)
+    blanked = cells - digits * (digits < 10)
     return ((shape, rows) for shape, rows in distinct(blanked) if shape.isascii())
 
 

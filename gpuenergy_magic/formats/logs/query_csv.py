@@ -58,6 +58,12 @@ def read(text: Text, options: LoadOptions) -> Readings | None:
             f"{text.name} has no power column: its header is {text.head[number][:200]!r}. Add "
             "power.draw to --query-gpu or, if the power has another name, give --columns."
         )
+    units = split_line("".join(text.head[number + 1 : number + 2]), layout.delimiter)
+    if len(units) == layout.width and not re.search(r"\d", "".join(units)):
+        names = map("{} {}".format, _names(text.head[number], layout.delimiter), units)
+        with_units = named_layout(list(names), layout.delimiter, layout.header)
+        if with_units.has_power:
+            return read_table(text, with_units, number + 2, options, header_in)
     # With no header at the top, the rows above a restart's header are rows too.
     above = [split_line(line, layout.delimiter) for line in text.head[:number]]
     first = next((i for i, row in enumerate(above) if _is_row(row, layout)), number + 1)

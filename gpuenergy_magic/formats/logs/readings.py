@@ -9,6 +9,8 @@ from ...engine.estimate.arrays import Floats, Indices
 from ...engine.estimate.status import COLUMNS, StatusReducer
 
 _MAX_LIMIT_CHANGES = 1000
+_STATUS_ROWS = 5000
+_PEAKS = ("temperature_c", "memory_mib")
 
 
 @dataclass
@@ -18,7 +20,7 @@ class GpuRows:
     facts: dict[str, str] = field(default_factory=dict)
     """Whichever of uuid, index, bus_id, serial, name and driver the log gives."""
     count: int = 0
-    status: StatusReducer = field(default_factory=lambda: StatusReducer(10_000))
+    status: StatusReducer = field(default_factory=lambda: StatusReducer(_STATUS_ROWS))
     """Its "times" are row numbers, since the true ones are known only at the end."""
     limits: list[tuple[int, float, float]] = field(default_factory=list)
     """Row, requested and enforced limit, at each change."""
@@ -39,12 +41,16 @@ class GpuRows:
         requested_w = status.get("requested_limit_w", np.full(rows, np.nan))
         enforced_w = status.get("enforced_limit_w", requested_w)
         status = {**status, "enforced_limit_w": enforced_w}
-        changes = _changes(list(status.values()), rows)
-        table = np.full((len(changes), len(COLUMNS)), np.nan)
+        # The longer the log, the more rows end as one, so they are merged here at little cost.
+        together = self.count // (2 * _STATUS_ROWS) + 1
+        firsts = np.arange(0, rows, together)
+        table = np.full((len(firsts), len(COLUMNS)), np.nan)
         for place, name in enumerate(COLUMNS):
             if name in status:
-                table[:, place] = status[name][changes]
-        self.status.add(self.count + changes.astype(float), table)
+                table[:, place] = _merged(status[name], firsts, peak=name in _PEAKS)
+        self.status.add(self.count + firsts.astype(float), table)
+        if np.isnan(enforced_w).all():
+            return
         for row in _changes([requested_w, enforced_w], rows)[:_MAX_LIMIT_CHANGES]:
             limits_w = (float(requested_w[row]), float(enforced_w[row]))
             known = not np.isnan(limits_w[1]) and len(self.limits) < _MAX_LIMIT_CHANGES
@@ -66,6 +72,13 @@ class GpuRows:
         for first, values in self._pieces.pop(role, ()):
             column[first : first + len(values)] = values
         return column
+
+
+def _merged(values: Floats, firsts: Indices, *, peak: bool) -> Floats:
+    if not peak:
+        means: Floats = np.add.reduceat(values, firsts) / np.diff(firsts, append=len(values))
+        return np.where(np.isnan(means), values[firsts], means)
+    return np.fmax.reduceat(values, firsts)
 
 
 def _changes(columns: list[Floats], rows: int) -> Indices:

@@ -78,7 +78,8 @@ class StampReader:
             offset_s = (hours % 24 * 3600 + minutes % 60 * 60) * (-1 if parts["east"] == "-" else 1)
             self._zone = self._zone or timezone(timedelta(seconds=offset_s[0]))
             clock_s += self._zone.utcoffset(None).total_seconds() - offset_s
-        return clock_s + field("fraction") / 10.0**places
+        clock_s += field("fraction") / 10.0**places
+        return clock_s
 
     def _unwrapped_s(self, clock_s: Floats, _dates: Floats) -> Floats:
         wrap_s = self._wrap_s or DAY_S
@@ -145,7 +146,7 @@ def _date_code(cells: Cells, parts: re.Match[str]) -> Floats:
     )
     if parts["a"] == "0000":
         return a * 10000 + b * 100 + c
-    year = c + 2000 * (c < 100)
+    year: Floats = c + 2000 * (c < 100)
     if parts["b"].isalpha() or "." in parts["date"]:
         return year * 10000 + b * 100 + a
     return (year * 10000 + a * 100 + b) * (1 if parts["a"].isalpha() else -1)

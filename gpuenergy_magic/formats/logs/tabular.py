@@ -21,6 +21,8 @@ HeaderReader = Callable[[str], Layout | None]
 _HEADER_WORDS = re.compile(r"power|pwr|watts|time|gpu", re.IGNORECASE)
 _REASON_BITS = {"power_throttled": 0x84, "thermal_throttled": 0x60}
 _IDENTITIES = {"uuid": r"(GPU|MIG)-\S+", "bus_id": r"\w+:\w+:\w+\.\w+", "serial": r"\d+"}
+_HARMLESS = re.compile(r"\W*|\s*#(?!N/A|[A-Z/0]+[!?]).*|```\w*")
+"""A blank line, a rule or a comment, but not a spreadsheet's error such as #VALUE!."""
 _MISSING = re.compile(r"\[.*\]|N/?A|-|", re.IGNORECASE)
 
 
@@ -67,7 +69,7 @@ class _Table:
             piece = piece.replace(layout.header + "\n", "\n")
         grid = Grid(piece, layout.delimiter, layout.width)
         whole, good = self._whole_columns(grid)
-        doubtful = np.union1d(grid.misfits, grid.lines[~good])
+        doubtful = np.sort(np.append(grid.misfits, grid.lines[~good]))
         lines = piece.split("\n") if len(doubtful) else []
         stop, following = len(lines) or np.inf, layout
         for index in doubtful.tolist():
@@ -76,7 +78,7 @@ class _Table:
             if header and header.has_power and header.columns != layout.columns:
                 stop, following = index, header
                 break
-            if not header and re.match(r"[\s,;\"]*[^\s,;\"#]", line):
+            if not header and not _HARMLESS.fullmatch(line):
                 self._first_unread = self._first_unread or f"line {number + index}: {line[:80]!r}"
                 self._unread += 1
         self._store(grid, whole, good & (grid.lines < stop))

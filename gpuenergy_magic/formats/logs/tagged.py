@@ -29,6 +29,9 @@ def read(text: Text) -> Readings | None:
     gpu, origin_us, clock_mhz = GpuRows(), None, np.nan
     for _, piece in text.pieces():
         time_us, power_mw = _records("W", piece)
+        if text.unfinished and len(power_mw) > 1 and power_mw[-1] < power_mw[-2] / 5:
+            text.warnings.append("The last reading seems cut short and was left out.")
+            time_us, power_mw = time_us[:-1], power_mw[:-1]
         clock_us, clocks_mhz = _records("C", piece)
         clocks_mhz = np.append(clock_mhz, clocks_mhz)
         clock_mhz = clocks_mhz[-1]

@@ -21,6 +21,8 @@ class Text:
     def __init__(self, file: io.BufferedReader, name: str, progress: Progress | None) -> None:
         self.name = name
         self.warnings: list[str] = []
+        self.unfinished = False
+        """The last line given had no line break in the file."""
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
         encoding = json.detect_encoding(file.peek(4))
@@ -44,7 +46,7 @@ class Text:
         while piece:
             following = self._next_piece()
             # A crash can leave a run of zero bytes in a file.
-            piece = piece.replace("\0", "")
+            piece = piece.replace("\0", "") if "\0" in piece else piece
             if not piece.endswith("\n"):
                 piece = piece + "\n" if following else self._ended(piece, before)
             yield number, piece
@@ -60,6 +62,7 @@ class Text:
         # Spreadsheets drop trailing zeros, and a lost decimal would do no harm.
         cut = previous_end.startswith(last_end) and previous_end != last_end
         if not last.strip() or not cut or re.fullmatch(r"0+\.0+", last_end):
+            self.unfinished = True
             return piece + "\n"
         self.warnings.append(f"The last line, {last[-60:]!r}, seems cut short and was left out.")
         return piece[: piece.rfind("\n") + 1]

@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from gpuenergy_magic.cli.main import main
+from gpuenergy_magic.formats import loading
+from gpuenergy_magic.formats.logs import text as text_module
+from tests.formats.logs.made_up import HEADER, query_rows, text
+
+LOG = text(HEADER, *query_rows())
+
+
+@pytest.fixture
+def analyze(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log.csv").write_text(LOG)
+    return lambda *arguments: CliRunner().invoke(main, ["analyze", *arguments])
+
+
+def test_windows_json_and_a_report(analyze, tmp_path):
+    (tmp_path / "w.csv").write_text("start_s,end_s,label\n4,6,<b>train\n")
+    printed = json.loads(analyze("log.csv", "--windows", "w.csv", "--json").stdout)
+    assert printed["phases"][0]["energy_j"] == pytest.approx(520.5, rel=0.002)
+    done = analyze("log.csv", "--windows", "w.csv", "--save", "r.html", "--save", "r.json")
+    assert (done.exit_code, "A100" in done.output) == (0, True)
+    assert "&lt;b&gt;train" in (tmp_path / "r.html").read_text()
+    assert json.loads((tmp_path / "r.json").read_text()) == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.csv"], "absent.csv"),
+        (["."], "directory"),
+        (["log.csv", "--save", "log.csv"], "would replace"),
+        (["log.csv", "--save", "r.pdf"], ".html"),
+        (["log.csv", "--windows", "absent.csv"], "absent.csv"),
+        (["log.csv", "--profile", "k21"], "k21"),
+    ],
+)
+def test_errors_are_clear_and_harm_nothing(analyze, tmp_path, arguments, cause):
+    done = analyze(*arguments)
+    assert (done.exit_code, cause in done.output) == (1, True)
+    assert (tmp_path / "log.csv").read_text() == LOG
+
+
+def test_a_pipe():
+    command = [sys.executable, "-m", "gpuenergy_magic", "analyze", "-", "--json"]
+    done = subprocess.run(command, input=LOG, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["duration_s"] == 10
+
+
+def test_progress_runs_to_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_module, "PIECE_CHARACTERS", 10_000)
+    (path := tmp_path / "log.csv").write_text(text(HEADER, *query_rows(rows=2000)))
+    shares = []
+    loading.load(path, loading.LoadOptions(), shares.append)
+    assert shares == sorted(shares)
+    assert (shares[0] < 0.5, shares[-1]) == (True, 1)
