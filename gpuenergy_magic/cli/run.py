@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from ..engine.errors import GpuEnergyError
 from ..engine.sampling.shared import launch_sampler
 from .child import Runner, find_program, inherited_environment
 from .options import GPUS_HELP, gpus_option, positive
-from .output import ClearError, note
+from .output import ClearError, note, to_stderr
 from .run_report import report, show_run
 
 if TYPE_CHECKING:
@@ -153,6 +154,8 @@ def _measure(
             if runner.ended_by:
                 return results, 128 + runner.ended_by, written
             status = run.execute()
+            if runner.ended_by == signal.SIGINT and os.isatty(2):
+                to_stderr("")  # the terminal has left "^C" on this line
             imports.join()
             results.append(run.result())
             written &= not run.trace_failed
