@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..engine.recording import Recording
 from ..engine.result import Result
+from ..study.session_report import supports_a_mean
 from ..views import digest, html, units
 
 _NEGLIGIBLE_WAIT = 0.05
@@ -19,7 +20,7 @@ _NEGLIGIBLE_WAIT = 0.05
 
 def _footer(result: Result) -> str:
     parts = [digest.lead(result)]
-    if result.mean_power_w is not None:
+    if result.mean_power_w is not None and supports_a_mean(result):
         parts.append(f"mean {units.quantity(result.mean_power_w, 'W')}")
     if work := result.work:
         half_j = work.count and (result.uncertainty_j or 0.0) / work.count

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import __version__
+from ..engine.result import Usage
 from ..views import cost, digest, marks_svg, methods, units
 from ..views.sheet import Sheet
 from .finding import Finding, Row
@@ -22,6 +23,11 @@ class Cell:
     energy_j: float | None
     uncertainty_j: float | None
     complete: bool
+
+
+def supports_a_mean(usage: Cell | Usage) -> bool:
+    """Over a few milliseconds, the energy is too rough to be divided by the time."""
+    return (usage.uncertainty_j or 0.0) < 0.2 * (usage.energy_j or 0.0)
 
 
 def total_of(cells: Sequence[Cell]) -> Cell:
@@ -97,13 +103,13 @@ class SessionReport(Finding):
         )
 
     def _table_row(self, cell: Cell) -> list[str]:
-        energy_j, timed = cell.energy_j, cell.complete and cell.duration_s
+        energy_j, timed = cell.energy_j, cell.complete and cell.duration_s and supports_a_mean(cell)
         return [
             units.shortened(cell.name, 56),
             _energy(cell),
             f"{energy_j / self.energy_j:.0%}" if energy_j is not None and self.energy_j else "",
             units.duration(cell.duration_s),
-            units.quantity(energy_j / cell.duration_s if energy_j and timed else None, "W"),
+            units.quantity(energy_j / cell.duration_s, "W") if energy_j and timed else "",
             units.duration(cell.idle_before_s),
         ]
 
