@@ -99,8 +99,8 @@ def measure(workload):
     )
     print(f"{measured}\n\n{shown}")
     print(
-        f"Medians of {PAIRS}: the plain cell, waited for, takes {plain_ms:.0f} ms; the magic reports "
-        f"{reported_ms:.0f} ms and adds {added_ms:.0f} ms (target 150). "
+        f"Medians of {PAIRS}: the plain cell, waited for, takes {plain_ms:.0f} ms; the magic "
+        f"reports {reported_ms:.0f} ms and adds {added_ms:.0f} ms (target 150). "
         f"%load_ext took {load_s * 1e3:.0f} ms (target 200).\n"
     )
 

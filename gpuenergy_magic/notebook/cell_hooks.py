@@ -5,6 +5,7 @@ A cell magic that ran the body would lose `await`, and would add frames to trace
 """
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
@@ -31,7 +32,10 @@ class CellHooks:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._open: list[_Open] = []
-        self._events = {"post_execute": self._code_ended, "post_run_cell": self._cell_ended}
+        self._events: dict[str, Callable[..., None]] = {
+            "post_execute": self._code_ended,
+            "post_run_cell": self._cell_ended,
+        }
 
     def install(self) -> None:
         setattr(self._shell, _ENTRY, self.begin)
@@ -65,8 +69,8 @@ class CellHooks:
         if blanks == len(body):
             return body
         python = self._shell.input_transformer_manager.transform_cell("".join(body[blanks:]))
-        if len(python.splitlines()) == 1:
-            python = self._shell.prefilter_manager.prefilter_lines(python).rstrip("\n") + "\n"
+        if len(python.splitlines()) == 1 and (prefilter := self._shell.prefilter_manager):
+            python = prefilter.prefilter_lines(python).rstrip("\n") + "\n"
         return [*body[:blanks], *python.splitlines(keepends=True)]
 
     def begin(self, line: str) -> None:
@@ -91,14 +95,10 @@ class CellHooks:
         for one in reversed(ended):
             one.measured.stop()
         # A silent execution has no later event.
-        self._finish([one for one in ended if one.execution and one.execution.info.silent])
+        self._finish([one for one in ended if _is_silent(one.execution)])
 
     def _cell_ended(self, result: ExecutionResult | None) -> None:
-        def is_over(execution: ExecutionResult | None) -> bool:
-            # A cell that is cut short gets no result, or a new one.
-            return not (execution and result) or execution.info.raw_cell == result.info.raw_cell
-
-        self._finish([one for one in self._open if is_over(one.execution)])
+        self._finish([one for one in self._open if _is_same_cell(one.execution, result)])
 
     def _finish(self, ended: list[_Open]) -> None:
         self._open = [one for one in self._open if one not in ended]
@@ -106,6 +106,17 @@ class CellHooks:
             wrapper.remove()
         for one in reversed(ended):
             one.measured.finish()
+
+
+def _is_silent(execution: ExecutionResult | None) -> bool:
+    return bool(execution and execution.info and execution.info.silent)
+
+
+def _is_same_cell(begun: ExecutionResult | None, ended: ExecutionResult | None) -> bool:
+    """A cell that is cut short ends with no result, or with a new one."""
+    if begun and begun.info and ended and ended.info:
+        return bool(begun.info.raw_cell == ended.info.raw_cell)
+    return True
 
 
 class _BeforeTraceback:

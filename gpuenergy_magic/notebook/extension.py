@@ -80,10 +80,11 @@ class GpuEnergyMagics(Magics):
 
         Other cells run meanwhile. Starting it again replaces the earlier one.
         """
-        match line.partition("#")[0].replace("=", " ").split():
-            case ["--stop"] | ["stop"]:
+        words, rest = flags.split(line.replace("--gpus=", "--gpus "))
+        match words + rest.partition("#")[0].split():
+            case ["--stop"]:
                 started = None
-            case [] | ["--gpus", _] as words:
+            case [] | ["--gpus", _]:
                 with measured.usage_errors():
                     started = monitor(words[1] if words else None)
             case _:

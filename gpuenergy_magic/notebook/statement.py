@@ -12,12 +12,13 @@ class Statement:
     def __init__(self, shell: InteractiveShell, source: str) -> None:
         __tracebackhide__ = True
         self._shell = shell
-        python = shell.transform_cell(source)
-        name = shell.compile.cache(python, shell.execution_count, raw_code=source)
-        tree = shell.transform_ast(shell.compile.ast_parse(python, name))
+        ipython: Any = shell  # these methods have no annotations
+        python = ipython.transform_cell(source)
+        name = ipython.compile.cache(python, shell.execution_count, raw_code=source)
+        tree = ipython.transform_ast(ipython.compile.ast_parse(python, name))
         last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        self._body = shell.compile(tree, name, "exec")
-        self._value = last and shell.compile(ast.Expression(last), name, "eval")
+        self._body = ipython.compile(tree, name, "exec")
+        self._value = last and ipython.compile(ast.Expression(last), name, "eval")
 
     def run(self, local_ns: dict[str, Any] | None) -> Any:
         """The value of the last expression, if it ends in one."""

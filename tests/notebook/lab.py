@@ -20,7 +20,7 @@ class Lab:
         self.page, self.directory, self._url, self._token = page, directory, url, token
         self.outside, self.errors = [], []
         page.set_default_timeout(90_000)
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.route(lambda url: not self._is_local(url), self._refuse)
 
     def _is_local(self, url):

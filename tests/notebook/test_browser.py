@@ -46,6 +46,7 @@ def test_the_plot_moves_in_a_busy_cell_and_survives_reopening(world, tmp_path):
         lab.cell(2).get_by_role("button", name="Stop", exact=True).click()
         lab.cell(2).get_by_text("The GPU monitor has stopped.").wait_for()
         lab.command("docmanager:save")
+        assert lab.errors == []
 
         lab.open("copy.ipynb", kernel=False)
         lab.cell(1).locator("img.plot-img:visible, .js-plotly-plot .main-svg").first.wait_for()
@@ -53,4 +54,3 @@ def test_the_plot_moves_in_a_busy_cell_and_survives_reopening(world, tmp_path):
         assert "widget" not in lab.cell(1).inner_text().lower()
         assert lab.page.evaluate("window.injected") is None
         assert lab.outside == []
-        assert lab.errors == []

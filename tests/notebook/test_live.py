@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -19,9 +20,11 @@ def kernel(simulate):
 
 
 def painters(kernel):
-    children = psutil.Process(kernel.manager.provisioner.pid).children()
-    living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in living if child.cmdline()[-1].endswith(".painter")]
+    found = []
+    for child in psutil.Process(kernel.manager.provisioner.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child for word in child.cmdline() if word.endswith(".painter")]
+    return found
 
 
 def interrupt_after(kernel, source, enough):
