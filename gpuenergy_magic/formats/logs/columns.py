@@ -16,8 +16,8 @@ _REASON = r"clocks_(event|throttle)_reasons_"
 _NAMES = {
     "time": r"time_?stamp|time|date_?time|elapsed(_time)?|t|seconds",
     "date": r"date",
-    "instant": r"power_draw_instant",
-    "average": r"power_draw_average",
+    "instant": r"(power_draw_)?instant",
+    "average": r"(power_draw_)?average",
     "power": r"(gpu_)?power(_draw|_usage)?|pwr|watts",
     "true_power": r"true_power",
     "uuid": r"(gpu_)?uuid",

@@ -65,7 +65,8 @@ class StampReader:
         first = field("first")
         if parts["half"]:
             first = first % 12 + (12 if parts["half"].upper() == "PM" else 0)
-        clock_s, tick_s, wrap_s = first * 60 + field("second"), 10.0**-places, DAY_S
+        clock_s: Floats = first * 60 + field("second")
+        tick_s, wrap_s = 10.0**-places, DAY_S
         if parts["third"]:
             clock_s = clock_s * 60 + field("third")
         elif places:

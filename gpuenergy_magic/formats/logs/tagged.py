@@ -27,7 +27,7 @@ def read(text: Text) -> Readings | None:
     if not any(record.search(text.start) for record in _RECORDS.values()):
         return None
     gpu, origin_us, clock_mhz = GpuRows(), None, np.nan
-    for _, piece in text.pieces():
+    for _, piece in text.pieces(lines_alike=False):
         time_us, power_mw = _records("W", piece)
         if text.unfinished and len(power_mw) > 1 and power_mw[-1] < power_mw[-2] / 5:
             text.warnings.append("The last reading seems cut short and was left out.")

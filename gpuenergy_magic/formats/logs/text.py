@@ -22,7 +22,7 @@ class Text:
         self.name = name
         self.warnings: list[str] = []
         self.unfinished = False
-        """The last line given had no line break in the file."""
+        """The end has been reached, and it had no line break."""
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
         encoding = json.detect_encoding(file.peek(4))
@@ -40,7 +40,7 @@ class Text:
     def whole(self) -> str:
         return self.start + self._reader.read()
 
-    def pieces(self) -> Iterator[tuple[int, str]]:
+    def pieces(self, *, lines_alike: bool = True) -> Iterator[tuple[int, str]]:
         """Each piece, which ends in a line break, with the number of its first line."""
         number, piece, before = 1, self.start, ""
         while piece:
@@ -48,7 +48,9 @@ class Text:
             # A crash can leave a run of zero bytes in a file.
             piece = piece.replace("\0", "") if "\0" in piece else piece
             if not piece.endswith("\n"):
-                piece = piece + "\n" if following else self._ended(piece, before)
+                self.unfinished = not following
+                judge = lines_alike and self.unfinished
+                piece = self._ended(piece, before) if judge else piece + "\n"
             yield number, piece
             number, piece, before = number + piece.count("\n"), following, piece
 
@@ -62,7 +64,6 @@ class Text:
         # Spreadsheets drop trailing zeros, and a lost decimal would do no harm.
         cut = previous_end.startswith(last_end) and previous_end != last_end
         if not last.strip() or not cut or re.fullmatch(r"0+\.0+", last_end):
-            self.unfinished = True
             return piece + "\n"
         self.warnings.append(f"The last line, {last[-60:]!r}, seems cut short and was left out.")
         return piece[: piece.rfind("\n") + 1]

@@ -89,7 +89,7 @@ def named_rows(
     return [
         (line, row + [""] * (len(names) - len(row)))
         for line, row in rows
-        if row != heading and not (row[0].startswith("#") and names[0] != "label")
+        if row != heading and not (row[0].startswith("# ") and names[0] != "label")
     ]
 
 
