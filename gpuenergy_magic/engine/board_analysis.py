@@ -7,9 +7,10 @@ import numpy as np
 
 from .estimate.arrays import Floats
 from .estimate.counter import CounterCheck, CounterLog, check_counter
-from .estimate.doubts import believe_samples
+from .estimate.doubts import believe_samples, quicker
 from .estimate.energy import Estimate, estimate_energy
 from .estimate.idle import find_idle
+from .estimate.refine import refine_response
 from .estimate.samples import PowerLog
 from .estimate.status import COLUMNS, StatusLog
 from .result import LimitChange, PowerLimit, Series, Usage
@@ -65,16 +66,22 @@ def _add_energy(
 ) -> None:
     start_s, end_s = windows_s[0]
     profile = believe_samples(assumed, log)
-    if profile is not assumed:
-        board.warnings.append(
-            f'The readings change too quickly for the profile "{assumed.name}", so they were taken '
-            f"as a {profile.response_s * 1e3:.0f} ms mean instead."
-        )
+    overruled = profile is not assumed
+    if max_blocks:
+        profile = refine_response(profile, log, np.unique(windows_s))
     comparable = trace.counter_scope == "gpu"
     check = check_counter(log, trace.counter, profile.mean_lag_s) if comparable else None
     trusted = comparable and (check is None or check.agrees)
     counter = trace.counter if trusted else CounterLog.empty()
     estimate = estimate_energy(log, profile, windows_s, counter, max_blocks)
+    if estimate.impossible and profile.slow:
+        profile, overruled = quicker(profile, profile.period_s), True
+        estimate = estimate_energy(log, profile, windows_s, counter, max_blocks)
+    if overruled:
+        board.warnings.append(
+            f'The readings change too quickly for the profile "{assumed.name}", so they were taken '
+            f"as a {profile.response_s * 1e3:.0f} ms mean instead."
+        )
     uncertainty_j = estimate.uncertainty_j
     if check is not None and not check.agrees:
         disagreement = abs(check.counter_j / check.sampled_j - 1)

@@ -36,6 +36,11 @@ class SensorProfile:
             raise ValueError("delay_s must be between -1 and 10, timing_error_s between 0 and 10")
 
     @property
+    def slow(self) -> bool:
+        """Whether one change in power is spread over several updates."""
+        return self.response_s > 2 * self.period_s
+
+    @property
     def mean_lag_s(self) -> float:
         """How long after the fact, on average, energy shows in the readings."""
         return self.delay_s + self.response_s * (1.0 if self.kind == "lag" else 0.5)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -5,8 +7,10 @@ from gpuenergy_magic.engine.analysis import analyse, window_array
 from gpuenergy_magic.engine.estimate.blocks import ranges_to_keep_s
 from gpuenergy_magic.engine.estimate.counter import CounterLog
 from gpuenergy_magic.engine.estimate.samples import PowerReducer
-from gpuenergy_magic.engine.profiles import built_in_rules
+from gpuenergy_magic.engine.profiles import built_in_rules, choose_profile
+from gpuenergy_magic.engine.simulated.cards import MODELS, Sensor
 from gpuenergy_magic.engine.trace import Trace, Window
+from tests.engine.estimate.synthetic import Rig
 
 
 def awkward_case(seed):
@@ -46,3 +50,25 @@ def test_awkward_recordings_give_finite_figures_that_add_up_or_unknown(seed):
     assert result.peak_power_w * len(result.gpus) >= result.mean_power_w * 0.999
     assert sum(p.energy_j or 0 for p in result.phases) == pytest.approx(result.energy_j)
     assert result.complete or result.warnings
+
+
+@pytest.mark.parametrize("mistaken_for", ["NVIDIA Z900", "RTX 4090", "Tesla K20c"])
+@pytest.mark.parametrize("length_s", [0.05, 0.3, 0.6])
+def test_a_burst_seen_by_a_sensor_faster_than_its_profile_gains_no_energy(mistaken_for, length_s):
+    rig = Rig("h100", "buffer", [(6, 6 + length_s, 1)])
+    profile = choose_profile(mistaken_for, "average", None)
+    result = analyse([Trace(uuid="", name="", profile=profile, power=rig.log())], 2, 12)
+    assert result.energy_j == pytest.approx(rig.true_j(2, 12), rel=0.02)
+    assert result.peak_power_w < 1500
+
+
+@pytest.mark.parametrize("true_window_s", [0.85, 1.0, 1.15])
+def test_a_card_that_differs_from_its_generation_adjusts_the_profile(true_window_s, monkeypatch):
+    sensor = Sensor("mean", 0.1, true_window_s)
+    monkeypatch.setitem(MODELS, "odd", replace(MODELS["rtx4090"], average=sensor))
+    for seed in range(3):
+        rig = Rig("odd", "average", [(4, 9, 1)], seed)
+        trace = Trace(uuid="", name="", profile=rig.profile, power=rig.log())
+        result = analyse([trace], 4, 9, [Window("first half second", 4, 4.5)])
+        assert result.gpus[0].profile.response_s == pytest.approx(true_window_s, abs=0.04)
+        assert result.phases[0].energy_j == pytest.approx(rig.true_j(4, 4.5), rel=0.04)

@@ -46,7 +46,11 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
         rises_s.append(
             float(np.dot(np.diff(time_s[i : j + 1]), 6 * (progress * (1 - progress))[1:]))
         )
-    window_s = float(np.clip(np.median(rises_s), profile.period_s, quick_s))
+    return quicker(profile, float(np.clip(np.median(rises_s), profile.period_s, quick_s)))
+
+
+def quicker(profile: SensorProfile, window_s: float) -> SensorProfile:
+    """A short moving mean, to stand in for a profile that the readings contradict."""
     return replace(
         profile,
         name=f"{window_s * 1e3:.0f} ms mean, from the samples",

@@ -14,6 +14,7 @@ from .samples import PowerLog
 
 _INTEGRATION_ERROR = 0.0007
 """One standard deviation between the integrated buffer and the counter, over long runs."""
+_IMPOSSIBLE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Estimate:
     known_s: Floats
     bridged_s: float
     """Time without samples whose energy the counter gave."""
+    impossible: bool
+    """Only negative power could give these readings, so the sensor is faster than its profile."""
     restless: bool
     """A part-time sensor met a load that changes faster than it can follow."""
 
@@ -68,6 +71,7 @@ def estimate_energy(
         peak_w=range_maxima(peaks_w, first, stop) * unknown,
         known_s=known_s,
         bridged_s=curve.bridged_s,
+        impossible=curve.impossible,
         restless=bool(unseen_j.any()),
     )
 
@@ -87,9 +91,8 @@ class _Curve:
         self._windows_s = windows_s
         self._edges_s = edges_s = np.unique(windows_s)
         self._window_edges: Indices = np.searchsorted(edges_s, windows_s)
-        slow = profile.response_s > 2 * profile.period_s
         blocks = plan_blocks(
-            profile, edges_s, everywhere=slow and not log.thinned, max_blocks=max_blocks
+            profile, edges_s, everywhere=profile.slow and not log.thinned, max_blocks=max_blocks
         )
         gaps_s = self._gaps_s()
         bounds_s = [(block.start_s, block.end_s) for block in blocks]
@@ -106,6 +109,7 @@ class _Curve:
         self.peak_w[np.isin(self.nodes_s[1:], edges_s) | (not log.thinned)] = np.nan
         self.known: Flags = np.ones(len(self.spans_s), bool)
         self.bridged_s = 0.0
+        self.impossible = False
 
         self._timing_j2 = (self._swing_w(edges_s) * profile.timing_error_s) ** 2
         smear_s = (profile.response_s + profile.period_s) / 4
@@ -164,7 +168,13 @@ class _Curve:
         weights_s = fit.energy_weights_s(block.start_s, self.nodes_s[first : last + 1])
         pieces = slice(first, last)
         floor_j = self._floor_w(pieces, float(log.power_w[readings].min())) * self.spans_s[pieces]
-        self.energy_j[pieces] = np.maximum(np.diff(weights_s @ fit.steps_w), floor_j)
+        above_j = np.diff(weights_s @ fit.steps_w) - floor_j
+        kept_j, lacking_j = np.maximum(above_j, 0), -float(np.minimum(above_j, 0).sum())
+        # Lifting a dip to the floor must not create energy, so the rest gives that much back.
+        self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
+        self.impossible |= lacking_j > max(
+            _IMPOSSIBLE_SHARE * kept_j.sum(), log.power_w[readings].mean() * profile.period_s
+        )
         self.peak_w[pieces] = np.nan
         whole_j2 = fit.variance_j2(weights_s[-1:])[0]
         self.variance_j2[pieces] = whole_j2 * self.spans_s[pieces] / (block.end_s - block.start_s)

@@ -29,6 +29,8 @@ class Fit:
     knots_s: Floats
     steps_w: Floats
     covariance_w2: Floats
+    log_likelihood: float
+    """How well the sensor's model explains the readings, with few steps. For comparing models."""
 
     def energy_weights_s(self, origin_s: float, times_s: Floats) -> Floats:
         """Rows that turn the steps into the energy from `origin_s` to each time."""
@@ -107,7 +109,9 @@ def fit_power(
         wanted_w2 = (steps_w**2 + np.diag(covariance_w2) / 2)[on_grid]
         # A step between two knots needs both, so neighbours share what they are allowed.
         prior_w2[on_grid] = np.convolve(wanted_w2, [0.25, 0.5, 0.25])[1:-1] + floor_w2
-    return Fit(knots_s, steps_w, covariance_w2)
+    expected_w2 = (design * prior_w2) @ design.T + np.diag(error_w2)
+    misfit = np.linalg.slogdet(expected_w2)[1] + power_w @ np.linalg.solve(expected_w2, power_w)
+    return Fit(knots_s, steps_w, covariance_w2, -float(misfit) / 2)
 
 
 def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Floats:

@@ -34,6 +34,7 @@ def test_any_load_gives_positive_power_phases_that_add_up_and_an_honest_interval
         rig = Rig(model, source, loads, seed)
         estimate = rig.estimate(*windows)
         assert (estimate.corrected_w > 0).all()
+        assert not estimate.impossible
         assert estimate.energy_j[1:].sum() == pytest.approx(estimate.energy_j[0])
         errors_j = estimate.energy_j - [rig.true_j(*window) for window in windows]
         held += list(np.abs(errors_j) <= estimate.uncertainty_j)
