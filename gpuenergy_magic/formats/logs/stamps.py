@@ -94,7 +94,8 @@ class StampReader:
     def _with_dates_s(self, clock_s: Floats, dates: Floats) -> Floats:
         firsts = np.flatnonzero(np.diff(dates, prepend=0))
         days = [self._advance(int(dates[row]), float(clock_s[row])) for row in firsts]
-        return clock_s + DAY_S * np.repeat(days, np.diff(firsts, append=len(dates)))
+        time_s: Floats = clock_s + DAY_S * np.repeat(days, np.diff(firsts, append=len(dates)))
+        return time_s
 
     def _advance(self, code: int, clock_s: float) -> float:
         """Days since the first date. 01/02 is read in whichever order makes the shorter step."""
