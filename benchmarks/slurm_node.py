@@ -87,13 +87,13 @@ def hooks():
 
 
 def sampler():
-    cases = [("h100", 1), ("h100", 8), ("a100", 1), ("a100", 8)]
+    cases = [("h100", 1), ("h100", 8), ("a100", 1), ("k20", 1)]
     rigs = [Rig([Card(model)] * count) for model, count in cases]
     for rig, (_, count) in zip(rigs, cases, strict=True):
         rig.prolog(1, EIGHT[: 2 * count - 1])
     pids = [min(rig.samplers()) for rig in rigs]
     marks = []
-    for pause_s in (3, 27, 180):
+    for pause_s in (3, 27, 120):
         time.sleep(pause_s)
         marks.append([process_cpu_s(pid) for pid in pids])
     for index, (model, count) in enumerate(cases):
@@ -101,7 +101,7 @@ def sampler():
         print(
             f"{count} x {model}: {start_s:.2f} s of CPU to start; for each GPU "
             f"{(young_s - start_s) / 27 / count:.2%} of a core until 30 s, then "
-            f"{(old_s - young_s) / 180 / count:.2%}; {process_memory_mb(pids[index]):.0f} MB"
+            f"{(old_s - young_s) / 120 / count:.2%}; {process_memory_mb(pids[index]):.0f} MB"
         )
     for rig in rigs:
         rig.__exit__()

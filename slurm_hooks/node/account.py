@@ -1,7 +1,7 @@
 """From the files in a job's folder to its tallies, and from those to its record."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -12,12 +12,13 @@ import msgspec
 from gpuenergy_magic.engine.errors import GpuEnergyError
 from gpuenergy_magic.engine.profiles import Rule, choose_profile, read_rules
 from gpuenergy_magic.engine.result import PowerLimit
+from gpuenergy_magic.engine.trace import Trace
 
 from ..allocation.mapping import Held
 from ..record import GpuRecord, Record
 from .readings import SAMPLES_NAME, Edge, Readings, by_board, edge_path, load_edges, load_samples
 from .state import Job, Node, write_whole
-from .stretch import make_trace, measure
+from .stretch import Stretch, glance, make_trace, measure
 from .tally import MEANS, PEAKS, THROTTLES, Tally
 from .trust import require_trusted
 
@@ -47,7 +48,7 @@ class Account:
             # A stretch that ends on a reading of the counter can be checked against it.
             read_s = [row[0] for row in self._readings(gpu).counters if row[0] <= until_s]
             recent = read_s and read_s[-1] > self._tallies[gpu.uuid].until_s
-            self._advance(gpu, read_s[-1] if recent else until_s)
+            self._advance(gpu, read_s[-1] if recent else until_s, measure)
         write_whole(self._folder / "tally.json", msgspec.json.encode(self._tallies), durable=True)
         keep_s = min(tally.until_s for tally in self._tallies.values()) - _HISTORY_S
         kept = list(by_board(self._samples).values())
@@ -95,7 +96,9 @@ class Account:
     def _readings(self, gpu: Held) -> Readings:
         return self._boards.get(gpu.uuid) or Readings(gpu.uuid)
 
-    def _advance(self, gpu: Held, until_s: float) -> None:
+    def _advance(
+        self, gpu: Held, until_s: float, estimate: Callable[[Trace, float, float], Stretch]
+    ) -> None:
         tally, readings, job = self._tallies[gpu.uuid], self._readings(gpu), self._job
         tally.source = source = readings.source = tally.source or readings.source
         rules = _profiles(self._node.config.profile_dir)[0]
@@ -109,7 +112,7 @@ class Account:
         turns = [e for e in self._edges if gpu.uuid in e.shares and e.time_s < until_s]
         for edge in (*turns, Edge(until_s, [])):
             if edge.time_s > tally.until_s + _SHORTEST_S and tally.share is not None:
-                stretch = measure(
+                stretch = estimate(
                     replace(trace, earlier_idle=tally.idle), tally.until_s, edge.time_s
                 )
                 warnings = [_shift(text, tally.until_s - job.start_s) for text in stretch.warnings]
@@ -124,7 +127,7 @@ class Account:
                 )
 
     def _gpu_record(self, gpu: Held, end_s: float) -> GpuRecord:
-        self._advance(gpu, end_s)
+        self._advance(gpu, end_s, glance if self._job.end_s is None else measure)
         job, tally = self._job, self._tallies[gpu.uuid]
         figures = _figures(tally, end_s - job.start_s)
         shared = tally.crowded or gpu.mig or job.request.partial

@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 
 from gpuenergy_magic.engine.clock import now_s
 from gpuenergy_magic.engine.errors import GpuEnergyError
@@ -58,8 +57,6 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
     driver, problem = None, ""
     readings: list[Readings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
-        with suppress(ImportError):
-            from . import account  # noqa: F401  # the sensor catches up while numpy loads
         time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
         try:
             driver, readings = ask_driver(lambda: _read(seen), node.patience_s)
@@ -79,7 +76,11 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
             end(node, job, edge := Edge(now_s(), readings))
             if driver and node.config.restore_power_limit:
                 _restore_limits(node, job, driver, readings)
-    close(node, job, edge)
+    # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
+    if edge and not problem and node.load(job.name) == job:
+        node.sampler(job).finish(min(node.patience_s, node.time_left_s(started_s) / 2))
+    if node.folder(job).exists():
+        close(node, job, edge)
 
 
 def _read(job: Job) -> tuple[Driver, list[Readings]]:

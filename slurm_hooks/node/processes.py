@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
 T = TypeVar("T")
+FINISH = signal.SIGUSR1
 
 
 class Process(NamedTuple):
@@ -29,6 +31,15 @@ class Process(NamedTuple):
     @property
     def alive(self) -> bool:
         return bool(self.birth) and self == Process.of(self.pid)
+
+    def finish(self, timeout_s: float) -> None:
+        """Tell a sampler that its job has ended, and wait for it to go."""
+        deadline_s = time.monotonic() + timeout_s
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, FINISH)
+        while self.alive and time.monotonic() < deadline_s:
+            time.sleep(0.004)
 
     def kill_group(self) -> None:
         if self.pid != os.getpid() and self.alive:

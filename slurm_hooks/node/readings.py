@@ -1,8 +1,8 @@
 """Readings of boards, as the hooks and the sampler leave them in a job's folder."""
 
-import math
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,7 +13,8 @@ from gpuenergy_magic.engine.sensor import Source
 
 from .state import write_whole
 
-PACE = Pace(drain_s=1.0, poll_s=0.1, status_s=1.0, counter_s=15.0)
+PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=15.0)
+PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
 SAMPLES_NAME = "samples.jsonl"
 
 
@@ -52,7 +53,7 @@ class Readings(msgspec.Struct, omit_defaults=True):
         for mine, theirs in zip(self.streams, other.streams, strict=True):
             mine += theirs
 
-    def drop_before(self, time_s: float = math.inf) -> None:
+    def drop_before(self, time_s: float) -> None:
         for stream in self.streams:
             stream[:] = [row for row in stream if row[0] >= time_s]
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -15,16 +16,17 @@ from gpuenergy_magic.engine.nvml import Driver
 from gpuenergy_magic.engine.sampling.reader import BoardReader
 
 from ..allocation.queue import job_states
-from .closing import NEVER_CAME, close, fold, reason_to_abandon, sweep
+from .closing import NEVER_CAME, close, fold, reason_to_abandon
 from .holding import abandon, begin, identify
 from .log import describe
-from .readings import PACE, SAMPLES_NAME, Readings
+from .processes import FINISH
+from .readings import PACE, PACE_WITHOUT_COUNTER, SAMPLES_NAME, Readings
 from .state import Job, Node, locked
 
 _FOLD_S = 60.0
-_SHOW_S = (3.0, 30.0)
+_SHOW_S = (5.0, 30.0)
 """A young job's provisional record is renewed at the first interval, an old one's at the second."""
-_LOOK_S, _ASK_SLURM_S, _RETRY_S = 3.0, 300.0, 5.0
+_LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
 
 
 def main(config_path: str, node_name: str, name: str) -> None:
@@ -33,9 +35,11 @@ def main(config_path: str, node_name: str, name: str) -> None:
         job = node.load(name)
         if job is not None:
             sampler = Sampler(node, job, Clock())
+            signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
             threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
             while (due_s := sampler.step()) < math.inf:
-                time.sleep(max(due_s - sampler.clock.now_s(), 0))
+                if signal.sigtimedwait([FINISH], max(due_s - sampler.clock.now_s(), 0)):
+                    sampler.leave("Its sampler was told to stop.")
     except Exception as error:
         node.log(f"The sampler of job {name} failed. {describe(error)}")
     os._exit(0)
@@ -72,6 +76,8 @@ class Sampler:
         }
 
     def step(self) -> float:
+        if self.leaving:
+            return math.inf
         # Chores wait for the next reading, so they cost no wake-up of their own.
         due_s = self._read()
         for chore, chore_s in self._due_s.items():
@@ -104,18 +110,21 @@ class Sampler:
             if gpu.uuid not in self._readers:
                 with suppress(GpuEnergyError):  # the hooks report a lost board
                     readings = Readings(gpu.uuid)
-                    reader = BoardReader(self._driver, gpu.uuid, readings, PACE)
+                    counts = self._driver.by_uuid(gpu.uuid).counter_j()
+                    pace = PACE if counts else PACE_WITHOUT_COUNTER
+                    reader = BoardReader(self._driver, gpu.uuid, readings, pace)
                     readings.source = reader.source
                     self._readers[gpu.uuid] = reader, readings
         return math.inf if len(self._readers) == len(self._job.gpus) else _RETRY_S
 
-    def _read(self) -> float:
+    def _read(self, *, everything: bool = False) -> float:
         due_s, lines = self.clock.now_s() + PACE.drain_s + 0.01, b""
         for reader, readings in self._readers.values():
             due_s = min(due_s, reader.step())
-            if any(streams := readings.streams):
+            # Polled power waits for the next status, so that there is one write a second.
+            if readings.statuses or (everything and any(readings.streams)):
                 lines += b"\n" + msgspec.json.encode(readings)
-                for stream in streams:
+                for stream in readings.streams:
                     stream.clear()
         if lines:
             try:
@@ -136,7 +145,7 @@ class Sampler:
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
                 self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
-        return min(max((self.clock.now_s() - self._job.start_s) / 3, _SHOW_S[0]), _SHOW_S[1])
+        return min(max((self.clock.now_s() - self._job.start_s) / 2, _SHOW_S[0]), _SHOW_S[1])
 
     def stop_showing(self) -> None:
         """End the child that writes the provisional record, which may be stuck."""
@@ -154,9 +163,9 @@ class Sampler:
         if job is None:
             self.leaving = True
         elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
-            self._leave(reason)
+            self.leave(reason)
         elif job.end_s is not None and not job.hook.alive:
-            self._leave("")
+            self.leave("")
         return _LOOK_S
 
     def _ask_slurm(self) -> float:
@@ -164,11 +173,15 @@ class Sampler:
         present = job_states(self._node.config.squeue, request, PACE.drain_s)
         missed = present is not None and request.job_id not in present
         if missed and self._missed:
-            self._leave(NEVER_CAME)
+            self.leave(NEVER_CAME)
         self._missed = missed
         return _RETRY_S if missed else _ASK_SLURM_S
 
-    def _leave(self, reason: str) -> None:
+    def leave(self, reason: str) -> None:
+        """Close the job. The reason is for one that has not been given its end."""
+        from .delivery import deliver
+
+        self._read(everything=True)
         with self._node.lock():
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
@@ -177,4 +190,4 @@ class Sampler:
         self.stop_showing()
         if job is not None:
             close(self._node, job)
-            sweep(self._node, job.request, self._node.patience_s)
+            deliver(self._node, self._node.patience_s)

@@ -6,10 +6,11 @@ import numpy as np
 
 from gpuenergy_magic.engine.analysis import analyse
 from gpuenergy_magic.engine.estimate.arrays import Floats
-from gpuenergy_magic.engine.estimate.counter import TICK_S, CounterLog
+from gpuenergy_magic.engine.estimate.counter import TICK_S, CounterCheck, CounterLog
+from gpuenergy_magic.engine.estimate.idle import Idle
 from gpuenergy_magic.engine.estimate.samples import PowerLog, PowerReducer
 from gpuenergy_magic.engine.estimate.status import COLUMNS, StatusLog
-from gpuenergy_magic.engine.result import GpuResult
+from gpuenergy_magic.engine.result import GpuResult, Usage
 from gpuenergy_magic.engine.sensor import SensorProfile
 from gpuenergy_magic.engine.trace import Trace
 
@@ -17,13 +18,15 @@ from .readings import PACE, Readings
 
 _STATUS_HOLDS_S = 5 * PACE.status_s
 _COUNTER_REACH_S = 2.0
+_GLANCE_POINTS = 121
 _COUNTER_ERROR = 0.0014
 """Half a 95% interval between the counter and the integrated samples, over long runs."""
 
 
 @dataclass(frozen=True)
 class Stretch:
-    gpu: GpuResult
+    usage: Usage
+    idle_level: Idle | None
     warnings: list[str]
     time_s: Floats
     """From the stretch's start. There is one more of these than of the next two."""
@@ -77,29 +80,55 @@ def measure(trace: Trace, start_s: float, end_s: float) -> Stretch:
     result = analyse([trace], start_s, end_s)
     gpu, warnings = result.gpus[0], result.warnings
     time_s, power_w = gpu.series.time_s, gpu.series.corrected_w[:-1]
-    if counted := _counted(trace, gpu, start_s, end_s):
+    unsampled_s = _unsampled_s(trace.power, start_s, end_s)
+    seen_whole = gpu.complete and trace.source == "buffer" and unsampled_s < PACE.drain_s
+    if not seen_whole and (counted := _counted(trace, gpu, start_s, end_s)):
         energy_j, doubt_j = counted
         if gpu.energy_j and gpu.complete:
             power_w = power_w * energy_j / gpu.energy_j
         else:
             power_w = np.full(len(power_w), energy_j / (end_s - start_s))
-            warnings = ["Power samples are missing, so the driver's counter gave the energy."]
+        # What was said of the samples' doubts no longer holds.
+        missing = "Power samples are missing, so the driver's energy counter gave the energy."
+        warnings = [missing] if unsampled_s >= PACE.drain_s else []
         gpu = replace(gpu, energy_j=energy_j, uncertainty_j=doubt_j, complete=True)
 
-    gaps_s = np.array([[start_s, end_s]])
-    if trace.power is not None and len(sampled_s := trace.power.time_s):
-        gaps_s = np.vstack([(-np.inf, sampled_s[0]), trace.power.gaps_s(), (sampled_s[-1], np.inf)])
     watched = ~np.isnan(trace.status.values).all(axis=1)
     spans_s = np.diff(np.append(trace.status.time_s, np.inf).clip(start_s, end_s))
     return Stretch(
         gpu,
+        gpu.idle,
         warnings,
         time_s,
         power_w,
-        idle=_idle(trace, gpu, start_s + time_s[:-1], power_w),
-        unsampled_s=float(np.diff(gaps_s.clip(start_s, end_s)).sum()),
+        idle=_idle(trace, gpu.idle, start_s + time_s[:-1], power_w),
+        unsampled_s=unsampled_s,
         watched_s=float(spans_s[watched].sum()),
     )
+
+
+def glance(trace: Trace, start_s: float, end_s: float) -> Stretch:
+    """The plain integral and nothing else, which is cheap enough to repeat while a job runs."""
+    log, profile = trace.power, trace.profile
+    unsampled_s = _unsampled_s(log, start_s, end_s)
+    if log is None or profile is None or unsampled_s > min(PACE.drain_s, (end_s - start_s) / 2):
+        return measure(trace, start_s, end_s)
+    time_s = np.linspace(start_s, end_s, _GLANCE_POINTS)
+    totals_j = np.interp(time_s, log.time_s, log.area_j)
+    energy_j, peak_w = float(totals_j[-1] - totals_j[0]), float(log.peak_w.max())
+    blind = profile.kind == "part_time" or trace.source != "buffer"
+    doubt_j = peak_w * profile.settle_s + energy_j * (0.05 if blind else _COUNTER_ERROR)
+    usage = Usage(energy_j=energy_j, uncertainty_j=doubt_j, uncorrected_energy_j=energy_j)
+    power_w = np.diff(totals_j) / np.diff(time_s)
+    idle = _idle(trace, None, time_s[:-1], power_w)
+    return Stretch(usage, None, [], time_s - start_s, power_w, idle, unsampled_s, end_s - start_s)
+
+
+def _unsampled_s(log: PowerLog | None, start_s: float, end_s: float) -> float:
+    if log is None or not len(log.time_s):
+        return end_s - start_s
+    gaps_s = np.vstack([(-np.inf, log.time_s[0]), log.gaps_s(), (log.time_s[-1], np.inf)])
+    return float(np.diff(gaps_s.clip(start_s, end_s)).sum())
 
 
 def _counted(
@@ -109,9 +138,7 @@ def _counted(
     counter, check = trace.counter, gpu.counter
     if len(counter.time_s) < 2 or trace.counter_scope != "gpu":
         return None
-    if (check and (check.restarted or not check.agrees)) or (
-        gpu.complete and trace.source == "buffer"
-    ):
+    if check and (check.restarted or not (check.agrees or _sampling_explains(gpu, check))):
         return None
     edges_s = np.array([start_s, end_s])
     first, last = np.abs(counter.time_s - edges_s[:, None]).argmin(axis=1)
@@ -123,24 +150,37 @@ def _counted(
     known_w = gpu.series.corrected_w[~np.isnan(gpu.series.corrected_w)]
     if not risen_j or (len(known_w) and mean_w < known_w.min() / 2):
         return None  # it stood still, or restarted and passed its old value
-    edges_w = known_w[[0, -1]] if len(known_w) else np.full(2, mean_w)
-    energy_j = float(risen_j + np.diff(edges_w * off_s)[0])
+    # A reading is half a tick old on average, so the power just before each edge makes it up.
+    edges_w = np.full(2, mean_w)
+    if trace.power is not None and len(known_w):
+        before = (np.searchsorted(trace.power.time_s, edges_s) - 1).clip(min=0)
+        edges_w = trace.power.power_w[before]
+        edges_w[1] = known_w[-1] if gpu.complete else edges_w[1]
+    energy_j = float(risen_j + np.diff(edges_w * (off_s + TICK_S / 2))[0])
     ticks_j = float(edges_w @ (TICK_S + np.abs(off_s)) / 2)
     doubt_j = ticks_j + _COUNTER_ERROR * energy_j
     if gpu.energy_j is None or not gpu.complete:
         return (energy_j, doubt_j) if energy_j >= (gpu.energy_j or 0) else None
     # A polled sensor misses much of a changing load, but it has no ticks to blur a steady one.
-    if abs(gpu.energy_j - energy_j) <= ticks_j:
-        return gpu.energy_j, min(gpu.uncertainty_j or np.inf, ticks_j + doubt_j)
-    return energy_j, doubt_j
+    steady = max(abs(gpu.energy_j - energy_j), gpu.uncertainty_j or 0) <= doubt_j
+    return None if steady else (energy_j, doubt_j)
 
 
-def _idle(trace: Trace, gpu: GpuResult, time_s: Floats, power_w: Floats) -> Floats:
+def _sampling_explains(gpu: GpuResult, check: CounterCheck) -> bool:
+    """A few polls a second can be far off a restless load, with nothing wrong with the counter."""
+    apart_j = abs(check.counter_j / check.sampled_j - 1) * (gpu.energy_j or 0)
+    # The engine has widened its interval by the disagreement, which is taken out again here.
+    return (
+        gpu.source != "buffer" and (gpu.uncertainty_j or 0) ** 2 - apart_j**2 > (apart_j / 1.5) ** 2
+    )
+
+
+def _idle(trace: Trace, level: Idle | None, time_s: Floats, power_w: Floats) -> Floats:
     """Between a look that found work and one that found none, the power decides."""
     before = trace.status.at("utilization_pct", time_s)
     after = trace.status.at("utilization_pct", time_s + PACE.status_s)
     after = np.where(np.isnan(after), before, after)
-    level = gpu.idle or trace.earlier_idle
+    level = level or trace.earlier_idle
     if level is None:
         idle = (before == 0) & (after == 0)
     else:

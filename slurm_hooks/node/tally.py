@@ -44,7 +44,7 @@ class Tally(msgspec.Struct):
     warnings: list[str] = []
 
     def add(self, stretch: Stretch, share: float) -> None:
-        gpu, spans_s = stretch.gpu, np.diff(stretch.time_s)
+        gpu, spans_s = stretch.usage, np.diff(stretch.time_s)
         known = ~np.isnan(stretch.power_w)
         pieces_j = np.nan_to_num(stretch.power_w) * spans_s
         for name in ("energy_j", "uncertainty_j", "uncorrected_energy_j"):
@@ -67,7 +67,7 @@ class Tally(msgspec.Struct):
             if (value := getattr(gpu, name)) is not None:
                 self.sums[name] = max(value, self.sums.get(name, value))
         self.complete &= gpu.complete
-        self.idle = self.idle or gpu.idle
+        self.idle = self.idle or stretch.idle_level
         self._extend_curve([spans_s, pieces_j, spans_s * known])
         for warning in stretch.warnings:
             self.warn(warning)

@@ -80,7 +80,7 @@ def running_cluster():
                 PORT=os.environ.get("TEST_SLURM_PORT", "17817"),
                 GRES="gpu:4,shard:8",
                 GRES_CONF=f"{GRES_CONF}\nName=shard Count=8",
-                EXTRA_CONF="PrologFlags=Alloc",
+                EXTRA_CONF="PrologFlags=Alloc\nSchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1",
             )
             yield cluster
         finally:
@@ -91,7 +91,7 @@ def running_cluster():
 def cluster(running_cluster):
     yield running_cluster
     wait_for(lambda: not running_cluster.run("squeue", "-h"))
-    assert running_cluster.run("sinfo", "-h", "-o", "%D %t") == "2 idle"
+    assert running_cluster.run("sinfo", "-h", "--list-reasons") == ""  # no node was drained
     wait_for(lambda: not running_cluster.rig.leftovers())
 
 

@@ -41,6 +41,26 @@ def test_energy_is_within_half_a_percent(install, card, source):
     assert abs(record["energy_j"] - true_j) < min(0.005 * true_j, record["uncertainty_j"])
 
 
+def test_the_counter_corrects_a_polled_sensor_that_a_load_fools(install):
+    rig = install(Card("v100"))
+
+    def plan(start_s):
+        for time_s in range(int(start_s) + 2, int(start_s) + 20):
+            rig.world.add_load(0, time_s - 0.05, time_s + 0.08, 240)
+
+    record = rig.fast_forward(1, 22, plan=plan)
+    true_j = rig.true_energy_j(record)
+    assert record["gpus"][0]["uncorrected_energy_j"] > 1.2 * true_j
+    assert record["energy_j"] == pytest.approx(true_j, rel=0.005)
+
+
+def test_a_counter_that_contradicts_steady_samples_is_reported(install):
+    rig = install(Card("a100", counter_gain=1.7))
+    record = rig.fast_forward(1, 20)
+    assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.005)
+    assert "counter gives" in record["gpus"][0]["warnings"][0]
+
+
 def test_a_card_with_no_reading_has_unknown_energy(install):
     record = install(Card("jetson")).fast_forward(1, 10)
     assert (record["energy_j"], record["complete"]) == (None, False)
