@@ -1,6 +1,6 @@
 """Repeats against a long train, comparisons against known differences, and every-cell mode's cost.
 
-    python benchmarks/repeat.py [train] [trials] [cells] [options]
+    python benchmarks/repeat.py [train] [trials] [cells] [week] [options]
 
 The load is a bf16 matrix product of about 1 ms, which needs PyTorch. With GPUENERGY_SIMULATE set,
 `burn` stands in for it, and the figures say nothing of real hardware.
@@ -11,9 +11,13 @@ import json
 import os
 import statistics
 import time
+import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.measurement import result_of
+from gpuenergy_magic.study.session import Ledger
 
 SIMULATED = bool(os.environ.get("GPUENERGY_SIMULATE"))
 TRAIN_S = 30.0
@@ -126,8 +130,24 @@ def cells(_kernel, _options):
     return {}
 
 
+def week(_kernel, _options):
+    """A cell every second for a week. One real result stands for them all, to save the week."""
+    ledger = Ledger()
+    with ge.measure() as cell:
+        pass
+    result = result_of(cell)
+    tracemalloc.start()
+    for second in range(1, 7 * 86400 + 1):
+        ledger.note(replace(result, label=f"[{second}] step()", energy_j=second % 997 + 0.5), 0.5)
+        if second in (86400, 7 * 86400):
+            peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
+            print(f"A session after {second:,} cells: {peak_mb:.1f} MB at most")
+    tracemalloc.stop()
+    return {}
+
+
 def main():
-    parts = {"train": against_train, "trials": trials, "cells": cells}
+    parts = {"train": against_train, "trials": trials, "cells": cells, "week": week}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="all of them by default")
     parser.add_argument("--trials", type=int, default=20)
@@ -139,7 +159,7 @@ def main():
         parser.error(f"the parts are {', '.join(parts)}, not {', '.join(unknown)}")
     if SIMULATED:
         print("SIMULATED")
-    kernel = None if options.parts == ["cells"] else make_kernel()
+    kernel = make_kernel() if {"train", "trials"} & set(options.parts or parts) else None
     for part in options.parts or parts:
         kept = parts[part](kernel, options)
         if options.keep and kept:

@@ -14,6 +14,7 @@ from ..formats import files, saved, table
 from ..measurement import Measurement, result_of
 from ..views.chart import NEUTRAL_INK, PRINT_INK
 from ..views.sheet import Sheet
+from .progress import notebook_shell
 
 VERSION = 1
 
@@ -88,7 +89,7 @@ class Finding(ABC):
 
         sheet = self._sheet()
         bundles = [{"text/html": sheet.html(), "text/plain": sheet.text()}]
-        if figure := self._figure(NEUTRAL_INK):
+        if notebook_shell() and (figure := self._figure(NEUTRAL_INK)):
             bundles.append({"image/svg+xml": figure, "text/plain": f"<Figure: {self._TITLE}>"})
         for bundle in bundles:
             publish(bundle)  # type: ignore[no-untyped-call, unused-ignore]

@@ -1,6 +1,7 @@
 """From the results of several runs to the figures for one execution."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,13 +9,16 @@ from statistics import fmean
 import numpy as np
 
 from ..engine.estimate.arrays import Z95
-from ..engine.result import Result, Work
+from ..engine.result import GpuResult, Result, Work
 from ..views import methods, units
 from .statistics import Spread, spread_of
 
+STARTS_TO_COVER_A_CYCLE = 5
+_INTEGRAL_SHARE = 0.003
 _NOTABLE_DRIFT, _NOTABLE_HEATING_C = 0.01, 2.0
 _SLOW_FIRST_RUN = 1.5
 _MAX_WARNINGS = 8
+_ADVICE_TO_SHIFT = "This sensor watches only"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,10 @@ class Pool:
     duration_s: Spread
     sensor_j: float
     """The part of the sensor's error that every run may share, and so does not average out."""
+    lasting_j: float
+    """What that part would be with enough shifted starts."""
+    covered: bool = False
+    """There were enough."""
 
     @property
     def uncertainty_j(self) -> float | None:
@@ -43,23 +51,31 @@ def pool(results: Sequence[Result], shifted: bool) -> Pool:
     used = [result for result in known if result.complete] or known or list(results)
     duration_s = spread_of([result.duration_s for result in used])
     if not known:
-        return Pool(used, None, duration_s, 0.0)
-    sensor_j = fmean(_shared_error_j(result, shifted and len(used) >= 5) for result in used)
-    return Pool(used, spread_of([result.energy_j or 0.0 for result in used]), duration_s, sensor_j)
+        return Pool(used, None, duration_s, 0.0, 0.0)
+    energy_j = spread_of([result.energy_j or 0.0 for result in used])
+    lasting_j = fmean(sum(map(_lasting_error_j, result.gpus)) for result in used)
+    sensor_j = fmean(result.uncertainty_j or 0.0 for result in used)
+    covered = shifted and len(used) >= STARTS_TO_COVER_A_CYCLE
+    return Pool(used, energy_j, duration_s, lasting_j if covered else sensor_j, lasting_j, covered)
 
 
-def _shared_error_j(result: Result, shifted: bool) -> float:
-    """Once starts are shifted, what a part-time sensor misses shows as scatter between runs."""
-    total_j = 0.0
-    for gpu in result.gpus:
-        error_j, profile = gpu.uncertainty_j or 0.0, gpu.profile
-        trusted = gpu.complete and (gpu.counter is None or gpu.counter.agrees)
-        if shifted and trusted and profile and profile.kind == "part_time":
-            swing_w = float(np.nanmax(gpu.series.raw_w) - np.nanmin(gpu.series.raw_w))
-            edges_j = Z95 * math.sqrt(2) * profile.timing_error_s * swing_w
-            error_j = min(error_j, math.hypot(edges_j, 0.003 * (gpu.energy_j or 0.0)))
-        total_j += error_j
-    return total_j
+def _lasting_error_j(gpu: GpuResult) -> float:
+    """What a quick sensor misses between its readings shows as scatter once the starts have been
+    shifted through a cycle. Its error at a run's edges, and in its integral, stays."""
+    error_j, profile = gpu.uncertainty_j or 0.0, gpu.profile
+    if not (profile and gpu.complete and (gpu.counter is None or gpu.counter.agrees)):
+        return error_j
+    if profile.response_s >= profile.period_s:
+        return error_j
+    swing_w = float(np.nanmax(gpu.series.raw_w) - np.nanmin(gpu.series.raw_w))
+    edge_s = math.hypot(profile.timing_error_s, profile.period_s / 8)
+    edges_j = Z95 * math.sqrt(2) * edge_s * swing_w
+    return min(error_j, math.hypot(edges_j, _INTEGRAL_SHARE * (gpu.energy_j or 0.0)))
+
+
+def kind_of(warning: str) -> str:
+    """The same for warnings that differ only in their numbers."""
+    return re.sub(r"[0-9.]+", "", warning)
 
 
 def work_of(results: Sequence[Result], number: int) -> Work | None:
@@ -86,7 +102,9 @@ def warnings_of(results: Sequence[Result], pooled: Pool) -> list[str]:
         warnings.append("The runs did not all count the same GPUs. Choose the GPUs to measure.")
     if len({tuple(methods.limits_w(result.gpus)) for result in pooled.used}) > 1:
         warnings.append("The power limit was not the same in all runs.")
-    of_runs = list(dict.fromkeys(text for result in results for text in result.warnings))
+    of_runs = list({kind_of(text): text for run in results for text in run.warnings}.values())
+    if pooled.covered:
+        of_runs = [text for text in of_runs if not text.startswith(_ADVICE_TO_SHIFT)]
     if len(of_runs) > _MAX_WARNINGS:
         of_runs[_MAX_WARNINGS:] = [f"The runs hold {len(of_runs) - _MAX_WARNINGS} more warnings."]
     return warnings + of_runs

@@ -11,6 +11,7 @@ from ..engine.recording import Recording
 from ..engine.result import Result
 from ..measurement import Measurement
 from ..views import digest, units
+from .pooling import kind_of
 from .session_report import Cell, SessionReport, total_of
 
 MAX_CELLS = 10_000
@@ -28,7 +29,7 @@ class Ledger:
         # The rest is the worker's alone.
         self._cells: list[Cell] = []
         self._folded: list[Cell] = []
-        self._warnings: dict[str, None] = {}
+        self._warnings: dict[str, str] = {}
         self._hardware: dict[str, None] = {}
         self._idle_w: float | None = None
         self._simulated = False
@@ -83,9 +84,10 @@ class Ledger:
         self._simulated |= result.simulated
         if result.gpus and all(gpu.idle for gpu in result.gpus):
             self._idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
-        hardware = [digest.hardware(result.gpus)] if result.gpus else []
-        for kept, texts in ((self._warnings, result.warnings), (self._hardware, hardware)):
-            kept.update(dict.fromkeys(texts))
+        if result.gpus:
+            self._hardware[digest.hardware(result.gpus)] = None
+        self._warnings |= {kind_of(text): text for text in result.warnings}
+        for kept in (self._warnings, self._hardware):
             while len(kept) > _MAX_WARNINGS:
                 del kept[next(iter(kept))]
 
@@ -109,7 +111,7 @@ class Ledger:
             idle_power_w=self._idle_w,
             simulated=self._simulated,
             hardware=list(self._hardware),
-            warnings=list(self._warnings),
+            warnings=list(self._warnings.values()),
             cells=[*self._cells, *folded],
         )
 

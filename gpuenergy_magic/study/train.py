@@ -11,7 +11,7 @@ from ..engine.clock import now_s
 from ..engine.recording import Recording
 from ..engine.sync import wait_for_gpu
 from .plan import MAX_NUMBER, MAX_RUNS, Plan
-from .pooling import Pool, pool
+from .pooling import STARTS_TO_COVER_A_CYCLE, Pool, pool
 
 Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
 
@@ -19,7 +19,7 @@ _RUN_S = 1.0
 """A card holds its limit only as a mean over about a second, and overshoots in the first one."""
 _SHIFT = (3 - math.sqrt(5)) / 2
 """Steps of this share of a cycle spread evenly over it, however many are taken."""
-_LEAST_RUNS, _LEAST_PART_TIME_RUNS = 3, 5
+_LEAST_RUNS = 3
 
 
 class Progress(NamedTuple):
@@ -57,7 +57,7 @@ class Train:
         if plan.warms_up and (stopped := self._warm_up(measurable=bool(profiles))):
             return stopped
         part_time = any(profile.kind == "part_time" for profile in profiles)
-        least = plan.runs or (_LEAST_PART_TIME_RUNS if part_time else _LEAST_RUNS)
+        least = plan.runs or (STARTS_TO_COVER_A_CYCLE if part_time else _LEAST_RUNS)
         if plan.precision is None:
             return "count" if self._run_up_to(least) else "budget"
         return self._pursue(plan.precision, max(least, 2))
@@ -86,10 +86,10 @@ class Train:
     def _longer_number(self, pooled: Pool, precision: float, least: int) -> int | None:
         """The sensor's error lies mostly at a run's edges: longer runs help where more do not."""
         assert pooled.energy_j is not None
-        wanted = pooled.sensor_j / (0.6 * precision * pooled.energy_j.mean)
+        wanted = pooled.lasting_j / (0.6 * precision * pooled.energy_j.mean)
         affordable = (self._deadline_s - now_s()) / (1.1 * least * pooled.duration_s.mean)
         stretch = min(wanted, affordable)
-        if self._plan.number or stretch < 1.5 or pooled.sensor_j < pooled.energy_j.half_width:
+        if self._plan.number or stretch < 1.5 or pooled.lasting_j < pooled.energy_j.half_width:
             return None
         number = min(int(self.number * stretch), MAX_NUMBER)
         return number if number > self.number else None

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
@@ -47,3 +48,32 @@ def test_the_saved_study_is_from_a_real_card():
     saved = "".join(map(texts, nbformat.read(STUDY, 4).cells))
     assert "NVIDIA H" in saved
     assert "SIMULATED" not in saved
+
+
+@pytest.mark.browser
+def test_jupyterlab_fills_footers_in_and_keeps_the_outputs(world, tmp_path):
+    from playwright.sync_api import expect
+
+    from tests.notebook.lab import serve
+
+    cells = (
+        "%load_ext gpuenergy_magic\nimport gpuenergy_magic as ge\n%gpuenergy_session on",
+        "ge.burn(0.2)",
+        "%%capture\nge.burn(0.3)",
+        "%%gpuenergy_sweep --budget 1 power_limits_w=[250, 400, 700]\nge.burn(0.01)",
+        "%gpuenergy_session report",
+    )
+    with serve(tmp_path) as lab:
+        lab.create("a.ipynb", *cells)
+        lab.run(0)
+        lab.run(1)
+        expect(lab.cell(1)).to_contain_text("SIMULATED GPU: ", timeout=60_000)
+        lab.command("notebook:run-all-below", wait=False)
+        expect(lab.cell(3)).to_contain_text("aiming for 1%", timeout=60_000)
+        expect(lab.cell(4)).to_contain_text("Idle between cells", timeout=60_000)
+        lab.command("docmanager:save")
+        lab.open("a.ipynb", kernel=False)
+        expect(lab.cell(2)).to_contain_text("SIMULATED GPU: ", timeout=60_000)
+        expect(lab.cell(3)).to_contain_text("Least energy")
+        expect(lab.cell(3).locator("img")).to_be_visible()
+        expect(lab.cell(3)).not_to_contain_text("aiming")

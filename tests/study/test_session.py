@@ -46,7 +46,7 @@ def test_a_long_session_keeps_its_largest_cells_and_exact_totals(run):
     ledger, small = Ledger(max_cells=100), run(1, warnings=["same"])
     ledger.note(run(5000, label="the big one"), 0.0)
     for number in range(3000):
-        ledger.note(run(1, warnings=[str(number)]) if number < 50 else small, 2.0)
+        ledger.note(run(1, warnings=["x" * number]) if number < 50 else small, 2.0)
     report = ledger.report()
     assert len(report.cells) <= 101
     assert len(report.warnings) <= 8

@@ -10,12 +10,12 @@ from gpuenergy_magic.study.pooling import pool
 
 
 class Bench:
-    """A card that draws 20% more in the first second of a load, and heats if asked to."""
+    """A card that draws 20% more in the first second of a load."""
 
     sync = True
 
     def __init__(self, run, execution_s, first_s=None, edge_j=1.0, noise=0.0, gpu="H100"):
-        self.profiles = {"gpu": choose_profile(gpu, "instant" if gpu == "A100" else "buffer", "")}
+        self.profiles = {"gpu": choose_profile(gpu, "buffer" if gpu == "H100" else "instant", "")}
         self.make_run, self.execution_s, self.first_s = run, execution_s, first_s
         self.edge_j, self.noise, self.random = edge_j, noise, np.random.default_rng(3)
         self.time_s = self.busy_until_s = 0.0
@@ -48,7 +48,8 @@ class Run:
     def result(self):
         duration_s, boosted_s = self.end_s - self.start_s, min(self.end_s, 1) - min(self.start_s, 1)
         energy_j = (500 * duration_s + 100 * boosted_s) * self.gain
-        return self.bench.make_run(energy_j, duration_s, uncertainty_j=self.bench.edge_j)
+        board = {"profile": self.bench.profiles["gpu"]}
+        return self.bench.make_run(energy_j, duration_s, uncertainty_j=self.bench.edge_j, gpu=board)
 
 
 @pytest.fixture
@@ -102,9 +103,14 @@ def test_scatter_takes_more_runs_and_the_budget_ends_them(pace):
 
 
 def test_error_at_the_edges_takes_longer_runs(pace):
-    stopped, made, _ = pace(0.01, edge_j=15.0)
+    stopped, made, _ = pace(0.01, edge_j=15.0, gpu="RTX 4090")
     assert (stopped, len(made.runs)) == ("precision", 3)
     assert made.number > 300
+
+
+def test_what_a_quick_sensor_misses_takes_a_cycle_of_shifted_starts(pace):
+    stopped, made, _ = pace(0.01, edge_j=15.0)
+    assert (stopped, len(made.runs), made.number) == ("precision", 5, 100)
 
 
 def test_a_body_in_step_with_the_sensor_is_seen_all_through_its_cycle(pace):
