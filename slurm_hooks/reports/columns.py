@@ -5,15 +5,19 @@ query for one damaged gzip file.
 """
 
 import os
+import signal
 import struct
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
 from itertools import count
 from math import nan
+from multiprocessing import get_context, parent_process
 from pathlib import Path
 
 import numpy as np
@@ -71,14 +75,23 @@ def batches(directory: Path, by: str, selection: Selection, skipped: Skipped) ->
     if workers < 2:
         yield from map(read, lots)
         return
-    from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import get_context
-
-    pool = ProcessPoolExecutor(workers, get_context("spawn"))
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), _follow_parent)
     try:
         yield from pool.map(read, lots)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """A worker leaves Ctrl-C to its parent, and ends if the parent is killed."""
+
+    def watch() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:

@@ -48,13 +48,16 @@ def job_row(job: Job, factors: Factors) -> Row:
         **{name: getattr(job, name) for name in ("duration_s", "attempts", "nodes", "gpu_count")},
         **_figures(job, factors),
         "warnings": job.warnings,
-        "gpus": [
-            {"node": r.node, "attempt": r.attempt, "start": _iso(r.start), "end": _iso(r.end)}
-            | msgspec.to_builtins(gpu)
-            for r in job.records
-            for gpu in r.gpus
-        ],
     }
+
+
+def gpu_rows(job: Job) -> list[Row]:
+    return [
+        {"node": r.node, "attempt": r.attempt, "start": _iso(r.start), "end": _iso(r.end)}
+        | msgspec.to_builtins(gpu)
+        for r in job.records
+        for gpu in r.gpus
+    ]
 
 
 def total_row(total: Total, by: str, factors: Factors) -> Row:

@@ -30,11 +30,11 @@ def sheet_of(listing: Listing, factors: Factors, scope: str) -> Sheet:
 
 
 def _of_jobs(listing: Listing, suffix: str, factors: Factors, scope: str) -> Iterable[str]:
-    rows = (data.job_row(job, factors) for job in listing.jobs)
+    jobs = listing.jobs
     if suffix == ".json":
-        return data.as_json(rows)
+        return data.as_json(data.job_row(j, factors) | {"gpus": data.gpu_rows(j)} for j in jobs)
     if suffix == ".csv":
-        return data.as_csv(rows, data.JOB_COLUMNS)
+        return data.as_csv((data.job_row(job, factors) for job in jobs), data.JOB_COLUMNS)
     sheet = sheet_of(listing, factors, scope)
     if suffix == TEXT:
         return [layout.text(sheet)]

@@ -1,7 +1,7 @@
 """Finding jobs in the accounting directory, and naming them from sacct."""
 
 import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from .jobs import Job, merge
 from .reader import Brief, briefs, full_record
 from .selection import Selection
 
-MOST_RECORDS = 200_000
+MOST_RECORDS = 100_000
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listin
 def _read_jobs(
     paths: Iterable[Path], admits: Callable[[Brief], bool], skipped: Skipped
 ) -> list[Job]:
-    found = []
+    found: deque[tuple[bytes, str]] = deque()
     for path in paths:
         for brief, text, number in briefs(path, skipped):
             if admits(brief):
@@ -103,7 +103,9 @@ def _read_jobs(
                     f"A list of jobs takes at most {MOST_RECORDS:,} records. Shorten the period "
                     "with --since, or ask `report --by` for totals."
                 )
-    return merge(filter(None, (full_record(text, place, skipped) for text, place in found)))
+    # Decoded last, so that a refusal is quick. Each text is freed in its turn.
+    records = (full_record(*found.popleft(), skipped) for _ in range(len(found)))
+    return merge(filter(None, records))
 
 
 def _named(jobs: list[Job], notes: list[str]) -> list[Job]:

@@ -32,11 +32,13 @@ _DROP_COPIES = """
             PARTITION BY id, part ORDER BY running, complete DESC, end_s DESC) > 1)"""
 
 _MAYBE_REUSED = """
-    SELECT job, id, uid, attempt, node, start_s, end_s FROM stays
-    WHERE part = 0 AND job IN (
-        SELECT job FROM stays WHERE part = 0 GROUP BY job
-        HAVING count(*) > 1 AND (min(uid) < max(uid) OR max(attempt) > 0
-            OR count(DISTINCT node) < count(*) OR max(start_s) > min(end_s) + ?))
+    WITH several AS MATERIALIZED (
+        SELECT job, id, uid, attempt, node, start_s, end_s FROM stays
+        WHERE part = 0 AND job IN (SELECT job FROM stays GROUP BY job HAVING count(*) > 1))
+    FROM several WHERE job IN (
+        SELECT job FROM several GROUP BY job
+        HAVING min(uid) < max(uid) OR max(attempt) > 0
+            OR count(DISTINCT node) < count(*) OR max(start_s) > min(end_s) + ?)
     ORDER BY job"""
 
 _FIND_GAPS = """
