@@ -22,6 +22,7 @@ from .relay import MAX_LABELS, Request, Subject
 
 _FASTEST_S, _SLOWEST_S = 0.25, 5.0
 _SHARE_OF_A_CORE = 0.1
+_STALE_S = 3.0
 _STEPS_ACROSS = 400
 """A frame is not worth drawing until the plot has moved by one of these."""
 
@@ -46,15 +47,21 @@ class Painter:
         """A frame, and the time that it spans."""
         subject = self._subject
         self._labels[:] = [*self._labels, *labels][-MAX_LABELS:]
+        start_s, asked_s = subject.start_s, now_s()
         if subject.rolling_s:
-            self._feed = self._follow(max(subject.start_s, now_s() - subject.rolling_s))
+            start_s = max(start_s, asked_s - subject.rolling_s)
+            self._feed = self._follow(start_s)
         result = self._feed.snapshot()
+        power = _power_now(result, age_s=asked_s - start_s - result.duration_s)
         chart = timeline(result, raw=subject.raw, max_points=NOTEBOOK_POINTS)
         if subject.rolling_s:
-            chart, words = _ending_now(chart, result, subject.rolling_s), _present_state(result)
+            chart = _ending_now(chart, result, subject.rolling_s)
+            lead, context = power, _present_state(result)
         else:
-            words = _running_total(result)
-        banner = html.banner(*words, simulated=result.simulated, label=subject.label)
+            lead = _running_total(result)
+            context = [power, f"peak {units.quantity(result.peak_power_w, 'W')}"]
+        context.append(digest.hardware(result.gpus))
+        banner = html.banner(lead, context, simulated=result.simulated, label=subject.label)
         frame = {"html": html.block(banner), "figure": figure.packed(figure.figure_dict(chart))}
         return frame, subject.rolling_s or result.duration_s
 
@@ -64,21 +71,21 @@ def _latest(result: Result, column: str) -> list[float]:
     return [float(value) for value in values if not np.isnan(value)]
 
 
-def _power_now(result: Result) -> str:
+def _power_now(result: Result, age_s: float) -> str:
+    if age_s > _STALE_S:
+        return f"no reading for {units.duration(age_s)}"
     if not (powers_w := _latest(result, "corrected_w")):
         return "power unknown"
     floor = "at least " if len(powers_w) < len(result.gpus) else ""
     return f"{floor}{units.quantity(sum(powers_w), 'W')} now"
 
 
-def _running_total(result: Result) -> tuple[str, list[str]]:
+def _running_total(result: Result) -> str:
     energy = units.energy(result.energy_j, complete=result.complete)
-    peak = f"peak {units.quantity(result.peak_power_w, 'W')}"
-    context = [_power_now(result), peak, digest.hardware(result.gpus)]
-    return f"{energy} so far, in {units.duration(result.duration_s)}", context
+    return f"{energy} so far, in {units.duration(result.duration_s)}"
 
 
-def _present_state(result: Result) -> tuple[str, list[str]]:
+def _present_state(result: Result) -> list[str]:
     context = []
     if utilisations_pct := _latest(result, "utilization_pct"):
         context.append(f"{np.mean(utilisations_pct):.0f}% utilisation")
@@ -86,7 +93,7 @@ def _present_state(result: Result) -> tuple[str, list[str]]:
         context.append(units.quantity(max(temperatures_c), "°C"))
     if memories_mib := _latest(result, "memory_mib"):
         context.append(f"{sum(memories_mib) / 1024:.1f} GiB in use")
-    return _power_now(result), [*context, digest.hardware(result.gpus)]
+    return context
 
 
 def _ending_now(chart: Chart, result: Result, span_s: float) -> Chart:
