@@ -68,7 +68,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError) as error:
         raise GpuEnergyError(f"{path} cannot be read as TOML in UTF-8: {error}.") from None
-    if (version := settings.pop("version", VERSION)) != VERSION:
+    if (version := str(settings.pop("version", VERSION))) != str(VERSION):
         raise GpuEnergyError(
             f"{path} has version {version!r}, and this gpuenergy reads version {VERSION}."
         )

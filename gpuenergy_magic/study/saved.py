@@ -46,7 +46,7 @@ def load(path: Path) -> Saved:
             raise GpuEnergyError(f'{path} is not a saved study: "format" is not one of ours.')
         if version != VERSION:
             raise GpuEnergyError(
-                f"{path} has format version {version}, and this gpuenergy reads version "
+                f"{path} has format version {version!r}, and this gpuenergy reads version "
                 f"{VERSION}. Update gpuenergy."
             )
         return msgspec.convert(document, kind, dec_hook=_measurement)
