@@ -64,6 +64,15 @@ def quicker(profile: SensorProfile, window_s: float) -> SensorProfile:
     )
 
 
+def without_spikes(profile: SensorProfile, power_w: Floats) -> Floats:
+    """A sensor known to be slow cannot leap and return. An H100's mean does, rarely, by a fault."""
+    if not profile.slow or profile.provenance not in ("measured", "calibrated"):
+        return power_w
+    padded_w = np.pad(power_w, 1, "edge")
+    middle_w: Floats = np.median([padded_w[:-2], power_w, padded_w[2:]], axis=0)
+    return np.where(np.abs(power_w - middle_w) > middle_w / 2, middle_w, power_w)
+
+
 def unseen_energy_j(
     profile: SensorProfile, log: PowerLog, windows_s: Floats, mean_w: Floats
 ) -> Floats:

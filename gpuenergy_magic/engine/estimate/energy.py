@@ -8,13 +8,13 @@ from ..sensor import SensorProfile
 from .arrays import Z95, Flags, Floats, Indices, range_maxima, running_total
 from .blocks import MAX_BLOCKS, Block, plan_blocks
 from .counter import CounterLog, power_in_gap_w, sharpen_burst
-from .doubts import unseen_energy_j
+from .doubts import unseen_energy_j, without_spikes
 from .fit import fit_power
 from .samples import PowerLog
 
 _INTEGRATION_ERROR = 0.0007
 """One standard deviation between the integrated buffer and the counter, over long runs."""
-_IMPOSSIBLE_SHARE = 0.02
+_IMPOSSIBLE_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def estimate_energy(
         peak_w=range_maxima(peaks_w, first, stop) * unknown,
         known_s=known_s,
         bridged_s=curve.bridged_s,
-        impossible=curve.impossible,
+        impossible=3 * sum(curve.impossible) >= max(len(curve.impossible), 1),
         restless=bool(unseen_j.any()),
     )
 
@@ -109,7 +109,7 @@ class _Curve:
         self.peak_w[np.isin(self.nodes_s[1:], edges_s) | (not log.thinned)] = np.nan
         self.known: Flags = np.ones(len(self.spans_s), bool)
         self.bridged_s = 0.0
-        self.impossible = False
+        self.impossible: list[bool] = []  # for each fit in which power moved
 
         self._timing_j2 = (self._swing_w(edges_s) * profile.timing_error_s) ** 2
         smear_s = (profile.response_s + profile.period_s) / 4
@@ -160,21 +160,23 @@ class _Curve:
             return
         nearby_s = edges_s[slice(*np.searchsorted(edges_s, span_s))]
         interval_s = max(profile.period_s, float(np.median(np.diff(time_s))))
-        fit = fit_power(profile, time_s, log.power_w[readings], nearby_s, span_s)
+        power_w = without_spikes(profile, log.power_w[readings])
+        # Undoing a slow sensor magnifies any unevenness of its updates, and real ones are uneven.
+        jitter_s = max(log.jitter_s, profile.period_s / 2 * profile.slow)
+        fit = fit_power(profile, time_s, power_w, nearby_s, span_s, jitter_s)
         if len(nearby_s) == 2 and len(edges_s) == 2:
             fit = sharpen_burst(fit, profile, self._counter, edges_s[0], edges_s[1]) or fit
 
         first, last = np.searchsorted(self.nodes_s, (block.start_s, block.end_s))
         weights_s = fit.energy_weights_s(block.start_s, self.nodes_s[first : last + 1])
         pieces = slice(first, last)
-        floor_j = self._floor_w(pieces, float(log.power_w[readings].min())) * self.spans_s[pieces]
+        floor_j = self._floor_w(pieces, float(power_w.min())) * self.spans_s[pieces]
         above_j = np.diff(weights_s @ fit.steps_w) - floor_j
         kept_j, lacking_j = np.maximum(above_j, 0), -float(np.minimum(above_j, 0).sum())
         # Lifting a dip to the floor must not create energy, so the rest gives that much back.
         self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
-        self.impossible |= lacking_j > max(
-            _IMPOSSIBLE_SHARE * kept_j.sum(), log.power_w[readings].mean() * profile.period_s
-        )
+        if np.ptp(power_w) > 0.3 * power_w.min():
+            self.impossible.append(lacking_j > _IMPOSSIBLE_SHARE * kept_j.sum())
         self.peak_w[pieces] = np.nan
         whole_j2 = fit.variance_j2(weights_s[-1:])[0]
         self.variance_j2[pieces] = whole_j2 * self.spans_s[pieces] / (block.end_s - block.start_s)

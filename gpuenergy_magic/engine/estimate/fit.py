@@ -75,10 +75,12 @@ def fit_power(
     power_w: Floats,
     edges_s: Floats,
     span_s: tuple[float, float],
+    polling_jitter_s: float = 0.0,
 ) -> Fit:
     """Fit the readings, with knots over `span_s`."""
     first_slope = np.gradient(power_w, time_s)
     time_s, jitter_s = reading_times(profile, time_s)
+    jitter_s = np.hypot(jitter_s, polling_jitter_s)
     spacing_s = knot_spacing_s(profile)
     edges_s = edges_s[:: len(edges_s) // _MAX_EDGE_STEPS + 1]
     grid_s = np.arange(span_s[0], span_s[1], spacing_s)

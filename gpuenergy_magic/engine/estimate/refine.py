@@ -19,12 +19,12 @@ def refine_response(profile: SensorProfile, log: PowerLog, edges_s: Floats) -> S
     """Cards of one generation differ. The largest step at an edge shows how this one responds."""
     if not profile.slow or profile.provenance in ("measured", "calibrated"):
         return profile
-    first = np.searchsorted(log.time_s, edges_s - profile.settle_s)
-    stop = np.searchsorted(log.time_s, edges_s + 2 * profile.settle_s)
+    first, stop = (np.searchsorted(log.time_s, edges_s + after) for after in (0, profile.settle_s))
     high_w, low_w = range_maxima(log.power_w, first, stop), -range_maxima(-log.power_w, first, stop)
     swing_w = np.nan_to_num(high_w - low_w)
     best = int((swing_w > 0.8 * swing_w.max()).argmax())
-    readings = slice(first[best], stop[best])
+    around_s = edges_s[best] + profile.settle_s * np.array([-1, 2])
+    readings = slice(*np.searchsorted(log.time_s, around_s))
     time_s = log.time_s[readings]
     if len(time_s) < 12 or swing_w[best] < 0.3 * high_w[best]:
         return profile
@@ -36,7 +36,9 @@ def refine_response(profile: SensorProfile, log: PowerLog, edges_s: Floats) -> S
     # Only this edge is free to jump. Any other could stand in for a wrong response.
     edge_s, power_w = edges_s[best : best + 1], log.power_w[readings]
     fits = (
-        fit_power(replace(profile, response_s=response_s), time_s, power_w, edge_s, span_s)
+        fit_power(
+            replace(profile, response_s=response_s), time_s, power_w, edge_s, span_s, log.jitter_s
+        )
         for response_s in responses_s
     )
     scores = np.array([fit.log_likelihood for fit in fits]) - _DEVIATIONS**2 / 2

@@ -30,6 +30,8 @@ class PowerLog:
     """Each update's place among all of them."""
     gap_s: float
     """Readings further apart than this have a gap between them."""
+    jitter_s: float
+    """The doubt that polling leaves in the time of each update, as a standard deviation."""
 
     def gaps_s(self) -> Floats:
         """A row of (start, end) for each gap."""
@@ -59,6 +61,7 @@ class PowerReducer:
     ) -> None:
         self._gap_s = max(MIN_GAP_S, 4 * interval_s, 4 * (update_s or 0))
         self._update_s = update_s
+        self._jitter_s = min(interval_s, update_s or 0) / 12**0.5
         self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
         self._max_points = max_points
         self._stride = 1
@@ -114,6 +117,10 @@ class PowerReducer:
         new = changed | repeated | gaps | before_gap
         at_s = time_s[1:] - np.where(changed & ~gaps, np.minimum(spans_s, period_s) / 2, 0)
         new &= at_s > self._rows[0, -1]
+        # A repeat that a change follows too soon was no update.
+        kept = np.flatnonzero(new)
+        crowded = kept[:-1][np.diff(at_s[kept]) < 0.6 * period_s]
+        new[crowded] = (changed | gaps | before_gap)[crowded]
         return (
             np.concatenate([self._rows[0, -1:], at_s[new]]),
             np.concatenate([self._rows[1, -1:], power_w[1:][new]]),
@@ -189,5 +196,14 @@ class PowerReducer:
         rows = np.hstack([*(older for older, _ in self._older), self._rows])
         time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number = rows
         return PowerLog(
-            time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number, self._gap_s
+            time_s,
+            power_w,
+            peak_w,
+            area_j,
+            logged_j,
+            missing_s,
+            sampling_j2,
+            number,
+            self._gap_s,
+            self._jitter_s,
         )

@@ -78,7 +78,7 @@ class TraceReader:
         self._source = index.sources.get(uuid)
         period_s = Pace.poll_s if profile is None else profile.period_s
         self._power = PowerReducer(
-            interval_s=period_s,
+            interval_s=period_s if self._source == "buffer" else Pace.poll_s,
             update_s=None if self._source == "buffer" else period_s,
             keep_s=keep_s,
             max_points=max_points,

@@ -46,7 +46,7 @@ class Rig:
     def log(self, windows=None, pieces=1, **options):
         period_s = self.profile.period_s
         reducer = PowerReducer(
-            interval_s=period_s,
+            interval_s=float(np.median(np.diff(self.time_s))),
             update_s=None if self.source == "buffer" else period_s,
             keep_s=windows and ranges_to_keep_s(self.profile, np.array(windows)),
             **options,

@@ -78,6 +78,12 @@ def test_a_burst_that_falls_between_a_sensors_looks_is_inside_the_interval():
         assert abs(estimate.energy_j[0] - rig.true_j(4, 4.03)) < estimate.uncertainty_j[0]
 
 
+def test_one_faulty_reading_of_a_slow_mean_is_not_magnified():
+    rig = Rig("h100", "average", [(4, 9, 0.3)])
+    rig.power_w[(rig.time_s > 6) & (rig.time_s < 6.05)] = 956
+    assert rig.estimate((4, 9)).peak_w[0] < 300
+
+
 def test_late_stamps_cost_little():
     errors = []
     for seed in range(12):

@@ -20,7 +20,9 @@ def test_correction_brings_a_step_nearer_the_meter(traces, card):
     assert not warned(m, "interval is wide")
 
 
-@pytest.mark.parametrize("name", ["a100-step", "k40m-step", "rtx4090-step", "a100-square"])
+@pytest.mark.parametrize(
+    "name", ["a100-step", "k40m-step", "rtx3090-step", "rtx4090-step", "a100-square"]
+)
 def test_targets(traces, name):
     assert metered.score(traces / "metered" / name)
 
