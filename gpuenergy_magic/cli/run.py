@@ -151,11 +151,10 @@ def _measure(
                 imports.join()
             if (plan.wait_idle or plan.k20power) and watch.profiles:
                 run.wait_for_idle()
-            if runner.ended_by:
-                return results, 128 + runner.ended_by, written
+            if number := runner.ended_by:
+                return results, 128 + number, written
             status = run.execute()
-            if runner.ended_by == signal.SIGINT and os.isatty(2):
-                to_stderr("")  # the terminal has left "^C" on this line
+            _leave_interrupted_line(runner)
             imports.join()
             results.append(run.result())
             written &= not run.trace_failed
@@ -166,3 +165,9 @@ def _measure(
         return results, status, written
     finally:
         watch.stop()
+
+
+def _leave_interrupted_line(runner: Runner) -> None:
+    """The terminal has written "^C" where the summary would begin."""
+    if runner.ended_by == signal.SIGINT and os.isatty(2):
+        to_stderr("")
