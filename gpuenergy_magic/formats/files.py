@@ -3,28 +3,35 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engine.errors import GpuEnergyError
-from ..engine.result import Result
-from ..views import report, svg
-from . import saved, table
 
-_ENCODERS: dict[str, Callable[[Result], bytes]] = {
-    ".json": saved.encode,
-    ".csv": table.encode,
-    ".html": lambda result: report.page(result).encode(),
-    ".svg": lambda result: svg.plot(result).encode(),
-}
-SUFFIXES = tuple(_ENCODERS)
+if TYPE_CHECKING:
+    from ..engine.result import Result
+
+SUFFIXES = (".json", ".csv", ".html", ".svg")
 
 
-def save(result: Result, path: Path) -> None:
+def _encode(result: "Result", suffix: str) -> bytes:
+    # Imported here, so that checking a name does not hold up the start of the work.
+    from ..views import report, svg
+    from . import saved, table
+
+    if suffix == ".json":
+        return saved.encode(result)
+    if suffix == ".csv":
+        return table.encode(result)
+    return (report.page(result) if suffix == ".html" else svg.plot(result)).encode()
+
+
+def save(result: "Result", path: Path) -> None:
     check_target(path)
     try:
-        content = _ENCODERS[path.suffix.lower()](result)
+        content = _encode(result, path.suffix.lower())
     except UnicodeEncodeError as error:
         raise GpuEnergyError(f"Cannot write {path}: {error.object!r} is not valid text.") from None
     write(path, content)
