@@ -10,11 +10,13 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+# By its own folder, since some installed packages have a `tests` that would shadow ours.
+sys.path += [str(Path(__file__).parents[1] / name) for name in (".", "tests/slurm_hooks")]
+
+from rig import Rig, process_cpu_s, process_memory_mb
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.engine.nvml import Driver, simulation_setting
-from tests.slurm_hooks.rig import Rig, process_cpu_s, process_memory_mb
 
 device = Driver(simulation_setting()).by_index(0)
 
@@ -90,6 +92,8 @@ load = make_load()
 load(0.1)
 with Rig(simulate=simulation_setting()) as rig:
     try:
+        rig.prolog(0)  # so that Python has compiled its modules, as on a node in use
+        rig.epilog(0)
         run_job(1, [2, 4, 0.5, 0.2, 4], kill_sampler=False)
         run_job(2, [5], kill_sampler=True)
     finally:

@@ -11,6 +11,7 @@ from ..allocation.queue import job_states
 from ..allocation.request import Request
 from .holding import abandon
 from .log import describe
+from .notes import follow_notes
 from .processes import boot_id
 from .readings import Edge
 from .state import Job, Node, locked
@@ -55,6 +56,7 @@ def sweep(node: Node, request: Request, timeout_s: float) -> None:
     """Deliver every record that waits, and close what others left unfinished."""
     deadline_s = now_s() + timeout_s
     flowing = _deliver(node, deadline_s)
+    follow_notes(node)
     for job in _neglected(node, request, timeout_s / 3):
         try:
             if job.end_s is not None:

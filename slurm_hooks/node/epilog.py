@@ -12,6 +12,7 @@ from ..allocation.request import Request, read_request
 from .closing import close, reason_to_abandon, sweep
 from .holding import abandon, end, held_boards
 from .log import describe
+from .notes import record_unseen
 from .processes import Process, any_process_ends_with, ask_driver, boot_id
 from .readings import Edge, Readings, read_once
 from .state import Job, Node
@@ -25,7 +26,7 @@ def run(config_path: str, started_s: float) -> None:
     node = Node(config_path, request.node)
     jobs = _attempts(node, request)
     if not jobs and request.numbers:
-        _record_unseen(node, request)
+        record_unseen(node, node.new_job(request))
     elif jobs and not _is_stale(node, request, jobs[-1]):
         _finish(node, jobs[-1], started_s)
     sweep(node, request, min(node.patience_s, node.time_left_s(started_s)))
@@ -111,16 +112,3 @@ def _set_limit(driver: Driver, uuid: str, limit_w: float, timeout_s: float) -> s
     except GpuEnergyError as error:
         return f"could not be put back. {error}"
     return f"was put back to {limit_w:g} W."
-
-
-def _record_unseen(node: Node, request: Request) -> None:
-    from .account import Account
-    from .delivery import Parcel, post
-
-    job = node.new_job(request)
-    job.end_s = job.start_s
-    job.warnings.append(
-        "The prolog left nothing on this node, so the energy is unknown. "
-        "Without PrologFlags=Alloc, it runs only where a step does."
-    )
-    post(node, job.name, Parcel(Account(node, job).record(), unless_known=True))

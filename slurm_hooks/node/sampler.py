@@ -19,6 +19,7 @@ from ..allocation.queue import job_states
 from .closing import NEVER_CAME, close, fold, reason_to_abandon
 from .holding import abandon, begin, identify
 from .log import describe
+from .notes import follow_notes
 from .processes import FINISH
 from .readings import PACE, PACE_WITHOUT_COUNTER, SAMPLES_NAME, Readings
 from .state import Job, Node, locked
@@ -159,6 +160,7 @@ class Sampler:
 
     def _look(self) -> float:
         """Finish for an epilog that was killed, or that will never come."""
+        follow_notes(self._node, str(self._job.request.job_id))
         job = self._node.load(self._job.name)
         if job is None:
             self.leaving = True

@@ -6,6 +6,7 @@
                                     samples.jsonl  the sampler's recent readings
                                     tally.json     the sums of everything older
 <state_dir>/<node>/pending/*.json                  records that await delivery
+    <state_dir>/epilog.<job id>.<node>                 the note of an epilog that has not finished
 """
 
 import fcntl

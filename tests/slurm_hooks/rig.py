@@ -165,6 +165,7 @@ class Rig:
 
     def leftovers(self):
         files = [*self.state.glob("*/[0-9]*"), *self.state.glob("*/pending/*")]
+        files += self.state.glob("epilog.*")
         return [*files, *self.accounting.glob("running/*"), *self.samplers()]
 
     def fast_forward(self, job_id, duration_s, gpus="0", plan=None, watch=None):

@@ -176,3 +176,17 @@ def test_the_hooks_import_little():
         "print(first, heavy & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False set()\n"
+
+
+@pytest.mark.parametrize("prolog_ran", [False, True])
+def test_an_epilog_that_never_reached_python_still_leads_to_a_record(rig, prolog_ran):
+    if prolog_ran:
+        rig.prolog()
+    script = rig.hooks / "epilog"
+    script.write_text(script.read_text().replace(sys.executable, "/missing/python"))
+    assert "could not run Python" in rig.epilog()
+    rig.prolog(2, "1")
+    record = rig.record(1)
+    assert (record["account"], record["complete"]) == ("physics", False)
+    assert bool(record["gpus"]) == prolog_ran
+    assert not list(rig.state.glob("epilog.*"))
