@@ -17,7 +17,7 @@ from typing import NamedTuple
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-PAIRS = 9
+PAIRS = 5
 
 
 class Workload(NamedTuple):
@@ -89,11 +89,11 @@ def measure(workload):
     plain_s, added_s, reported_s = [], [], []
     for _ in range(PAIRS):
         plain_s.append(timed(shell, plain)[0])
-        time.sleep(1.5)  # so that an idle level can be seen
+        time.sleep(1.0)  # so that an idle level can be seen
         took_s, shown = timed(shell, measured)
         added_s.append(took_s - plain_s[-1])
         reported_s.append(shell.user_ns["m"].duration_s)
-        time.sleep(1.5)
+        time.sleep(1.0)
     plain_ms, added_ms, reported_ms = (
         statistics.median(times_s) * 1e3 for times_s in (plain_s, added_s, reported_s)
     )

@@ -30,7 +30,7 @@ def load(
 ) -> Any:
     """Open what `save` wrote, or correct a power log as `gpuenergy analyze` does.
 
-    The result is a Measurement, or the Repeated, Comparison, Sweep or Session that was saved.
+    The result is a Measurement, or the repeat, comparison, sweep or session report saved.
 
     gpu_name, source: choose the sensor profile, where the log does not say.
     windows: phases, as a CSV file or as (start_s, end_s) or (start_s, end_s, label).

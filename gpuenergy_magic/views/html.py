@@ -10,7 +10,7 @@ _BADGE = (
     '<span style="background-color:#f5b83d;color:#2b2100;border-radius:4px;padding:2px 6px;'
     'font-size:11px;font-weight:700;margin-right:8px">SIMULATED</span> '
 )
-_WARNING = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
+WARNING_STYLE = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
 _CELL = "padding:3px 10px;white-space:nowrap;text-align:"
 _IDLE_SEEN = {
     "before": "just before the start",
@@ -46,7 +46,9 @@ def summary(result: Result, *, unfolded: bool = False) -> str:
     lead, context = digest.lead(result), digest.context(result)
     parts = [banner(lead, context, simulated=result.simulated, label=result.label)]
     parts += [f"<div>{escape(note)}</div>" for note in digest.notes(result)]
-    parts += [f'<div style="{_WARNING}">{escape(warning)}</div>' for warning in result.warnings]
+    parts += [
+        f'<div style="{WARNING_STYLE}">{escape(warning)}</div>' for warning in result.warnings
+    ]
     if result.phases:
         parts.append(table(digest.phase_table(result, 200 if unfolded else digest.MAX_PHASE_ROWS)))
     if result.gpus:

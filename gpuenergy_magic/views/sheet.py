@@ -32,7 +32,10 @@ class Sheet:
             html.banner(self.lead, list(self.context), simulated=self.simulated, label=self.label),
             html.table(self.table) if self.table else "",
             *(f"<div>{html.escape(note)}</div>" for note in self.notes if note),
-            *(f'<div style="{html._WARNING}">{html.escape(text)}</div>' for text in self.warnings),
+            *(
+                f'<div style="{html.WARNING_STYLE}">{html.escape(text)}</div>'
+                for text in self.warnings
+            ),
         ]
         rest = f'<div style="font-size:12px;opacity:0.75">{html.escape(self.small_print)}</div>'
         if self.details:

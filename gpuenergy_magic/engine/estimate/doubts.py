@@ -88,7 +88,8 @@ def unseen_energy_j(
     stop = np.searchsorted(time_s, windows_s[:, 1] + _CONTEXT_S)
     last = np.maximum(stop - 1, first).clip(max=len(time_s) - 1)
     high_w, low_w = range_maxima(log.peak_w, first, stop), -range_maxima(-power_w, first, stop)
-    moves = running_total(1.0 * (np.abs(np.diff(power_w)) > np.maximum(3.0, 0.03 * power_w[1:])))
+    moved = np.abs(np.diff(power_w)) > np.maximum(3.0, 0.03 * power_w[1:])
+    moves = running_total(moved.astype(float))
     count = moves[last] - moves[np.minimum(first, last)]
     restless = (count >= 6) & (count >= 0.15 * (last - first))
     duration_s = windows_s[:, 1] - windows_s[:, 0]

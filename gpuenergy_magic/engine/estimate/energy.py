@@ -34,7 +34,7 @@ class Estimate:
     bridged_s: float
     """Time without samples whose energy the counter gave."""
     impossible: bool
-    """Only negative power could give these readings, so the sensor is faster than its profile."""
+    """No real load could give these readings, so the sensor is faster than its profile."""
     restless: bool
     """A part-time sensor met a load that changes faster than it can follow."""
 
@@ -173,13 +173,16 @@ class _Curve:
         floor_j = self._floor_w(pieces, float(power_w.min())) * self.spans_s[pieces]
         above_j = np.diff(weights_s @ fit.steps_w) - floor_j
         kept_j, lacking_j = np.maximum(above_j, 0), -float(np.minimum(above_j, 0).sum())
+        unexplained_j = fit.unexplained_j * profile.slow
         # Lifting a dip to the floor must not create energy, so the rest gives that much back.
         self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
         if np.ptp(power_w) > 0.3 * power_w.min():
-            self.impossible.append(lacking_j > _IMPOSSIBLE_SHARE * kept_j.sum())
+            self.impossible.append(lacking_j + unexplained_j > _IMPOSSIBLE_SHARE * kept_j.sum())
         self.peak_w[pieces] = np.nan
         whole_j2 = fit.variance_j2(weights_s[-1:])[0]
-        self.variance_j2[pieces] = whole_j2 * self.spans_s[pieces] / (block.end_s - block.start_s)
+        self.variance_j2[pieces] = (
+            (whole_j2 + unexplained_j**2) * self.spans_s[pieces] / (block.end_s - block.start_s)
+        )
 
         # A window's own edges are charged only for what the pieces' variance leaves out.
         low = np.searchsorted(edges_s, block.start_s)

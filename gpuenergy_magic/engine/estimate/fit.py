@@ -31,6 +31,8 @@ class Fit:
     covariance_w2: Floats
     log_likelihood: float
     """How well the sensor's model explains the readings, with few steps. For comparing models."""
+    unexplained_j: float
+    """How far the readings' integral is from the one that the fit would give."""
 
     def energy_weights_s(self, origin_s: float, times_s: Floats) -> Floats:
         """Rows that turn the steps into the energy from `origin_s` to each time."""
@@ -113,7 +115,8 @@ def fit_power(
         prior_w2[on_grid] = np.convolve(wanted_w2, [0.25, 0.5, 0.25])[1:-1] + floor_w2
     expected_w2 = (design * prior_w2) @ design.T + np.diag(error_w2)
     misfit = np.linalg.slogdet(expected_w2)[1] + power_w @ np.linalg.solve(expected_w2, power_w)
-    return Fit(knots_s, steps_w, covariance_w2, -float(misfit) / 2)
+    unexplained_j = np.gradient(time_s) @ (power_w - design @ steps_w)
+    return Fit(knots_s, steps_w, covariance_w2, -float(misfit) / 2, abs(float(unexplained_j)))
 
 
 def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Floats:
@@ -125,4 +128,5 @@ def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Float
     moved = swing_w**2 > 30 * noise_w2.min()
     seen_w = swing_w * (3 + moved / np.maximum(shown, _BLIND))
     # Of a phase that falls between the sensor's looks, quiet readings prove nothing.
-    return np.where(shown < _BLIND, np.maximum(seen_w, 5 * power_w.min()), seen_w)
+    steps_w: Floats = np.where(shown < _BLIND, np.maximum(seen_w, 5 * power_w.min()), seen_w)
+    return steps_w

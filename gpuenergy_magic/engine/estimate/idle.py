@@ -11,6 +11,8 @@ from .samples import PowerLog
 from .status import StatusLog
 
 _BUSY_SHARE_OF_LIMIT = 0.45
+_UTILIZATION_S = 0.15
+"""A reading of utilisation covers at least this much of the past."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def find_idle(
     if np.isnan(utilization_pct).all():
         quiet &= (high_w < 1.25 * power_w.min() + 3) & (log.peak_w.max() > 1.3 * high_w)
     else:
-        quiet &= (utilization_pct == 0) & (time_s > status.time_s[0] - length_s)
+        quiet &= (utilization_pct == 0) & (time_s > status.time_s[0] - _UTILIZATION_S)
         quiet &= ~(high_w > _BUSY_SHARE_OF_LIMIT * status.at("enforced_limit_w", time_s))
         quiet &= high_w < 2.5 * power_w.min() + 10
     found = np.flatnonzero(quiet)

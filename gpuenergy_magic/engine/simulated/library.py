@@ -219,7 +219,9 @@ class SimulatedDevice:
         return round(30 + 45 * recent_w / self._model.limit_w)
 
     def UtilizationRates(self) -> SimpleNamespace:
-        return SimpleNamespace(gpu=100 if self._load()[0] else 0, memory=0)
+        waveform, now_s = self.world.waveforms[self.gpu], self.world.clock.now_s()
+        busy = [waveform.demand_and_limit_w(now_s - ago_s)[0] > 0 for ago_s in (0, 0.08, 0.16)]
+        return SimpleNamespace(gpu=round(100 * sum(busy) / len(busy)), memory=0)
 
     def MemoryInfo(self) -> SimpleNamespace:
         return SimpleNamespace(total=80 << 30, used=(4 << 30) if self._load()[0] else (1 << 29))

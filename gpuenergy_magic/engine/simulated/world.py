@@ -20,7 +20,7 @@ Fault = Literal["no_driver", "lost", "hang", "reload", "hot", "silent_buffer"]
 
 MAX_GPUS = 16
 _FOREVER_S = 1e12
-_STALE_LOG_BYTES, _STALE_LOG_S = 1 << 20, 600
+_STALE_LOG_BYTES, _STALE_LOG_S = 1 << 19, 120
 
 
 class World:
