@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import pytest
 
@@ -100,6 +101,7 @@ def test_a_running_job_that_is_requeued(cluster):
     cluster.records(job, 2)
     wait_for(lambda: cluster.run("squeue", "-hj", job, "-o", "%T") == "PENDING")
     assert "written" not in command(cluster, "comment", "--job", job)
+    time.sleep(3)  # slurmd can skip the prolog of a job that restarts within 2 s
     cluster.run("scontrol", "update", f"job={job}", "StartTime=now")
     wait_for(lambda: len(cluster.rig.records("running")) == 2)
     cluster.run("scancel", job)
