@@ -129,7 +129,8 @@ def timed(directory, *arguments):
         process = subprocess.Popen(command, stdout=output)
         while process.poll() is None:
             peak_bytes = max(peak_bytes, resident_bytes(process.pid))
-            time.sleep(0.02)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
         wall_s, after = time.perf_counter() - start_s, os.times()
         output.seek(0)
         return json.load(output), wall_s, sum(after[2:4]) - sum(before[2:4]), peak_bytes
@@ -139,6 +140,7 @@ def measure(count, nodes):
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         accounts, job_id, job_j = write(directory, count, nodes)
+        os.sync()  # or writing to disk would compete with the reports
         sizes = [path.stat().st_size for path in directory.rglob("*.jsonl")]
         print(f"{count:,} records, {sum(sizes) / 1e9:.2f} GB in {len(sizes):,} files")
         (job,), job_s, cpu_s, _ = timed(directory, "--job", str(job_id))
