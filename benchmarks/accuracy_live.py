@@ -10,8 +10,10 @@ long train of the same burst, times the duration. Back to back, the bursts are t
 import json
 import random
 import shutil
+import statistics
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -65,9 +67,11 @@ def next_tick():
 
 
 def quiet_tick():
-    """The time and value of a tick, and the idle power over the tick before it."""
-    (_, first_j), (time_s, energy_j) = next_tick(), next_tick()
-    return time_s, energy_j, (energy_j - first_j) / TICK_S
+    """The time and value of a tick, and idle power. A median, since a read can delay a tick."""
+    ticks = [next_tick() for _ in range(4)]
+    idle_w = statistics.median(b[1] - a[1] for a, b in pairwise(ticks)) / TICK_S
+    carried_j = [energy_j + idle_w * TICK_S * (3 - i) for i, (_, energy_j) in enumerate(ticks)]
+    return ticks[-1][0], statistics.median(carried_j), idle_w
 
 
 def counted_j(before, after, busy_s):
@@ -137,7 +141,7 @@ def main():
     rates = {name: launches_per_s(launch) for name, launch in loads.items()}
     print(measured(loads["copy"], 10)[0], f"\nDriver {device.driver.version()}\n")
     time.sleep(1)
-    for duration_s, repeats in ((0.01, 8), (0.02, 8), (0.05, 7), (0.1, 10), (1.0, 3)):
+    for duration_s, repeats in ((0.01, 8), (0.02, 8), (0.05, 7), (0.1, 10), (1.0, 6)):
         for name, launch in loads.items():
             count = round(duration_s * rates[name])
             lone = list(lone_bursts(name, launch, count, repeats, f"{duration_s * 1e3:g} ms"))
