@@ -90,6 +90,7 @@ def running_cluster():
 @pytest.fixture
 def cluster(running_cluster):
     yield running_cluster
+    running_cluster.run("scancel", "--me")
     wait_for(lambda: not running_cluster.run("squeue", "-h"))
     assert running_cluster.run("sinfo", "-h", "--list-reasons") == ""  # no node was drained
     wait_for(lambda: not running_cluster.rig.leftovers())
@@ -169,7 +170,8 @@ def test_cancel_time_limit_and_requeue(cluster):
     cluster.run("scontrol", "requeue", requeued)
     cluster.records(requeued)
     wait_for(lambda: cluster.run("squeue", "-hj", requeued, "-o", "%T") == "PENDING")
-    cluster.run("scontrol", "update", f"job={requeued}", "StartTime=now")
+    # Started again at once, a job gets no prolog from Slurm 22.05.
+    cluster.run("scontrol", "update", f"job={requeued}", "StartTime=now+5")
     cluster.await_sampling(requeued)
     cluster.run("scancel", requeued)
     attempts = cluster.records(requeued, 2)
@@ -209,8 +211,10 @@ def test_a_broken_installation_drains_no_node(cluster):
     good = cluster.rig.config.read_text()
     cluster.rig.config.write_text("not TOML")
     try:
-        assert cluster.run("srun", "--gres=gpu:1", "echo", "ran") == "ran"
+        job = int(cluster.run("srun", "-wn1", "--gres=gpu:1", "printenv", "SLURM_JOB_ID"))
         wait_for(lambda: not cluster.run("squeue", "-h"))
     finally:
         cluster.rig.config.write_text(good)
     assert "cannot be used" in cluster.rig.log()
+    cluster.run("srun", "-wn1", "--gres=gpu:1", "true")
+    assert cluster.records(job)[0]["energy_j"] is None
