@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .board_warnings import describe_changes, energy_warnings
 from .estimate.arrays import Floats
-from .estimate.counter import CounterCheck, CounterLog, check_counter
+from .estimate.counter import CounterLog, check_counter, disagreement
 from .estimate.doubts import believe_samples, quicker
-from .estimate.energy import Estimate, estimate_energy
+from .estimate.energy import estimate_energy
 from .estimate.idle import find_idle
 from .estimate.refine import refine_response
 from .estimate.samples import PowerLog
@@ -52,7 +53,7 @@ def analyse_board(trace: Trace, windows_s: Floats, max_blocks: int) -> Analysed:
         details["series"] = _series(times_s, unknown_w, unknown_w, trace.status)
         board.warnings = board.warnings or ["No power readings arrived, so the energy is unknown."]
     if changes := details["power_limit_w"].changes:
-        board.warnings.append(_describe_changes(details["power_limit_w"].start, changes))
+        board.warnings.append(describe_changes(details["power_limit_w"].start, changes))
     return board
 
 
@@ -83,9 +84,9 @@ def _add_energy(
             f"as a {profile.response_s * 1e3:.0f} ms mean instead."
         )
     uncertainty_j = estimate.uncertainty_j
-    if check is not None and not check.agrees:
-        disagreement = abs(check.counter_j / check.sampled_j - 1)
-        uncertainty_j = np.hypot(uncertainty_j, disagreement * estimate.energy_j)
+    if check is not None:
+        differ_j = disagreement(check, log, profile.mean_lag_s) * estimate.energy_j
+        uncertainty_j = np.hypot(uncertainty_j, differ_j)
 
     idle = find_idle(log, trace.status, profile, start_s, end_s)
     if idle is None and trace.earlier_idle is not None:
@@ -107,7 +108,7 @@ def _add_energy(
     raw_w = _raw_w(log, estimate.nodes_s)
     series = _series(estimate.nodes_s, raw_w, corrected_w, trace.status)
     board.details |= {"profile": profile, "idle": idle, "counter": check, "series": series}
-    board.warnings += _energy_warnings(estimate, profile, check, float(missing_s[0]))
+    board.warnings += energy_warnings(estimate, profile, check, float(missing_s[0]))
 
 
 def _raw_w(log: PowerLog, times_s: Floats) -> Floats:
@@ -168,46 +169,3 @@ def _power_limit(trace: Trace, start_s: float, end_s: float) -> PowerLimit:
         managed=first.managed,
         changes=changes,
     )
-
-
-def _describe_changes(start_w: float | None, changes: list[LimitChange]) -> str:
-    limits_w = [start_w, *(change.enforced_w for change in changes[:4])]
-    steps = " to ".join("unknown" if watts is None else f"{watts:g} W" for watts in limits_w)
-    more = f", and {len(changes) - 4} more times" if len(changes) > 4 else ""
-    return f"The power limit changed during the measurement, from {steps}{more}."
-
-
-def _energy_warnings(
-    estimate: Estimate, profile: SensorProfile, check: CounterCheck | None, missing_s: float
-) -> list[str]:
-    warnings = []
-    if missing_s >= 1e-5:
-        first_s = estimate.nodes_s[np.isnan(estimate.corrected_w).argmax()] - estimate.nodes_s[0]
-        warnings.append(
-            f"There is a gap in the power readings: {missing_s:.2f} s in all, first at "
-            f"{first_s:.2f} s. That energy is unknown and is not in the total."
-        )
-    if estimate.bridged_s:
-        warnings.append(
-            f"There is a gap of {estimate.bridged_s:.2f} s in the power readings. The driver's "
-            "energy counter gave the energy for that time."
-        )
-    if check is not None and check.restarted:
-        warnings.append("The driver's energy counter restarted, so the samples alone were used.")
-    if check is not None and not check.agrees:
-        warnings.append(
-            f"The driver's energy counter gives {check.counter_j:.1f} J where the power samples "
-            f"give {check.sampled_j:.1f} J. The samples were used, and the interval covers both."
-        )
-    if estimate.restless:
-        warnings.append(
-            f"This sensor watches only {profile.response_s * 1e3:.0f} ms of every "
-            f"{profile.period_s * 1e3:.0f} ms, and the load changes quickly, so the interval is "
-            "wide. Measure for a minute or more, or repeat with pauses of varying length."
-        )
-    if profile.name.startswith("Cautious"):
-        warnings.append(
-            "This card's sensor is not known, so a cautious profile and a wider interval were "
-            "used. `gpuenergy calibrate` measures it."
-        )
-    return warnings

@@ -55,12 +55,23 @@ def _sampled(log: PowerLog, totals: Floats, read_s: Floats) -> Floats:
     return values
 
 
+def _slack_j(log: PowerLog, lag_s: float) -> float:
+    """How far the two may differ only because we do not know when the counter ticked."""
+    return (TICK_S + 2 * lag_s) * float(log.peak_w.max())
+
+
+def disagreement(check: CounterCheck, log: PowerLog, lag_s: float) -> float:
+    """The share of the energy on which counter and samples differ."""
+    differ_j = abs(check.counter_j - check.sampled_j) - check.agrees * _slack_j(log, lag_s)
+    return differ_j / check.sampled_j if differ_j > 0 else 0.0
+
+
 def check_counter(log: PowerLog, counter: CounterLog, lag_s: float) -> CounterCheck | None:
     if len(counter.time_s) < 2 or len(log.time_s) < 2:
         return None
     counted_j = np.diff(counter.energy_j)
     sampled_j = np.diff(_sampled(log, log.area_j, counter.time_s))
-    slack_j = (TICK_S + 2 * lag_s) * float(log.peak_w.max())
+    slack_j = _slack_j(log, lag_s)
     same_epoch = np.diff(counter.epoch) == 0
     seen = np.diff(_sampled(log, log.missing_s, counter.time_s)) == 0
     seen &= (counter.time_s[:-1] >= log.time_s[0] - TICK_S) & same_epoch & (sampled_j > 0)

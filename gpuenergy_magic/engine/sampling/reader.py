@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Protocol
 
 from ..nvml import Device, Driver, NvmlError, Status
@@ -9,6 +10,7 @@ from ..sensor import Source
 
 _RETRY_S = 1.0
 _CLOCK_STEP_S = 0.05
+_SLOWEST_BUFFER_S, _MAX_SKEW_S = 0.12, 1.0
 _NEWEST_AGE_S = (-0.005, 0.06)
 """The newest sample is this old where the driver's stamps follow the host's clock."""
 
@@ -55,12 +57,20 @@ class BoardReader:
         self.source = self._probe(self.device)
 
     def _probe(self, device: Device) -> Source | None:
-        # Some cards answer with zeros instead of "not supported".
-        if any(stamp_us and power_w for stamp_us, power_w in device.buffer(0)):
-            if not _NEWEST_AGE_S[0] <= self._newest_age_s(device) <= _NEWEST_AGE_S[1]:
-                self._find_skew(device)
+        if self._buffer_works(device):
             return "buffer"
+        self.stamp_skew_s = 0.0
         return "instant" if device.instant_w() else "average" if device.average_w() else None
+
+    def _buffer_works(self, device: Device) -> bool:
+        """Some cards fill it with zeros, too seldom to be of use, or not any more."""
+        stamps_us = sorted({stamp_us for stamp_us, watts in device.buffer(0) if stamp_us and watts})
+        spans_us = sorted(later - earlier for earlier, later in pairwise(stamps_us))
+        if not spans_us or spans_us[len(spans_us) // 2] > _SLOWEST_BUFFER_S * 1e6:
+            return False
+        if not _NEWEST_AGE_S[0] <= self._newest_age_s(device) <= _NEWEST_AGE_S[1]:
+            self._find_skew(device)
+        return abs(self.stamp_skew_s) < _MAX_SKEW_S
 
     def _newest_age_s(self, device: Device) -> float:
         newest_us = max((stamp_us for stamp_us, _ in device.buffer(0)), default=0)

@@ -36,6 +36,7 @@ def finish(host, after_s):
         (Card("t4"), "average"),
         (Card("k20"), "average"),
         (Card(bad_stamps=True), "buffer"),
+        (Card(stamp_offset_s=-600), "instant"),
     ],
 )
 def test_the_best_source_that_works_is_used_and_named(host, card, source):
@@ -70,6 +71,12 @@ def test_a_counter_that_disagrees_is_reported_with_both_figures(host):
     assert f"{check.sampled_j:.1f} J" in warnings
     assert result.energy_j == pytest.approx(true_j, rel=0.002)
     assert result.energy_j - result.uncertainty_j <= true_j * 187 / 327 * 1.01
+
+
+def test_a_small_disagreement_widens_the_interval_without_a_warning(host):
+    result, true_j, warnings = finish(host(Card(counter_gain=1.03)), 60)
+    assert result.uncertainty_j == pytest.approx(0.03 * true_j, rel=0.15)
+    assert warnings == ""
 
 
 def test_a_module_wide_counter_is_not_compared_with_the_gpu(host):
