@@ -1,22 +1,22 @@
 """What a summary says, in words and table cells. The text and HTML views lay it out."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..engine.result import GpuResult, Phase, Result, Usage
+from ..engine.result import GpuResult, Result, Usage
 from . import cost, units
 
-MAX_PHASE_ROWS = 12
-UNNAMED = "(unnamed)"
 INTERVAL_NOTE = (
     "± is a 95% interval for timing and sampling. "
     "The sensor's gain error, typically about 5%, comes on top."
 )
 _WIDE_INTERVAL = 0.02
 _FEW_UPDATES = 3
+_SHORT_S, _SHORT_RESPONSES = 2.0, 20
 _NOTABLE_THROTTLING = 0.01
-_NO_SHARE = 0.005
+_FEW_POLLS_S = 0.6
+_BLURRED_INTERVAL, _NOTABLE_BLUR = 0.5, 0.1
 
 
 class Table(NamedTuple):
@@ -28,6 +28,16 @@ class Table(NamedTuple):
 
 def total(usage: Usage) -> str:
     return units.energy(usage.energy_j, usage.uncertainty_j, usage.complete)
+
+
+def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
+    """The interval is so wide that figures shown without one would mislead."""
+    return (uncertainty_j or 0.0) > _BLURRED_INTERVAL * (energy_j or 0.0)
+
+
+def was_live(result: Result) -> bool:
+    """No kind of log gives both."""
+    return bool(result.host and result.started_at)
 
 
 def lead(result: Result) -> str:
@@ -42,11 +52,13 @@ def context(result: Result) -> list[str]:
     """The short phrases that follow the lead."""
     parts = []
     if result.mean_power_w is not None:
+        floor = "at least " * any(gpu.energy_j is None for gpu in result.gpus)
         parts.append(
-            f"mean {units.quantity(result.mean_power_w, 'W')}, "
-            f"peak {units.quantity(result.peak_power_w, 'W')}"
+            f"mean {floor}{units.quantity(result.mean_power_w, 'W')}, "
+            f"peak {floor}{units.quantity(result.peak_power_w, 'W')}"
         )
-    if result.above_idle_energy_j is not None:
+    blurred = is_blurred(result.energy_j, result.uncertainty_j)
+    if result.above_idle_energy_j is not None and not blurred:
         above = units.rounded_energy(result.above_idle_energy_j, result.uncertainty_j)
         idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
         parts.append(f"{_floor(result)}{above} above idle ({units.quantity(idle_w, 'W')})")
@@ -92,7 +104,7 @@ def _work(result: Result) -> str:
 def _active(result: Result) -> str:
     if (active := result.active) is None:
         return ""
-    threshold = units.quantity(active.threshold_w, "W")
+    threshold = units.quantity(active.threshold_w, "W") + " on any GPU" * (len(result.gpus) > 1)
     if not active.duration_s:
         return f"Never active (above {threshold})."
     energy = units.rounded_energy(active.energy_j, result.uncertainty_j)
@@ -105,74 +117,34 @@ def _throttling(result: Result) -> list[str]:
     where = " on the GPU most affected" if len(result.gpus) > 1 else ""
     return [
         f"Held back by {cause} for {min(held_s / result.duration_s, 1):.0%} of the time{where}."
+        if result.duration_s >= _FEW_POLLS_S
+        else f"Held back by {cause}."
         for cause, held_s in causes.items()
         if held_s and held_s >= _NOTABLE_THROTTLING * result.duration_s > 0
     ]
 
 
 def _advice(result: Result) -> str:
-    # A log from elsewhere, which names no host, cannot be run again.
-    if not (result.energy_j and result.uncertainty_j and result.complete and result.host):
-        return ""
-    period_s = max((gpu.profile.period_s for gpu in result.gpus if gpu.profile), default=0.0)
-    wide = result.uncertainty_j > _WIDE_INTERVAL * result.energy_j
-    if not wide and result.duration_s >= _FEW_UPDATES * period_s:
-        return ""
-    return (
-        "Too short for this sensor to measure well. Repeat it: add --precision 1% to %%gpuenergy "
-        "or --repeat N to `gpuenergy run`, or use ge.repeat()."
-    )
+    if _is_too_short(result):
+        return (
+            "Too short for this sensor to measure well. Repeat it: add --precision 1% to "
+            "%%gpuenergy or --repeat N to `gpuenergy run`, or use ge.repeat()."
+        )
+    blurred_s = sum(p.duration_s for p in result.phases if is_blurred(p.energy_j, p.uncertainty_j))
+    if blurred_s > _NOTABLE_BLUR * result.duration_s:
+        return "Some phases are too short for this sensor to tell apart. Label longer stretches."
+    return ""
 
 
-def phase_table(result: Result, max_rows: int = MAX_PHASE_ROWS) -> Table:
-    """A row for each label. Past `max_rows`, those that used least share the last row."""
-    groups: defaultdict[str, list[Phase]] = defaultdict(list)
-    for phase in result.phases:
-        if not _is_preamble(phase, result):
-            groups[phase.label].append(phase)
-    ranked = sorted(groups, key=lambda label: -sum(p.energy_j or 0 for p in groups[label]))
-    rest = set(ranked[max_rows - 1 :] if len(ranked) > max_rows else ())
-    rows = [
-        _phase_row((label or UNNAMED) + (f" ×{len(own)}" if len(own) > 1 else ""), own, result)
-        for label, own in groups.items()
-        if label not in rest
-    ]
-    if rest:
-        others = [phase for phase in result.phases if phase.label in rest]
-        rows.append(_phase_row(f"{len(rest)} other labels", others, result))
-    return Table(("Phase", "Energy", "Share", "Time", "Mean", "Peak"), rows)
-
-
-def _is_preamble(phase: Phase, result: Result) -> bool:
-    """The moment before a first label, where it would show as 0% of both time and energy."""
-    brief = phase.duration_s < _NO_SHARE * result.duration_s
-    slight = (phase.energy_j or 0) < _NO_SHARE * (result.energy_j or 0)
-    return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
-
-
-def _known_sum(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def _phase_row(name: str, phases: list[Phase], result: Result) -> list[str]:
-    energy_j = _known_sum(phase.energy_j for phase in phases)
-    # Repeats of a phase share the sensor model's error, so their intervals add.
-    uncertainty_j = _known_sum(phase.uncertainty_j for phase in phases)
-    duration_s = sum(phase.duration_s for phase in phases)
-    complete = all(phase.complete for phase in phases)
-    mean_w = phases[0].mean_power_w if len(phases) == 1 else None
-    if energy_j is not None and complete and duration_s:
-        mean_w = energy_j / duration_s
-    peak_w = max((p.peak_power_w for p in phases if p.peak_power_w is not None), default=None)
-    return [
-        name,
-        units.energy(energy_j, uncertainty_j, complete),
-        f"{energy_j / result.energy_j:.0%}" if energy_j is not None and result.energy_j else "",
-        units.duration(duration_s),
-        units.quantity(mean_w, "W"),
-        units.quantity(peak_w, "W"),
-    ]
+def _is_too_short(result: Result) -> bool:
+    """So that repeating would help. A log cannot be run again."""
+    if not (result.energy_j and result.uncertainty_j and result.complete and was_live(result)):
+        return False
+    profiles = [gpu.profile for gpu in result.gpus if gpu.profile]
+    if any(result.duration_s < _FEW_UPDATES * profile.period_s for profile in profiles):
+        return True
+    short_s = max([_SHORT_S, *(_SHORT_RESPONSES * (p.period_s + p.response_s) for p in profiles)])
+    return result.duration_s < short_s and result.uncertainty_j > _WIDE_INTERVAL * result.energy_j
 
 
 def gpu_name(gpu: GpuResult) -> str:

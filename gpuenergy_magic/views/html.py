@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 
 from ..engine.result import GpuResult, Result
-from . import digest, units
+from . import digest, phases, units
 
 _BADGE = (
     '<span style="background-color:#f5b83d;color:#2b2100;border-radius:4px;padding:2px 6px;'
@@ -50,7 +50,7 @@ def summary(result: Result, *, unfolded: bool = False) -> str:
         f'<div style="{WARNING_STYLE}">{escape(warning)}</div>' for warning in result.warnings
     ]
     if result.phases:
-        parts.append(table(digest.phase_table(result, 200 if unfolded else digest.MAX_PHASE_ROWS)))
+        parts.append(table(phases.table(result, 200 if unfolded else phases.MAX_ROWS)))
     if result.gpus:
         parts.append(
             f'<details{" open" * unfolded}><summary style="cursor:pointer;opacity:0.75">Details'

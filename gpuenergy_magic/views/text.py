@@ -1,7 +1,7 @@
 """A result as plain text."""
 
 from ..engine.result import Result
-from . import digest, units
+from . import digest, phases, units
 
 _NAME_LENGTH = 40
 
@@ -16,7 +16,7 @@ def headline(result: Result) -> str:
 def summary(result: Result) -> str:
     lines = [headline(result), *digest.notes(result)]
     if result.phases:
-        lines += columns(digest.phase_table(result))
+        lines += columns(phases.table(result))
     if len(result.gpus) > 1:
         lines += columns(digest.gpu_table(result))
     lines += [f"Warning: {warning}" for warning in result.warnings]

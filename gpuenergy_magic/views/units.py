@@ -22,7 +22,9 @@ def with_interval(value: float, half_width: float | None) -> str:
     places = -math.floor(math.log10(half_width))
     places += half_width * 10.0**places < 3
     shown = math.ceil(half_width * 10.0**places - 1e-9) / 10.0**places
-    return f"{round(value, places):.{max(places, 0)}f} ± {shown:.{max(places, 0)}f}"
+    # However wide its interval, a figure that is not zero must not read as zero.
+    own = places if round(value, places) or not value else -math.floor(math.log10(abs(value)))
+    return f"{round(value, own):.{max(own, 0)}f} ± {shown:.{max(places, 0)}f}"
 
 
 def significant(value: float, digits: int = 3) -> str:
@@ -36,7 +38,7 @@ def energy(
 ) -> str:
     if energy_j is None:
         return "unknown"
-    unit, size_j = energy_unit(energy_j)
+    unit, size_j = energy_unit(max(energy_j, uncertainty_j or 0.0))
     figure = with_interval(energy_j / size_j, uncertainty_j and uncertainty_j / size_j)
     return f"{'' if complete else 'at least '}{figure} {unit}"
 

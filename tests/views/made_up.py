@@ -43,4 +43,5 @@ def phase(label, start_s, end_s, energy_j=100.0, **changes):
 
 
 def result(**changes):
-    return Result(**FIGURES | {"duration_s": 0.82, "gpus": [gpu()], "host": "node1"} | changes)
+    usual = {"duration_s": 0.82, "gpus": [gpu()], "host": "node1", "started_at": "2025-03-04T10:00"}
+    return Result(**FIGURES | usual | changes)

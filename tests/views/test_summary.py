@@ -54,6 +54,36 @@ def test_only_a_loose_live_measurement_is_told_to_repeat():
     assert "--precision 1%" in text.summary(result(uncertainty_j=40.0))
     assert "--precision" not in text.summary(result())
     assert "--precision" not in text.summary(result(uncertainty_j=40.0, host=None))
+    assert "--precision" not in text.summary(result(uncertainty_j=40.0, started_at=None))
+    assert "Too short" not in text.summary(result(uncertainty_j=40.0, duration_s=60.0))
+
+
+def rows_of(shown):
+    return {line.split()[0]: line.split()[1:] for line in shown.splitlines() if line[0] == " "}
+
+
+def test_phases_that_the_sensor_blurs_get_no_share():
+    phases = [phase("ab"[n % 2], n / 10, (n + 1) / 10, 3.0, uncertainty_j=20.0) for n in range(100)]
+    shown = text.summary(result(phases=phases, energy_j=300.0, duration_s=10.0))
+    assert rows_of(shown)["a"] == ["×50", "200", "±", "1000", "J", "5.00", "s"]
+    assert "too short for this sensor to tell apart" in shown
+
+
+def test_a_label_on_every_step_is_known_as_well_as_the_whole():
+    phases = [phase("step", n, n + 1, 3.0, uncertainty_j=1.0) for n in range(100)]
+    whole = {"duration_s": 100.0, "phases": phases, "uncertainty_j": 4.0}
+    tiled, with_gaps = (text.summary(result(energy_j=j, **whole)) for j in (300.0, 900.0))
+    assert rows_of(tiled)["step"][1:4] == ["300", "±", "4"]
+    assert rows_of(with_gaps)["step"][1:4] == ["300", "±", "100"]
+
+
+def test_a_blurred_total_gives_no_energy_above_idle():
+    assert "above idle" not in text.headline(result(uncertainty_j=14000.0))
+
+
+def test_a_few_polls_give_no_share_of_throttled_time():
+    shown = text.summary(result(duration_s=0.3, power_throttled_s=0.13))
+    assert "Held back by the power limit.\n" in shown
 
 
 @pytest.mark.parametrize("view", SUMMARIES)
@@ -75,6 +105,7 @@ def test_repeated_labels_share_a_row_and_rows_are_bounded():
 def test_several_gpus_get_a_row_each():
     shown = text.summary(result(gpus=[gpu(0), gpu(1), gpu(2, energy_j=None)]))
     assert "3 × NVIDIA H100, limit 700 W each" in shown
+    assert "mean at least 503 W, peak at least 712 W" in shown
     assert shown.splitlines()[-2].split()[:2] == ["GPU-2bcdef01", "unknown"]
 
 
@@ -106,6 +137,8 @@ def test_the_report_needs_nothing_else():
         ((412.63, 0.87), "412.6 ± 0.9 J"),
         ((0.01234, 0.00012), "12.34 ± 0.12 mJ"),
         ((20050, 60), "20.05 ± 0.06 kJ"),
+        ((310.0, 18000.0), "0.3 ± 18 kJ"),
+        ((0.0084, 1.2), "0.008 ± 1.2 J"),
         ((7.2e6, None), "2.00 kWh"),
         ((5.0, None, False), "at least 5.00 J"),
     ],
