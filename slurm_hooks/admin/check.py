@@ -1,6 +1,7 @@
 """`gpuenergy-slurm check`: whether this node's hooks will work, and how to mend them if not."""
 
 import os
+import pwd
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from ..node.log import LOG_NAME
 from ..node.processes import ask_driver
 from ..node.readings import read_once
 from ..node.trust import require_trusted
-from .install import HOOKS, MARK, search_path, try_writing
+from .install import HOOKS, MARK, packages, try_writing
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 Findings = Iterator[tuple[str, str]]
@@ -52,11 +53,11 @@ def check(directory: Path | None, node: str | None) -> None:
         )
     config = load_config(hooks / CONFIG_NAME)
     parts: list[tuple[str, Callable[[], Findings]]] = [
-        ("hooks", lambda: _hooks(hooks)),
+        ("hooks", lambda: _hooks(hooks, config)),
         ("GPUs", lambda: _gpus(config, node, slurm_conf)),
         ("state", lambda: _state(config, node)),
         ("records", lambda: _records(config, hooks)),
-        ("Slurm", lambda: _slurm(lines, slurm_conf, hooks)),
+        ("Slurm", lambda: _slurm(lines, slurm_conf, hooks, config)),
     ]
     levels = set()
     for title, part in parts:
@@ -82,17 +83,16 @@ def _scripts(lines: list[dict[str, str]], hook: str, slurm_conf: str) -> list[Pa
     return [Path(path).resolve() for pattern in patterns for path in glob(pattern)]
 
 
-def _hooks(directory: Path) -> Findings:
+def _hooks(directory: Path, config: Config) -> Findings:
     for name in HOOKS:
         if not os.access(directory / name, os.X_OK):
             yield PROBLEM, f"{directory / name} cannot be run. Run `gpuenergy-slurm install` again."
             return
-    for path in (
-        *(str(directory / name) for name in (*HOOKS, CONFIG_NAME)),
-        sys.executable,
-        *search_path(),
-    ):
-        require_trusted(Path(path))
+    code = [directory / name for name in (*HOOKS, CONFIG_NAME)]
+    code += map(Path, filter(os.path.isfile, (config.squeue, sys.executable, os.__file__)))
+    code += (path for package in packages() for path in (package, *package.rglob("*")))
+    for path in code:
+        require_trusted(path)
     command = [str(directory / "epilog"), "--self-test"]
     trial = subprocess.run(command, env={}, capture_output=True, text=True, timeout=60)
     if trial.stdout.strip() == "ready":
@@ -161,13 +161,15 @@ def _records(config: Config, hooks: Path) -> Findings:
             PROBLEM,
             f"{user} cannot write {directory} ({problem}). {mend}; for root_squash, set write_as.",
         )
-    elif os.stat(directory).st_mode & 0o022:
+    elif (status := os.stat(directory)).st_mode & 0o022:
         yield PROBLEM, f"Others can forge records in {directory}. Run `chmod go-w {directory}`."
+    elif status.st_uid not in (0, pwd.getpwnam(user).pw_uid if config.write_as else os.geteuid()):
+        yield PROBLEM, f"Its owner can forge records in {directory}. Run `chown -R {user}` on it."
     else:
         yield OK, f"{user} can write {directory}. Readers: {config.readers}."
 
 
-def _slurm(lines: list[dict[str, str]], slurm_conf: str, hooks: Path) -> Findings:
+def _slurm(lines: list[dict[str, str]], slurm_conf: str, hooks: Path, config: Config) -> Findings:
     if not lines:
         yield PROBLEM, "No slurm.conf could be read. Set SLURM_CONF to its path."
         return
@@ -180,6 +182,10 @@ def _slurm(lines: list[dict[str, str]], slurm_conf: str, hooks: Path) -> Finding
             yield PROBLEM, f"{slurm_conf} does not lead to {own}. {mend}."
         if sum(hook in line for line in lines) > 1:
             yield NOTE, f"Before Slurm 24.05, only the last {hook.title()}= line counts."
+        limit_s = setting(lines, f"{hook}timeout") or setting(lines, "prologepilogtimeout")
+        if limit_s.isdecimal() and 0 < int(limit_s) <= config.time_limit_s:
+            mend = "Lower time_limit_s, or raise Slurm's timeout"
+            yield PROBLEM, f"Slurm drains the node if the {hook} takes {limit_s} s. {mend}."
     flags = set(setting(lines, "prologflags").lower().split(","))
     # Each of the others implies Alloc.
     if flags & {"alloc", "contain", "x11", "runinjob", "forcerequeueonfail"}:

@@ -36,8 +36,8 @@ Add to slurm.conf, then run `scontrol reconfigure`:
 
 If the site has these hooks already, keep its lines, and add to its scripts instead:
 
-    {directory}/prolog      # last in the site's prolog, before any `exit`
-    {directory}/epilog      # first in the site's epilog
+    status=$?; {directory}/prolog; exit $status    # at the end of its prolog
+    {directory}/epilog                             # at the start of its epilog
 
 If its lines are globs, link ours into those directories. Globs run in reverse order, and a
 failure skips the rest, so a name such as zz-gpuenergy runs first. Add Alloc to any PrologFlags.
@@ -130,10 +130,16 @@ def try_writing(config: Config, config_path: Path) -> str:
     return Writer(config, tasks).finish(config.time_limit_s)[1]
 
 
-def search_path() -> list[str]:
-    """Only where our packages are: root must not import from, say, the present directory."""
+def packages() -> list[Path]:
+    """The folder, or the one file, of each package that the hooks import."""
     specs = filter(None, map(find_spec, _NEEDED.split()))
-    homes = [Path(s.origin).parents[bool(s.submodule_search_locations)] for s in specs if s.origin]
+    origins = (Path(spec.origin) for spec in specs if spec.origin)
+    return [origin.parent if origin.stem == "__init__" else origin for origin in origins]
+
+
+def _search_path() -> list[str]:
+    """Only where our packages are: root must not import from, say, the present directory."""
+    homes = [package.parent for package in packages()]
     order = [Path(entry).absolute() for entry in sys.path] + homes
     return [str(home) for home in sorted(set(homes), key=order.index)]
 
@@ -149,7 +155,7 @@ def _script(hook: str, config_path: Path, config: Config) -> str:
         "libraries": os.pathsep.join(libraries),
     }
     command = python_command("slurm_hooks.node.entry")
-    command[-2] = os.pathsep.join(search_path())
+    command[-2] = os.pathsep.join(_search_path())
     quoted = {key: shlex.quote(value) for key, value in values.items()}
     return _fill("hook.sh", quoted | {"command": shlex.join(command)})
 

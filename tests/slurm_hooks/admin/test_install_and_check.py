@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_hooks.admin import check as checking
 from slurm_hooks.config import load_config, site_factors
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -58,7 +59,9 @@ def test_the_hooks_environment_can_switch_the_simulation_on(install):
 
 
 def test_a_site_script_can_chain_to_the_hooks(rig):
-    (site := rig.root / "site-prolog").write_text(f"#!/bin/sh\n{rig.hooks}/prolog\n")
+    advice = next(line for line in rig.installed.stdout.splitlines() if "of its prolog" in line)
+    (site := rig.root / "site-prolog").write_text(f"#!/bin/sh\n(exit 7)\n{advice}\n")
+    assert subprocess.run(["sh", site], env={}).returncode == 7  # the site's verdict stands
     (rig.root / "zz-gpuenergy").symlink_to(rig.hooks / "epilog")
     lines = f"Prolog={site}\nEpilog={rig.root}/zz-*\nPrologFlags=Contain"
     rig.describe("AutoDetect=nvml", more=lines)
@@ -66,7 +69,7 @@ def test_a_site_script_can_chain_to_the_hooks(rig):
 
 
 def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
-    rig.describe("", more=f"Prolog={rig.hooks}/prolog")
+    rig.describe("", more=f"Prolog={rig.hooks}/prolog\nPrologEpilogTimeout=60")
     rig.state.chmod(0o777)
     shutil.rmtree(rig.accounting)
     script = rig.hooks / "epilog"
@@ -74,6 +77,17 @@ def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
     problems = check(rig)
     for mend in ("give a gpu_map", "chmod go-w", "Mount or", "Add Epilog=", "PrologFlags=Alloc"):
         assert mend in problems
+    assert "drains the node if the epilog takes 60 s" in problems
+
+
+def test_check_looks_at_all_that_root_would_run(rig, monkeypatch):
+    (package := rig.root / "package" / "inner").mkdir(parents=True)
+    monkeypatch.setattr(checking, "packages", lambda: [package.parent])
+    monkeypatch.setattr(checking, "require_trusted", (seen := []).append)
+    (module := package / "module.py").touch()
+    rig.answer_as_slurm()
+    list(checking._hooks(rig.hooks, load_config(rig.config)))
+    assert {module, package, rig.root / "squeue", Path(os.__file__)} <= set(seen)
 
 
 def test_the_scripts_are_ready_and_pass_shellcheck(rig):
