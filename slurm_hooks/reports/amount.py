@@ -17,7 +17,7 @@ class Amount:
     complete: bool
     idle_energy_j: float | None
     idle_complete: bool
-    gpu_time_s: float
+    gpu_time_s: float | None
     running: bool
     shared: bool
     mapping_doubtful: bool
@@ -77,7 +77,7 @@ def overall(jobs: Sequence[Amount]) -> Total:
         complete=all(job.complete for job in jobs),
         idle_energy_j=known_sum(job.idle_energy_j for job in jobs),
         idle_complete=all(job.idle_complete for job in jobs),
-        gpu_time_s=sum(job.gpu_time_s for job in jobs),
+        gpu_time_s=known_sum(job.gpu_time_s for job in jobs),
         running=any(job.running for job in jobs),
         shared=any(job.shared for job in jobs),
         mapping_doubtful=any(job.mapping_doubtful for job in jobs),

@@ -54,8 +54,9 @@ class Job(Amount):
         return sum(max(0, max(r.end for r in group) - group[0].start) for group in attempts)
 
     @property
-    def gpu_count(self) -> int:
-        return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt)
+    def gpu_count(self) -> int | None:
+        """A record lists no GPU only if none could be identified."""
+        return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt) or None
 
 
 class Stay(Protocol):
@@ -121,7 +122,7 @@ def _job(records: list[Record]) -> Job:
         complete=complete,
         idle_energy_j=known_sum(gpu.idle_energy_j for gpu in gpus),
         idle_complete=complete and all(gpu.idle_energy_j is not None for gpu in gpus),
-        gpu_time_s=sum(len(r.gpus) * max(r.end - r.start, 0) for r in records),
+        gpu_time_s=known_sum(len(r.gpus) * max(r.end - r.start, 0) for r in records if r.gpus),
         running=any(record.running for record in records),
         shared=any(gpu.shared for gpu in gpus),
         mapping_doubtful=any(gpu.mapping_doubtful for gpu in gpus),

@@ -11,7 +11,6 @@ from .sheet import Sheet
 _LONGEST_CELL = 48
 _MOST_WARNINGS = 20
 _MOST_HTML_ROWS = 2000
-_WARNING = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
 
 
 def text(sheet: Sheet) -> str:
@@ -54,7 +53,7 @@ def fragment(sheet: Sheet, plots: Sequence[str], notes: Sequence[str], *, titled
     parts = [html.banner(sheet.lead, sheet.context, simulated=sheet.simulated, label=label)]
     parts += [f"<div>{html.escape(fact)}</div>" for fact in sheet.facts]
     for warning in (*_warnings(sheet), *notes):
-        parts.append(f'<div style="{_WARNING}">{html.escape(warning)}</div>')
+        parts.append(f'<div style="{html.WARNING_STYLE}">{html.escape(warning)}</div>')
     parts += plots
     footnotes = sheet.footnotes
     if sheet.rows:

@@ -117,7 +117,7 @@ def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
         try:
             rows.extend(sacct.rows(ids, cluster, sacct.REPORT_LIMIT_S / len(clusters)))
         except GpuEnergyError as error:
-            notes.append(f"Names of jobs on {cluster} are missing, since {error}")
+            notes.append(f"Names of jobs{cluster and f' on {cluster}'} are missing, since {error}")
     known = by_job(rows)
     return [
         replace(job, slurm_id=row.slurm_id, name=row.name, state=row.state)
@@ -130,8 +130,8 @@ def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
 def _no_record(what: str, directory: Path, selection: Selection) -> str:
     among = f" ({words})" if (words := selection.describe()) else ""
     return (
-        f"{directory} has no record of {what}{among}. A job leaves none if it had no GPU, "
-        "and one from a node that cannot reach the directory comes later."
+        f"{directory} has no record of {what}{among}. A job leaves none if it had no GPU. "
+        "A new job's takes a few seconds, and longer if its node cannot reach the directory."
     )
 
 

@@ -143,7 +143,7 @@ def _columns(factors: Factors, *, counted: bool) -> dict[str, Callable[[Any], st
         return lambda a: _figure(None if a.energy_j is None else of_energy(a.energy_j), a.complete)
 
     columns: dict[str, Callable[[Any], str]] = {"Jobs": lambda t: f"{t.jobs:,}"} if counted else {}
-    columns["GPU hours"] = lambda a: _figure(a.gpu_time_s / 3600, True)
+    columns["GPU hours"] = lambda a: _figure(a.gpu_time_s and a.gpu_time_s / 3600, a.complete)
     columns["kWh"] = lambda a: _figure(a.energy_kwh, a.complete)
     columns["Idle kWh"] = lambda a: _figure(a.idle_energy_kwh, a.idle_complete)
     if factors.price_per_kwh is not None:

@@ -57,7 +57,7 @@ _TOTALS = """
         coalesce(bool_and(whole), true) AS complete,
         sum(idle_energy_j) AS idle_energy_j,
         coalesce(bool_and(whole AND idle_complete), true) AS idle_complete,
-        coalesce(sum(greatest(gpu_time_s, 0)), 0) AS gpu_time_s,
+        sum(gpu_time_s) AS gpu_time_s,
         {flags}
     FROM (SELECT *, complete AND ({gaps_are_elsewhere} OR job NOT IN (FROM gaps)) AS whole
           FROM stays WHERE selected)

@@ -29,6 +29,15 @@ def test_totals(accounts, report, by, expected):
     assert sum(row["gpu_time_s"] for row in rows) == 4 * 3600
 
 
+def test_gpus_that_were_never_identified_do_not_count_as_none(accounts, report, run):
+    deliver(accounts, record(gpus=[]))
+    (job,), (total,) = report(), report("--by", "user")
+    assert (job["gpu_count"], job["gpu_time_s"], total["gpu_time_s"]) == (None, None, None)
+    assert run("report", "--by", "user").stdout.split()[-3:] == ["unknown"] * 3
+    deliver(accounts, record(8))
+    assert run("report", "--by", "user").stdout.count("at least 1.00") == 3  # hours, and kWh twice
+
+
 def test_a_missing_node_lowers_its_account_but_not_the_other_node(accounts, report, run):
     deliver(accounts, record(node_count=2), record(8), record(9, account="maths"))
     rows = report("--by", "account")
