@@ -35,7 +35,7 @@ class Writer:
     """Does tasks in order in a child, which sends a dot for each, or else why it failed."""
 
     def __init__(self, config: Config, tasks: Sequence[Callable[[Store], object]]) -> None:
-        self._count = len(tasks)
+        self._count, self._heard = len(tasks), b""
         self._pipe, sending = os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
@@ -52,15 +52,22 @@ class Writer:
 
     def finish(self, timeout_s: float) -> tuple[int, str]:
         """How many tasks were done, and what kept the next from it."""
-        deadline_s, heard, ended = now_s() + timeout_s, b"", False
-        while not ended and select.select([self._pipe], [], [], max(deadline_s - now_s(), 0))[0]:
-            heard += (piece := os.read(self._pipe, 4096))
-            ended = not piece
-        os.close(self._pipe)
+        self._listen(timeout_s)
         os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0 if ended else os.WNOHANG)
-        dots, _, problem = heard.decode(errors="replace").partition(" ")
+        # Without a moment to die it stays a zombie, and a long stall would give a sampler many.
+        os.waitpid(self._pid, 0 if self._listen(0.1) else os.WNOHANG)
+        os.close(self._pipe)
+        dots, _, problem = self._heard.decode(errors="replace").partition(" ")
         return len(dots), "" if len(dots) == self._count else problem or "It did not answer."
+
+    def _listen(self, timeout_s: float) -> bool:
+        """Whether the child has ended."""
+        deadline_s = now_s() + timeout_s
+        while select.select([self._pipe], [], [], max(deadline_s - now_s(), 0))[0]:
+            if not (piece := os.read(self._pipe, 4096)):
+                return True
+            self._heard += piece
+        return False
 
 
 def post(node: Node, name: str, parcel: Parcel) -> None:

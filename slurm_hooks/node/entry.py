@@ -1,5 +1,6 @@
 """Where the hooks' shell script enters Python. Whatever goes wrong from here on is logged."""
 
+import gc
 import os
 from importlib import import_module
 
@@ -24,6 +25,7 @@ def _run(state_dir: str, config_path: str, hook: str, node: str, job_id: str) ->
     """The last three arguments let one hook find another among the processes."""
     started_s, status = now_s(), 0
     os.umask(0o077)
+    gc.disable()  # a hook is brief, and mostly imports
     try:
         import_module(f".{hook}", __package__).run(config_path, started_s)
     except Exception as error:

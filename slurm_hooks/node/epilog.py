@@ -58,9 +58,8 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
     driver, problem = None, ""
     readings: list[Readings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
-        time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
         try:
-            driver, readings = ask_driver(lambda: _read(seen), node.patience_s)
+            driver, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
         except Exception as error:
             problem = f"The epilog could not read the GPUs. {describe(error)}"
     edge = None
@@ -78,14 +77,16 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
             if driver and node.config.restore_power_limit:
                 _restore_limits(node, job, driver, readings)
     # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
-    if edge and not problem and node.load(job.name) == job:
+    # If a hook could not read the boards, it may be stuck in the driver.
+    if readings and node.load(job.name) == job:
         node.sampler(job).finish(min(node.patience_s, node.time_left_s(started_s) / 2))
     if node.folder(job).exists():
         close(node, job, edge)
 
 
-def _read(job: Job) -> tuple[Driver, list[Readings]]:
+def _read(job: Job, started_s: float) -> tuple[Driver, list[Readings]]:
     driver = Driver(job.simulate)
+    time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
     return driver, read_once(driver, [gpu.uuid for gpu in job.gpus])
 
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import numpy.ma  # or numpy would load it on first use, while the epilog waits
 
 from gpuenergy_magic.engine.analysis import analyse
 from gpuenergy_magic.engine.estimate.arrays import Floats
+from gpuenergy_magic.engine.estimate.blocks import MAX_BLOCKS
 from gpuenergy_magic.engine.estimate.counter import TICK_S, CounterCheck, CounterLog
 from gpuenergy_magic.engine.estimate.idle import Idle
 from gpuenergy_magic.engine.estimate.samples import PowerLog, PowerReducer
@@ -77,7 +79,10 @@ def _status_log(readings: Readings) -> StatusLog:
 
 
 def measure(trace: Trace, start_s: float, end_s: float) -> Stretch:
-    result = analyse([trace], start_s, end_s)
+    # A fit finds a jump in power at an edge, but a job's work starts and stops well inside its
+    # hooks. So a quick sensor needs only its lag taken out, in less than half the time.
+    slow = trace.profile is not None and trace.profile.slow
+    result = analyse([trace], start_s, end_s, max_blocks=MAX_BLOCKS if slow else 0)
     gpu, warnings = result.gpus[0], result.warnings
     time_s, power_w = gpu.series.time_s, gpu.series.corrected_w[:-1]
     unsampled_s = _unsampled_s(trace.power, start_s, end_s)

@@ -3,12 +3,15 @@
 import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from gpuenergy_magic.engine.clock import now_s
+from slurm_hooks.config import load_config
+from slurm_hooks.node import delivery, state, store
 from slurm_hooks.node.log import log
 from tests.slurm_hooks.rig import wait_for
 
@@ -27,7 +30,7 @@ def test_a_hung_driver_holds_up_neither_hook(install):
     rig = install(time_limit_s=5)
     rig.world.add_fault("hang")
     rig.prolog()
-    rig.set(time_limit_s=60)
+    rig.set(time_limit_s=600)  # the test would time out if the epilog waited for the sampler
     rig.epilog()
     assert rig.record()["energy_j"] is None
     assert "did not answer" in rig.log() or "passed its limit" in rig.log()
@@ -118,8 +121,6 @@ def test_a_record_waits_for_the_directory_and_a_later_hook_delivers_it(rig):
 
 
 def test_a_stalled_directory_is_left_behind(rig, monkeypatch):
-    from slurm_hooks.node import delivery, state, store
-
     rig.accounting.rename(rig.root / "unmounted")
     rig.epilog()
     (rig.root / "unmounted").rename(rig.accounting)
@@ -131,6 +132,15 @@ def test_a_stalled_directory_is_left_behind(rig, monkeypatch):
     assert "did not answer" in rig.log()
     assert delivery.deliver(node, 30)
     assert len(rig.records()) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_long_stall_does_not_pile_up_zombies(rig):
+    config = load_config(rig.config)
+    writers = [delivery.Writer(config, [lambda _: signal.pause()]) for _ in range(10)]
+    assert {writer.finish(0) for writer in writers} == {(0, "It did not answer.")}
+    # On a loaded machine, one may be slow to die.
+    assert sum(os.path.exists(f"/proc/{writer._pid}") for writer in writers) < 3
 
 
 def test_torn_lines_and_gzip_harm_no_later_record(rig):
