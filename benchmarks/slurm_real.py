@@ -94,7 +94,7 @@ with Rig(simulate=simulation_setting()) as rig:
     try:
         rig.prolog(0)  # so that Python has compiled its modules, as on a node in use
         rig.epilog(0)
-        run_job(1, [2, 4, 0.5, 0.2, 4], kill_sampler=False)
+        run_job(1, [2, 4, 0.5, 0.2, 4, 24], kill_sampler=False)
         run_job(2, [5], kill_sampler=True)
     finally:
         print(f"Left behind: {rig.leftovers()}. Log: {rig.log() or 'empty'}")

@@ -13,7 +13,7 @@ from gpuenergy_magic.engine.sensor import Source
 
 from .state import write_whole
 
-PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=15.0)
+PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0)
 PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
 SAMPLES_NAME = "samples.jsonl"
 

@@ -26,7 +26,7 @@ from .state import Job, Node, locked
 
 _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
-"""A young job's provisional record is renewed at the first interval, an old one's at the second."""
+"""The least and most time between provisional records. One costs as much as 7 s of sampling."""
 _LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
 
 
@@ -146,7 +146,7 @@ class Sampler:
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
                 self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
-        return min(max((self.clock.now_s() - self._job.start_s) / 2, _SHOW_S[0]), _SHOW_S[1])
+        return min(max(3 * (self.clock.now_s() - self._job.start_s), _SHOW_S[0]), _SHOW_S[1])
 
     def stop_showing(self) -> None:
         """End the child that writes the provisional record, which may be stuck."""

@@ -3,9 +3,11 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from gpuenergy_magic.engine.simulated.cards import Card
+from slurm_hooks.node.sampler import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -106,6 +108,21 @@ def test_idle_and_throttled_time_and_the_curve_survive_folding(rig):
     assert gpu["peak_temperature_c"] == 88
     assert gpu["curve_w"] == pytest.approx([75] * 10 + [700] * 20 + [75] * 30, abs=35)
     assert max(sizes[len(sizes) // 2 :]) < 1.1 * max(sizes[: len(sizes) // 2])
+
+
+def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
+    """They are the dearest thing that a sampler does."""
+    ages_s, show = [], Sampler._show
+
+    def noted(sampler):
+        ages_s.append(sampler.clock.now_s() - sampler._job.start_s)
+        return show(sampler)
+
+    monkeypatch.setattr(Sampler, "_show", noted)
+    rig.fast_forward(1, 100)
+    gaps_s = np.diff(ages_s)
+    assert len(ages_s) <= 6
+    assert gaps_s[0] < gaps_s.max() <= 31
 
 
 def test_only_an_administrators_profile_is_used(rig):
