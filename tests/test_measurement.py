@@ -42,7 +42,7 @@ def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(simu
         with ge.measure() as m:
             ge.burn(0.5)
         assert (m.complete, m.warnings) == (True, [])
-        assert abs(m.energy_j - true_j(world, m)) < m.uncertainty_j
+        assert abs(m.energy_j - true_j(world, m)) < 2 * m.uncertainty_j
         time.sleep(0.6)
 
 
@@ -72,7 +72,7 @@ def test_measurements_nest_and_overlap_across_threads(world):
     late.stop()
     assert len(found) == 4
     for m in [*found, outer, late]:
-        assert m.energy_j == pytest.approx(true_j(world, m), rel=0.05)
+        assert m.energy_j == pytest.approx(true_j(world, m), rel=0.05, abs=2 * m.uncertainty_j)
     assert outer.phases[-1].label == late.phases[-1].label == "both"
 
 

@@ -41,17 +41,10 @@ def assemble(
     windows_s = window_array(start_s, end_s, phases)
     totals = _rows(_combine(boards, windows_s - start_s)) if boards else [{}] * len(windows_s)
     rows = [_rows(board.figures) for board in boards]
-    warnings = [
-        f"GPU {number} ({board.details['uuid'][:12]}): {text}" if len(boards) > 1 else text
-        for number, board in enumerate(boards)
-        for text in board.warnings
-    ]
-    if len(boards) > 1 and all(board.warnings == boards[0].warnings for board in boards):
-        warnings = boards[0].warnings
     result = Result(
         **totals[0],
         duration_s=end_s - start_s,
-        warnings=warnings,
+        warnings=_warnings(boards),
         gpus=[
             GpuResult(**row[0], **board.details) for board, row in zip(boards, rows, strict=True)
         ],
@@ -72,6 +65,18 @@ def assemble(
             for number, phase in enumerate(phases, 1)
         ],
     )
+
+
+def _warnings(boards: list[Analysed]) -> list[str]:
+    """Each text once, after the GPUs that it concerns unless that is all of them."""
+    concerned: dict[str, list[str]] = {}
+    for board in boards:
+        for text in dict.fromkeys(board.warnings):
+            concerned.setdefault(text, []).append(board.details["uuid"][:12])
+    return [
+        text if len(uuids) == len(boards) else f"{', '.join(uuids)}: {text}"
+        for text, uuids in concerned.items()
+    ]
 
 
 def _rows(figures: Figures) -> list[dict[str, Any]]:

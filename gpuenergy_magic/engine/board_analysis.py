@@ -8,8 +8,8 @@ import numpy as np
 from .board_warnings import describe_changes, energy_warnings
 from .estimate.arrays import Floats
 from .estimate.counter import CounterLog, check_counter, disagreement
-from .estimate.doubts import believe_samples, quicker
-from .estimate.energy import estimate_energy
+from .estimate.doubts import believe_samples, leaps, quicker
+from .estimate.energy import MOST_POWER_W, estimate_energy
 from .estimate.idle import find_idle
 from .estimate.refine import refine_response
 from .estimate.samples import PowerLog
@@ -17,6 +17,9 @@ from .estimate.status import COLUMNS, StatusLog
 from .result import LimitChange, PowerLimit, Series, Usage
 from .sensor import SensorProfile
 from .trace import Trace
+
+_OVERSHOOT = 1.5
+"""Real cards pass their power limit for a while: 968 W has been seen under 700 W."""
 
 Figures = dict[str, Floats]
 """For each field of `Usage`, its value in each window."""
@@ -74,10 +77,13 @@ def _add_energy(
     check = check_counter(log, trace.counter, profile.mean_lag_s) if comparable else None
     trusted = comparable and (check is None or check.agrees)
     counter = trace.counter if trusted else CounterLog.empty()
-    estimate = estimate_energy(log, profile, windows_s, counter, max_blocks)
-    if estimate.impossible and profile.slow:
+    limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
+    ceiling_w = _OVERSHOOT * max(limits_w, default=0) or MOST_POWER_W
+    estimate = estimate_energy(log, profile, windows_s, counter, max_blocks, ceiling_w)
+    # A sensor slower than its profile fits badly too, but it never leaps.
+    if estimate.impossible and profile.slow and leaps(log, profile):
         profile, overruled = quicker(profile, profile.period_s), True
-        estimate = estimate_energy(log, profile, windows_s, counter, max_blocks)
+        estimate = estimate_energy(log, profile, windows_s, counter, max_blocks, ceiling_w)
     if overruled:
         board.warnings.append(
             f'The readings change too quickly for the profile "{assumed.name}", so they were taken '

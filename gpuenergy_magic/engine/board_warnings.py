@@ -41,7 +41,7 @@ def energy_warnings(
         warnings.append(
             f"This sensor watches only {profile.response_s * 1e3:.0f} ms of every "
             f"{profile.period_s * 1e3:.0f} ms, by its profile, and the load changes quickly, so "
-            "the interval is wide. Measure for a minute or more, or repeat with pauses of varying "
+            "the interval is wide. A longer run narrows it, as do repeats with pauses of varying "
             "length."
         )
     if profile.name.startswith("Cautious"):

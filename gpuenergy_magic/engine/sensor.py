@@ -53,4 +53,5 @@ class SensorProfile:
     @property
     def settle_s(self) -> float:
         """How long sampling goes on after a window ends."""
-        return self.memory_s + 1.5 * self.period_s
+        doubt_s = 2 * self.timing_error_s if self.provenance == "assumed" else 0.0
+        return self.memory_s + 1.5 * self.period_s + doubt_s

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from gpuenergy_magic.engine.estimate.samples import PowerReducer
 from gpuenergy_magic.engine.profiles import built_in_rules, choose_profile
 from gpuenergy_magic.engine.simulated.cards import MODELS, Sensor
 from gpuenergy_magic.engine.trace import Trace, Window
-from tests.engine.estimate.synthetic import Rig
+from tests.engine.estimate.synthetic import SENSORS, Rig
 
 
 def awkward_case(seed):
@@ -72,3 +73,41 @@ def test_a_card_that_differs_from_its_generation_adjusts_the_profile(true_window
         result = analyse([trace], 4, 9, [Window("first half second", 4, 4.5)])
         assert result.gpus[0].profile.response_s == pytest.approx(true_window_s, abs=0.04)
         assert result.phases[0].energy_j == pytest.approx(rig.true_j(4, 4.5), rel=0.04)
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 4])
+@pytest.mark.parametrize(("model", "source"), SENSORS[::2] + SENSORS[3:4])
+def test_a_label_on_every_step_neither_biases_nor_widens_the_total(model, source, scale):
+    """Each label comes a little before its work, as in a real loop."""
+    edges_s = 3 + scale * np.append(0, np.cumsum([0.012, 0.022, 0.043] * int(25 / scale)))
+    steps = list(zip(pairwise(edges_s), cycle([0.1, 1, 0.7]), strict=False))
+    rig = Rig(model, source, [(a + 0.002 * scale, b, share) for (a, b), share in steps], until_s=7)
+    trace = Trace(uuid="", name="", profile=rig.profile, power=rig.log())
+    plain = analyse([trace], 3, edges_s[-1])
+    result = analyse([trace], 3, edges_s[-1], [Window("", *bounds_s) for bounds_s, _ in steps])
+    assert result.energy_j == pytest.approx(plain.energy_j, abs=plain.uncertainty_j / 2)
+    assert result.uncertainty_j < 1.5 * plain.uncertainty_j
+    assert sum(phase.energy_j for phase in result.phases) == pytest.approx(result.energy_j)
+    assert result.peak_power_w < 1.5 * rig.model.full_load_w
+    held = [
+        abs(phase.energy_j - rig.true_j(*bounds_s))
+        <= phase.uncertainty_j
+        <= 2000 * phase.duration_s
+        for phase, (bounds_s, _) in zip(result.phases, steps, strict=True)
+    ]
+    assert np.mean(held) > 0.85
+
+
+def test_a_sensor_slower_than_its_profile_is_not_taken_for_a_quick_one():
+    for seed in range(5):
+        rig = Rig("unknown", "average", [(4, 4.3, 1)], seed, until_s=5.1)
+        rig.drop(0, 4)
+        result = analyse([Trace(uuid="", name="", profile=rig.profile, power=rig.log())], 4, 4.3)
+        assert abs(result.energy_j - rig.true_j(4, 4.3)) < result.uncertainty_j
+        assert result.gpus[0].profile.name == "Cautious average"
+
+
+def test_a_warning_is_given_once_with_the_gpus_that_it_concerns():
+    texts = {"a": ["all", "some"], "b": ["all"], "c": ["some", "all"]}
+    traces = [Trace(uuid=uuid, name="", warnings=warnings) for uuid, warnings in texts.items()]
+    assert analyse(traces, 0, 1).warnings == ["all", "a, c: some"]

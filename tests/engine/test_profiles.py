@@ -19,6 +19,7 @@ from gpuenergy_magic.engine.profiles import choose_profile, user_profile_directo
         ("NVIDIA RTX A1000", "average", None, "Ampere/Ada average"),
         ("NVIDIA A10", "instant", None, "Ampere/Ada instant"),
         ("rtx 3090", "average", "535.54", "Ampere/Ada average"),
+        ("4090", "average", None, "Ampere/Ada average"),
         ("RTX3090", "average", "530.30", "Ampere/Ada on driver 530"),
         ("NVIDIA RTX 5000 Ada Generation", "average", None, "Ampere/Ada average"),
         ("Quadro RTX 5000", "average", None, "Turing"),

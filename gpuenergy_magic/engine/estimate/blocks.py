@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sensor import SensorProfile
-from .arrays import Floats
+from .arrays import Flags, Floats
 from .fit import knot_spacing_s
 
 MAX_BLOCKS = 2000
@@ -54,6 +54,16 @@ def plan_blocks(
             for i in np.flatnonzero(crowds <= _BLOCK_EDGES)
         ]
     return blocks
+
+
+def resolvable(profile: SensorProfile, edges_s: Floats) -> Flags:
+    """Which edges may be jumps. Where four phases pass within one look of the sensor, none may."""
+    look_s = 1.5 * max(profile.period_s, profile.response_s)
+    crowded = edges_s[4:] - edges_s[:-4] < look_s
+    flags = np.ones(len(edges_s), bool)
+    for offset in (1, 2, 3):
+        flags[offset : offset + len(crowded)] &= ~crowded
+    return flags
 
 
 def ranges_to_keep_s(

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..sensor import SensorProfile
 from .arrays import Flags, Floats, Indices, range_maxima
-from .blocks import Block, plan_blocks
+from .blocks import Block, plan_blocks, resolvable
 from .counter import CounterLog, power_in_gap_w, sharpen_burst
 from .doubts import without_spikes
 from .fit import Fit, fit_power
@@ -56,8 +56,12 @@ class Curve:
         self._within_j2 = np.full(len(windows_s), np.nan)
         self._by_start: Indices = np.argsort(windows_s[:, 0], kind="stable")
         self._sorted_starts_s = windows_s[self._by_start, 0]
+        resolved = resolvable(profile, edges_s)
+        self._jumps_s = edges_s[resolved]
         for block in blocks:
             self._fit(block)
+        level_w = np.interp(edges_s, log.time_s, log.power_w)
+        self._timing_j2 += ~resolved * (level_w * smear_s) ** 2
         for start_s, end_s in gaps_s:
             self._mark_gap(start_s, end_s)
 
@@ -96,7 +100,7 @@ class Curve:
             return
         if time_s[0] > block.start_s + log.gap_s or time_s[-1] < block.end_s - log.gap_s:
             return
-        nearby_s = edges_s[slice(*np.searchsorted(edges_s, span_s))]
+        nearby_s = self._jumps_s[slice(*np.searchsorted(self._jumps_s, span_s))]
         interval_s = max(profile.period_s, float(np.median(np.diff(time_s))))
         power_w = without_spikes(profile, log.power_w[readings])
         # Undoing a slow sensor magnifies any unevenness of its updates, and real ones are uneven.

@@ -49,6 +49,12 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
     return quicker(profile, float(np.clip(np.median(rises_s), profile.period_s, quick_s)))
 
 
+def leaps(log: PowerLog, profile: SensorProfile) -> bool:
+    """Whether the readings ever cover most of their range in far less than the response time."""
+    later = np.searchsorted(log.time_s, log.time_s + 0.35 * profile.response_s, "right") - 1
+    return bool(np.abs(log.power_w[later] - log.power_w).max() > 0.6 * np.ptp(log.power_w))
+
+
 def quicker(profile: SensorProfile, window_s: float) -> SensorProfile:
     """A short moving mean, to stand in for a profile that the readings contradict."""
     return replace(

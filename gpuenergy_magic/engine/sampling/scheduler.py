@@ -14,6 +14,7 @@ from .spool import EventLog, SpoolSink
 _OWNERS_S, _EARLY_OWNERS_S = 0.5, 0.2
 _COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 120.0
 """A budget for reads at windows' edges, so that a flood of windows stays within 1% of a core."""
+_EARLY_LOOKS_S = (0.015, 0.05, 0.12)
 _BURST_W, _ALONE_S = 10.0, 0.1
 _CHECKABLE_S = 0.3
 """Over less than this, the counter's ticks are too coarse to check the samples by."""
@@ -27,8 +28,15 @@ class _Window:
     settle_s: float = math.inf
     ticks_s: float | None = None
     """When the counter will hold the whole of a short burst, if that is worth waiting for."""
+    looks: int = 0
     counted: bool = False
     burst: bool = False
+
+    @property
+    def next_look_s(self) -> float:
+        """The look at the start still sees the time before the work, so more follow soon."""
+        early = self.looks < len(_EARLY_LOOKS_S) and self.settle_s == math.inf
+        return self.start_s + _EARLY_LOOKS_S[self.looks] if early else math.inf
 
 
 class Scheduler:
@@ -90,12 +98,18 @@ class Scheduler:
         for window in settling.values():
             for uuid in window.owners:
                 self._readers[uuid].hurry("power")
+        for window in self._windows.values():
+            if now_s >= window.next_look_s:
+                window.looks += 1
+                self._hurry(window, "status", counter=False)
         wanted = {uuid for window in self._windows.values() for uuid in window.owners}
         due_s = [self._readers[uuid].step() for uuid in self._readers if uuid in wanted]
         self._watch_owners(now_s)
         for key, window in settling.items():
             self._settle(key, window)
-        due_s += [min(one.settle_s, one.owners_due_s) for one in self._windows.values()]
+        due_s += [
+            min(one.settle_s, one.owners_due_s, one.next_look_s) for one in self._windows.values()
+        ]
         return min(due_s) if self._windows else math.inf
 
     def _watch_owners(self, now_s: float) -> None:
