@@ -9,6 +9,7 @@ from .engine.devices import GpuChoice
 from .engine.errors import GpuEnergyError
 from .engine.sensor import Source
 from .formats import loading
+from .formats.logs.text import Progress
 from .measurement import Measurement
 from .study import saved
 
@@ -50,8 +51,14 @@ def load(
         duration_s=duration_s,
         profile=profile,
     )
-    if not saved.is_study(Path(path)):
-        return Measurement(loading.load(Path(path), options))
+    return open_file(Path(path), options)
+
+
+def open_file(
+    path: Path, options: loading.LoadOptions, progress: Progress | None = None
+) -> Measurement | saved.Saved:
+    if not saved.is_study(path):
+        return Measurement(loading.load(path, options, progress))
     if options != loading.LoadOptions():
         raise GpuEnergyError(f"{path} holds several measurements, so it takes no options.")
-    return saved.load(Path(path))
+    return saved.load(path)

@@ -10,7 +10,8 @@ import click
 from ..engine.errors import GpuEnergyError
 from ..engine.sensor import Source
 from ..formats import files, loading, saved
-from ..views import text
+from ..measurement import Measurement, result_of
+from ..opening import open_file
 from . import output
 from .options import gpus_option, positive
 
@@ -59,8 +60,13 @@ def command(
                 )
     long = file.is_file() and file.stat().st_size > _QUICK_BYTES
     with output.progress(f"Reading {file.name}", 1.0) if long else nullcontext() as update:
-        result = loading.load(file, options, update)
-    click.echo(saved.encode(result) if as_json else text.summary(result))
+        found = open_file(file, options, update)
+    if not as_json:
+        click.echo(repr(found))
+    elif isinstance(found, Measurement):
+        click.echo(saved.encode(result_of(found)))
+    else:
+        click.echo(found.to_json())
     for target in targets:
-        files.save(result, target)
+        found.save(target)
         output.note(f"Saved {target}")

@@ -1,5 +1,6 @@
 """Opening any file that holds a measurement or a power log."""
 
+import re
 from pathlib import Path
 
 from ..engine.errors import GpuEnergyError
@@ -13,6 +14,7 @@ from .logs.windows import read_windows
 
 __all__ = ["LoadOptions", "load"]
 
+_STUDY_TABLE = re.compile(r"gpuenergy-(repeat|comparison|sweep|session)-[0-9]\W*$", re.MULTILINE)
 _FOR_LOGS_ONLY = {
     "gpu_name": "--gpu-name",
     "source": "--source",
@@ -44,6 +46,10 @@ def _read(text: Text, options: LoadOptions) -> Result | Readings:
         return readings
     if text.start.lstrip().startswith("{"):
         return saved.decode(text.whole(), text.name)
+    if study := _STUDY_TABLE.search(text.start):
+        raise GpuEnergyError(
+            f"{text.name} is the table of a {study[1]}, with no readings. Open its .json instead."
+        )
     return (
         export.read(text)
         or k20power.read(text, options)

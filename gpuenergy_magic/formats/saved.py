@@ -32,7 +32,10 @@ def decode(text: str | bytes, name: str) -> Result:
     try:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
-            raise GpuEnergyError(f'{name} is not a saved measurement: "format" is not "{FORMAT}".')
+            raise GpuEnergyError(
+                f'{name} is not a saved measurement: its "format" is {header.format[:60]!r}, and '
+                f"not {FORMAT!r}."
+            )
         if header.version != VERSION:
             raise GpuEnergyError(
                 f"{name} has format version {header.version}, and this gpuenergy reads version "

@@ -27,6 +27,8 @@ _FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
 def is_study(path: Path) -> bool:
     """False too for a file that cannot be read, which the other readers then explain."""
     try:
+        if not path.is_file():  # what is read from a pipe is gone
+            return False
         with path.open("rb") as file:
             # The field comes first, unless some tool has sorted the keys.
             start = file.read(4096)

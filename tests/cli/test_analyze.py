@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
 from gpuenergy_magic.formats import loading
 from gpuenergy_magic.formats.logs import text as text_module
@@ -60,3 +62,18 @@ def test_progress_runs_to_the_end(tmp_path, monkeypatch):
     loading.load(path, loading.LoadOptions(), shares.append)
     assert shares == sorted(shares)
     assert (shares[0] < 0.5, shares[-1]) == (True, 1)
+
+
+@pytest.mark.parametrize("kind", ["repeat", "comparison", "sweep", "session"])
+def test_a_saved_study_is_shown_and_its_table_is_named(analyze, kind):
+    sample = Path(__file__).parents[1] / "samples" / f"{kind}-1.json"
+    shown = analyze(str(sample), "--save", "table.csv")
+    assert shown.stdout.startswith(repr(ge.load(sample)))
+    assert json.loads(analyze(str(sample), "--json").stdout)["format"] == f"gpuenergy-{kind}"
+    assert f"the table of a {kind}" in analyze("table.csv").output
+
+
+def test_load_reads_all_of_a_pipe():
+    code = "import gpuenergy_magic as ge; print(ge.load('/dev/stdin').duration_s)"
+    done = subprocess.run([sys.executable, "-c", code], input=LOG, capture_output=True, text=True)
+    assert float(done.stdout) == pytest.approx(10)
