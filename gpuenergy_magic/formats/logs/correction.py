@@ -20,6 +20,7 @@ from .timeline import usual_interval_s
 from .windows import fit_windows
 
 _PIECE_ROWS = 1 << 16
+_SPARSE_S = 2.5
 
 
 def correct(readings: Readings, options: LoadOptions, windows: list[Window]) -> Result:
@@ -46,13 +47,24 @@ def correct(readings: Readings, options: LoadOptions, windows: list[Window]) -> 
     coverage = f"Counted {len(boards)} of the log's {len(readings.gpus)} GPUs, as chosen."
     return replace(
         result,
-        warnings=readings.warnings + result.warnings,
+        warnings=readings.warnings + _sparseness(boards[0], readings) + result.warnings,
         coverage=coverage if len(boards) < len(readings.gpus) else "",
         simulated=readings.simulated or any(g.name.startswith("Simulated") for g in result.gpus),
         host=readings.host,
         started_at=readings.started_at,
         driver_version=readings.gpus[0].facts.get("driver"),
     )
+
+
+def _sparseness(board: Board, readings: Readings) -> list[str]:
+    """Times in milliseconds, taken for seconds, would make the energy a thousand times too much."""
+    if len(board.time_s) < 2 or (interval_s := usual_interval_s(board.time_s)) < _SPARSE_S:
+        return []
+    unit = " If its times are not in seconds, name their column as in time_ms."
+    return [
+        f"The log has a reading only every {interval_s:.4g} s, so most of the time went unseen."
+        + unit * (readings.started_at is None)
+    ]
 
 
 def _best(board: Board, windows_s: Floats) -> Analysed:

@@ -147,3 +147,10 @@ def test_a_simulated_k20power_file_says_so(read):
 def test_a_profile_file_serves_for_a_log_from_elsewhere():
     m = ge.load(SAMPLES / "logs" / "h100-noheader.csv", profile=SAMPLES / "profile-1.json")
     assert (m.gpus[0].profile.provenance, m.gpus[0].profile.kind) == ("calibrated", "average")
+
+
+def test_milliseconds_taken_for_seconds_are_pointed_out(read):
+    log = text("time,power", *(f"{i * 100},{300 + i / 10}" for i in range(50)))
+    assert warned(read(log), "only every 100 s")
+    assert warned(read(log), "time_ms")
+    assert not warned(read(log, columns="time_ms,power"), "only every")
