@@ -58,7 +58,7 @@ class Comparison(Finding):
         return self.entries[key]
 
     def methods(self) -> str:
-        findings = " ".join(compare_view.sentences(self))
+        findings = " ".join(compare_view.sentences(self, with_ratios=True))
         allowance = f"Intervals of ratios allow a further {_STATE_SHARE:.0%} for the card's state."
         return repeat_view.protocol([e.result for e in self.entries], f"{findings} {allowance}")
 

@@ -24,10 +24,15 @@ def units_done(repeated: Repeated, unit: str | None) -> float:
     return repeated.work.count if unit is not None and repeated.work else 1.0
 
 
-def sentences(comparison: "Comparison") -> list[str]:
+def sentences(comparison: "Comparison", with_ratios: bool = False) -> list[str]:
     base, *others = comparison.entries
     basis = f" for the same {comparison.unit}" if comparison.unit else ""
-    return [_sentence(entry, base, basis) for entry in others]
+    return [
+        _sentence(entry, base, basis)
+        + f" The ratio is {_ratio(entry.energy_ratio).removeprefix('× ')}."
+        * (with_ratios and entry.energy_ratio is not None)
+        for entry in others
+    ]
 
 
 def _sentence(entry: "Entry", base: "Entry", basis: str) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from .. import __version__
 from ..engine.result import GpuResult, Result
 from ..engine.sensor import SensorProfile
-from . import units
+from . import digest, units
 
 GAIN = (
     "The interval leaves out the sensor's gain error, which is typically about 5% against an "
     "external meter (Yang, Adamek and Armour, arXiv:2312.02741). Figures are for the whole GPU "
     "board, idle power included, and exclude the host and cooling."
 )
+_FROM_A_LOG = "computed with {} from a log of the power of"
 _SOURCES = {
     "buffer": "NVML's buffer of power samples",
     "instant": "NVML's instantaneous power reading",
@@ -33,10 +34,12 @@ def paragraph(result: Result) -> str:
     figure = units.energy(result.energy_j, result.uncertainty_j, result.complete)
     work = result.work
     done = f" for {work.count:.12g} {work.unit}" if work else ""
-    finding = (
-        f"A single run used {figure} in {units.duration(result.duration_s)}{done}. This is a 95% "
-        "interval for the sensor's timing and sampling, and does not cover run-to-run variation."
-    )
+    finding = f"A single run used {figure} in {units.duration(result.duration_s)}{done}."
+    if result.uncertainty_j:
+        finding += (
+            " This is a 95% interval for the sensor's timing and sampling, and does not cover "
+            "run-to-run variation."
+        )
     return compose([result], finding)
 
 
@@ -45,8 +48,9 @@ def compose(results: list[Result], finding: str) -> str:
     gpus = [gpu for result in results for gpu in result.gpus]
     drivers = _distinct(result.driver_version for result in results)
     driver = f", driver {' and '.join(drivers)}" if drivers else ""
+    how = "measured with {} on" if all(map(digest.was_live, results)) else _FROM_A_LOG
     sentences = [
-        f"GPU energy was measured with gpuenergy {__version__} on "
+        f"GPU energy was {how.format(f'gpuenergy {__version__}')} "
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
         *_distinct(_correction(gpu, gpu.profile) for gpu in gpus if gpu.profile),
         finding,
@@ -74,7 +78,8 @@ def limits_w(gpus: Iterable[GpuResult]) -> list[float]:
 
 
 def _limit(gpus: list[GpuResult]) -> str:
-    limits = limits_w(gpus)
+    # An export has the limit in its series alone.
+    limits = limits_w(gpus) or sorted({w for g in gpus for w in g.series.enforced_limit_w if w > 0})
     if not limits:
         return "at a power limit that was not recorded"
     if len(limits) == 1:

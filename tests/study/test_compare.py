@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -93,3 +95,8 @@ def test_bad_arguments_are_named(repeated):
         ge.compare(repeated(1))
     with pytest.raises(ge.GpuEnergyError, match="b is of type float"):
         ge.compare(a=repeated(1), b=2.0)
+
+
+def test_the_methods_give_the_ratio_with_its_interval(repeated):
+    comparison = ge.compare(a=repeated(99, 100, 101), b=repeated(49.5, 50, 50.5))
+    assert re.search(r"The ratio is 0\.50 \(0\.4\d to 0\.5\d\)\.", comparison.methods())

@@ -1,5 +1,8 @@
 import gpuenergy_magic as ge
+from gpuenergy_magic.engine.result import PowerLimit
 from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.views import methods
+from tests.views.made_up import gpu, result
 
 
 def test_each_kind_of_card_is_described(simulate):
@@ -18,3 +21,12 @@ def test_no_method_is_claimed_for_nothing():
     with ge.measure() as measurement:
         pass
     assert measurement.methods().startswith("No GPU energy was measured.")
+
+
+def test_a_log_is_not_passed_off_as_a_measurement():
+    assert "from a log" not in methods.paragraph(result())
+    export = gpu(power_limit_w=PowerLimit())
+    paragraph = methods.paragraph(result(host=None, gpus=[export], uncertainty_j=None))
+    assert "from a log" in paragraph
+    assert "limit of 700 W" in paragraph
+    assert "95%" not in paragraph
