@@ -121,7 +121,8 @@ def _drift(pooled: Pool) -> str | None:
         f"{abs(energy_j.drift) / energy_j.mean:.1%} from the first to the last"
     )
     first_c, last_c = (pooled.used[end].peak_temperature_c for end in (0, -1))
-    if first_c is None or last_c is None or last_c - first_c < _NOTABLE_HEATING_C:
+    # A hotter card leaks more, so heating cannot explain a fall.
+    if energy_j.drift < 0 or not (first_c and last_c) or last_c - first_c < _NOTABLE_HEATING_C:
         return f"{change}. The interval includes this. Check that each run does the same work."
     return (
         f"{change}, as the GPU heated from {units.quantity(first_c, '°C')} to "

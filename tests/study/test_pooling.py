@@ -24,7 +24,9 @@ def test_heating_is_named_and_widens_the_interval(run):
     assert result.uncertainty_j > 2.5
 
 
-def test_a_drift_is_blamed_on_heat_only_if_there_was_some(repeated):
+def test_a_drift_is_blamed_on_heat_only_if_there_was_some(run, repeated):
+    falling = [run(100 - step, peak_temperature_c=50 + 3 * step) for step in range(6)]
+    assert "same work" in ge.Repeated.from_runs(falling).warnings[0]
     assert "same work" in repeated(100, 102, 104, 106).warnings[0]
     assert repeated(100, 104, 99, 103, 101).warnings == []
 
