@@ -1,6 +1,7 @@
 """Code that a magic runs itself, as `%time` does."""
 
 import ast
+from types import TracebackType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -26,3 +27,11 @@ class Statement:
         scopes = (self._shell.user_global_ns, self._shell.user_ns if local_ns is None else local_ns)
         exec(self._body, *scopes)
         return eval(self._value, *scopes) if self._value else None
+
+
+def users_part(traceback: TracebackType | None) -> TracebackType | None:
+    """A traceback from the user's code on, or all of it if it never reached that code."""
+    link = traceback
+    while link and link.tb_frame.f_code is not Statement.run.__code__:
+        link = link.tb_next
+    return link.tb_next if link else traceback

@@ -8,7 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from . import flags, measured, output, study_lines
-from .statement import Statement
+from .statement import Statement, users_part
 
 if TYPE_CHECKING:
     from ..study.finding import Finding
@@ -21,7 +21,11 @@ def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repea
     __tracebackhide__ = True
     from ..study.repeat import repeat
 
-    repeated = repeat(partial(Statement(shell, source).run, None), **options)
+    try:
+        repeated = repeat(partial(Statement(shell, source).run, None), **options)
+    except BaseException as error:
+        error.with_traceback(users_part(error.__traceback__))
+        raise
     if not options.get("quiet"):
         _show(shell, repeated)
     return repeated

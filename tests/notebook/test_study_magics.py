@@ -120,3 +120,10 @@ def test_unloading_leaves_nothing_behind(terminal):
     ge.unload_ipython_extension(terminal)
     assert "EveryCell" not in repr(terminal.events.callbacks)
     assert terminal.find_line_magic("gpuenergy_session") is None
+
+
+def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys):
+    assert not terminal.run_cell("%%gpuenergy -n 1 -r 3\n1 / 0").success
+    shown = capsys.readouterr().out
+    assert "ZeroDivisionError" in shown
+    assert "train.py" not in shown
