@@ -83,6 +83,12 @@ def _in_order(board: _Columns, style: NumberStyle, name: str) -> _Columns:
         for row in np.flatnonzero(~(_numbers(board, column, style) >= 0)):
             if (cell := board[column][row]) or column == "time_s":
                 raise GpuEnergyError(f"{name} has {cell[:40]!r} for {column}: not a number from 0.")
+    intervals_j = _numbers(board, "uncertainty_j", style)
+    if len(np.unique(intervals_j[intervals_j >= 0])) > 1:
+        raise GpuEnergyError(
+            f"{name} joins the exports of several measurements: one GPU's uncertainty_j differs "
+            "between rows. Analyze them one at a time."
+        )
     order = np.unique(_numbers(board, "time_s", style), return_index=True)[1]
     return {column: [cells[row] for row in order] for column, cells in board.items()}
 

@@ -100,3 +100,9 @@ def test_an_export_keeps_its_gap(read, tmp_path):
     first.save(tmp_path / "m.csv")
     m = ge.load(tmp_path / "m.csv")
     assert (m.complete, m.energy_j) == (False, pytest.approx(first.energy_j, rel=1e-5))
+
+
+def test_two_exports_in_one_file_are_refused(read):
+    rows = [f"{n},{100 * run},GPU-a,{run},false" for run in (1, 2) for n in range(5)]
+    with pytest.raises(GpuEnergyError, match="several measurements"):
+        read(text("time_s,corrected_w,gpu_uuid,uncertainty_j,simulated", *rows))
