@@ -154,3 +154,11 @@ def test_milliseconds_taken_for_seconds_are_pointed_out(read):
     assert warned(read(log), "only every 100 s")
     assert warned(read(log), "time_ms")
     assert not warned(read(log, columns="time_ms,power"), "only every")
+
+
+def test_the_sample_of_our_own_k20power_trace_opens():
+    sample = SAMPLES / "k20power-1.1.trace"
+    measurement = ge.load(sample, gpu_name="H100", source="buffer")
+    assert (measurement.simulated, measurement.host) == (True, "node7")
+    time_s, _, true_w = np.loadtxt(sample, skiprows=8).T
+    assert measurement.energy_j == pytest.approx(np.diff(time_s) @ true_w[1:], rel=0.01)
