@@ -102,6 +102,8 @@ def sweep(
 
     def measure(values: dict[str, object], limit_w: float | None, show: Display) -> Point:
         point = _blank_point(values, limit_w)
+        if any(earlier.name == point.name for earlier in points):  # as two models may print alike
+            point = replace(point, name=f"{point.name} #{len(points) + 1}")
         heading = f"{len(points) + 1} of {len(settings)}, {point.name}"
         try:
             if setup is not None:

@@ -48,7 +48,15 @@ def sheet(sweep: "Sweep") -> Sheet:
     lead, notes = "No energy was measured", []
     if known:
         cheapest = min(known, key=lambda one: one.energy_j)
-        lead, notes = f"Least energy: {cheapest.point.name}", _advice(cheapest, known, unit)
+        ties = [
+            one.point.name
+            for one in known
+            if one is not cheapest
+            and judge("", one.result, cheapest.result, unit).verdict == "within_noise"
+        ]
+        basis = f" for the same {unit}" if unit else ""
+        lead = f"Least energy{basis}: {cheapest.point.name}{', but not clearly' * bool(ties)}"
+        notes = _advice(cheapest, known, ties)
     if unit is None and any(point.values for point in sweep.points):
         notes.append("Points are judged for one execution. If their work differs, use ge.count().")
     return Sheet(
@@ -80,15 +88,9 @@ def _cells(point: "Point", unit: str | None) -> list[str]:
     return [*cells, "best" * point.best]
 
 
-def _advice(cheapest: Placed, known: list[Placed], unit: str | None) -> list[str]:
+def _advice(cheapest: Placed, known: list[Placed], ties: list[str]) -> list[str]:
     fastest = min(known, key=lambda one: one.duration_s)
-    ties = [
-        one.point.name
-        for one in known
-        if one is not cheapest
-        and judge("", one.result, cheapest.result, unit).verdict == "within_noise"
-    ]
-    notes = [f"It is also the fastest{f' for the same {unit}' if unit else ''}."]
+    notes = ["It is also the fastest."]
     if fastest is not cheapest:
         notes = [
             f"Against the fastest, {fastest.point.name}, it saves "

@@ -81,3 +81,17 @@ def test_the_best_are_those_that_nothing_beats_for_equal_work(repeated):
 def test_bad_settings_are_refused_before_anything_runs(world, options, cause):
     with pytest.raises(ge.GpuEnergyError, match=cause):
         ge.sweep(lambda **_: pytest.fail("the body ran"), **options)
+
+
+def test_a_win_within_the_noise_is_not_called_clear(repeated):
+    def lead(*energies_j):
+        points = [Point(name=f"{j} J", values={}, result=repeated(j, j)) for j in energies_j]
+        return repr(_judged(points, "", None)).split(" · ")[0]
+
+    assert lead(100, 100.5) == "Least energy: 100 J, but not clearly"
+    assert lead(100, 120) == "Least energy: 100 J"
+
+
+def test_values_that_print_alike_are_told_apart(world):
+    result = ge.sweep(lambda step: step(), {"step": [lambda: 1, lambda: 2]}, **ONCE)
+    assert [point.name for point in result.points] == ["step=<lambda>", "step=<lambda> #2"]
