@@ -22,7 +22,7 @@ def main(*arguments: str) -> None:
 
 
 def _run(state_dir: str, config_path: str, hook: str, node: str, job_id: str) -> None:
-    """The last three arguments let one hook find another among the processes."""
+    """The last four arguments let one hook find another among the processes."""
     started_s, status = now_s(), 0
     os.umask(0o077)
     gc.disable()  # a hook is brief, and mostly imports

@@ -35,7 +35,12 @@ def run(config_path: str, started_s: float) -> None:
 def _attempts(node: Node, request: Request) -> list[Job]:
     """A prolog that has outlived its script is waited for, or the job would get two records."""
     deadline_s = now_s() + node.patience_s
-    prolog = ("prolog", os.environ.get("SLURMD_NODENAME", ""), str(request.job_id))
+    prolog = (
+        node.config_path,
+        "prolog",
+        os.environ.get("SLURMD_NODENAME", ""),
+        str(request.job_id),
+    )
     under_way = True
     while True:
         with node.lock():

@@ -30,7 +30,7 @@ def follow_notes(node: Node, job_id: str = "*") -> None:
     """Do for the epilogs that never finished what can still be done."""
     for name in (node.name, ""):  # run by hand, a hook may not be told its node
         for path in list(node.directory.parent.glob(f"epilog.{job_id}.{name}"))[:_PER_SWEEP]:
-            if not any_process_ends_with("epilog", name, path.name.split(".")[1]):
+            if not any_process_ends_with(node.config_path, "epilog", name, path.name.split(".")[1]):
                 with suppress(FileNotFoundError):
                     _follow(node, path)
                     path.unlink()
@@ -48,6 +48,8 @@ def _follow(node: Node, path: Path) -> None:
         for job in jobs:
             if job.end_s is None and job.wall_offset_s + job.start_s < written_s:
                 abandon(node, job, "The epilog did not finish.")
+                job.end_s = written_s - job.wall_offset_s  # not now, when the board is another's
+                node.save(job)
     if not jobs and request.numbers:
         job = node.new_job(request)
         job.start_s = written_s - job.wall_offset_s

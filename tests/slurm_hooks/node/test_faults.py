@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -195,8 +196,13 @@ def test_an_epilog_that_never_reached_python_still_leads_to_a_record(rig, prolog
     script = rig.hooks / "epilog"
     script.write_text(script.read_text().replace(sys.executable, "/missing/python"))
     assert "could not run Python" in rig.epilog()
-    rig.prolog(2, "1")
-    record = rig.record(1)
+    ended_s = time.time()
+    time.sleep(1.5 * prolog_ran)  # its sampler reads on
+    another_site = ["sh", "-c", "read _", "/other/gpuenergy.toml", "epilog", "n1", "1"]
+    with subprocess.Popen(another_site, stdin=subprocess.PIPE):
+        rig.prolog(2, "1")
+    (record,) = wait_for(rig.records)
+    assert record["end"] <= ended_s
     assert (record["account"], record["complete"]) == ("physics", False)
     assert bool(record["gpus"]) == prolog_ran
     assert not list(rig.state.glob("epilog.*"))
