@@ -22,6 +22,7 @@ _MONTH_S = 28 * 86400
 _REQUEUE_DELAY_S = 120
 """Slurm holds a requeued job back for this long."""
 _HERE = Path()
+_STATE_LOST = "The node lost the job's state. The record holds what was sampled until then."
 
 
 class Store:
@@ -60,6 +61,8 @@ class Store:
 
     def add(self, record: Record, *, unless_known: bool = False) -> None:
         """Append a record, unless a writer that was then killed has done so."""
+        if unless_known and (orphan := self._orphan(record)):
+            record, unless_known = orphan, False
         path, line = record_path(_HERE, record), msgspec.json.encode(record) + b"\n"
         tail = self._tail(path)
         held = any(old.id == record.id for old in _records_of(record.job_id, tail))
@@ -77,6 +80,13 @@ class Store:
     def show_running(self, record: Record) -> None:
         path = running_path(_HERE, record)
         self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
+
+    def _orphan(self, record: Record) -> Record | None:
+        """An epilog that found no state closes the provisional record, if there is one."""
+        for old in _records_of(record.job_id, self._tail(running_path(_HERE, record))):
+            if old.uid == record.uid and old.start < record.start:
+                return replace(old, running=False, warnings=[*old.warnings, _STATE_LOST])
+        return None
 
     def _knows_attempt(self, record: Record) -> bool:
         """An epilog that found no state may be a repeat. That of a requeue counts one too many."""

@@ -150,12 +150,20 @@ def test_a_sampler_closes_a_job_that_is_too_old_and_ends(install):
     assert rig.record()["energy_j"] > 0
 
 
-def test_a_sampler_ends_when_its_state_goes(rig):
+def test_if_its_state_goes_the_sampler_ends_and_the_provisional_record_is_closed(rig):
     rig.prolog()
+    (running,) = wait_for(lambda: rig.records("running"))
     (folder,) = rig.state.glob("n1/1.*")
     folder.rename(rig.root / "moved")
     wait_for(lambda: not rig.samplers())
     assert rig.records() == []
+    rig.epilog()
+    rig.epilog()
+    record = rig.record()
+    assert (record["id"], record["running"], record["complete"]) == (running["id"], False, False)
+    assert record["energy_j"] >= running["energy_j"] > 0
+    assert "lost the job's state" in record["warnings"][0]
+    assert rig.leftovers() == []
 
 
 def test_a_stored_process_id_that_now_names_a_stranger_is_not_signalled(rig):
