@@ -97,10 +97,10 @@ def _follow_parent() -> None:
 def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:
     skipped = Skipped()
     numbers: dict[str, int] = defaultdict(count().__next__)
-    rows = bytearray()
+    rows, everything = bytearray(), selection == Selection()
     for path in paths:
         for record, _, _ in briefs(path, skipped):
-            selected = selection.admits(record)
+            selected = everything or selection.admits(record)
             if by != "model":
                 rows += _row(record, 0, numbers[getattr(record, by)], selected, numbers)
                 continue
@@ -112,6 +112,7 @@ def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:
 def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str, int]) -> bytes:
     """In one piece, and with a plain loop, since this runs a million times."""
     idle_j, idle_known, shared, doubtful = 0.0, 0, False, False
+    gpu_count, span_s = len(record.gpus), record.end - record.start
     for gpu in record.gpus:
         if gpu.idle_energy_j is not None:
             idle_j += gpu.idle_energy_j
@@ -130,7 +131,7 @@ def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str,
         record.node_count or 0,
         record.start,
         record.end,
-        len(record.gpus) * max(record.end - record.start, 0) if record.gpus else nan,
+        (gpu_count * span_s if span_s > 0 else 0) if gpu_count else nan,
         nan if record.energy_j is None else record.energy_j,
         nan if record.uncertainty_j is None else record.uncertainty_j,
         idle_j if idle_known else nan,
@@ -138,7 +139,7 @@ def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str,
         record.running,
         record.simulated,
         record.complete and record.energy_j is not None,
-        idle_known == len(record.gpus),
+        idle_known == gpu_count,
         shared,
         doubtful,
     )

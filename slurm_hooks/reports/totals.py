@@ -36,16 +36,20 @@ _MAYBE_REUSED = """
         SELECT job, id, uid, attempt, node, start_s, end_s FROM stays
         WHERE part = 0 AND job IN (SELECT job FROM stays GROUP BY job HAVING count(*) > 1))
     FROM several WHERE job IN (
-        SELECT job FROM several GROUP BY job
-        HAVING min(uid) < max(uid) OR max(attempt) > 0
-            OR count(DISTINCT node) < count(*) OR max(start_s) > min(end_s) + ?)
+        SELECT job FROM several GROUP BY job, attempt
+        HAVING count(DISTINCT node) < count(*) OR max(start_s) > min(end_s) + ?
+        UNION
+        SELECT job FROM several WINDOW earlier AS (PARTITION BY job ORDER BY start_s, attempt)
+        QUALIFY uid != lag(uid) OVER earlier OR attempt < lag(attempt) OVER earlier)
     ORDER BY job"""
 
 _FIND_GAPS = """
     CREATE TABLE gaps AS
     SELECT job FROM (
         SELECT job, attempt, count(*) < max(node_count) AS lacks_node
-        FROM stays WHERE part = 0 GROUP BY job, attempt)
+        FROM stays
+        WHERE part = 0 AND job IN (SELECT job FROM stays WHERE node_count > 1 OR attempt > 0)
+        GROUP BY job, attempt)
     GROUP BY job HAVING bool_or(lacks_node) OR count(*) <= max(attempt)"""
 
 _TOTALS = """
