@@ -6,6 +6,7 @@ import pytest
 from nbclient import NotebookClient
 
 
+@pytest.mark.cluster  # with the slow tests, since its jobs run in real time
 @pytest.mark.timeout(400)
 def test_the_example_notebook_runs_without_slurm_or_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", os.defpath)
