@@ -148,7 +148,7 @@ def _state(config: Config, node: str) -> Findings:
     else:
         yield OK, f"{directory} is local, has room, and can be changed by root alone."
     if waiting := len(list((directory / node / "pending").glob("[0-9]*"))):
-        yield NOTE, f"{waiting} records wait here. The next GPU job's hooks will try them again."
+        yield NOTE, f"Records waiting here: {waiting}. The next GPU job's hooks will try again."
     if logged := _text(directory / LOG_NAME).decode(errors="replace").splitlines():
         yield NOTE, f"The last line of {directory / LOG_NAME}: {logged[-1]}"
 
