@@ -68,7 +68,7 @@ def main():
     with ge.measure():
         time.sleep(0.2)
         print(f"Sampler CPU while measuring: {sampler_share(lambda: time.sleep(10)):.2%}")
-    print("Launch-bound loop slowed by {:.2%} ± {:.2%}".format(*slowdown(tensor, 25)))
+    print("Launch-bound loop slowed by {:.2%} ± {:.2%}".format(*slowdown(tensor, 40)))
 
     def zeus_window():
         zeus.begin_window("empty")

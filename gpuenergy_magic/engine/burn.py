@@ -56,7 +56,11 @@ def _burn_simulated(setting: str, duration_s: float, level: float, gpu: int) -> 
     while start_s < end_s:
         piece_end_s = min(end_s, start_s + 0.5)
         world.add_load(index, start_s, piece_end_s, demand_w)
-        time.sleep(max(piece_end_s - now_s(), 0))
+        try:
+            time.sleep(max(piece_end_s - now_s(), 0))
+        except BaseException:
+            world.add_load(index, min(now_s(), piece_end_s), piece_end_s, -demand_w)
+            raise
         start_s = piece_end_s
 
 

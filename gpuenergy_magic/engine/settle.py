@@ -90,6 +90,11 @@ def _measured(
             yield replace(trace, earlier_idle=_last_idle.get(board.uuid))
 
     result = analyse(traces(attribution, settled["time_s"]), start_s, end_s, phases, max_blocks)
+    if not result.complete and sampler.out_of_room():
+        warnings.append(
+            f"{os.path.dirname(index.directory)} is full, so readings were lost. Make room, or set "
+            "TMPDIR."
+        )
     _last_idle.update({gpu.uuid: gpu.idle for gpu in result.gpus if gpu.idle})
     return replace(
         result,

@@ -117,7 +117,7 @@ class Curve:
         first, last = np.searchsorted(self.nodes_s, (block.start_s, block.end_s))
         weights_s = fit.energy_weights_s(block.start_s, self.nodes_s[first : last + 1])
         pieces = slice(first, last)
-        floor_j = self._floor_w(pieces, float(power_w.min())) * self.spans_s[pieces]
+        floor_j = self._floor_w(pieces, power_w) * self.spans_s[pieces]
         above_j = np.diff(weights_s @ fit.steps_w) - floor_j
         kept_j, lacking_j = np.maximum(above_j, 0), -float(np.minimum(above_j, 0).sum())
         unexplained_j = fit.unexplained_j * self._profile.slow
@@ -166,11 +166,12 @@ class Curve:
         self._within_j2[windows] = fit.variance_j2(to_edge_s[end] - to_edge_s[start])
         self._within_j2[windows] -= whole_j2 * (share[end] - share[start])
 
-    def _floor_w(self, pieces: slice, lowest_w: float) -> Floats:
-        """A card never draws nothing, and no dip can be seen that is far shorter than a period."""
+    def _floor_w(self, pieces: slice, power_w: Floats) -> Floats:
+        """Idle is seldom under a fifteenth of a load, and a dip far under a period is unseen."""
         after = np.searchsorted(self._edges_s, self.nodes_s[pieces], "right")
         brief = self._edges_s[after] - self._edges_s[after - 1] < self._profile.period_s / 4
-        return np.where(brief, lowest_w, lowest_w / 20)
+        lowest_w = float(power_w.min())
+        return np.where(brief, lowest_w, min(0.8 * lowest_w, float(power_w.max()) / 15))
 
     def _mark_gap(self, start_s: float, end_s: float) -> None:
         pieces = slice(*np.searchsorted(self.nodes_s[:-1], (start_s, end_s)))

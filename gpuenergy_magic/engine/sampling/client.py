@@ -146,6 +146,11 @@ class Sampler:
             except (OSError, ValueError):
                 self._unsent = b""
 
+    def out_of_room(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self.index.directory).free < 1 << 16
+        return False
+
     def spool_bytes(self) -> int:
         with suppress(OSError), os.scandir(self.index.directory) as entries:
             return sum(entry.stat().st_size for entry in entries)

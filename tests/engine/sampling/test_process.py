@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,6 +81,14 @@ def test_a_killed_sampler_leaves_a_lower_bound_and_is_replaced(world):
     with ge.measure() as again:
         pass
     assert again.complete
+
+
+def test_a_full_disk_is_named_when_readings_are_missing(world, monkeypatch):
+    monkeypatch.setattr(client.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with ge.measure() as m:
+        shared_sampler().process.kill()
+        time.sleep(0.8)
+    assert any("is full" in warning for warning in m.warnings)
 
 
 def test_a_driver_that_hangs_at_the_start_lets_the_work_run(world, monkeypatch):
