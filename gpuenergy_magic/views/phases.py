@@ -40,7 +40,7 @@ def _is_preamble(phase: Phase, result: Result) -> bool:
     return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
 
 
-def _known_sum(values: Iterable[float | None]) -> float | None:
+def known_sum(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 
@@ -55,9 +55,9 @@ def _all_doubt_j(result: Result) -> float:
 
 
 def _row(name: str, phases: list[Phase], result: Result, all_doubt_j: float) -> list[str]:
-    energy_j = _known_sum(phase.energy_j for phase in phases)
+    energy_j = known_sum(phase.energy_j for phase in phases)
     # Repeats of a phase share the sensor model's error, so their intervals add.
-    uncertainty_j = _known_sum(phase.uncertainty_j for phase in phases)
+    uncertainty_j = known_sum(phase.uncertainty_j for phase in phases)
     if uncertainty_j and len(phases) > 1:
         # They are also the whole less the other phases, which may be better known.
         uncertainty_j = min(uncertainty_j, all_doubt_j - uncertainty_j)

@@ -9,14 +9,14 @@ from . import decimate, digest, units
 from .chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
 
 NOTEBOOK_POINTS, FILE_POINTS = 600, 3000
-_LIMIT_COLOUR = "#e5484d"
+LIMIT_COLOUR = "#e5484d"
 _BAND_COLOURS = (COLOURS[2], COLOURS[1], COLOURS[3], COLOURS[5], COLOURS[4], COLOURS[6])
 _MAX_BANDS = 200
 
 
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
     """`max_points` is for one GPU's power. `raw` adds the sensor's own readings."""
-    unit, unit_s = _time_unit(result.duration_s)
+    unit, unit_s = time_unit(result.duration_s)
     bands = _bands(result, unit_s)
     alone = len(result.gpus) == 1
     power_points = max_points if alone else max_points // 2
@@ -33,7 +33,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
         power.append(line(gpu, "corrected_w", "Corrected power" if alone else name, colour))
         if raw:
             power.append(line(gpu, "raw_w", "Raw readings", NEUTRAL_INK))
-        limit = line(gpu, "enforced_limit_w", "Power limit", _LIMIT_COLOUR, dashed=True)
+        limit = line(gpu, "enforced_limit_w", "Power limit", LIMIT_COLOUR, dashed=True)
         limits[limit.y.tobytes()] = limit  # boards with one limit share one line
         if alone:
             clocks.append(line(gpu, "sm_clock_mhz", "SM clock", COLOURS[3]))
@@ -58,7 +58,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
     )
 
 
-def _time_unit(duration_s: float) -> tuple[str, float]:
+def time_unit(duration_s: float) -> tuple[str, float]:
     if duration_s > 3 * 3600:
         return "h", 3600.0
     if duration_s > 600:

@@ -8,11 +8,11 @@ import numpy as np
 from gpuenergy_magic.engine.estimate.arrays import Floats
 from gpuenergy_magic.views import chart_svg
 from gpuenergy_magic.views.chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
+from gpuenergy_magic.views.timeline import LIMIT_COLOUR, time_unit
 
 from ..record import GpuRecord, Record
 from .jobs import Job
 
-_LIMIT_COLOUR = "#e5484d"
 _TOTAL_STEPS = 240
 
 
@@ -23,8 +23,7 @@ def plots(job: Job, width_px: int) -> list[str]:
 
 
 def power_chart(job: Job) -> Chart | None:
-    span_s = job.duration_s
-    unit, unit_s = ("h", 3600) if span_s > 10800 else ("min", 60) if span_s > 600 else ("s", 1)
+    unit, unit_s = time_unit(job.duration_s)
     each: list[Line] = []
     limits: list[Line] = []
     sums: list[Line] = []
@@ -41,7 +40,7 @@ def power_chart(job: Job) -> Chart | None:
             each.append(Line((time_s - origin_s) / unit_s, power_w, name, colours[name]))
             time_s, limit_w = _limit(record, gpu)
             x = (time_s - origin_s) / unit_s
-            limits.append(Line(x, limit_w, "Power limit", _LIMIT_COLOUR, dashed=True))
+            limits.append(Line(x, limit_w, "Power limit", LIMIT_COLOUR, dashed=True))
         if gpus:
             time_s = np.linspace(records[0].start, end_s, _TOTAL_STEPS + 1)
             x = (time_s - origin_s) / unit_s

@@ -60,6 +60,8 @@ class Curve:
         self._jumps_s = edges_s[resolved]
         for block in blocks:
             self._fit(block)
+        if profile.slow:
+            self._doubt_handovers(np.ravel(bounds_s))
         level_w = np.interp(edges_s, log.time_s, log.power_w)
         self._timing_j2 += ~resolved * (level_w * smear_s) ** 2
         for start_s, end_s in gaps_s:
@@ -131,6 +133,16 @@ class Curve:
             (whole_j2 + unexplained_j**2) * self.spans_s[pieces] / (block.end_s - block.start_s)
         )
         return whole_j2
+
+    def _doubt_handovers(self, bounds_s: Floats) -> None:
+        """Where a fit ends, the plain integral takes over, which is exact only at steady power."""
+        log, lag_s = self._log, self._profile.mean_lag_s
+        times_s, blocks = np.unique(bounds_s, return_counts=True)
+        times_s = times_s[(blocks == 1) & ~np.isin(times_s, self._edges_s)]
+        first, stop = (np.searchsorted(log.time_s, times_s + after_s) for after_s in (0, 2 * lag_s))
+        swing_w = range_maxima(log.power_w, first, stop) + range_maxima(-log.power_w, first, stop)
+        pieces = np.searchsorted(self.nodes_s, times_s)
+        self.variance_j2[pieces] += (np.nan_to_num(swing_w) * lag_s / 3) ** 2
 
     def _edges_in(self, block: Block) -> slice:
         first = np.searchsorted(self._edges_s, block.start_s)

@@ -127,6 +127,16 @@ def test_past_the_budget_of_fits_labels_get_a_wider_interval():
     assert (np.abs(plain.energy_j - fitted.energy_j) < plain.uncertainty_j).all()
 
 
+@pytest.mark.parametrize(("model", "source"), [("k20", "average"), ("h100", "average")])
+def test_a_slow_sensor_fitted_only_at_the_ends_stays_inside_its_interval(model, source):
+    held = []
+    for seed in range(20):
+        rig = Rig(model, source, random_loads(seed, 1, 40), seed, until_s=30)
+        estimate = estimate_energy(rig.log(), rig.profile, np.array([[5.0, 25.0]]), None, 1)
+        held.append(abs(estimate.energy_j[0] - rig.true_j(5, 25)) <= estimate.uncertainty_j[0])
+    assert sum(held) >= 18
+
+
 def test_a_gap_is_left_out_and_a_window_inside_it_is_unknown():
     rig = Rig("h100", "buffer", [(2, 14, 1)])
     rig.drop(6, 9)

@@ -1,6 +1,7 @@
 """A hook that dies at each point at which it changes a file."""
 
 import os
+import sys
 from itertools import count
 
 import pytest
@@ -16,14 +17,12 @@ def run_until(rig, hook, job, change):
     if (pid := os.fork()) == 0:
         changes = count()
 
-        def dying(function):
-            return lambda *a, **k: (
-                os._exit(KILLED) if next(changes) == change else function(*a, **k)
-            )
+        def die(event, _arguments):
+            if event in ("os.rename", "os.remove", "os.rmdir") and next(changes) == change:
+                os._exit(KILLED)
 
         try:
-            for name in ("replace", "unlink", "rmdir"):
-                setattr(os, name, dying(getattr(os, name)))
+            sys.addaudithook(die)
             os.environ.update(rig.environment(job))
             prolog._start_sampler = lambda *_: None
             hook.run(str(rig.config), now_s() - 1)
