@@ -85,10 +85,10 @@ class PowerReducer:
         time_s = np.concatenate([self._last_poll[:1], time_s])
         power_w = np.concatenate([self._last_poll[1:2], power_w])
         areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
-        logged_j = running_total(areas_j, self._last_poll[2])
-        self._last_poll = (time_s[-1], power_w[-1], logged_j[-1])
+        earlier_j, logged_j = self._last_poll[2], None
+        self._last_poll = (time_s[-1], power_w[-1], earlier_j + areas_j.sum())
         if self._update_s is not None:
-            polled_s = time_s
+            polled_s, logged_j = time_s, running_total(areas_j, earlier_j)
             time_s, power_w = self._updates(time_s, power_w, spans_s, gaps, self._update_s)
             logged_j = np.interp(time_s, polled_s, logged_j)
             areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
@@ -130,12 +130,12 @@ class PowerReducer:
         self,
         time_s: Floats,
         power_w: Floats,
-        logged_j: Floats,
+        logged_j: Floats | None,
         areas_j: Floats,
         spans_s: Floats,
         gaps: Flags,
     ) -> None:
-        """Element 0 of each array is the last update that we already hold."""
+        """Element 0 of each array is the last update that we hold. Only polling has `logged_j`."""
         last = self._rows[:, -1]
         steps_w = np.diff(power_w)
         bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s
@@ -161,13 +161,14 @@ class PowerReducer:
         def totals(values: Floats, row: int) -> Floats:
             return running_total(np.add.reduceat(values, firsts), last[row])[1:]
 
+        area_j = totals(areas_j, 3)
         rows = [
             time_s[kept],
             power_w[kept],
             np.maximum.reduceat(power_w[1:], firsts),
-            totals(areas_j, 3),
-            logged_j[kept],
-            totals(spans_s * gaps, 5),
+            area_j,
+            area_j if logged_j is None else logged_j[kept],
+            totals(spans_s * gaps, 5) if gaps.any() else np.full(len(kept), last[5]),
             # A second difference of independent readings has six times their variance.
             totals(bends_j * bends_j / 6, 6),
             last[7] + kept,
