@@ -25,7 +25,7 @@ def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repea
         repeated = repeat(partial(Statement(shell, source).run, None), **options)
     except BaseException as error:
         error.with_traceback(users_part(error.__traceback__))
-        raise
+        raise error  # a bare raise would bring the old traceback back on Python 3.10
     if not options.get("quiet"):
         _show(shell, repeated)
     return repeated
