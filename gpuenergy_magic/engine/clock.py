@@ -2,6 +2,8 @@
 
 import sys
 import time
+from contextlib import suppress
+from functools import cache
 
 if sys.platform == "linux":
 
@@ -10,6 +12,14 @@ if sys.platform == "linux":
         return time.clock_gettime(time.CLOCK_BOOTTIME)
 else:
     now_s = time.monotonic
+
+
+@cache
+def boot_id() -> str:
+    """Which boot `now_s` counts from, or "" where the host does not say."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
 
 
 class Clock:

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 from ..engine.result import Phase, Result
+from ..engine.unknown import known_sum
 from . import units
 from .digest import Table, is_blurred
 
@@ -38,11 +38,6 @@ def _is_preamble(phase: Phase, result: Result) -> bool:
     brief = phase.duration_s < _NO_SHARE * result.duration_s
     slight = (phase.energy_j or 0) < _NO_SHARE * (result.energy_j or 0)
     return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
-
-
-def known_sum(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
 
 
 def _all_doubt_j(result: Result) -> float:

@@ -1,9 +1,11 @@
 """The figures that one job and a total have in common."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import TypeVar
+
+from gpuenergy_magic.engine.unknown import known_sum
 
 J_PER_KWH = 3.6e6
 
@@ -83,8 +85,3 @@ def overall(jobs: Sequence[Amount]) -> Total:
         mapping_doubtful=any(job.mapping_doubtful for job in jobs),
         simulated=any(job.simulated for job in jobs),
     )
-
-
-def known_sum(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None

@@ -32,3 +32,8 @@ def range_maxima(values: Floats, first: Indices, stop: Indices) -> Floats:
     bounds = np.column_stack([first, stop]).ravel()
     maxima: Floats = np.fmax.reduceat(np.append(values, np.nan), bounds)[::2]
     return maxima
+
+
+def range_swings(values: Floats, first: Indices, stop: Indices) -> Floats:
+    """The maximum less the minimum of `values[first:stop]`, for each pair."""
+    return range_maxima(values, first, stop) + range_maxima(-values, first, stop)

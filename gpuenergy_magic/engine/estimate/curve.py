@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..sensor import SensorProfile
-from .arrays import Flags, Floats, Indices, range_maxima
+from .arrays import Flags, Floats, Indices, range_swings
 from .blocks import Block, plan_blocks, resolvable
 from .counter import CounterLog, power_in_gap_w, sharpen_burst
 from .doubts import without_spikes
@@ -91,7 +91,7 @@ class Curve:
         log, reach_s = self._log, self._profile.settle_s + 2 * self._profile.timing_error_s
         first = (np.searchsorted(log.time_s, times_s - reach_s) - 1).clip(min=0)
         stop = (np.searchsorted(log.time_s, times_s + reach_s) + 1).clip(max=len(log.time_s))
-        return range_maxima(log.power_w, first, stop) + range_maxima(-log.power_w, first, stop)
+        return range_swings(log.power_w, first, stop)
 
     def _fit(self, block: Block) -> None:
         log, profile, edges_s = self._log, self._profile, self._edges_s
@@ -140,7 +140,7 @@ class Curve:
         times_s, blocks = np.unique(bounds_s, return_counts=True)
         times_s = times_s[(blocks == 1) & ~np.isin(times_s, self._edges_s)]
         first, stop = (np.searchsorted(log.time_s, times_s + after_s) for after_s in (0, 2 * lag_s))
-        swing_w = range_maxima(log.power_w, first, stop) + range_maxima(-log.power_w, first, stop)
+        swing_w = range_swings(log.power_w, first, stop)
         pieces = np.searchsorted(self.nodes_s, times_s)
         self.variance_j2[pieces] += (np.nan_to_num(swing_w) * lag_s / 3) ** 2
 

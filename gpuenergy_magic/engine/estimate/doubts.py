@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..sensor import SensorProfile
-from .arrays import Floats, range_maxima, running_total
+from .arrays import Floats, range_maxima, range_swings, running_total
 from .samples import PowerLog
 
 _CONTEXT_S = 5.0
@@ -34,7 +34,7 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
     if not steady.any():
         return profile
     for first, stop in ((before, start + 1), (end, np.minimum(after + 1, len(time_s)))):
-        swing_w = range_maxima(power_w, first, stop) + range_maxima(-power_w, first, stop)
+        swing_w = range_swings(power_w, first, stop)
         steady &= swing_w < 0.1 * step_w
     steady &= log.missing_s[np.minimum(after, len(time_s) - 1)] == log.missing_s[before]
     if not steady.any():

@@ -5,10 +5,10 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ..clock import now_s
+from ..clock import boot_id, now_s
 from ..errors import GpuEnergyError
 from ..nvml import Driver, NvmlError
-from .journal import NEEDS_ROOT, Entry, Found, Journal, LeftOver, boot_id, left_over, near
+from .journal import NEEDS_ROOT, Entry, Found, Journal, LeftOver, left_over, near
 
 _READ_BACK_S = 0.5
 

@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 import msgspec
 
+from ..clock import boot_id
 from ..errors import GpuEnergyError
 
 # Not under a home or /tmp: every user must see it, and no variable or other user may steer root.
@@ -76,13 +76,6 @@ def left_over(found: Iterable[Found], uuid: str, requested_w: float | None) -> L
         return None
     earlier_w = dead[0].earlier_w
     return None if requested_w == earlier_w else LeftOver(uuid, requested_w, earlier_w)
-
-
-@cache
-def boot_id() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
 
 
 class Journal:

@@ -13,7 +13,7 @@ from .spool import EventLog, SpoolSink
 
 _OWNERS_S, _EARLY_OWNERS_S = 0.5, 0.2
 _COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 120.0
-"""A budget for reads at windows' edges, so that a flood of windows stays within 1% of a core."""
+"""A budget for reads at windows' edges, so that in a flood of windows they stay cheap."""
 _EARLY_LOOKS_S = (0.015, 0.05, 0.12)
 _BURST_W, _ALONE_S = 10.0, 0.1
 _CHECKABLE_S = 0.3

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-from ..clock import Clock
+from ..clock import Clock, boot_id
 from ..errors import GpuEnergyError
 from .cards import MODELS, Card
 from .waveform import Waveform
@@ -148,9 +148,7 @@ def _user_log(name: str) -> Path:
     """The log of a world that was asked for by model: one for each user and boot."""
     import platformdirs
 
-    boot = "boot"
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    boot = boot_id() or "boot"
     log = platformdirs.user_cache_path("gpuenergy") / "simulated" / name / f"{boot}.jsonl"
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
