@@ -44,7 +44,10 @@ class SimulatedNvml:
         self._enter(device.gpu)
         if getter in device.card.missing:
             raise SimulatedError(_NO_FUNCTION)
-        answer = None if getter in device.card.unsupported else getattr(device, getter)(*arguments)
+        if getter in device.card.unsupported:
+            raise SimulatedError(_UNSUPPORTED)
+        with self.world.lock:
+            answer = getattr(device, getter)(*arguments)
         if answer is None:
             raise SimulatedError(_UNSUPPORTED)
         return answer

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,6 +32,8 @@ class World:
         self.cards = cards
         self.models = [MODELS[card.model] for card in cards]
         self.clock = clock
+        self.lock = threading.RLock()
+        """Held to read a waveform too, since that extends it."""
         self._log = str(log)
         self._forget()
 
@@ -106,25 +109,27 @@ class World:
         return max((end_s for end_s in ends_s if end_s <= time_s), default=-math.inf)
 
     def true_energy_j(self, gpu: int, start_s: float, end_s: float) -> float:
-        self.refresh()
-        return self.waveforms[gpu].energy_j(end_s) - self.waveforms[gpu].energy_j(start_s)
+        with self.lock:
+            self.refresh()
+            return self.waveforms[gpu].energy_j(end_s) - self.waveforms[gpu].energy_j(start_s)
 
     def refresh(self) -> None:
         """Take in what any process has added to the log."""
-        try:
-            size = os.stat(self._log).st_size
-        except FileNotFoundError:
-            size = 0
-        if size < self._read_bytes:
-            self._forget()
-        if size == self._read_bytes:
-            return
-        with open(self._log, "rb") as log:
-            log.seek(self._read_bytes)
-            lines = log.read().split(b"\n")[:-1]
-        for line in lines:
-            self._read_bytes += len(line) + 1
-            self._apply(json.loads(line))
+        with self.lock:
+            try:
+                size = os.stat(self._log).st_size
+            except FileNotFoundError:
+                size = 0
+            if size < self._read_bytes:
+                self._forget()
+            if size == self._read_bytes:
+                return
+            with open(self._log, "rb") as log:
+                log.seek(self._read_bytes)
+                lines = log.read().split(b"\n")[:-1]
+            for line in lines:
+                self._read_bytes += len(line) + 1
+                self._apply(json.loads(line))
 
     def _apply(self, event: dict[str, Any]) -> None:
         gpu, start_s = event["gpu"], event["start_s"]
