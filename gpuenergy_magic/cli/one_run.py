@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -61,7 +61,7 @@ class OneRun:
         environment = dict(plan.environment)
         with ExitStack() as stack:
             if self._watch.sampler is not None:
-                listener = stack.enter_context(closing(marks.Listener(self._mark_taker())))
+                listener = stack.enter_context(closing(marks.Listener(self._label, self._count)))
                 environment[marks.VARIABLE] = listener.path
             recording.start()
             stack.callback(recording.stop)
@@ -84,15 +84,15 @@ class OneRun:
             recording.labels = [m for m in recording.labels if m[0] < end_s or m == (end_s, TAIL)]
         return status
 
-    def _mark_taker(self) -> Callable[[float, str], None]:
-        enclosing = os.environ.get(marks.VARIABLE)
+    def _label(self, time_s: float, text: str) -> None:
+        self._recording.labels.append((time_s, text))
+        if enclosing := os.environ.get(marks.VARIABLE):
+            marks.send(enclosing, time_s, text)
 
-        def take(time_s: float, text: str) -> None:
-            self._recording.labels.append((time_s, text))
-            if enclosing:
-                marks.send(enclosing, time_s, text)
-
-        return take
+    def _count(self, amount: float, unit: str) -> None:
+        self._recording.add_count(amount, unit)
+        if enclosing := os.environ.get(marks.VARIABLE):
+            marks.send_count(enclosing, amount, unit)
 
     def result(self) -> "Result":
         from ..engine import activity

@@ -1,4 +1,4 @@
-"""Phases marked by other processes, as lines appended to a file.
+"""Phases marked and work counted by other processes, as lines appended to a file.
 
 A plain file, unlike a pipe, can neither block its writer nor send it SIGPIPE.
 """
@@ -18,32 +18,43 @@ from .clock import now_s
 VARIABLE = "GPUENERGY_MARKS"
 _MAX_LABEL_BYTES = 4096
 _STAMPED = re.compile(rb'@([0-9]{1,12}\.[0-9]+) (".*")')
+_COUNTED = re.compile(rb'@count ([0-9.e+-]+|nan|-?inf) (".*")')
 _IN_MODIFY = 2
 _POLL_S = 0.005
 
 
 def send(path: str, time_s: float, text: str) -> None:
-    """Mark a phase for the `gpuenergy run` above us. It may have ended, or be on another node."""
+    _append(path, f"@{time_s:.6f}", text)
+
+
+def send_count(path: str, amount: float, unit: str) -> None:
+    _append(path, f"@count {amount!r}", unit)
+
+
+def _append(path: str, head: str, text: str) -> None:
+    """Tell the `gpuenergy run` above us. It may have ended, or be on another node."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
         try:
-            os.write(descriptor, f"@{time_s:.6f} {json.dumps(text[:300])}\n".encode())
+            os.write(descriptor, f"{head} {json.dumps(text[:300])}\n".encode())
         finally:
             os.close(descriptor)
 
 
-def _parse(line: bytes, seen_s: float) -> tuple[float, str]:
-    if stamped := _STAMPED.fullmatch(line):
+def _parse(form: re.Pattern[bytes], line: bytes) -> tuple[float, str] | None:
+    if parts := form.fullmatch(line):
         with suppress(ValueError):
-            return float(stamped[1]), json.loads(stamped[2])
-    return seen_s, line.decode(errors="replace").strip()
+            return float(parts[1]), json.loads(parts[2])
+    return None
 
 
 class Listener:
-    """Calls `take(time_s, label)` for each line that is appended to `path`, until it is closed."""
+    """Passes each line appended to `path` to `label(time_s, text)` or `count(amount, unit)`."""
 
-    def __init__(self, take: Callable[[float, str], None]) -> None:
-        self._take = take
+    def __init__(
+        self, label: Callable[[float, str], None], count: Callable[[float, str], None]
+    ) -> None:
+        self._label, self._count = label, count
         # A command that drops root must be able to write, so it is the name that keeps others out.
         self._directory = tempfile.mkdtemp(prefix="gpuenergy-marks-")
         os.chmod(self._directory, 0o711)
@@ -75,7 +86,15 @@ class Listener:
             *lines, pending = (self._pending + piece).split(b"\n")
             self._pending = pending[:_MAX_LABEL_BYTES]
             for line in lines:
-                self._take(*_parse(line[:_MAX_LABEL_BYTES], seen_s))
+                self._take(line[:_MAX_LABEL_BYTES], seen_s)
+
+    def _take(self, line: bytes, seen_s: float) -> None:
+        if counted := _parse(_COUNTED, line):
+            self._count(*counted)
+        elif stamped := _parse(_STAMPED, line):
+            self._label(*stamped)
+        else:
+            self._label(seen_s, line.decode(errors="replace").strip())
 
     def close(self) -> None:
         os.write(self._closing[1], b"\n")

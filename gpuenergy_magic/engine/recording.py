@@ -165,17 +165,13 @@ class Recording:
 
     def add_count(self, amount: float, unit: str) -> None:
         """A count that cannot be used becomes a warning, since it must not stop the work."""
-        try:
-            number = float(amount)
-        except (TypeError, ValueError):
-            number = math.nan
-        if not 0 <= number < math.inf:
+        if not 0 <= amount < math.inf:
             problem = "A count of work was left out, since it is not a number of 0 or more."
         elif self.counts and unit != self.count_unit:
             problem = f"A count of {unit} was left out: this measurement counts {self.count_unit}."
         else:
-            self.count_unit = str(unit)
-            self.counts.append(number)
+            self.count_unit = unit
+            self.counts.append(float(amount))
             return
         if problem not in self.warnings:
             self.warnings.append(problem)
@@ -230,9 +226,21 @@ def label(text: str, *, sync: bool = True) -> None:
 
 
 def count(amount: float, unit: str = "units") -> None:
-    """Add to the work done in every open measurement, as in `count(4096, "tokens")`."""
-    for recording in _open:
-        recording.add_count(amount, unit)
+    """Add to the work done in every open measurement, as in `count(4096, "tokens")`.
+
+    That includes the `gpuenergy run` that started this process.
+    """
+    recordings, marks_path = _open, os.environ.get(marks.VARIABLE)
+    if recordings or marks_path:
+        try:
+            number = float(amount)
+        except Exception:  # each framework has an error of its own for a tensor of several values
+            number = math.nan
+        unit = _encodable(str(unit))
+        for recording in recordings:
+            recording.add_count(number, unit)
+        if marks_path:
+            marks.send_count(marks_path, number, unit)
 
 
 def _forget_in_child() -> None:

@@ -127,6 +127,14 @@ def test_python_marks_phases_through_a_nested_run(world):
     assert m.phases[1].above_idle_energy_j == pytest.approx(0.3 * 605, rel=0.05)
 
 
+def test_counts_reach_a_run_and_the_one_around_it(world):
+    counts = "for n in (100, 1e-7, 28, 'many', 10**400): ge.count(n, 'to\"kens')"
+    outer = measured(*GPUENERGY, "run", "--save", "inner.json", *python(counts))
+    for m in (outer, ge.load("inner.json")):
+        assert (m.work.count, m.work.unit, m.phases) == (pytest.approx(128), 'to"kens', [])
+        assert any("not a number" in warning for warning in m.warnings)
+
+
 def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(world):
     line = re.search(r"^echo train .*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)[0]
     script = ["sh", "-ec", f"sleep 0.1; {line}; sleep 0.2"]
