@@ -23,7 +23,7 @@ class EveryCell:
         self._footers = (NotebookFooters if hasattr(shell, "kernel") else TerminalFooters)(shell)
         self._gpus: GpuChoice = None
         self._sync = self._footed = True
-        self._on = False
+        self._wanted = self._on = False
         self._cell: tuple[ExecutionInfo, Recording] | None = None
 
     def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
@@ -35,13 +35,21 @@ class EveryCell:
             return trial.failure
         trial.result()  # the first is slow, for its imports, and would hold up a cell
         self._gpus, self._sync, self._footed = trial.choice, sync, not quiet
-        if not self._on:
-            self._on = True
-            for event, handler in self._handlers().items():
-                self._shell.events.register(event, handler)
+        self._wanted = True
+        self.resume()
         return None
 
     def switch_off(self) -> None:
+        self._wanted = False
+        self.suspend()
+
+    def resume(self) -> None:
+        if self._wanted and not self._on:
+            self._on = True
+            for event, handler in self._handlers().items():
+                self._shell.events.register(event, handler)
+
+    def suspend(self) -> None:
         if self._on:
             self._on = False
             for event, handler in self._handlers().items():

@@ -13,7 +13,9 @@ from .statement import Statement, users_part
 if TYPE_CHECKING:
     from ..study.finding import Finding
     from ..study.repeat import Repeated
-    from .session_cells import EveryCell
+
+_EVERY_CELL = "gpuenergy_every_cell"
+"""A key of `shell.meta`, where a session outlasts %reload_ext."""
 
 
 def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repeated":
@@ -41,7 +43,6 @@ def _show(shell: InteractiveShell, finding: "Finding") -> None:
 @magics_class
 class GpuEnergyStudyMagics(Magics):
     shell: InteractiveShell
-    every_cell: "EveryCell | None" = None
 
     @no_var_expand
     @line_magic
@@ -111,7 +112,8 @@ class GpuEnergyStudyMagics(Magics):
         """
         from .session_cells import EveryCell
 
-        mode = self.every_cell = self.every_cell or EveryCell(self.shell)
+        mode = self.shell.meta.get(_EVERY_CELL) or EveryCell(self.shell)
+        self.shell.meta[_EVERY_CELL] = mode
         more = ("--gpus", "--no-sync")
         with measured.usage_errors():
             chosen, action = study_lines.words(self.shell, "%gpuenergy_session", line, more)
@@ -130,7 +132,6 @@ class GpuEnergyStudyMagics(Magics):
                 )
 
     def _hand_over(self, chosen: flags.Flags, finding: "Finding") -> None:
-
         measured.store(self.shell, chosen, finding)
         if not chosen.quiet:
             _show(self.shell, finding)
@@ -139,14 +140,16 @@ class GpuEnergyStudyMagics(Magics):
 
 def load(shell: InteractiveShell) -> None:
     shell.register_magics(GpuEnergyStudyMagics(shell))
+    if mode := shell.meta.get(_EVERY_CELL):
+        mode.resume()
 
 
 def unload(shell: InteractiveShell) -> None:
     manager = shell.magics_manager
     assert manager is not None
     if magics := manager.registry.pop(GpuEnergyStudyMagics.__name__, None):
-        if magics.every_cell is not None:
-            magics.every_cell.switch_off()
+        if mode := shell.meta.get(_EVERY_CELL):
+            mode.suspend()
         for kind, table in magics.magics.items():
             for name in table:
                 manager.magics[kind].pop(name, None)

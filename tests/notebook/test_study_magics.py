@@ -122,6 +122,15 @@ def test_unloading_leaves_nothing_behind(terminal):
     assert terminal.find_line_magic("gpuenergy_session") is None
 
 
+@pytest.mark.parametrize(("switch", "names"), [("on", ["x = 1", "y = 2"]), ("off", ["x = 1"])])
+def test_a_session_outlasts_a_reload(terminal, switch, names):
+    run(terminal, "%gpuenergy_session on", "x = 1", f"%gpuenergy_session {switch}")
+    ge.unload_ipython_extension(terminal)
+    ge.load_ipython_extension(terminal)
+    report = run(terminal, "y = 2", "%gpuenergy_session report -v r")["r"]
+    assert [cell.name[4:] for cell in report.cells] == names
+
+
 def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys):
     assert not terminal.run_cell("%%gpuenergy -n 1 -r 3\n1 / 0").success
     shown = capsys.readouterr().out
