@@ -7,6 +7,9 @@ from .estimate.energy import Estimate
 from .result import LimitChange
 from .sensor import SensorProfile
 
+PART_TIME = "This sensor watches only"
+"""How the warning begins that repeats with shifted starts make needless."""
+
 
 def describe_changes(start_w: float | None, changes: list[LimitChange]) -> str:
     limits_w = [start_w, *(change.enforced_w for change in changes[:4])]
@@ -39,7 +42,7 @@ def energy_warnings(
         )
     if estimate.restless:
         warnings.append(
-            f"This sensor watches only {profile.response_s * 1e3:.0f} ms of every "
+            f"{PART_TIME} {profile.response_s * 1e3:.0f} ms of every "
             f"{profile.period_s * 1e3:.0f} ms, by its profile, and the load changes quickly, so "
             "the interval is wide. A longer run narrows it, as do repeats with pauses of varying "
             "length."

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from ..engine.board_warnings import PART_TIME
 from ..engine.estimate.arrays import Z95
 from ..engine.result import GpuResult, Result, Work
 from ..views import methods, units
@@ -18,7 +19,6 @@ _INTEGRAL_SHARE = 0.003
 _NOTABLE_DRIFT, _NOTABLE_HEATING_C = 0.01, 2.0
 _SLOW_FIRST_RUN = 1.5
 _MAX_WARNINGS = 8
-_ADVICE_TO_SHIFT = "This sensor watches only"
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def warnings_of(results: Sequence[Result], pooled: Pool) -> list[str]:
         warnings.append("The power limit was not the same in all runs.")
     of_runs = list({kind_of(text): text for run in results for text in run.warnings}.values())
     if pooled.covered:
-        of_runs = [text for text in of_runs if not text.startswith(_ADVICE_TO_SHIFT)]
+        of_runs = [text for text in of_runs if not text.startswith(PART_TIME)]
     if len(of_runs) > _MAX_WARNINGS:
         of_runs[_MAX_WARNINGS:] = [f"The runs hold {len(of_runs) - _MAX_WARNINGS} more warnings."]
     return warnings + of_runs

@@ -48,6 +48,7 @@ class Process(NamedTuple):
 
 
 def boot_id() -> str:
+    """Unlike the engine's, it raises if unknown: two boots must never pass for one."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
