@@ -2,11 +2,13 @@
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from glob import glob
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -24,7 +26,8 @@ from ..node.log import LOG_NAME
 from ..node.processes import ask_driver
 from ..node.readings import read_once
 from ..node.trust import require_trusted
-from .install import HOOKS, MARK, packages, try_writing
+from .code import files_run_by
+from .install import HOOKS, MARK, try_writing
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 Findings = Iterator[tuple[str, str]]
@@ -78,6 +81,10 @@ def _text(path: Path) -> bytes:
     return path.read_bytes() if os.access(path, os.R_OK) and path.is_file() else b""
 
 
+def _commands(path: Path) -> bytes:
+    return re.sub(rb"(?m)(^|\s)#.*", b"", _text(path))
+
+
 def _scripts(lines: list[dict[str, str]], hook: str, slurm_conf: str) -> list[Path]:
     patterns = [str(Path(slurm_conf).parent / line[hook]) for line in lines if hook in line]
     return [Path(path).resolve() for pattern in patterns for path in glob(pattern)]
@@ -88,11 +95,12 @@ def _hooks(directory: Path, config: Config) -> Findings:
         if not os.access(directory / name, os.X_OK):
             yield PROBLEM, f"{directory / name} cannot be run. Run `gpuenergy-slurm install` again."
             return
-    code = [directory / name for name in (*HOOKS, CONFIG_NAME)]
-    code += map(Path, filter(os.path.isfile, (config.squeue, sys.executable, os.__file__)))
-    code += (path for package in packages() for path in (package, *package.rglob("*")))
-    for path in code:
-        require_trusted(path)
+    settings = filter(Path.is_file, (directory / CONFIG_NAME, Path(config.squeue)))
+    vetted = set()
+    for path in chain(settings, *(files_run_by(directory / name) for name in HOOKS)):
+        if path not in vetted:
+            require_trusted(path)
+            vetted.add(path)
     command = [str(directory / "epilog"), "--self-test"]
     trial = subprocess.run(command, env={}, capture_output=True, text=True, timeout=60)
     if trial.stdout.strip() == "ready":
@@ -115,7 +123,7 @@ def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
     sources = {r.uuid: [r.source or "", "counter" if r.counters else ""] for r in found}
     layout, explicit = read_layout(slurm_conf, node), explicit_map(config.gpu_map, node)
     count = len(explicit or layout.files) or sum(len(board.mig_uuids) or 1 for board in boards)
-    for number in map(str, range(count)):
+    for number in map(str, range(max(count, layout.offered_gpus))):
         gpus, missing = resolve([number], [], boards, layout, explicit)
         yield from ((PROBLEM, message) for message in missing)
         for gpu in gpus:
@@ -175,7 +183,7 @@ def _slurm(lines: list[dict[str, str]], slurm_conf: str, hooks: Path, config: Co
         return
     for hook in HOOKS:
         own, scripts = hooks / hook, _scripts(lines, hook, slurm_conf)
-        if any(path == own or os.fsencode(own) in _text(path) for path in scripts):
+        if any(path == own or os.fsencode(own) in _commands(path) for path in scripts):
             yield OK, f"{hook.title()} runs {own}."
         else:
             mend = f"Call it from {scripts[0]}" if scripts else f"Add {hook.title()}={own}"

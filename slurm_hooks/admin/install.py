@@ -24,7 +24,10 @@ from ..node.trust import make_trusted
 
 HOOKS = ("prolog", "epilog")
 MARK = b"`gpuenergy-slurm install` writes it"
-_NEEDED = "gpuenergy_magic slurm_hooks msgspec numpy platformdirs pynvml tomli typing_extensions"
+PACKAGES = (
+    *("gpuenergy_magic", "slurm_hooks", "msgspec", "numpy"),
+    *("platformdirs", "pynvml", "tomli", "typing_extensions"),
+)
 _DIRECTORY = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 _ADVICE = """\
@@ -130,16 +133,16 @@ def try_writing(config: Config, config_path: Path) -> str:
     return Writer(config, tasks).finish(config.time_limit_s)[1]
 
 
-def packages() -> list[Path]:
+def _packages() -> list[Path]:
     """The folder, or the one file, of each package that the hooks import."""
-    specs = filter(None, map(find_spec, _NEEDED.split()))
+    specs = filter(None, map(find_spec, PACKAGES))
     origins = (Path(spec.origin) for spec in specs if spec.origin)
     return [origin.parent if origin.stem == "__init__" else origin for origin in origins]
 
 
 def _search_path() -> list[str]:
     """Only where our packages are: root must not import from, say, the present directory."""
-    homes = [package.parent for package in packages()]
+    homes = [package.parent for package in _packages()]
     order = [Path(entry).absolute() for entry in sys.path] + homes
     return [str(home) for home in sorted(set(homes), key=order.index)]
 

@@ -43,9 +43,12 @@ def resolve(
     names = visible if len(visible) == len(numbers) else numbers
     for number, name in zip(numbers, names, strict=True):
         board, method, doubt = _find(number, name, boards, layout, explicit)
-        if board is None:
+        twice = board is not None and board.uuid in held and not board.mig_uuids
+        if board is None or (twice and method == "map"):
+            mend = "Correct the gpu_map." if method == "map" else _MEND
             missing.append(
-                f"Slurm's GPU {name} matches no board, so its energy is unknown. {_MEND}"
+                f"Slurm's GPU {name} matches no board{' of its own' * twice}, so its energy is "
+                f"unknown. {mend}"
             )
             continue
         mig = bool(board.mig_uuids)
@@ -76,8 +79,13 @@ def _find(
     by_index = {board.index: board for board in boards}
     named = board_with_uuid(boards, name)
     if explicit is not None and position is not None:
-        entry = explicit[position] if position < len(explicit) else ""
-        board = by_index.get(entry) if isinstance(entry, int) else board_with_uuid(boards, entry)
+        mapped = [
+            by_index.get(entry) if isinstance(entry, int) else board_with_uuid(boards, entry)
+            for entry in explicit
+        ]
+        board = mapped[position] if position < len(mapped) else None
+        if board and not board.mig_uuids and mapped.count(board) > 1:
+            return board, "map", "The gpu_map gives this board for several numbers. Correct it."
         doubt = f"The gpu_map gives this board, but Slurm gave the job {name}."
         return board, "map", doubt if named not in (None, board) else ""
     if position is None or not name.isdecimal():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _MAX_INCLUDE_DEPTH = 8
+_GPU_COUNT = re.compile(r"(?i)(?:^|,)gpu(?::[^:,(]*)*?:([0-9]{1,3})(?=$|[,(])")
 _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
 
@@ -19,6 +20,8 @@ class Layout:
     """Jobs can open only the devices that they were given."""
     divisible: bool | None = None
     """The node offers shards or MPS. None if the files do not describe the node."""
+    offered_gpus: int = 0
+    """How many slurm.conf says that the node has."""
 
 
 def expand(names: str) -> Iterator[str]:
@@ -74,6 +77,7 @@ def read_layout(slurm_conf: str, node: str) -> Layout:
         files=files,
         confined=confined.lower() in ("yes", "true", "1"),
         divisible=divisible if divisible or offered else None,
+        offered_gpus=sum(map(int, _GPU_COUNT.findall(offered or ""))),
     )
 
 

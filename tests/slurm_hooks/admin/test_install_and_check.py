@@ -64,8 +64,10 @@ def test_a_site_script_can_chain_to_the_hooks(rig):
     assert subprocess.run(["sh", site], env={}).returncode == 7  # the site's verdict stands
     (rig.root / "zz-gpuenergy").symlink_to(rig.hooks / "epilog")
     lines = f"Prolog={site}\nEpilog={rig.root}/zz-*\nPrologFlags=Contain"
-    rig.describe("AutoDetect=nvml", more=lines)
+    rig.describe("AutoDetect=nvml", "gpu:2", lines)
     assert check(rig, rig.hooks) == ""
+    site.write_text(f"#!/bin/sh\n# {advice}\n")
+    assert f"Call it from {site}" in check(rig, rig.hooks)
 
 
 def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
@@ -80,14 +82,34 @@ def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
     assert "drains the node if the epilog takes 60 s" in problems
 
 
-def test_check_looks_at_all_that_root_would_run(rig, monkeypatch):
-    (package := rig.root / "package" / "inner").mkdir(parents=True)
-    monkeypatch.setattr(checking, "packages", lambda: [package.parent])
-    monkeypatch.setattr(checking, "require_trusted", (seen := []).append)
-    (module := package / "module.py").touch()
+def test_check_looks_at_all_that_the_installed_hooks_would_run(rig, monkeypatch):
+    library, copy = rig.root / "lib" / "libnvidia-ml.so.1", rig.root / "copy" / "pynvml.py"
+    beside = [copy.with_name(name) / "inner" for name in ("numpy.libs", "__pycache__")]
+    for path in (library, copy, *beside):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    places = {"LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": str(copy.parent)}
+    assert rig.cli("install", rig.hooks, env=os.environ | places).returncode == 0
+    monkeypatch.setattr(checking, "require_trusted", (seen := set()).add)
     rig.answer_as_slurm()
     list(checking._hooks(rig.hooks, load_config(rig.config)))
-    assert {module, package, rig.root / "squeue", Path(os.__file__)} <= set(seen)
+    python = map(Path, (sys.executable, os.__file__, shutil.__file__, checking.__file__))
+    assert {library, library.parent, copy, *beside, rig.root / "squeue", *python} <= seen
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpu_map", "problem"),
+    [
+        ("gpu:h100:2(S:0,1),gpu:1,shard:8", None, "GPU 2 matches no board"),
+        ("gpu:2", [1], "GPU 1 matches no board, so its energy is unknown. Correct the gpu_map"),
+        ("gpu:2", [1, 1], "this board for several numbers"),
+    ],
+)
+def test_check_names_a_gpu_that_would_go_unmeasured(rig, gres, gpu_map, problem):
+    rig.describe("AutoDetect=nvml", gres)
+    if gpu_map:
+        rig.config.write_text(f"{rig.config.read_text()}default = {gpu_map}\n")
+    assert problem in check(rig, rig.hooks)
 
 
 def test_the_scripts_are_ready_and_pass_shellcheck(rig):

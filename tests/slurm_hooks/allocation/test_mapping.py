@@ -77,6 +77,12 @@ def test_an_explicit_map_wins_but_a_contradiction_is_flagged(layout):
     ]
 
 
+def test_a_map_that_gives_a_whole_board_twice_is_flagged(layout):
+    assert found(layout(""), "1", explicit=[0, 0, 2, 3]) == [("GPU-0a", "map", True)]
+    assert found(layout(""), "0,1", explicit=[0, 0, 2, 3]) == [("GPU-0a", "map", True), None]
+    assert found(layout(""), "0,1", boards=MIG, explicit=[0, 0]) == [("GPU-0a", "map", False)]
+
+
 def test_whether_a_node_is_divisible(layout, tmp_path):
     (tmp_path / "nodes.conf").write_text("NodeName=DEFAULT Gres=gpu:4,shard:8\nNodeName=n[1-9]")
     assert layout("", slurm="Include nodes.conf").divisible is True
