@@ -1,9 +1,12 @@
 """The site's configuration: `gpuenergy.toml`, beside the hooks."""
 
+import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Meta
@@ -16,7 +19,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-CONFIG_NAME, SITE_NAME = "gpuenergy.toml", "site.json"
+CONFIG_NAME, SITE_NAMES = "gpuenergy.toml", "site*.json"
 
 _Absolute = Annotated[str, Meta(pattern="^/")]
 _Factor = Annotated[float, Meta(ge=0, le=1e9)]
@@ -67,15 +70,32 @@ def load_config(path: Path) -> Config:
         raise GpuEnergyError(f"The configuration {path} cannot be used: {error}") from None
 
 
-def site_factors(accounting_dir: Path) -> Factors:
-    """From the configuration if this host has it, or else from the copy that the hooks left."""
-    path = accounting_dir / SITE_NAME
-    try:
-        site = msgspec.json.decode(path.read_bytes(), type=Site)
-    except FileNotFoundError:
+def site_name(cluster: str = "") -> str:
+    """Each cluster keeps a copy of its own, as several may share the accounting directory."""
+    return f"site.{quote(cluster, safe='')}.json" if cluster else "site.json"
+
+
+def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> Factors:
+    """From the configuration if this host has it, or else from the copy that the hooks left.
+
+    If clusters differ, this host's configuration may be another's, so only the copies count.
+    """
+    copies = {path.name: _read_site(path).factors for path in accounting_dir.glob("site.*.json")}
+    if len(set(copies.values())) > 1:
+        found = {copies.get(name) for name in map(site_name, clusters)} or set(copies.values())
+        if len(found) > 1 or (factors := found.pop()) is None:
+            raise GpuEnergyError("The clusters have different factors. --cluster picks one.")
+        return factors
+    if not os.path.exists(path := accounting_dir / site_name()):
         return Factors()
-    except (OSError, msgspec.DecodeError) as error:
-        raise GpuEnergyError(f"{path} cannot be used: {error}") from None
+    site = _read_site(path)
     with suppress(GpuEnergyError):
         return load_config(Path(site.config)).factors
     return site.factors
+
+
+def _read_site(path: Path) -> Site:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Site)
+    except (OSError, msgspec.DecodeError) as error:
+        raise GpuEnergyError(f"{path} cannot be used: {error}") from None

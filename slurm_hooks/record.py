@@ -3,6 +3,7 @@
 The accounting directory:
 
     site.json                                   the site's factors; see `config.site_factors`
+    site.<cluster>.json                         the same, as that cluster last wrote them
     jobs/<job id // 10000>/<YYYY-MM>.<cluster>.<node>.jsonl
     running/<job id>.<cluster>.<node>.jsonl     one provisional record, replaced as the job runs
 
@@ -16,6 +17,8 @@ Records with one `id` are the same record: count it once, and prefer one that is
 Slurm reuses job ids. Take the records of one cluster and job id in order of `start`: a record
 begins another job if its `uid` differs, if its `attempt` is lower, or if its attempt is the same
 and either its node has been seen already or it starts over `REUSE_GAP_S` after all the others end.
+A record of no length, with an `attempt` above 0, is from an epilog alone, which counts one too many
+at a requeue. So the record after it may have the same attempt and node.
 """
 
 import time

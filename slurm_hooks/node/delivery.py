@@ -111,7 +111,8 @@ def _send(node: Node, parcels: list[Parcel], timeout_s: float) -> int:
     def add(parcel: Parcel) -> Callable[[Store], None]:
         return lambda store: store.add(parcel.record, unless_known=parcel.unless_known)
 
-    tasks = [*map(add, parcels), lambda store: store.prepare(node.config_path)]
+    clusters = {parcel.record.cluster for parcel in parcels}
+    tasks = [*map(add, parcels), lambda store: store.prepare(node.config_path, clusters)]
     done, problem = Writer(node.config, tasks).finish(max(timeout_s, 0.2))
     if done < len(parcels):
         node.log(f"Records wait on this node for {node.config.accounting_dir}. {problem}")

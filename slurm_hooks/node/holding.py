@@ -12,7 +12,7 @@ from ..allocation.queue import running_jobs
 from ..allocation.slurm_files import read_layout
 from .processes import boot_id
 from .readings import Edge, Readings, read_once, save_edge
-from .state import Job, Node
+from .state import CUT_SHORT, Job, Node
 
 _GIVEN_AWAY = "Another job was given its GPU before its epilog came."
 _UNKNOWN_END_S = 1e12
@@ -68,7 +68,7 @@ def begin(node: Node, name: str, arrival: Arrival) -> Job | None:
             elif over:
                 last = arrival.readings if node.sampler(rival).alive else []
                 abandon(node, rival, _GIVEN_AWAY, Edge(time_s, last))
-        _note_limits(job, arrival.readings, [rival for rival in rivals if rival.end_s is None])
+        _note_limits(job, arrival.readings, rivals)
         node.save(job)
         _divide(node, job.gpus, Edge(time_s, arrival.readings))
     return job
@@ -87,7 +87,7 @@ def end(node: Node, job: Job, edge: Edge) -> None:
 
 def abandon(node: Node, job: Job, reason: str, edge: Edge | None = None) -> None:
     job.abandoned = True
-    node.warn(job, f"{reason} The record holds what was sampled until then.")
+    node.warn(job, f"{reason} {CUT_SHORT}")
     end(node, job, edge or Edge(now_s(), []))
 
 
@@ -113,10 +113,10 @@ def _is_over(
     return None if divisible is None and node.attended(old) else True
 
 
-def _note_limits(job: Job, readings: list[Readings], neighbours: list[Job]) -> None:
+def _note_limits(job: Job, readings: list[Readings], rivals: list[Job]) -> None:
     limits_w = {one.uuid: one.limits[0][1].requested_w for one in readings if one.limits}
-    # A neighbour may have changed the limit already, and will leave the restoring to us.
-    limits_w |= {gpu.uuid: gpu.limit_before_w for other in neighbours for gpu in other.gpus}
+    # A neighbour, or a job whose epilog is late, may have changed it and leaves restoring to us.
+    limits_w |= {gpu.uuid: gpu.limit_before_w for other in rivals for gpu in other.gpus}
     for gpu in job.gpus:
         gpu.limit_before_w = limits_w.get(gpu.uuid)
 

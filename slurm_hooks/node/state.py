@@ -6,7 +6,7 @@
                                     samples.jsonl  the sampler's recent readings
                                     tally.json     the sums of everything older
 <state_dir>/<node>/pending/*.json                  records that await delivery
-    <state_dir>/epilog.<job id>.<node>                 the note of an epilog that has not finished
+<state_dir>/epilog.<job id>.<node>                 the note of an epilog that has not finished
 """
 
 import fcntl
@@ -29,6 +29,9 @@ from ..config import Config, load_config
 from .log import log
 from .processes import Process, boot_id
 from .trust import make_trusted, require_trusted
+
+CUT_SHORT = "The record holds what was sampled until then."
+"""How the warning of a job that was closed without its epilog ends."""
 
 
 class Job(msgspec.Struct, kw_only=True):

@@ -4,7 +4,7 @@ import grp
 import os
 import pwd
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +13,9 @@ import msgspec
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
-from ..config import SITE_NAME, Config, Site
+from ..config import Config, Site, site_name
 from ..record import Record, record_path, running_path
+from .state import CUT_SHORT
 
 _SEARCHED_BYTES = 4 << 20
 """How far back a file is searched for a record that may be there already."""
@@ -43,14 +44,15 @@ class Store:
         # It is never created: if it is missing, its file system may not be mounted.
         self._root = os.open(config.accounting_dir, os.O_RDONLY | os.O_DIRECTORY)
 
-    def prepare(self, config_path: str) -> None:
+    def prepare(self, config_path: str, clusters: Iterable[str] = ()) -> None:
         """Bring the site's factors and its choice of readers up to date."""
         for name in ("jobs", "running"):
             with self._folder(Path(name)):
                 pass
         site = msgspec.json.encode(Site(1, config_path, self._config.factors)) + b"\n"
-        if self._tail(Path(SITE_NAME)) != site:
-            self._replace(Path(SITE_NAME), site, f".site.{os.uname().nodename}.{os.getpid()}")
+        for path in {Path(site_name(cluster)) for cluster in ("", *clusters)}:
+            if self._tail(path) != site:
+                self._replace(path, site, f".site.{os.uname().nodename}.{os.getpid()}")
 
     def probe(self) -> None:
         name = f".probe.{os.uname().nodename}"
@@ -92,8 +94,7 @@ class Store:
         """An epilog that found no state may be a repeat. That of a requeue counts one too many."""
         months = {record_path(_HERE, replace(record, end=record.end - s)) for s in (0, _MONTH_S)}
         return any(
-            old.uid == record.uid
-            and record.attempt - old.attempt in (0, int(record.end - old.end < _REQUEUE_DELAY_S))
+            old.uid == record.uid and record.attempt - old.attempt in (0, _may_be_due(old, record))
             for path in months
             for old in _records_of(record.job_id, self._tail(path))
         )
@@ -144,6 +145,11 @@ class Store:
             os.fchown(descriptor, -1, self._gid)
         if status.st_mode & 0o777 != mode:
             os.fchmod(descriptor, mode)
+
+
+def _may_be_due(old: Record, new: Record) -> bool:
+    """Whether an epilog can be the old attempt's: no other has had time to run, or it had none."""
+    return new.end - old.end < _REQUEUE_DELAY_S or any(CUT_SHORT in text for text in old.warnings)
 
 
 def _write(descriptor: int, content: bytes) -> None:

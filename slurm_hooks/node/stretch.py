@@ -23,6 +23,7 @@ _COUNTER_REACH_S = 2.0
 _GLANCE_POINTS = 121
 _COUNTER_ERROR = 0.0014
 """Half a 95% interval between the counter and the integrated samples, over long runs."""
+_YOUNG_COUNTER = "If the driver was reloaded while samples were missing, the energy is too low."
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,14 @@ def measure(trace: Trace, start_s: float, end_s: float) -> Stretch:
         missing = "Power samples are missing, so the driver's energy counter gave the energy."
         warnings = [missing] if unsampled_s >= PACE.drain_s else []
         gpu = replace(gpu, energy_j=energy_j, uncertainty_j=doubt_j, complete=True)
+    # Only a counter that holds more than the gap could have added proves that it ran throughout.
+    most_j = (gpu.enforced_limit_w or np.inf) * unsampled_s
+    if (
+        gpu.complete
+        and unsampled_s >= PACE.drain_s
+        and trace.counter.energy_j.max(initial=0) <= most_j
+    ):
+        warnings = [*warnings, _YOUNG_COUNTER]
 
     watched = ~np.isnan(trace.status.values).all(axis=1)
     spans_s = np.diff(np.append(trace.status.time_s, np.inf).clip(start_s, end_s))

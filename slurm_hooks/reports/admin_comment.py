@@ -64,6 +64,8 @@ def _copy(job: Job, rows: Rows, keeps_case: bool, dry_run: bool) -> Outcome:
         return Outcome(job.label, "waiting", "sacct does not have it")
     if job.running or not row.finished:
         return Outcome(row.slurm_id, "waiting", "it has not ended")
+    if job.may_lack_records and _OURS.search(row.admin_comment):
+        return Outcome(row.slurm_id, "left alone", "records in its folder could not be read")
     # sacctmgr writes to the last job, or attempt, that had the id.
     if any((other.start_s or math.inf) > (row.start_s or 0) for other in rows[row.key]):
         return Outcome(row.slurm_id, "left alone", "sacct has a later job or attempt with its id")

@@ -114,9 +114,11 @@ def report(
         found = totals(directory, by, selection)
     else:
         found = find_jobs(directory, selection, ids, ask_sacct=not no_sacct)
-    factors = factors_of(directory, found.notes)
+    factors = factors_of(directory, found, selection.cluster)
     for text in found.notes:
         note(printable(text))
+    if not (found.overall.jobs or found.overall.complete):
+        raise ClearError("No job was found, but some records could not be read.")
     render = partial(formats.render, found, factors=factors, scope=selection.describe())
     if save:
         files.write(save, "".join(render(save.suffix.lower())).encode())

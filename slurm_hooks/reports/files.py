@@ -4,17 +4,20 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
 
-from ..config import SITE_NAME
-from ..record import job_folder
+from ..config import SITE_NAMES
+from ..record import JOBS_PER_FOLDER, job_folder
 
 DIRECTORY_VARIABLE = "GPUENERGY_ACCOUNTING_DIR"
 RUNNING = "running"
 # logrotate adds a number or a date before it compresses.
 _RECORD_FILE = re.compile(r"\.jsonl([.-][\d-]+)?(\.gz|\.bz2|\.xz)?$")
+_MAY_HOLD_RECORDS = re.compile(r"\.jsonl|\.(tar|tgz|tbz2?|txz|zip|7z|zst)\b")
+_NUMBERED = re.compile(r"/jobs/([0-9]+)\b")
 _MOST_SHOWN = 20
 
 
@@ -26,13 +29,20 @@ class Skipped:
     first: list[str] = field(default_factory=list)
     records_lost: bool = False
     """Totals are then lower bounds. A torn line is no loss, since its node writes it again."""
+    lost_folders: set[int] = field(default_factory=set)
+    """The numbered folders in which that happened."""
 
     def add(self, place: object, reason: str, *, lost: bool = True) -> None:
-        self.merge(Skipped(1, [f"Skipped {place}: {reason}."], lost))
+        folders = set(map(int, _NUMBERED.findall(f"/{place}")[-1:])) if lost else set()
+        self.merge(Skipped(1, [f"Skipped {place}: {reason}."], lost, folders))
+
+    def may_have_lost(self, job_id: int) -> bool:
+        return job_id // JOBS_PER_FOLDER in self.lost_folders
 
     def merge(self, other: "Skipped") -> None:
         self.count += other.count
         self.records_lost |= other.records_lost
+        self.lost_folders |= other.lost_folders
         self.first += other.first[: _MOST_SHOWN - len(self.first)]
 
     def notes(self) -> list[str]:
@@ -76,10 +86,10 @@ def record_files(
             key=lambda name: (name != RUNNING, name),
         )
         for name in sorted(names):
-            if name[0] == "." or name == SITE_NAME:
+            if name[0] == "." or fnmatch(name, SITE_NAMES):
                 continue
             if _RECORD_FILE.search(name):
                 yield Path(place, name)
             else:
                 reason = "only .jsonl is read, plain or as .gz, .bz2 or .xz"
-                skipped.add(Path(place, name), reason, lost=".jsonl" in name)
+                skipped.add(Path(place, name), reason, lost=bool(_MAY_HOLD_RECORDS.search(name)))

@@ -1,5 +1,6 @@
 """Records into jobs: each counted once, and merged across nodes and attempts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class Job(Amount):
     lacks_records: bool
     """A node or an attempt has no record."""
     warnings: list[str]
+    may_lack_records: bool = False
+    """Something that could not be read may hold a later attempt."""
     # From sacct, where it answers.
     slurm_id: str | None = None
     name: str | None = None
@@ -89,8 +92,11 @@ def split_reused(stays: Iterable[AnyStay]) -> Iterator[list[AnyStay]]:
             yield job
             job, places, end_s = [], set(), 0.0
         job.append(stay)
-        places.add((stay.attempt, stay.node))
-        end_s = max(end_s, stay.end)
+        if stay.attempt and stay.start == stay.end:  # it may be the attempt before: see `record`
+            end_s = math.inf
+        else:
+            places.add((stay.attempt, stay.node))
+            end_s = stay.end if end_s == math.inf else max(end_s, stay.end)
     yield job
 
 

@@ -105,7 +105,13 @@ def _read_jobs(
                 )
     # Decoded last, so that a refusal is quick. Each text is freed in its turn.
     records = (full_record(*found.popleft(), skipped) for _ in range(len(found)))
-    return merge(filter(None, records))
+    jobs = merge(filter(None, records))
+    return [_in_doubt(job) if skipped.may_have_lost(job.last.job_id) else job for job in jobs]
+
+
+def _in_doubt(job: Job) -> Job:
+    warning = "Some records in this job's folder could not be read, and may be its own."
+    return replace(lower_bound(job), may_lack_records=True, warnings=[warning, *job.warnings])
 
 
 def _named(jobs: list[Job], notes: list[str]) -> list[Job]:

@@ -50,7 +50,7 @@ class JobMagics(Magics):
         except GpuEnergyError as error:
             raise UsageError(" ".join(map(printable, str(error).split("\n")))) from None
         sheet = formats.sheet_of(
-            listing, factors_of(directory, listing.notes), selection.describe()
+            listing, factors_of(directory, listing, options.cluster), selection.describe()
         )
         plots = formats.job_plots(listing, _WIDTH_PX)
         shown = {

@@ -113,7 +113,11 @@ def _skip(text: bytes, error: Exception, place: str, skipped: Skipped) -> None:
     try:
         value = msgspec.json.decode(text)
     except _BAD_JSON:
-        skipped.add(place, "torn, or not JSON in UTF-8", lost=False)
+        # A crash can leave zeros at a file's end. Anywhere else they took the place of records.
+        if b"\0" in text.rstrip(b"\0\r\n") or text.count(b'"job_id"') > 1:
+            skipped.add(place, "damaged after it was written")
+        else:
+            skipped.add(place, "torn, or not JSON in UTF-8", lost=False)
         return
     if not isinstance(value, dict) or value.get("format") != FORMAT:
         skipped.add(place, "not a job's record", lost=False)

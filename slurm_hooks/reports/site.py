@@ -6,14 +6,17 @@ from gpuenergy_magic.engine.errors import GpuEnergyError
 from gpuenergy_magic.engine.factors import Factors
 
 from ..config import site_factors
+from .amount import Totals
+from .lookup import Listing
 
 
-def factors_of(directory: Path, notes: list[str]) -> Factors:
+def factors_of(directory: Path, found: Listing | Totals, cluster: str | None) -> Factors:
     """Never the reader's own factors, so that everyone sees the same cost for a job."""
+    clusters = {job.last.cluster for job in found.jobs} if isinstance(found, Listing) else set()
     try:
-        site = site_factors(directory)
+        site = site_factors(directory, [cluster] if cluster else clusters)
     except GpuEnergyError as error:
-        notes.append(f"Cost and carbon are left out. {error}")
+        found.notes.append(f"Cost and carbon are left out. {error}")
         return Factors()
     return Factors(
         price_per_kwh=site.price_per_kwh,

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from gpuenergy_magic.engine.clock import now_s
 from slurm_hooks.record import Record
 from tests.slurm_hooks.rig import wait_for
 
@@ -95,6 +96,37 @@ def test_the_late_epilog_of_a_requeue_does_not_end_the_next_attempt(rig):
     assert rig.samplers()
 
 
+def test_a_very_late_epilog_of_a_requeue_makes_no_second_record(rig):
+    rig.prolog(1)
+    rig.prolog(2)
+    rig.epilog(2)
+    wait_for(lambda: not rig.leftovers())
+    (path,) = rig.accounting.glob("jobs/0/*")
+    earlier = [r | {"start": r["start"] - 600, "end": r["end"] - 600} for r in rig.records()]
+    path.write_bytes(b"".join(msgspec.json.encode(r) + b"\n" for r in earlier))
+    rig.epilog(1, attempt=1)
+    assert rig.records() == earlier
+    rig.epilog(2, attempt=1)  # this job's first attempt had its epilog, so this is another's
+    assert [r["attempt"] for r in rig.records() if r["job_id"] == 2] == [0, 1]
+
+
+def test_clusters_that_share_a_directory_keep_their_own_prices(rig):
+    for job, cluster, price in ((1, "a/b", 0.1), (2, "c", 3.0)):
+        rig.set(price_per_kwh=price)
+        rig.epilog(job, SLURM_CLUSTER_NAME=cluster)
+
+    def prices(*options):
+        done = rig.cli(
+            "report", "--accounting-dir", rig.accounting, "--json", "--no-sacct", *options
+        )
+        return [row["price_per_kwh"] for row in json.loads(done.stdout)], done.stderr
+
+    assert prices("--job", 1) == prices("--by", "user", "--cluster", "a/b") == ([0.1], "")
+    both, said = prices()
+    assert both == [None, None]
+    assert "--cluster picks one" in said
+
+
 def test_nodes_that_share_a_state_directory_are_kept_apart(rig):
     rig.prolog(SLURMD_NODENAME="n1")
     rig.prolog(SLURMD_NODENAME="n2")
@@ -114,6 +146,15 @@ def test_the_counter_gives_the_energy_if_the_sampler_died(rig):
     assert record["complete"]
     assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.02)
     assert "counter" in record["gpus"][0]["warnings"][0]
+
+
+def test_a_young_counter_that_stands_in_for_samples_says_what_it_cannot_tell(rig):
+    rig.world.add_fault("reload", start_s=now_s() - 0.1, end_s=now_s())
+    rig.prolog()
+    rig.kill_samplers()
+    time.sleep(5)
+    rig.epilog()
+    assert "If the driver was reloaded" in rig.record()["gpus"][0]["warnings"][-1]
 
 
 def test_a_reboot_closes_the_job_from_what_was_sampled(rig):

@@ -82,3 +82,15 @@ def test_the_last_job_to_leave_puts_the_sites_limit_back(install):
         rig.world.refresh()
         assert rig.world.requested_limits_w[0] == limit_w
         assert said in rig.record(job)["warnings"][0]
+
+
+def test_the_next_job_puts_back_a_limit_that_a_late_epilog_could_not(install):
+    rig = install(restore_power_limit=True)
+    rig.prolog(1)
+    rig.world.set_limit(0, 250)
+    rig.prolog(2)
+    rig.epilog(1)
+    rig.epilog(2)
+    rig.world.refresh()
+    assert rig.world.requested_limits_w[0] == 700
+    assert "put back to 700 W" in rig.record(2)["warnings"][0]

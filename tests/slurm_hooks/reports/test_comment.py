@@ -24,6 +24,13 @@ def test_a_late_node_updates_the_total_and_nothing_else_does(accounts, slurm, co
     assert (slurm.comments, slurm["writes"]) == (["ticket 42 gpuenergy:2.000kwh closed"], 2)
 
 
+def test_a_total_is_not_lowered_when_records_become_unreadable(accounts, slurm, comment):
+    slurm.add(AdminComment="gpuenergy:2.000kwh")
+    deliver(accounts, record()).with_name("later.jsonl.gz").write_bytes(b"damaged")
+    assert "left alone" in comment().stdout
+    assert slurm.comments == ["gpuenergy:2.000kwh"]
+
+
 def test_marks_go_with_the_figure(accounts, slurm, comment):
     deliver(accounts, record(simulated=True, gpus=[gpu(shared=True)]), record(8, gpus=[]))
     slurm.add(7)

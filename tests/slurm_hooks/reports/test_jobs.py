@@ -83,6 +83,12 @@ def test_jobs_with_one_id_are_told_apart(accounts, report, run, second):
     assert report("--by", "account")[0]["jobs"] == 2
 
 
+def test_a_requeue_with_no_first_prolog_is_one_job(accounts, report):
+    deliver(accounts, record(attempt=1, gpus=[], end=NOON), record(attempt=1, start=NOON + DAY))
+    assert [(job["energy_kwh"], job["complete"]) for job in report("--job", 7)] == [(1, False)]
+    assert report("--by", "account")[0]["jobs"] == 1
+
+
 def test_cluster_and_dates_pick_among_jobs_with_one_id(accounts, report):
     deliver(accounts, record(), record(cluster="other"), record(start=NOON + 30 * DAY))
     assert [job["cluster"] for job in report("--job", 7, "--cluster", "other")] == ["other"]

@@ -158,8 +158,10 @@ def test_one_job_is_reported_without_duckdb_or_the_notebook_stack(accounts):
         ("a.jsonl", line(record(8, version=2)), False),
         ("a.jsonl.zst", b"", False),
         ("a.jsonl.gz", b"damaged", False),
+        ("0.tar.gz", b"", False),
+        ("a.jsonl", line(record(8))[:100] + b"\0" * 4096 + line(record(9))[100:], False),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_lost_records_make_totals_lower_bounds(accounts, report, run, name, content, complete):
     deliver(accounts, record())
@@ -167,3 +169,16 @@ def test_lost_records_make_totals_lower_bounds(accounts, report, run, name, cont
     assert report("--by", "user")[0]["complete"] == complete
     assert run("report").stdout.startswith("GPU energy by job: 1.0") == complete
     assert report()[0]["complete"]
+
+
+def test_a_loss_in_a_jobs_own_folder_makes_it_a_lower_bound(accounts, report):
+    deliver(accounts, record(10_007))
+    deliver(accounts, record()).with_name("later.jsonl.gz").write_bytes(b"damaged")
+    assert [job["complete"] for job in (*report(), *report("--job", 7))] == [False, True, False]
+
+
+@pytest.mark.parametrize("arguments", VIEWS)
+def test_records_that_cannot_be_read_are_not_called_no_jobs(accounts, run, arguments):
+    deliver(accounts, record()).write_bytes(line(record(version=2)))
+    done = run("report", *arguments, status=1)
+    assert (done.stdout, "newer gpuenergy" in done.stderr) == ("", True)
