@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .board_warnings import describe_changes, energy_warnings
+from .board_warnings import UNKNOWN_SENSOR, describe_changes, energy_warnings
 from .estimate.arrays import Floats
 from .estimate.counter import CounterLog, check_counter, disagreement
-from .estimate.doubts import believe_samples, leaps, quicker
-from .estimate.energy import MOST_POWER_W, estimate_energy
+from .estimate.doubts import believe_samples, leaps, moving_mean
+from .estimate.energy import MOST_POWER_W, Estimate, estimate_energy
 from .estimate.idle import find_idle
 from .estimate.refine import refine_response
+from .estimate.rivals import among_rivals, is_guess
 from .estimate.samples import PowerLog
 from .estimate.status import COLUMNS, StatusLog
 from .result import LimitChange, PowerLimit, Series, Usage
@@ -79,14 +80,23 @@ def _add_energy(
     counter = trace.counter if trusted else CounterLog.empty()
     limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
     ceiling_w = _OVERSHOOT * max(limits_w, default=0) or MOST_POWER_W
-    estimate = estimate_energy(log, profile, windows_s, counter, max_blocks, ceiling_w)
-    # A sensor slower than its profile fits badly too, but it never leaps.
-    if estimate.impossible and profile.slow and leaps(log, profile):
-        profile, overruled = quicker(profile, profile.period_s), True
-        estimate = estimate_energy(log, profile, windows_s, counter, max_blocks, ceiling_w)
+
+    def estimate_with(model: SensorProfile, blocks: int) -> Estimate:
+        return estimate_energy(log, model, windows_s, counter, blocks, ceiling_w)
+
+    if max_blocks and is_guess(profile) and not overruled:
+        best, estimate = among_rivals(profile, log, np.unique(windows_s), estimate_with, max_blocks)
+        profile, overruled = best, best is not profile
+    else:
+        estimate = estimate_with(profile, max_blocks)
+        # A sensor slower than its profile fits badly too, but it never leaps.
+        if estimate.impossible and profile.slow and leaps(log, profile):
+            profile, overruled = moving_mean(profile, profile.period_s), True
+            estimate = estimate_with(profile, max_blocks)
     if overruled:
+        pace = "quickly" if profile.mean_lag_s < assumed.mean_lag_s else "slowly"
         board.warnings.append(
-            f'The readings change too quickly for the profile "{assumed.name}", so they were taken '
+            f'The readings change too {pace} for the profile "{assumed.name}", so they were taken '
             f"as a {profile.response_s * 1e3:.0f} ms mean instead."
         )
     uncertainty_j = estimate.uncertainty_j
@@ -115,6 +125,7 @@ def _add_energy(
     series = _series(estimate.nodes_s, raw_w, corrected_w, trace.status)
     board.details |= {"profile": profile, "idle": idle, "counter": check, "series": series}
     board.warnings += energy_warnings(estimate, profile, check, float(missing_s[0]))
+    board.warnings += [UNKNOWN_SENSOR] * assumed.cautious
 
 
 def _raw_w(log: PowerLog, times_s: Floats) -> Floats:

@@ -9,6 +9,10 @@ from .sensor import SensorProfile
 
 PART_TIME = "This sensor watches only"
 """How the warning begins that repeats with shifted starts make needless."""
+UNKNOWN_SENSOR = (
+    "This card's sensor is not known, so a cautious profile and a wider interval were used. "
+    "`gpuenergy calibrate` measures it."
+)
 
 
 def describe_changes(start_w: float | None, changes: list[LimitChange]) -> str:
@@ -46,10 +50,5 @@ def energy_warnings(
             f"{profile.period_s * 1e3:.0f} ms, by its profile, and the load changes quickly, so "
             "the interval is wide. A longer run narrows it, as do repeats with pauses of varying "
             "length."
-        )
-    if profile.name.startswith("Cautious"):
-        warnings.append(
-            "This card's sensor is not known, so a cautious profile and a wider interval were "
-            "used. `gpuenergy calibrate` measures it."
         )
     return warnings

@@ -41,6 +41,11 @@ class SensorProfile:
         return self.response_s > 2 * self.period_s
 
     @property
+    def cautious(self) -> bool:
+        """Whether it stands in for a card that is not known."""
+        return self.name.startswith("Cautious")
+
+    @property
     def mean_lag_s(self) -> float:
         """How long after the fact, on average, energy shows in the readings."""
         return self.delay_s + self.response_s * (1.0 if self.kind == "lag" else 0.5)

@@ -104,7 +104,21 @@ def test_a_sensor_slower_than_its_profile_is_not_taken_for_a_quick_one():
         rig.drop(0, 4)
         result = analyse([Trace(uuid="", name="", profile=rig.profile, power=rig.log())], 4, 4.3)
         assert abs(result.energy_j - rig.true_j(4, 4.3)) < result.uncertainty_j
-        assert result.gpus[0].profile.name == "Cautious average"
+        assert result.gpus[0].profile.response_s > 0.4
+
+
+@pytest.mark.parametrize("length_s", [0.05, 0.2, 1.0])
+@pytest.mark.parametrize(
+    ("model", "source"), [("rtx4090", "average"), ("rtx4090", "instant"), ("unknown", "average")]
+)
+def test_a_burst_on_an_unnamed_card_is_inside_its_interval(model, source, length_s):
+    cautious = choose_profile("", "average", None)
+    for seed in range(3):
+        rig = Rig(model, source, [(4, 4 + length_s, 1)], seed, until_s=9)
+        trace = Trace(uuid="", name="", profile=cautious, power=rig.log())
+        result = analyse([trace], 4, 4 + length_s)
+        assert abs(result.energy_j - rig.true_j(4, 4 + length_s)) < result.uncertainty_j
+        assert "sensor is not known" in result.warnings[-1]
 
 
 def test_a_warning_is_given_once_with_the_gpus_that_it_concerns():

@@ -8,6 +8,8 @@ from ..sensor import SensorProfile
 from .arrays import Floats, range_maxima, range_swings, running_total
 from .samples import PowerLog
 
+LONGEST_MEAN_S = 1.0
+"""No card is known to average for longer."""
 _CONTEXT_S = 5.0
 _BEAT_PERIODS = 100
 """Over more updates than this, a part-time sensor's misses begin to average out."""
@@ -28,8 +30,9 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
     step_w = np.abs(power_w[end] - power_w[start])
     large = step_w > np.maximum(10.0, 0.3 * np.maximum(power_w[start], power_w[end]))
     start, end, step_w = start[large], end[large], step_w[large]
-    before = np.searchsorted(time_s, time_s[start] - 1.2 * profile.response_s)
-    after = np.searchsorted(time_s, time_s[end] + 1.2 * profile.response_s)
+    lasting_s = 1.2 * max(profile.response_s, LONGEST_MEAN_S * profile.cautious)
+    before = np.searchsorted(time_s, time_s[start] - lasting_s)
+    after = np.searchsorted(time_s, time_s[end] + lasting_s)
     steady = (after < len(time_s)) & (before > 0) & (end > start)
     if not steady.any():
         return profile
@@ -46,7 +49,7 @@ def believe_samples(profile: SensorProfile, log: PowerLog) -> SensorProfile:
         rises_s.append(
             float(np.dot(np.diff(time_s[i : j + 1]), 6 * (progress * (1 - progress))[1:]))
         )
-    return quicker(profile, float(np.clip(np.median(rises_s), profile.period_s, quick_s)))
+    return moving_mean(profile, float(np.clip(np.median(rises_s), profile.period_s, quick_s)))
 
 
 def leaps(log: PowerLog, profile: SensorProfile) -> bool:
@@ -55,8 +58,8 @@ def leaps(log: PowerLog, profile: SensorProfile) -> bool:
     return bool(np.abs(log.power_w[later] - log.power_w).max() > 0.6 * np.ptp(log.power_w))
 
 
-def quicker(profile: SensorProfile, window_s: float) -> SensorProfile:
-    """A short moving mean, to stand in for a profile that the readings contradict."""
+def moving_mean(profile: SensorProfile, window_s: float) -> SensorProfile:
+    """A moving mean, to stand in for a profile that the readings contradict."""
     return replace(
         profile,
         name=f"{window_s * 1e3:.0f} ms mean, from the samples",

@@ -28,7 +28,7 @@ def refine_response(profile: SensorProfile, log: PowerLog, edges_s: Floats) -> S
     time_s = log.time_s[readings]
     if len(time_s) < 12 or swing_w[best] < 0.3 * high_w[best]:
         return profile
-    if np.ptp(log.missing_s[readings]) > 0 or np.ptp(log.number[readings]) >= len(time_s):
+    if not log.whole(readings):
         return profile
     span_s = (time_s[0] - profile.memory_s, time_s[-1])
     spread = min(2 * profile.timing_error_s / profile.response_s, _MAX_SPREAD)

@@ -38,6 +38,11 @@ class PowerLog:
         after = np.flatnonzero(np.diff(self.missing_s) > 0) + 1
         return np.column_stack([self.time_s[after - 1], self.time_s[after]])
 
+    def whole(self, readings: slice) -> bool:
+        """Whether this stretch has no gap, and every update in it was kept."""
+        number = self.number[readings]
+        return bool(np.ptp(self.missing_s[readings]) == 0 and np.ptp(number) < len(number))
+
     @property
     def thinned(self) -> bool:
         return bool(len(self.number) and self.number[-1] - self.number[0] >= len(self.number))

@@ -1,0 +1,65 @@
+"""A sensor that nobody has measured may be any moving mean that its readings allow.
+
+Readings alone cannot tell a brief burst through a slow sensor from a long, weak one through a quick
+sensor. So each is tried, and the interval covers all that could have given these readings.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..sensor import SensorProfile
+from .arrays import Floats, range_swings
+from .doubts import LONGEST_MEAN_S, moving_mean
+from .energy import Estimate
+from .fit import fit_power
+from .samples import PowerLog
+
+_WINDOWS_S = (0.1, 0.2, 0.3, 0.45, 0.6, 0.8, LONGEST_MEAN_S)
+_TRIAL_BLOCKS = 8
+_CONVINCING = 6.0
+"""The gain in log likelihood that it takes to prefer one model to another."""
+
+
+def is_guess(profile: SensorProfile) -> bool:
+    return profile.cautious or (profile.provenance == "assumed" and profile.slow)
+
+
+def among_rivals(
+    profile: SensorProfile,
+    log: PowerLog,
+    edges_s: Floats,
+    estimate: Callable[[SensorProfile, int], Estimate],
+    max_blocks: int,
+) -> tuple[SensorProfile, Estimate]:
+    """The profile, or a rival that the readings clearly prefer, and its widened estimate."""
+    models = [profile]
+    for window_s in _WINDOWS_S:
+        rival = moving_mean(profile, window_s)
+        models.append(
+            replace(rival, timing_error_s=min(rival.timing_error_s, profile.timing_error_s))
+        )
+    trials = [estimate(model, min(max_blocks, _TRIAL_BLOCKS)) for model in models]
+    scores = _scores(models, log, edges_s)
+    likely = scores >= scores.max() - _CONVINCING
+    best = 0 if likely[0] else int(scores.argmax())
+    chosen = estimate(models[best], max_blocks)
+    allowed = likely | [not trial.impossible for trial in trials]
+    energies_j = np.array([trial.energy_j for trial in trials])[allowed]
+    apart_j = np.abs(energies_j - chosen.energy_j).max(axis=0)
+    return models[best], replace(chosen, uncertainty_j=np.hypot(chosen.uncertainty_j, apart_j))
+
+
+def _scores(models: list[SensorProfile], log: PowerLog, edges_s: Floats) -> Floats:
+    """How simply each explains the readings around the edge at which they move most."""
+    first, stop = (np.searchsorted(log.time_s, edges_s + s) for s in (0, LONGEST_MEAN_S))
+    edge_s = edges_s[np.nan_to_num(range_swings(log.power_w, first, stop)).argmax()]
+    readings = slice(*np.searchsorted(log.time_s, edge_s + LONGEST_MEAN_S * np.array([-1.2, 2.5])))
+    time_s, power_w = log.time_s[readings], log.power_w[readings]
+    if len(time_s) < 8 or not log.whole(readings):
+        return np.zeros(len(models))
+    span_s = (time_s[0] - LONGEST_MEAN_S, time_s[-1])
+    near_s = edges_s[slice(*np.searchsorted(edges_s, span_s))]
+    fits = (fit_power(model, time_s, power_w, near_s, span_s, log.jitter_s) for model in models)
+    return np.array([fit.log_likelihood for fit in fits])
