@@ -9,6 +9,7 @@ from .arrays import Flags, Floats, running_total, within
 MIN_GAP_S = 0.5
 DEFAULT_MAX_POINTS = 20_000
 _MAX_PIECES = 32
+_OVERDUE_PERIODS = 0.1
 
 
 @dataclass(frozen=True)
@@ -112,16 +113,21 @@ class PowerReducer:
     ) -> tuple[Floats, Floats]:
         """Polling sees each update many times. Keep it once, at the time it likely happened."""
         changed = power_w[1:] != power_w[:-1]
-        changed_s = np.maximum.accumulate(np.where(changed, time_s[1:], self._changed_s))
+        changed_s = np.maximum.accumulate(np.where(changed | gaps, time_s[1:], self._changed_s))
         # A value that stands for several periods was really reported several times.
-        periods = np.floor(np.maximum((time_s[1:] - changed_s) / period_s - 0.5, 0))
-        earlier = np.floor(np.maximum((time_s[:-1] - changed_s) / period_s - 0.5, 0))
+        periods = np.floor(np.maximum((time_s[1:] - changed_s) / period_s - _OVERDUE_PERIODS, 0))
+        earlier = np.floor(np.maximum((time_s[:-1] - changed_s) / period_s - _OVERDUE_PERIODS, 0))
         self._changed_s = float(changed_s[-1])
-        repeated = (periods > earlier) | (spans_s > 0.95 * period_s)
+        # Polls this far apart cannot tell a repeat from a second look, so each counts.
+        seldom = spans_s > 2 / 3 * period_s
         before_gap = np.append(gaps[1:], False)
-        new = changed | repeated | gaps | before_gap
-        at_s = time_s[1:] - np.where(changed & ~gaps, np.minimum(spans_s, period_s) / 2, 0)
-        new &= at_s > self._rows[0, -1]
+        new = changed | seldom | (periods > earlier) | gaps | before_gap
+        # A repeat is known only once it is overdue, but is dated when it was due.
+        seen_s = np.where(changed | seldom, time_s[1:], changed_s + periods * period_s)
+        at_s = seen_s - np.minimum(spans_s, period_s) / 2
+        at_s = np.where(gaps | (before_gap & ~changed), time_s[1:], at_s)
+        latest_s = np.append(self._rows[0, -1], np.where(new, at_s, -np.inf)[:-1])
+        new &= at_s > np.maximum.accumulate(latest_s)
         # A repeat that a change follows too soon was no update.
         kept = np.flatnonzero(new)
         crowded = kept[:-1][np.diff(at_s[kept]) < 0.6 * period_s]

@@ -180,3 +180,13 @@ def test_an_unknown_card_is_inside_its_wider_interval():
     estimate, narrow = rig.estimate((4, 6)), known.estimate((4, 6))
     assert abs(estimate.energy_j[0] - rig.true_j(4, 6)) < estimate.uncertainty_j[0]
     assert estimate.uncertainty_j / estimate.energy_j > 3 * narrow.uncertainty_j / narrow.energy_j
+
+
+@pytest.mark.parametrize("every", [1, 3, 5, 6, 8, 10])
+def test_readings_that_repeat_exactly_keep_their_energy(every):
+    """Whole watts, or a card at its limit, give the same value for several updates."""
+    loads = [(start_s, start_s + 0.25, 1) for start_s in np.arange(2, 28, 0.37)]
+    rig = Rig("t4", "average", loads, until_s=31)
+    rig.time_s, rig.power_w = rig.time_s[::every], (rig.power_w[::every] / 4).round() * 4
+    estimate = rig.estimate((1, 29))
+    assert estimate.energy_j[0] == pytest.approx(rig.true_j(1, 29), rel=0.005)
