@@ -72,7 +72,7 @@ def _add_energy(
     start_s, end_s = windows_s[0]
     profile = believe_samples(assumed, log)
     overruled = profile is not assumed
-    if max_blocks:
+    if max_blocks and not is_guess(profile):
         profile = refine_response(profile, log, np.unique(windows_s))
     comparable = trace.counter_scope == "gpu"
     check = check_counter(log, trace.counter, profile.mean_lag_s) if comparable else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..sensor import SensorProfile
 from .arrays import Floats, range_swings
-from .doubts import LONGEST_MEAN_S, moving_mean
+from .doubts import LONGEST_MEAN_S, leaps, moving_mean
 from .energy import Estimate
 from .fit import fit_power
 from .samples import PowerLog
@@ -45,19 +45,28 @@ def among_rivals(
     likely = scores >= scores.max() - _CONVINCING
     best = 0 if likely[0] else int(scores.argmax())
     chosen = estimate(models[best], max_blocks)
+    own_j = chosen.uncertainty_j
+    # No step tells, or no mean explains it: readings that leap are then best taken as they are.
+    if chosen.impossible and models[best].slow and leaps(log, models[best]):
+        best, chosen = 1, estimate(models[1], max_blocks)
+        own_j = np.fmax(own_j, chosen.uncertainty_j)
     allowed = likely | [not trial.impossible for trial in trials]
     energies_j = np.array([trial.energy_j for trial in trials])[allowed]
-    apart_j = np.abs(energies_j - chosen.energy_j).max(axis=0)
-    return models[best], replace(chosen, uncertainty_j=np.hypot(chosen.uncertainty_j, apart_j))
+    apart_j = np.fmax.reduce(np.abs(energies_j - chosen.energy_j), initial=0)
+    return models[best], replace(chosen, uncertainty_j=np.hypot(own_j, apart_j))
 
 
 def _scores(models: list[SensorProfile], log: PowerLog, edges_s: Floats) -> Floats:
-    """How simply each explains the readings around the edge at which they move most."""
+    """How simply each explains the readings around the edge at which they move most.
+
+    All are 0 if no edge tells.
+    """
     first, stop = (np.searchsorted(log.time_s, edges_s + s) for s in (0, LONGEST_MEAN_S))
-    edge_s = edges_s[np.nan_to_num(range_swings(log.power_w, first, stop)).argmax()]
+    swings_w = np.nan_to_num(range_swings(log.power_w, first, stop))
+    edge_s = edges_s[swings_w.argmax()]
     readings = slice(*np.searchsorted(log.time_s, edge_s + LONGEST_MEAN_S * np.array([-1.2, 2.5])))
     time_s, power_w = log.time_s[readings], log.power_w[readings]
-    if len(time_s) < 8 or not log.whole(readings):
+    if len(time_s) < 8 or not log.whole(readings) or swings_w.max() < 3 + 0.03 * power_w.min():
         return np.zeros(len(models))
     span_s = (time_s[0] - LONGEST_MEAN_S, time_s[-1])
     near_s = edges_s[slice(*np.searchsorted(edges_s, span_s))]
