@@ -128,8 +128,8 @@ def _drop_impossible(power_w: Floats, name: str) -> list[str]:
             f"The power in {name} is around {np.nanmedian(power_w):.0f}, too much for watts. If it "
             "is milliwatts, call its column power_mw in the header or in --columns."
         )
-    # A card that cannot report power may say 0.
-    power_w[(power_w < 0) | (power_w > _MOST_W) | ~(power_w > 0).any()] = np.nan
+    # No board draws nothing, but a sensor that has no reading may say 0.
+    power_w[(power_w <= 0) | (power_w > _MOST_W)] = np.nan
     missing = np.count_nonzero(np.isnan(power_w))
     if missing == len(power_w):
         return ["The log has no power readings for this GPU, so its energy is unknown."]

@@ -26,6 +26,7 @@ _NAMES = {
     "serial": r"(gpu_)?serial",
     "name": r"(gpu_)?name",
     "driver": r"driver_version",
+    "host": r"(host|node)(_?name)?",
     "graphics_clock_mhz": r"clocks_(current_)?(graphics|gr)",
     "sm_clock_mhz": r"clocks_(current_)?sm|pclk",
     "memory_clock_mhz": r"clocks_(current_)?(memory|mem)|mclk",
@@ -39,6 +40,8 @@ _NAMES = {
     "thermal_throttled": _REASON + "sw_thermal_slowdown|tviol",
 }
 _UNITS = {**STATUS_UNITS, **POWER_UNITS, **TIME_UNITS, "pct": 1.0}
+_COPY = re.compile(r"\.[0-9]+\s*$")
+"""How pandas tells columns of one name apart."""
 
 
 class Column(NamedTuple):
@@ -55,6 +58,8 @@ class Layout:
     """By role: a key of the table of names."""
     header: str | None = None
     """The header line itself, which may come again."""
+    twin: str | None = None
+    """The name of a second column of the same kind of power."""
 
     @property
     def has_power(self) -> bool:
@@ -63,12 +68,14 @@ class Layout:
 
 def named_layout(names: list[str], delimiter: str, header: str | None = None) -> Layout:
     columns: dict[str, Column] = {}
+    twin = None
     for place, name in enumerate(names):
-        words = re.findall(r"[a-z0-9]+", name[:100].lower().replace("µ", "u"))
+        words = re.findall(r"[a-z0-9]+", _COPY.sub("", name[:100]).lower().replace("µ", "u"))
         scale = _UNITS.get(words[-1]) if len(words) > 1 else None
         plain = "_".join(words if scale is None else words[:-1])
         for role, pattern in _NAMES.items():
             if re.fullmatch(pattern, plain):
+                twin = name.strip() if role in POWER_ROLES and role in columns else twin
                 columns.setdefault(role, Column(place, scale))
     width = max((place + 1 for place, name in enumerate(names) if name), default=0)
-    return Layout(delimiter, width, columns, header)
+    return Layout(delimiter, width, columns, header, twin)

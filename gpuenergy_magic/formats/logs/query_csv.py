@@ -58,6 +58,11 @@ def read(text: Text, options: LoadOptions) -> Readings | None:
             f"{text.name} has no power column: its header is {text.head[number][:200]!r}. Add "
             "power.draw to --query-gpu or, if the power has another name, give --columns."
         )
+    if layout.twin:
+        raise GpuEnergyError(
+            f"{text.name} has several power columns, such as {layout.twin[:100]!r}, perhaps for "
+            "several GPUs. Name just one of them power_w with --columns."
+        )
     units = split_line("".join(text.head[number + 1 : number + 2]), layout.delimiter)
     if len(units) == layout.width and not re.search(r"\d", "".join(units)):
         names = map("{} {}".format, _names(text.head[number], layout.delimiter), units)

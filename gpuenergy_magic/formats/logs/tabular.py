@@ -55,6 +55,7 @@ class _Table:
         self._stamps = StampReader(self._style, layout.columns.get("time", Column(0)).scale)
         self._gpus: dict[tuple[str, int], GpuRows] = {}
         self._turns: dict[str, int] = {}
+        self._hosts: set[str] = set()
         self._rows = self._unread = 0
         self._first_unread = ""
 
@@ -114,6 +115,7 @@ class _Table:
 
     def _store(self, grid: Grid, whole: dict[str, Floats], good: Flags) -> None:
         status = self._status(grid)
+        self._refuse_several_hosts(grid, good)
         for key, rows in self._by_gpu(grid, np.flatnonzero(good)):
             if key not in self._gpus:
                 self._gpus[key] = self._new_gpu(grid, int(rows[0]), key[1])
@@ -122,6 +124,18 @@ class _Table:
                 {role: values[rows] for role, values in whole.items()},
                 {name: values[rows] for name, values in status.items()},
             )
+
+    def _refuse_several_hosts(self, grid: Grid, good: Flags) -> None:
+        """Each has a GPU 0, on the same bus, so only a UUID or serial number tells them apart."""
+        columns = self._layout.columns
+        if "host" in columns and not columns.keys() & {"uuid", "serial"}:
+            cells = grid.column(columns["host"].place)[good]
+            self._hosts |= {cell.strip() for cell, _ in distinct(cells)} - {""}
+            if len(self._hosts) > 1:
+                raise GpuEnergyError(
+                    f"{self._text.name} holds rows of several hosts, and no uuid column tells "
+                    "their GPUs apart. Analyse each host's rows on their own."
+                )
 
     def _by_gpu(self, grid: Grid, good: Indices) -> Iterator[tuple[tuple[str, int], Indices]]:
         """Rows by the text that tells their GPU and, under --gpu-count, by their turn."""
@@ -183,7 +197,7 @@ class _Table:
         gpus = [self._gpus[key] for key in sorted(self._gpus, key=self._order)]
         if self._options.gpu_count is None:
             for gpu in gpus:
-                refuse_mixed_gpus(gpu, name)
+                refuse_mixed_gpus(gpu, name, stamps.tick_s)
         return Readings(name, gpus, stamps.tick_s, stamps.started_at, warnings=warnings)
 
     def _order(self, key: tuple[str, int]) -> tuple[str, str, str]:

@@ -252,12 +252,38 @@ def test_columns_settles_a_log_with_no_header(read):
         (gzip.compress(CLEAN.encode()), "compressed"),
         (text(*(f"{stamp(i)}, {i * 9}" for i in range(11))), "none of its 2 columns"),
         ("Dear diary,\nnothing happened.\n", "No power readings"),
+        (
+            text("host,time_s,index,power_w", *(f"n{i % 2},{i},0,50" for i in range(9))),
+            "several hosts",
+        ),
+        (text("time_s,power_w,power_w", "0,50,25", "1,50,25"), "several power.*--columns"),
+        (text("time_s,power_w,power_w.1", "0,50,25", "1,50,25"), "power_w.1"),
+        (
+            text(
+                "timestamp, power.draw", *(f"{stamp(i / 50)}, 50" for i in range(99) if i % 5 < 4)
+            ),
+            "--gpu-count 4",
+        ),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_refusal_names_its_cause(read, content, cause):
     with pytest.raises(GpuEnergyError, match=cause):
         read(content)
+
+
+def test_a_dropout_logged_as_zero_is_a_gap(read):
+    m = read(
+        text("time_s,power_w", *(f"{i / 10},{0 if 30 <= i < 70 else 400}" for i in range(101)))
+    )
+    assert not m.complete
+    assert warned(m, "40 of 101")
+
+
+@pytest.mark.parametrize(("interval_s", "places"), [(0.0125, 2), (0.125, 1)])
+def test_rounded_stamps_are_not_taken_for_several_gpus(read, interval_s, places):
+    rows = (f"{i * interval_s + 1e-3:.{places}f},100" for i in range(161))
+    assert read(text("time_s,power_w", *rows)).energy_j == pytest.approx(16_000 * interval_s)
 
 
 def test_damaged_logs_give_a_result_or_a_clear_error(read):
