@@ -17,7 +17,8 @@ Json = dict[str, Any]
 
 CONFIG = {
     "displaylogo": False,
-    "responsive": True,
+    # JupyterLab resizes the plot itself. A responsive one is 0 px high once a long name redraws it.
+    "responsive": False,
     "modeBarButtonsToRemove": ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"],
 }
 _CLEAR, _GRID = "rgba(0,0,0,0)", "rgba(128,134,142,0.18)"

@@ -11,7 +11,8 @@ BUSY = """%%gpuenergy
 ge.label("<img src=x onerror=window.injected=1>")
 while not os.path.exists("enough"):
     ge.burn(0.3); ge.burn(0.3, level=0.3)
-os.remove("enough")"""
+os.remove("enough")
+ge.label("a last name that is much longer than its phase"); ge.burn(0.1)"""
 CURVE = "document.querySelector('.gpuenergy-live .js-line')?.getAttribute('d')"
 
 
@@ -27,6 +28,7 @@ def watch_it_move(lab, cell):
     lab.cell(cell).locator("summary").wait_for()
     lab.page.wait_for_selector(".gpuenergy-live", state="detached")
     lab.wait_until_idle()
+    lab.page.wait_for_function("document.querySelector('.jp-RenderedPlotly')?.offsetHeight > 200")
 
 
 def test_the_plot_moves_in_a_busy_cell_and_survives_reopening(world, tmp_path):
