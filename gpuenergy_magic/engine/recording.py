@@ -168,7 +168,7 @@ class Recording:
         if not 0 <= amount < math.inf:
             problem = "A count of work was left out, since it is not a number of 0 or more."
         elif self.counts and unit != self.count_unit:
-            problem = f"A count of {unit} was left out: this measurement counts {self.count_unit}."
+            problem = other_unit(unit, self.count_unit)
         else:
             self.count_unit = unit
             self.counts.append(float(amount))
@@ -197,6 +197,10 @@ class Recording:
             if (left := left_over(self._journalled, gpu.uuid, gpu.power_limit_w.requested_start))
         ]
         return replace(result, warnings=notes + result.warnings) if notes else result
+
+
+def other_unit(unit: str, counted: str) -> str:
+    return f"A count of {unit} was left out: this measurement counts {counted}."
 
 
 def _encodable(text: str) -> str:

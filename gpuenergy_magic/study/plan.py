@@ -1,5 +1,6 @@
 """What a repeat was asked to do."""
 
+import inspect
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -55,3 +56,12 @@ def checked_work(per: object) -> Work | None:
         case (Real() as count, str() as unit) if 0 < float(count) < math.inf:
             return Work(count=float(count), unit=unit)
     raise GpuEnergyError(f'per is a count above 0 and a unit, as in (4096, "tokens"), not {per!r}.')
+
+
+def refuse_lazy(body: object) -> None:
+    kinds = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
+    if any(is_kind(body) for is_kind in kinds):
+        raise GpuEnergyError(
+            "Calling an async or generator function does none of its work. Give a function that "
+            "runs it, as in lambda: asyncio.run(step())."
+        )

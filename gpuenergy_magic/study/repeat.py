@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from ..engine.devices import GpuChoice
 from ..engine.errors import GpuEnergyError
-from ..engine.recording import Recording
+from ..engine.recording import Recording, other_unit
 from ..engine.result import Result, Work
 from ..measurement import Measurement, result_of
 from ..views.sheet import Sheet
 from . import pooling, repeat_view
 from .finding import Finding, Row
-from .plan import Plan, checked_work, make_plan
+from .plan import Plan, checked_work, make_plan, refuse_lazy
 from .progress import Display, progress_line
 from .train import Progress, Stopped, Train
 
@@ -99,13 +99,14 @@ def repeat(
     number, runs: executions in a run, and runs, as `-n` and `-r` are to timeit.
     precision: go on until the interval is this share of the energy. With no counts, 0.01.
     budget_s: stop after about this long. With a precision, 30 s.
-    per: the work of one execution, such as (4096, "tokens"). Or call `count` in the body.
+    per: the work of one execution, such as (4096, "tokens"). `count` in the body adds to it.
     quiet: show no progress.
 
     The rest are as for `measure`. An interrupt ends the repeat, which returns its finished runs.
     """
     if not callable(body):
         raise GpuEnergyError("repeat() takes a function, as in repeat(lambda: model(x)).")
+    refuse_lazy(body)
     plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
     whole = Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w)
     with progress_line(quiet) as show:
@@ -138,17 +139,25 @@ def run_train(
     finally:
         whole.stop()
     if work:
-        each_run = replace(work, count=work.count * train.number)
-        results = [replace(result, work=each_run) for result in results]
+        results = [_with_work(result, work, train.number) for result in results]
     repeated = _pooled(results, train.number, shifted=True)
     warnings = [*_shortfall(repeated, plan, stopped), *repeated.warnings, *whole.warnings]
     return replace(
         repeated,
-        work=work or repeated.work,
         warm_up_s=train.warm_up_s,
         stopped=stopped,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def _with_work(result: Result, given: Work, number: int) -> Result:
+    """As in a single measurement, what the body counts is added to what was given."""
+    count, warnings = given.count * number, result.warnings
+    if result.work and result.work.unit == given.unit:
+        count += result.work.count
+    elif result.work:
+        warnings = [*warnings, other_unit(result.work.unit, given.unit)]
+    return replace(result, work=replace(given, count=count), warnings=warnings)
 
 
 def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:

@@ -16,6 +16,7 @@ from .session_report import Cell, SessionReport, total_of
 
 MAX_CELLS = 10_000
 _MAX_UNSETTLED, _MAX_WARNINGS, _NAME_LENGTH = 500, 8, 120
+_OVERLAP = "Some blocks overlapped. That time counts once, for the block that began first."
 
 
 class Ledger:
@@ -44,6 +45,9 @@ class Ledger:
     def pause(self) -> None:
         """The time until the next recording was not watched, and so is not idle time."""
         self._last_end_s = None
+
+    def warn(self, text: str) -> None:
+        self._worker.submit(lambda: self._warnings.update({text: text}))
 
     def wait(self) -> None:
         self._worker.submit(lambda: None).result()
@@ -124,17 +128,43 @@ class Session:
 
     def __init__(self, gpus: GpuChoice = None, *, sync: bool = True) -> None:
         self._gpus, self._sync, self._ledger = parse_choice(gpus), sync, Ledger()
+        self._lock = threading.Lock()
+        self._open: list[Recording] = []
+        self._counted: Recording | None = None
 
     @contextmanager
     def measure(self, label: str) -> Iterator[Measurement]:
-        """Measure a `with` block as one cell. Leaving it does not wait for the figures."""
+        """Measure a `with` block as one cell. Leaving it does not wait for the figures.
+
+        Where blocks nest or overlap, the report gives the time to the one that began first.
+        """
         recording = Recording(self._gpus, label=label, sync=self._sync)
-        measurement = Measurement(recording).start()
+        with self._lock:
+            measurement = Measurement(recording).start()
+            self._open.append(recording)
+            if self._counted is None:
+                self._counted = recording
+            else:
+                self._ledger.warn(_OVERLAP)
         try:
             yield measurement
         finally:
-            measurement.stop()
-            self._ledger.add(recording)
+            try:
+                measurement.stop()
+            finally:
+                self._leave(recording)
+
+    def _leave(self, recording: Recording) -> None:
+        with self._lock:
+            was_first = self._open[0] is recording
+            self._open.remove(recording)
+            if was_first and (ended := self._counted):
+                ended.stop()
+                self._counted = None
+                if self._open:  # the rest of the next block is a cell of its own
+                    self._counted = Recording(self._gpus, label=self._open[0].label, sync=False)
+                    self._counted.start()
+                self._ledger.add(ended)
 
     def report(self) -> SessionReport:
         """The cells that have ended, once their figures have settled."""

@@ -17,7 +17,7 @@ from ..views.sheet import Sheet
 from . import repeat_view, sweep_view
 from .compare import common_unit, warnings_by_name
 from .finding import Finding, Row
-from .plan import checked_work, make_plan
+from .plan import checked_work, make_plan, refuse_lazy
 from .progress import Display, progress_line
 from .repeat import Repeated, run_train
 
@@ -96,6 +96,7 @@ def sweep(
     """
     if not callable(body) or not (setup is None or callable(setup)):
         raise GpuEnergyError("sweep() takes functions as its body and its setup.")
+    refuse_lazy(body)
     plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
     settings = _settings({} if over is None else over, power_limits_w)
     Recording(gpus).prepare()

@@ -79,3 +79,22 @@ def test_without_a_gpu_the_body_runs_once_and_the_reason_is_given():
 def test_bad_options_are_refused_before_the_body_runs(world, options, cause):
     with pytest.raises(ge.GpuEnergyError, match=cause):
         ge.repeat(lambda: pytest.fail("the body ran"), **options)
+
+
+def test_counts_add_to_the_work_given_as_in_a_single_measurement(world):
+    def body():
+        ge.count(100, "tokens")
+
+    assert ge.repeat(body, number=3, runs=2, per=(8, "tokens")).work.count == 108
+    other = ge.repeat(body, number=3, runs=2, per=(8, "images"))
+    assert other.work.count == 8
+    assert any("tokens was left out" in warning for warning in other.warnings)
+
+
+def test_a_body_whose_call_does_no_work_is_refused():
+    async def step(**_values):
+        pass
+
+    for attempt in (lambda: ge.repeat(step), lambda: ge.sweep(step, {"x": [1]})):
+        with pytest.raises(ge.GpuEnergyError, match="async"):
+            attempt()

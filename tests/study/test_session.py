@@ -63,3 +63,20 @@ def test_a_cell_of_unknown_energy_makes_the_total_a_lower_bound(run):
 
 def test_an_empty_session_says_so():
     assert repr(ge.Session().report()) == "No cell has been measured yet"
+
+
+def test_time_that_blocks_share_counts_once(world):
+    session = ge.Session()
+    with ge.measure() as whole:
+        with session.measure("epoch"):
+            with session.measure("step") as step:
+                ge.burn(0.2)
+            late = session.measure("late")
+            late.__enter__()
+            ge.burn(0.2)
+        ge.burn(0.2)
+        late.__exit__(None, None, None)
+    report = session.report()
+    assert [cell.name for cell in report.cells] == ["epoch", "late"]
+    assert step.duration_s + 0.4 < report.duration_s <= whole.duration_s
+    assert "overlapped" in report.warnings[0]
