@@ -60,7 +60,7 @@ class GpuEnergyMagics(Magics):
             if not source:
                 raise UsageError("%gpuenergy needs a statement. For a whole cell, use %%gpuenergy.")
         else:
-            chosen, source = flags.parse_cell_line(line, expand), cell
+            chosen, source = flags.parse_cell_line(line, expand), f"\n{cell}"
         if chosen.repeats:
             _repeat(shell, chosen, source)
             return None

@@ -4,6 +4,7 @@ import argparse
 import keyword
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,6 +104,8 @@ _ACTIONS = (
         help="stop repeating after this long",
     ),
 )
+_PRICE = re.compile(r"(?<!\$)\$(?=[0-9])")
+"""IPython would evaluate the 5 of $5."""
 _VALUES = {a.option_strings[0]: 1 if a.nargs is None else int(a.nargs) for a in _ACTIONS}
 _REPEATING_FLAGS = {a.option_strings[0] for a in _ACTIONS if a.dest in _REPEATING}
 
@@ -142,7 +145,7 @@ def expander(namespace: dict[str, Any]) -> Callable[[str], str]:
 
     def expand(word: str) -> str:
         try:
-            return DollarFormatter().vformat(word, [], namespace)
+            return DollarFormatter().vformat(_PRICE.sub("$$", word), [], namespace)
         except Exception:
             return word
 

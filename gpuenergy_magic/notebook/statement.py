@@ -14,8 +14,12 @@ class Statement:
         __tracebackhide__ = True
         self._shell = shell
         ipython: Any = shell  # these methods have no annotations
-        python = ipython.transform_cell(source)
-        name = ipython.compile.cache(python, shell.execution_count, raw_code=source)
+        # The transform drops leading blank lines, which would shift a traceback's numbers.
+        blank = source[: len(source) - len(source.lstrip())].count("\n")
+        python = "\n" * blank + ipython.transform_cell(source).lstrip("\n")
+        # From the history, since releases differ in when they advance `execution_count`.
+        number = len(shell.user_ns.get("_ih", ())) - 1
+        name = ipython.compile.cache(python, number, raw_code=source)
         tree = ipython.transform_ast(ipython.compile.ast_parse(python, name))
         last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self._body = ipython.compile(tree, name, "exec")

@@ -77,7 +77,7 @@ class GpuEnergyStudyMagics(Magics):
         shell = self.shell
         with measured.usage_errors():
             chosen, over, setup_source = study_lines.sweep_line(shell, line)
-            body, setup = Statement(shell, cell), Statement(shell, setup_source)
+            body, setup = Statement(shell, f"\n{cell}"), Statement(shell, setup_source)
             held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
             limits_w = over.pop("power_limits_w", held_w)
 

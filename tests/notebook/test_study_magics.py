@@ -1,5 +1,6 @@
 """The study magics in a terminal shell, which needs no kernel."""
 
+import re
 import sys
 
 import pytest
@@ -115,6 +116,11 @@ def test_without_a_gpu_the_mode_says_so_once_and_stays_off(terminal, monkeypatch
     assert (output.out, output.err.count("will not be measured")) == ("", 1)
 
 
+def test_a_price_in_a_label_is_no_variable(terminal):
+    names = run(terminal, "x = 2", "%gpuenergy -q -v m --label 'costs $5 at $x' pass")
+    assert names["m"].label == "costs $5 at 2"
+
+
 def test_unloading_leaves_nothing_behind(terminal):
     run(terminal, "%gpuenergy_session on")
     ge.unload_ipython_extension(terminal)
@@ -132,7 +138,9 @@ def test_a_session_outlasts_a_reload(terminal, switch, names):
 
 
 def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys):
-    assert not terminal.run_cell("%%gpuenergy -n 1 -r 3\n1 / 0").success
-    shown = capsys.readouterr().out
+    run(terminal, "x = 1")
+    assert not terminal.run_cell("%%gpuenergy -n 1 -r 3\n\n1 / 0", store_history=True).success
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
+    assert re.search(r"(In\[2\], line |input-2-\w+>:)3\b", shown)
     assert "ZeroDivisionError" in shown
     assert "train.py" not in shown
