@@ -12,6 +12,7 @@ from ..engine import marks
 from ..engine.attribution import launcher_note
 from ..engine.clock import now_s
 from ..engine.errors import GpuEnergyError
+from ..engine.marks import COMMAND, LEAD, TAIL
 from ..engine.recording import Recording
 from .child import Runner
 from .live_line import LiveLine
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from ..engine.result import Result
     from .idle_waits import IdleWaits
 
-LEAD, COMMAND, TAIL = "(idle before)", "(command)", "(tail)"
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "srun", "mpirun", "mpiexec", "deepspeed"}
 
 

@@ -62,9 +62,10 @@ def _single(result: "Result") -> _Outcome:
 
 def _repeated(results: "list[Result]") -> _Outcome:
     from ..study.repeat import Repeated
+    from ..views.methods import waits
 
     repeated = Repeated.from_runs(results)
-    lines = [repr(repeated), *_mean_active(results)]
+    lines = [repr(repeated), *waits(results), *_mean_active(results)]
     return _Outcome("\n".join(lines), repeated.save, repeated.to_json)
 
 

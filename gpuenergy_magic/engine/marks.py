@@ -16,6 +16,8 @@ from contextlib import suppress
 from .clock import now_s
 
 VARIABLE = "GPUENERGY_MARKS"
+LEAD, COMMAND, TAIL = "(idle before)", "(command)", "(tail)"
+"""The phases that `gpuenergy run` itself marks."""
 _MAX_LABEL_BYTES = 4096
 _STAMPED = re.compile(rb'@([0-9]{1,12}\.[0-9]+) (".*")')
 _COUNTED = re.compile(rb'@count ([0-9.e+-]+|nan|-?inf) (".*")')
@@ -61,7 +63,7 @@ class Listener:
         self.path = os.path.join(self._directory, os.urandom(16).hex())
         self._file = os.open(self.path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
         os.fchmod(self._file, 0o622)
-        self._pending = b""
+        self._pending = self._last_read = b""
         self._watch = _watch(self.path)
         self._closing = os.pipe()
         self._thread = threading.Thread(target=self._listen, daemon=True)
@@ -82,9 +84,13 @@ class Listener:
 
     def _read(self) -> None:
         seen_s, size = now_s(), os.fstat(self._file).st_size
+        last_at = os.lseek(self._file, 0, os.SEEK_CUR) - len(self._last_read)
+        if os.pread(self._file, len(self._last_read), last_at) != self._last_read:
+            os.lseek(self._file, 0, os.SEEK_SET)  # a writer used > for >>
+            self._pending = self._last_read = b""
         while os.lseek(self._file, 0, os.SEEK_CUR) < size and (piece := os.read(self._file, 65536)):
             *lines, pending = (self._pending + piece).split(b"\n")
-            self._pending = pending[:_MAX_LABEL_BYTES]
+            self._pending, self._last_read = pending[:_MAX_LABEL_BYTES], piece
             for line in lines:
                 self._take(line[:_MAX_LABEL_BYTES], seen_s)
 

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from .. import __version__
+from ..engine.marks import LEAD, TAIL
 from ..engine.result import GpuResult, Result
 from ..engine.sensor import SensorProfile
+from ..engine.unknown import known_sum
 from . import digest, units
 
 GAIN = (
@@ -54,6 +56,7 @@ def compose(results: list[Result], finding: str) -> str:
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
         *_distinct(_correction(gpu, gpu.profile) for gpu in gpus if gpu.profile),
         finding,
+        *waits(results),
     ]
     if any(result.simulated for result in results):
         sentences.insert(0, "These figures are SIMULATED, and describe no real hardware.")
@@ -62,6 +65,17 @@ def compose(results: list[Result], finding: str) -> str:
     if any(gpu.shared for gpu in gpus):
         sentences.append("The GPU was shared, and the energy includes that of other work.")
     return units.printable(" ".join([*sentences, GAIN]))
+
+
+def waits(results: list[Result]) -> list[str]:
+    """A sentence, if `gpuenergy run` watched before or after its command."""
+    phases = [p for result in results for p in result.phases if p.label in (LEAD, TAIL)]
+    if (total_j := known_sum(phase.energy_j for phase in phases)) is None:
+        return []
+    energy = units.energy(total_j / len(results), complete=all(p.complete for p in phases))
+    duration = units.duration(sum(phase.duration_s for phase in phases) / len(results))
+    mean = " on average" * (len(results) > 1)
+    return [f"This includes {energy} in {duration}{mean} of idling outside the command."]
 
 
 def hardware(result: Result) -> str:

@@ -145,6 +145,17 @@ def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(world):
     assert subprocess.run(python("ge.label('x')"), env=gone).returncode == 0
 
 
+def test_marks_that_overwrite_the_file_are_read_whole(world):
+    script = 'for name in load train evaluation; do echo $name > "$GPUENERGY_MARKS"; sleep 1; done'
+    assert labels(measured("sh", "-c", script)) == ["load", "train", "evaluation"]
+
+
+def test_a_mean_and_its_methods_say_that_they_include_the_tail(world):
+    done = gpuenergy("run", "--wait-idle", "--repeat", 2, "--save", "r.json", "true")
+    for text in (done.stderr, ge.load("r.json").methods()):
+        assert "on average of idling outside the command" in text
+
+
 def test_the_documented_c_line_is_the_one_in_the_cuda_example():
     line = re.search(r"^static void mark.*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)[0]
     assert line in (ROOT / "benchmarks/cli_phases.cu").read_text()
