@@ -17,12 +17,14 @@ SUFFIXES = (".json", ".csv", ".html", ".svg")
 
 
 def _encode(result: "Result", suffix: str) -> bytes:
-    # Imported here, so that checking a name does not hold up the start of the work.
-    from ..views import report, svg
-    from . import saved, table
-
+    # Imported here, so that a command waits for no format but its own, and only at its end.
     if suffix == ".json":
+        from . import saved
+
         return saved.encode(result)
+    from ..views import report, svg
+    from . import table
+
     if suffix == ".csv":
         return table.encode(result)
     return (report.page(result) if suffix == ".html" else svg.plot(result)).encode()
