@@ -13,7 +13,7 @@ from .estimate.blocks import MAX_BLOCKS, ranges_to_keep_s
 from .estimate.idle import Idle
 from .result import Result, Work
 from .sampling.client import Sampler
-from .sampling.readback import TraceReader
+from .sampling.readback import TraceReader, read_traces
 from .trace import Trace, Window
 
 if TYPE_CHECKING:
@@ -81,13 +81,15 @@ def _measured(
 
     def traces(attribution: Attribution, until_s: float) -> Iterator[Trace]:
         windows_s = window_array(start_s, end_s, phases)
+        readers = []
         for board in attribution.counted:
             profile = recording.profiles.get(board.uuid)
             keep_s = ranges_to_keep_s(profile, windows_s, max_blocks) if profile else None
-            trace = TraceReader(index, board.uuid, profile, start_s, keep_s).read(until_s)
-            if stranger := attribution.strangers.get(board.uuid):
+            readers.append(TraceReader(index, board.uuid, profile, start_s, keep_s))
+        for trace in read_traces(readers, until_s):
+            if stranger := attribution.strangers.get(trace.uuid):
                 trace = replace(trace, shared=True, warnings=[*trace.warnings, stranger])
-            yield replace(trace, earlier_idle=_last_idle.get(board.uuid))
+            yield replace(trace, earlier_idle=_last_idle.get(trace.uuid))
 
     result = analyse(traces(attribution, settled["time_s"]), start_s, end_s, phases, max_blocks)
     if not result.complete and sampler.out_of_room():

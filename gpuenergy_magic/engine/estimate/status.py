@@ -73,13 +73,14 @@ class StatusReducer:
             # The first row stays, as it tells whether the GPU was idle; the last has no length yet.
             firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
             spans_s = np.append(np.diff(time_s), 1.0)[:, None] + 1e-9
-            unknown = np.isnan(values)
-            weighted, weights = values * spans_s, spans_s
+            peaks = [np.fmax.reduceat(values[:, column], firsts) for column in _PEAKS]
+            unknown, weights = np.isnan(values), spans_s
+            values *= spans_s  # in place, since a fresh array of this size costs more than the sum
             if unknown.any():
-                weighted, weights = np.where(unknown, 0, weighted), weights * ~unknown
+                values[unknown], weights = 0, weights * ~unknown
             with np.errstate(invalid="ignore"):
-                merged = np.add.reduceat(weighted, firsts) / np.add.reduceat(weights, firsts)
-            merged[:, _PEAKS] = np.fmax.reduceat(values[:, _PEAKS], firsts)
+                merged = np.add.reduceat(values, firsts) / np.add.reduceat(weights, firsts)
+            merged[:, _PEAKS] = np.transpose(peaks)
             time_s, values = time_s[firsts], merged
         self._log = StatusLog(time_s, values)
 

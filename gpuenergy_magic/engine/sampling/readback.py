@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from .spool import stream_path
 
 HISTORY_S = 2.5
 _PIECE_RECORDS = 1 << 16
+_LONG_S, _THREADS = 3600.0, 2
 _LAYOUTS = {
     "power": np.dtype([("time_s", "<f8"), ("values", "<f4")]),
     "status": np.dtype([("time_s", "<f8"), ("values", "<f4", len(COLUMNS))]),
@@ -73,7 +74,7 @@ class TraceReader:
         keep_s: Floats | None = None,
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
-        self._index, self._profile, self._start_s = index, profile, start_s
+        self._index, self._profile, self.start_s = index, profile, start_s
         self._board = next(board for board in index.boards if board.uuid == uuid)
         self._source = index.sources.get(uuid)
         period_s = Pace.poll_s if profile is None else profile.period_s
@@ -94,7 +95,7 @@ class TraceReader:
     def read(self, until_s: float) -> Trace:
         for time_s, power_w in self._streams["power"].read_until(until_s):
             # What came before a rest is no history of this window, and the rest is no gap in it.
-            rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self._start_s))
+            rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self.start_s))
             first = rests[-1] + 1 if len(rests) else 0
             self._power.add(time_s[first:], power_w[first:])
         for time_s, values in self._streams["status"].read_until(until_s):
@@ -122,10 +123,10 @@ class TraceReader:
 
     def _warnings(self, losses: list[dict[str, Any]]) -> list[str]:
         warnings = [
-            f"The GPU stopped answering at {loss['time_s'] - self._start_s:.1f} s. "
+            f"The GPU stopped answering at {loss['time_s'] - self.start_s:.1f} s. "
             + loss["message"]
             for loss in losses
-            if loss["time_s"] >= self._start_s
+            if loss["time_s"] >= self.start_s
         ][:3]
         if self._source is None:
             warnings.append(f"{self._board.name} reports no power, so its energy is unknown.")
@@ -140,3 +141,18 @@ class TraceReader:
                 "and were moved to match it."
             )
         return warnings
+
+
+def read_traces(readers: Sequence[TraceReader], until_s: float) -> Iterator[Trace]:
+    """In order. Hours of several GPUs are read side by side, as numpy lets go of the GIL."""
+    if len(readers) > 1 and until_s - readers[0].start_s > _LONG_S:
+        try:
+            from concurrent.futures import ThreadPoolExecutor
+
+            pool = ThreadPoolExecutor(_THREADS)
+            traces = pool.map(lambda reader: reader.read(until_s), readers)
+            pool.shutdown(wait=False)
+            return traces
+        except RuntimeError:  # an atexit handler may start no thread
+            pass
+    return (reader.read(until_s) for reader in readers)

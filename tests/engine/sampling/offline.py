@@ -9,7 +9,7 @@ from gpuenergy_magic.engine.estimate.blocks import ranges_to_keep_s
 from gpuenergy_magic.engine.nvml import Driver
 from gpuenergy_magic.engine.profiles import choose_profile
 from gpuenergy_magic.engine.sampling.client import SpoolIndex
-from gpuenergy_magic.engine.sampling.readback import TraceReader
+from gpuenergy_magic.engine.sampling.readback import TraceReader, read_traces
 from gpuenergy_magic.engine.sampling.scheduler import Scheduler
 from gpuenergy_magic.engine.sampling.spool import EventLog
 from gpuenergy_magic.engine.simulated.world import World
@@ -42,11 +42,11 @@ def read_result(directory, start_s, end_s, phases=()):
     index = SpoolIndex(str(directory))
     index.refresh()
 
-    def traces():
+    def readers():
         for board in index.boards:
             source = index.sources[board.uuid]
             profile = source and choose_profile(board.name, source, None)
             keep_s = profile and ranges_to_keep_s(profile, window_array(start_s, end_s, phases))
-            yield TraceReader(index, board.uuid, profile, start_s, keep_s).read(end_s + 2)
+            yield TraceReader(index, board.uuid, profile, start_s, keep_s)
 
-    return analyse(traces(), start_s, end_s, phases)
+    return analyse(read_traces(list(readers()), end_s + 2), start_s, end_s, phases)
