@@ -18,8 +18,8 @@ from .samples import PowerLog
 
 _WINDOWS_S = (0.1, 0.2, 0.3, 0.45, 0.6, 0.8, LONGEST_MEAN_S)
 _TRIAL_BLOCKS = 8
-_CONVINCING = 6.0
-"""The gain in log likelihood that it takes to prefer one model to another."""
+_CONVINCING, _DECISIVE = 6.0, 20.0
+"""The gains in log likelihood that it takes to prefer one model, and to rule another out."""
 
 
 def is_guess(profile: SensorProfile) -> bool:
@@ -50,7 +50,8 @@ def among_rivals(
     if chosen.impossible and models[best].slow and leaps(log, models[best]):
         best, chosen = 1, estimate(models[1], max_blocks)
         own_j = np.fmax(own_j, chosen.uncertainty_j)
-    allowed = likely | [not trial.impossible for trial in trials]
+    possible = np.array([not trial.impossible for trial in trials])
+    allowed = likely | (possible & (scores >= scores.max() - _DECISIVE))
     energies_j = np.array([trial.energy_j for trial in trials])[allowed]
     apart_j = np.fmax.reduce(np.abs(energies_j - chosen.energy_j), initial=0)
     return models[best], replace(chosen, uncertainty_j=np.hypot(own_j, apart_j))
