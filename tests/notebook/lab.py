@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import nbformat
@@ -93,6 +93,9 @@ def serve(directory, **page_options):
                 browser.close()
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(20)
+            server.kill()  # it sometimes hangs after ending its kernels
 
 
 def _wait_for_url(info, server):
