@@ -60,6 +60,11 @@ class Rig:
         command = [*CLI, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, **options)
 
+    def problems(self, shown):
+        """Those that `check` found, but for who may change the checkout that the tests run from."""
+        lines = (line for line in shown.splitlines() if line.startswith("PROBLEM"))
+        return "\n".join(line for line in lines if "hooks " not in line or str(self.root) in line)
+
     def set(self, **settings):
         text = self.config.read_text()
         for key, value in settings.items():

@@ -15,10 +15,8 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 def check(rig, *arguments):
     environment = os.environ | {"SLURM_CONF": str(rig.root / "slurm.conf")}
     answer = rig.cli("check", "--node", "n1", *arguments, env=environment)
-    # Whoever runs the tests may keep the code or the state where a cluster should not.
-    problems = [line for line in answer.stdout.splitlines() if line.startswith("PROBLEM")]
-    assert answer.returncode == bool(problems), answer.stderr
-    return "\n".join(line for line in problems if "hooks " not in line or str(rig.root) in line)
+    assert answer.returncode == ("PROBLEM" in answer.stdout), answer.stderr
+    return rig.problems(answer.stdout)
 
 
 def test_install_prints_the_lines_and_keeps_the_sites_settings(rig):

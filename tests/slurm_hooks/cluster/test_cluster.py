@@ -97,7 +97,9 @@ def cluster(running_cluster):
 
 
 def test_check_finds_nothing_wrong(cluster):
-    assert "by minor" in cluster.run(*CLI, "check", "--node", "n1")
+    shown = cluster.rig.cli("check", "--node", "n1", env=cluster.environment).stdout
+    assert "by minor" in shown
+    assert cluster.rig.problems(shown) == ""
 
 
 def test_a_job_on_two_nodes_from_the_hooks_to_sacct(cluster):
