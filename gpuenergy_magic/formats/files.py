@@ -22,11 +22,12 @@ def _encode(result: "Result", suffix: str) -> bytes:
         from . import saved
 
         return saved.encode(result)
-    from ..views import report, svg
-    from . import table
-
     if suffix == ".csv":
+        from . import table
+
         return table.encode(result)
+    from ..views import report, svg
+
     return (report.page(result) if suffix == ".html" else svg.plot(result)).encode()
 
 

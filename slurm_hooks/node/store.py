@@ -23,7 +23,7 @@ _MONTH_S = 28 * 86400
 _REQUEUE_DELAY_S = 120
 """Slurm holds a requeued job back for this long."""
 _HERE = Path()
-_STATE_LOST = "The node lost the job's state. The record holds what was sampled until then."
+_STATE_LOST = f"The node lost the job's state. {CUT_SHORT}"
 
 
 class Store:

@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from gpuenergy_magic.engine.errors import GpuEnergyError
@@ -28,7 +29,7 @@ class Listing:
     """One job was asked for by its id, and is shown in detail."""
     records_lost: bool = False
 
-    @property
+    @cached_property
     def overall(self) -> Total:
         return lower_bound(overall(self.jobs)) if self.records_lost else overall(self.jobs)
 

@@ -40,7 +40,6 @@ def among_rivals(
         models.append(
             replace(rival, timing_error_s=min(rival.timing_error_s, profile.timing_error_s))
         )
-    trials = [estimate(model, min(max_blocks, _TRIAL_BLOCKS)) for model in models]
     scores = _scores(models, log, edges_s)
     likely = scores >= scores.max() - _CONVINCING
     best = 0 if likely[0] else int(scores.argmax())
@@ -50,9 +49,9 @@ def among_rivals(
     if chosen.impossible and models[best].slow and leaps(log, models[best]):
         best, chosen = 1, estimate(models[1], max_blocks)
         own_j = np.fmax(own_j, chosen.uncertainty_j)
-    possible = np.array([not trial.impossible for trial in trials])
-    allowed = likely | (possible & (scores >= scores.max() - _DECISIVE))
-    energies_j = np.array([trial.energy_j for trial in trials])[allowed]
+    contenders = np.flatnonzero(scores >= scores.max() - _DECISIVE)
+    trials = {i: estimate(models[i], min(max_blocks, _TRIAL_BLOCKS)) for i in contenders}
+    energies_j = np.array([t.energy_j for i, t in trials.items() if likely[i] or not t.impossible])
     apart_j = np.fmax.reduce(np.abs(energies_j - chosen.energy_j), initial=0)
     return models[best], replace(chosen, uncertainty_j=np.hypot(own_j, apart_j))
 
