@@ -21,11 +21,11 @@ from scoring import print_table
 from zeus.monitor import ZeusMonitor
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.nvml import Driver
-from gpuenergy_magic.engine.sampling.shared import shared_sampler
-from gpuenergy_magic.engine.sensor import SHORT_BURST_S
-from gpuenergy_magic.measurement import recording_of
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.estimate.sensor_profile import SHORT_BURST_S
+from gpuenergy_magic.measurement import window_of
+from gpuenergy_magic.meters.nvidia.nvml import Driver
+from gpuenergy_magic.sampling.shared_sampler import shared_sampler
 
 TICK_S = 0.1
 device = Driver("").by_index(0)
@@ -90,7 +90,7 @@ def row_of(measurement, zeus_j, **rest):
     return {
         "energy_j": measurement.energy_j,
         "uncertainty_j": measurement.uncertainty_j,
-        "start_s": recording_of(measurement).start_s,
+        "start_s": window_of(measurement).start_s,
         "duration_s": measurement.duration_s,
         "zeus_j": zeus_j,
         **rest,

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from scoring import print_table
 
-from gpuenergy_magic.engine.estimate.energy import estimate_energy
-from gpuenergy_magic.engine.estimate.samples import PowerReducer
-from gpuenergy_magic.engine.profiles import choose_profile
+from gpuenergy_magic.analysis.summary import summarise
+from gpuenergy_magic.analysis.trace_builder import TraceBuilder
+from gpuenergy_magic.calibration.profile_rules import choose_profile
 
 
 def score(directory):
@@ -25,18 +25,19 @@ def score(directory):
     for row in sorted(windows, key=lambda row: (row["part"], int(row["nominal_ms"]))):
         start_s, end_s = float(row["start_s"]), float(row["end_s"])
         seen = (time_s > start_s - 2.4) & (time_s < end_s + profile.settle_s)
-        reducer = PowerReducer(interval_s=profile.period_s)
-        reducer.add(time_s[seen], power_w[seen])
-        estimate = estimate_energy(reducer.log(), profile, np.array([[start_s, end_s]]))
+        builder = TraceBuilder("GPU-0", "H100")
+        builder.open_channel("buffer", profile, profile.period_s)
+        builder.add_power("buffer", time_s[seen], power_w[seen])
+        result = summarise([builder.build()], start_s, end_s)
         yield {
             "group": f"{row['nominal_ms']} ms, {row['part']}",
-            "energy_j": estimate.energy_j[0],
-            "uncertainty_j": estimate.uncertainty_j[0],
+            "energy_j": result.energy_j,
+            "uncertainty_j": result.uncertainty_j,
             "reference_j": float(row["reference_j"]),
             "zeus_j": float(row["zeus_j"] or "nan"),
         }
 
 
 if __name__ == "__main__":
-    default = Path(__file__).resolve().parents[2] / "shared/traces/h100"
+    default = Path(__file__).resolve().parents[1] / "tests/samples/h100"
     print_table(list(score(Path(sys.argv[1]) if sys.argv[1:] else default)))

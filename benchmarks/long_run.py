@@ -18,10 +18,16 @@ def peak_mb():
 
 
 def sample(directory, duration_s):
-    from gpuenergy_magic.engine.simulated.cards import Card
-    from tests.engine.sampling.offline import Offline
+    from gpuenergy_magic.clock import use_clock
+    from gpuenergy_magic.meters.simulated.cards import Card
+    from tests.fake_time import FakeClock
+    from tests.sampling.offline import Offline
 
-    host = Offline(directory, [Card()] * 8)
+    with use_clock(clock := FakeClock()):
+        return run(Offline(directory, [Card()] * 8, clock), duration_s)
+
+
+def run(host, duration_s):
     for gpu in range(8):
         for minute in range(int(duration_s / 60)):
             begin_s = host.start_s + 60 * minute + gpu
@@ -34,11 +40,11 @@ def sample(directory, duration_s):
 
 
 def read(directory, start_s, duration_s):
-    from gpuenergy_magic.engine.trace import Window
-    from tests.engine.sampling.offline import read_result
+    from gpuenergy_magic.analysis.trace import Span
+    from tests.sampling.offline import read_result
 
     step_s = duration_s / 10
-    phases = [Window(str(i), start_s + i * step_s, start_s + (i + 1) * step_s) for i in range(10)]
+    phases = [Span(str(i), start_s + i * step_s, start_s + (i + 1) * step_s) for i in range(10)]
     before_mb, begun_s, begun_cpu_s = peak_mb(), time.perf_counter(), time.process_time()
     result = read_result(directory, start_s, start_s + duration_s, phases)
     wall_s, cpu_s = time.perf_counter() - begun_s, time.process_time() - begun_cpu_s

@@ -8,7 +8,7 @@ import torch
 from zeus.monitor import ZeusMonitor
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.sampling.shared import shared_sampler
+from gpuenergy_magic.sampling.shared_sampler import shared_sampler
 
 
 def median_s(action, repeats, pause_s=0.0):

@@ -18,8 +18,8 @@ from queue import Queue
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.simulated.cards import Card
 from tests.slurm_hooks.rig import Rig, process_cpu_s, process_memory_mb, wait_for
 
 MODELS = ("h100", "h200", "gh200", "a100", "rtx4090", "t4", "v100", "k20")

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuenergy_magic.engine.result import PowerLimit
+from gpuenergy_magic.analysis.usage import PowerLimit
 from slurm_hooks.record import CURVE_POINTS, JOBS_PER_FOLDER, GpuRecord, Record, record_path
 
 FIRST_S, YEAR_S = 1_767_225_600, 365 * 86400

@@ -15,12 +15,12 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from .engine.burn import burn
-    from .engine.errors import GpuEnergyError
-    from .engine.recording import count, label
+    from .errors import GpuEnergyError
     from .measurement import Measurement, measure
+    from .meters.nvidia.burn import burn
     from .notebook.monitor import monitor
     from .opening import load
+    from .recording.window import count, label
     from .study.compare import Comparison, compare
     from .study.repeat import Repeated, repeat
     from .study.session import Session
@@ -36,11 +36,11 @@ _HOMES = {
     "compare": "study.compare",
     "repeat": "study.repeat",
     "sweep": "study.sweep",
-    "GpuEnergyError": "engine.errors",
+    "GpuEnergyError": "errors",
     "Measurement": "measurement",
-    "burn": "engine.burn",
-    "count": "engine.recording",
-    "label": "engine.recording",
+    "burn": "meters.nvidia.burn",
+    "count": "recording.window",
+    "label": "recording.window",
     "load": "opening",
     "measure": "measurement",
 }

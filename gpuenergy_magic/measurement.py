@@ -1,4 +1,4 @@
-"""`Measurement`: a recording and its result, with the ways to show and save it."""
+"""`Measurement`: a window and its result, with the ways to show and save it."""
 
 import logging
 import os
@@ -8,15 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .engine.devices import GpuChoice
-from .engine.errors import GpuEnergyError
-from .engine.recording import Recording
+from .errors import GpuEnergyError
+from .meters.selection import GpuChoice
+from .recording.window import Window
 
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
 
-    from .engine.result import GpuResult, Phase, Result
+    from .analysis.result import GpuResult, Phase, Result
 
 
 class Measurement:
@@ -32,22 +32,23 @@ class Measurement:
     complete: bool
     simulated: bool
     warnings: list[str]
+    warning_codes: list[str]
     gpus: "list[GpuResult]"
     phases: "list[Phase]"
 
-    def __init__(self, source: "Recording | Result") -> None:
+    def __init__(self, source: "Window | Result") -> None:
         self._source = source
 
     def start(self) -> "Measurement":
-        recording = recording_of(self)
-        recording.start()
-        if recording.failure:
-            _say_once(recording.failure)
+        window = window_of(self)
+        window.start()
+        if window.failure:
+            _say_once(window.failure)
         return self
 
     def stop(self) -> "Measurement":
         """End the measurement. This does not wait for the figures."""
-        recording_of(self).stop()
+        window_of(self).stop()
         return self
 
     def __enter__(self) -> "Measurement":
@@ -58,25 +59,25 @@ class Measurement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
-        from .formats import files
+        from .files import files
 
         files.save(result_of(self), Path(path))
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
-        from .views.figure import plotly_figure
+        from .render.figure import plotly_figure
 
         return plotly_figure(result_of(self), raw=raw)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """The series of every GPU, with the columns of the CSV export. It needs pandas."""
-        from .formats.table import data_frame
+        from .files.table import data_frame
 
         return data_frame(result_of(self))
 
     def methods(self) -> str:
         """A paragraph that says how this was measured, for a paper."""
-        from .views.methods import paragraph
+        from .render.methods import paragraph
 
         return paragraph(result_of(self))
 
@@ -93,40 +94,40 @@ class Measurement:
         return Measurement, (result_of(self),)
 
     def _unfinished(self) -> str | None:
-        if isinstance(self._source, Recording) and self._source.end_s is None:
+        if isinstance(self._source, Window) and self._source.end_s is None:
             return "not started" if self._source.start_s is None else "running"
         return None
 
     def __repr__(self) -> str:
         if state := self._unfinished():
             return f"<Measurement, {state}>"
-        from .views import text
+        from .render import text
 
         return text.summary(result_of(self))
 
     def _repr_html_(self) -> str | None:
-        from .views import html
+        from .render import html
 
         return None if self._unfinished() else html.summary(result_of(self))
 
 
 def result_of(measurement: Measurement) -> "Result":
     source = measurement._source
-    return source.result() if isinstance(source, Recording) else source
+    return source.result() if isinstance(source, Window) else source
 
 
-def recording_of(measurement: Measurement) -> Recording:
-    if not isinstance(measurement._source, Recording):
+def window_of(measurement: Measurement) -> Window:
+    if not isinstance(measurement._source, Window):
         raise GpuEnergyError("This measurement is finished. Make a new one with measure().")
     return measurement._source
 
 
 @cache
 def _result_names() -> list[str]:
-    from .engine.result import Result
+    from .analysis.result import Result
 
     properties = [name for name, member in vars(Result).items() if isinstance(member, property)]
-    return [field.name for field in fields(Result)] + properties
+    return [field.name for field in fields(Result) if field.name != "notices"] + properties
 
 
 @cache
@@ -148,4 +149,4 @@ def measure(
     sync: wait for queued PyTorch, CuPy and JAX work at the start, at labels and at the end.
     power_limit_w: hold the GPUs to this limit meanwhile. Setting it takes root.
     """
-    return Measurement(Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w))
+    return Measurement(Window(gpus, label=label, sync=sync, power_limit_w=power_limit_w))

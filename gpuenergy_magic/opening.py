@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .engine.devices import GpuChoice
-from .engine.errors import GpuEnergyError
-from .engine.sensor import Source
-from .formats import loading
-from .formats.logs.text import Progress
+from .errors import GpuEnergyError
+from .files import loading
+from .files.logs.log_text import Progress
 from .measurement import Measurement
+from .meters.protocol import Source
+from .meters.selection import GpuChoice
 from .study import saved
 
 PathLike = str | os.PathLike[str]

@@ -11,8 +11,8 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Meta
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.nvml import simulation_setting
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import simulation_setting
 
 if sys.version_info >= (3, 11):
     import tomllib

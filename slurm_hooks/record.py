@@ -24,10 +24,9 @@ at a requeue. So the record after it may have the same attempt and node.
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 from urllib.parse import quote
 
-from gpuenergy_magic.engine.result import PowerLimit, Usage
+from gpuenergy_magic.analysis.usage import EnergySource, PowerLimit, Usage
 
 from .allocation.mapping import Method
 
@@ -35,8 +34,6 @@ FORMAT, VERSION = "gpuenergy-job", 1
 JOBS_PER_FOLDER = 10_000
 CURVE_POINTS = 60
 REUSE_GAP_S = 3600.0
-
-EnergySource = Literal["buffer", "instant", "average", "counter"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +61,7 @@ class GpuRecord(Usage):
     curve_w: list[int | None] = field(default_factory=list)
     """Mean power over equal steps from `start` to `end`, at most CURVE_POINTS of them."""
     warnings: list[str] = field(default_factory=list)
+    warning_codes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

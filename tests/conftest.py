@@ -2,14 +2,17 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from gpuenergy_magic.engine import recording
-from gpuenergy_magic.engine.sampling import shared
-from gpuenergy_magic.engine.simulated.cards import Card
-from gpuenergy_magic.engine.simulated.world import World
+from gpuenergy_magic import clock
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.world import World
+from gpuenergy_magic.recording import window
+from gpuenergy_magic.sampling import shared_sampler
+from tests.fake_time import FakeClock, LocalSampler
 
 NO_REAL_NVML = str(Path(__file__).with_name("no_real_nvml"))
 SHARED = Path(__file__).parents[2] / "shared"
@@ -30,9 +33,9 @@ def isolated(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("IPYTHONDIR", str(home / "ipython"))
     monkeypatch.setenv("PYTHONPATH", NO_REAL_NVML, prepend=os.pathsep)
     yield
-    for left_open in recording.open_recordings():
+    for left_open in window.open_windows():
         left_open.stop()
-    shared.forget_sampler()
+    shared_sampler.forget_sampler()
 
 
 @pytest.fixture
@@ -54,7 +57,27 @@ def world(simulate):
 
 
 @pytest.fixture
+def h100_recording():
+    return Path(__file__).parent / "samples" / "h100"
+
+
+@pytest.fixture
 def traces():
     if not (SHARED / "traces").is_dir():
         pytest.skip("the recordings are not in ../shared/traces")
     return SHARED / "traces"
+
+
+@pytest.fixture
+def fake_time(monkeypatch):
+    """This process tells time by a `FakeClock`, and samples by it with no process of its own.
+
+    `ge.burn` and `clock.sleep` then take no time. Other processes keep the real clock.
+    """
+    fake = FakeClock()
+    monkeypatch.setattr(shared_sampler, "Sampler", partial(LocalSampler, clock=fake))
+    with clock.use_clock(fake):
+        shared_sampler.forget_sampler()
+        yield fake
+        for left_open in window.open_windows():
+            left_open.stop()

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.simulated.cards import Card
-from gpuenergy_magic.measurement import recording_of
+from gpuenergy_magic.measurement import window_of
+from gpuenergy_magic.meters.simulated.cards import Card
 
 
 def true_j(world, m, gpu=0):
-    return world.true_energy_j(gpu, recording_of(m).start_s, recording_of(m).end_s)
+    return world.true_energy_j(gpu, window_of(m).start_s, window_of(m).end_s)
 
 
 def test_phases_add_up_to_the_true_energy(world):
@@ -47,7 +47,7 @@ def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(simu
 
 
 def test_a_negligible_time_before_the_first_label_is_no_phase():
-    from gpuenergy_magic.engine.settle import phases_of
+    from gpuenergy_magic.recording.final_result import phases_of
 
     assert phases_of([(1.0001, "a"), (2, "b"), (9, "late")], 1, 3) == [("a", 1, 2), ("b", 2, 3)]
 

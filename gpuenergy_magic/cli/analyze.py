@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 import click
 
-from ..engine.errors import GpuEnergyError
-from ..engine.sensor import Source
-from ..formats import files, loading, saved
+from ..errors import GpuEnergyError
+from ..files import files, loading, saved
 from ..measurement import Measurement, result_of
+from ..meters.protocol import Source
 from ..opening import open_file
 from . import output
 from .options import gpus_option, positive

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import click
 
-from ..engine.calibration import card
-from ..engine.calibration.record import DURATION_S
-from ..engine.devices import Board
-from ..engine.errors import GpuEnergyError
-from ..engine.estimate.arrays import Floats
-from ..engine.nvml import Driver, simulation_setting
-from ..engine.profiles import user_profile_directory
-from ..engine.sensor import SensorProfile
-from ..views.units import printable
+from ..calibration import procedure
+from ..calibration.bursts import DURATION_S
+from ..calibration.profile_rules import user_profile_directory
+from ..errors import GpuEnergyError
+from ..estimate.arrays import Floats
+from ..estimate.sensor_profile import SensorProfile
+from ..meters.backends import simulation_setting
+from ..meters.nvidia.nvml import Driver
+from ..meters.protocol import Board
+from ..render.units import printable
 from . import output
 from .options import gpus_option
 
@@ -38,8 +39,8 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
     profile that later measurements use. It changes no setting.
     """
     driver = Driver(simulation_setting())
-    boards = card.choose_cards(driver, gpus)
-    loads = [card.burn_load(driver, board) for board in boards]
+    boards = procedure.choose_cards(driver, gpus)
+    loads = [procedure.burn_load(driver, board) for board in boards]
     directory = profile_dir or user_profile_directory()
     directory.mkdir(parents=True, exist_ok=True)
     if not os.access(directory, os.W_OK):
@@ -48,10 +49,10 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
     reports, unfit = [], []
     for board, load in zip(boards, loads, strict=True):
         with output.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
-            found = card.calibrate(driver, board, load, update)
+            found = procedure.calibrate(driver, board, load, update)
         path = None
-        if any(finding.profile for finding in found):
-            path = card.save_profiles(found, board.name, driver.version(), directory)
+        if any(outcome.profile for outcome in found):
+            path = procedure.save_profiles(found, board.name, driver.version(), directory)
         else:
             unfit.append(str(board.index))
         reports.append(_report(board, found, path))
@@ -68,39 +69,43 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
         )
 
 
-def _report(board: Board, found: list[card.Finding], path: Path | None) -> dict[str, object]:
+def _report(
+    board: Board, found: list[procedure.SourceOutcome], path: Path | None
+) -> dict[str, object]:
     sources = [
         {
-            "source": finding.source,
-            "fitted": finding.fit and asdict(finding.fit.profile),
-            "step_w": finding.fit and finding.fit.step_w,
-            "residual": finding.fit and finding.fit.residual,
-            "confirmed": finding.confirmed,
-            "profile": finding.profile and asdict(finding.profile),
-            "problem": finding.problem,
+            "source": outcome.source,
+            "fitted": outcome.fit and asdict(outcome.fit.profile),
+            "step_w": outcome.fit and outcome.fit.step_w,
+            "residual": outcome.fit and outcome.fit.residual,
+            "confirmed": outcome.confirmed,
+            "profile": outcome.profile and asdict(outcome.profile),
+            "problem": outcome.problem,
         }
-        for finding in found
+        for outcome in found
     ]
     return {"uuid": board.uuid, "name": board.name, "path": path and str(path), "sources": sources}
 
 
-def _describe(driver: Driver, board: Board, found: list[card.Finding], path: Path | None) -> str:
+def _describe(
+    driver: Driver, board: Board, found: list[procedure.SourceOutcome], path: Path | None
+) -> str:
     mark = "SIMULATED: " if driver.simulated else ""
     lines = [f"{mark}GPU {board.index}, {board.name}, driver {driver.version()}"]
-    for finding in found:
-        fit = finding.fit
+    for outcome in found:
+        fit = outcome.fit
         if fit is None:
-            lines += ["", f"{finding.source:9} not saved: {finding.problem}"]
+            lines += ["", f"{outcome.source:9} not saved: {outcome.problem}"]
             continue
-        verdict = "confirmed, and kept" if finding.confirmed else "replaced"
+        verdict = "confirmed, and kept" if outcome.confirmed else "replaced"
         lines += [
             "",
-            f"{finding.source:9} {_model(fit.profile)}",
+            f"{outcome.source:9} {_model(fit.profile)}",
             f"  read    {_bars(fit.rise_read)}  a step of {fit.step_w:.0f} W, "
             f"over {_ms(fit.rise_s[-1] - fit.rise_s[0])}",
             f"  fitted  {_bars(fit.rise_fitted)}  off by {fit.residual:.1%}, "
             f"timing ± {_ms(fit.profile.timing_error_s)}",
-            f"  before  {_model(finding.built_in)} ({verdict})",
+            f"  before  {_model(outcome.built_in)} ({verdict})",
         ]
     lines += ["", f"Saved {path}"] if path else []
     return "\n".join(map(printable, lines))

@@ -6,16 +6,17 @@ import os
 import shlex
 import shutil
 import sys
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 import platformdirs
 
-from ..engine.errors import GpuEnergyError
-from ..engine.nvml import SIMULATE_VARIABLE, simulation_setting
-from ..engine.recording import Recording, label
+from ..clock import sleep
+from ..errors import GpuEnergyError
+from ..meters.backends import SIMULATE_VARIABLE, simulation_setting
+from ..recording.host import find_host
+from ..recording.window import Window, label
 from .output import note
 
 TOUR = "tour.ipynb"
@@ -46,36 +47,35 @@ def command(headless: bool, lab_arguments: tuple[str, ...]) -> None:
 
 
 def _choose_gpu() -> None:
-    probe = Recording()
-    probe.prepare()
+    host = find_host()
     if simulation_setting():
-        if probe.failure:
-            raise GpuEnergyError(probe.failure)
+        if host.failure:
+            raise GpuEnergyError(host.failure)
         note(f"Using a SIMULATED GPU, as {SIMULATE_VARIABLE} asks.")
-    elif not probe.profiles:
-        note(f"Using a SIMULATED GPU. {probe.failure or 'This GPU reports no power.'}")
+    elif not host.profiles:
+        note(f"Using a SIMULATED GPU. {host.failure or 'This GPU reports no power.'}")
         os.environ[SIMULATE_VARIABLE] = "1"
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    if probe.sampler is not None:
-        probe.sampler.close()
+    if host.sampler is not None:
+        host.sampler.close()
 
 
 def _measure_loads() -> None:
-    from ..engine.burn import burn
-    from ..views import text
+    from ..meters.nvidia.burn import burn
+    from ..render import text
 
     burn(0.0)  # making the CUDA context is not part of the show
-    recording = Recording(label="demo")
-    recording.labels.append((0.0, "idle"))
-    recording.start()
+    window = Window(label="demo")
+    window.mark(0.0, "idle")
+    window.start()
     try:
-        time.sleep(0.8)
+        sleep(0.8)
         for name, level, duration_s in _LOADS:
             label(name)
             burn(duration_s, level)
     finally:
-        recording.stop()
-    click.echo(text.summary(recording.result()))
+        window.stop()
+    click.echo(text.summary(window.result()))
 
 
 def copy_notebooks(source: Path, directory: Path) -> list[str]:

@@ -6,16 +6,24 @@ from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from .. import __version__
-from ..engine import cuda
-from ..engine.devices import Board, Inventory, list_boards, normal_bus_id, select_boards
-from ..engine.devices import visible_boards as predicted_boards
-from ..engine.limits.journal import Journal, left_over
-from ..engine.nvml import Device, Driver, NvmlError, simulation_setting
-from ..engine.profiles import Rule, choose_profile, installed_rules, user_profile_directory
-from ..engine.sampling.reader import BoardReader, Pace, Sink
+from ..calibration.profile_rules import (
+    Rule,
+    choose_profile,
+    installed_rules,
+    user_profile_directory,
+)
+from ..limits.journal import Journal, left_over
+from ..meters.backends import simulation_setting
+from ..meters.nvidia import cuda
+from ..meters.nvidia.backend import list_boards, normal_bus_id
+from ..meters.nvidia.meter import NvidiaMeter
+from ..meters.nvidia.nvml import Device, Driver, NvmlError
+from ..meters.protocol import Board, Inventory, Pace
+from ..meters.selection import select_boards
+from ..meters.selection import visible_boards as predicted_boards
 
 Facts = dict[str, Any]
 
@@ -74,7 +82,8 @@ def _ask(driver: Driver, journal: Journal, gpus: str | None) -> Facts:
     inventory, count, version = list_boards(driver), driver.count(), driver.version()
     in_cuda = _cuda_bus_ids(driver, inventory.boards)
     ordinals = _predicted_bus_ids(inventory.boards) if in_cuda is None else in_cuda
-    rules, warnings = installed_rules(user_profile_directory())
+    rules, notices = installed_rules(user_profile_directory())
+    warnings = list(map(str, notices))
     described, journalled = [], journal.read()
     for board in select_boards(inventory.boards, gpus or "all", os.environ):
         try:
@@ -169,8 +178,7 @@ def _state(device: Device) -> Facts:
 
 
 def _sensing(driver: Driver, board: Board, version: str, rules: list[Rule]) -> Facts:
-    # The reader chooses its source when it is made. It is never stepped, so it needs no sink.
-    source = BoardReader(driver, board.uuid, cast(Sink, None), Pace()).source
+    source = NvidiaMeter(driver, board.uuid, Pace()).source
     device = driver.by_uuid(board.uuid)
     answers = {
         "buffer": source == "buffer",

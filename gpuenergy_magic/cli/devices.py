@@ -2,7 +2,7 @@
 
 import click
 
-from ..views.units import printable
+from ..render.units import printable
 from .device_facts import Facts, collect
 from .options import GPUS_HELP, gpus_option
 from .output import ClearError, print_json

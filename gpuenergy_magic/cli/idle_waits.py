@@ -1,15 +1,16 @@
 """Waiting for a GPU to rest, before a command and after it."""
 
-import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from ..engine import activity
-from ..engine.clock import now_s
-from ..engine.estimate.idle import Idle
-from ..engine.recording import Recording
-from ..engine.sampling.readback import HISTORY_S, TraceReader
+from ..analysis import activity
+from ..clock import now_s, sleep
+from ..estimate.idle import Idle
+from ..notices import Notice, short_id
+from ..recording.host import Host
+from ..recording.trace_reader import HISTORY_S, TraceReader
 from .output import progress
+from .run_warnings import RunWarning
 
 _LOOK_S = 0.1
 
@@ -33,15 +34,15 @@ Levels = dict[str, activity.Recent]
 
 
 class IdleWaits:
-    """Each wait ends early when `stopped()` is true. `warnings` says which ones timed out."""
+    """Each wait ends early when `stopped()` is true. `notices` say which ones timed out."""
 
-    def __init__(self, watch: Recording, protocol: Protocol, stopped: Callable[[], object]) -> None:
-        self._watch, self._protocol, self._stopped = watch, protocol, stopped
+    def __init__(self, host: Host, protocol: Protocol, stopped: Callable[[], object]) -> None:
+        self._host, self._protocol, self._stopped = host, protocol, stopped
         self.idle: Mapping[str, Idle] = {}
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
 
     def before(self) -> None:
-        protocol, uuids = self._protocol, self._watch.profiles.keys()
+        protocol, uuids = self._protocol, self._host.profiles.keys()
         levels = self._wait(
             "Waiting for stable idle power",
             uuids,
@@ -51,10 +52,9 @@ class IdleWaits:
             done=lambda _uuid, recent: recent.stable,
         )
         self.idle = {uuid: recent.idle() for uuid, recent in levels.items()}
-        if restless := [uuid[:12] for uuid in uuids if uuid not in levels]:
-            self.warnings.append(
-                f"{', '.join(restless)} did not reach stable idle power in {protocol.timeout_s:g} "
-                "s, so the command was started anyway. If others use it, choose with --gpus."
+        if restless := [short_id(uuid) for uuid in uuids if uuid not in levels]:
+            self.notices.append(
+                RunWarning.NO_STABLE_IDLE(gpus=", ".join(restless), timeout_s=protocol.timeout_s)
             )
 
     def lead(self) -> None:
@@ -62,7 +62,7 @@ class IdleWaits:
         with progress("Recording idle power", lead_s) as update:
             while (waited_s := now_s() - start_s) < lead_s and not self._stopped():
                 update(waited_s)
-                time.sleep(min(_LOOK_S, lead_s - waited_s))
+                sleep(min(_LOOK_S, lead_s - waited_s))
 
     def tail(self) -> None:
         """A GPU that was never seen idle has no level to come back to, and is not waited for."""
@@ -76,9 +76,7 @@ class IdleWaits:
             done=lambda uuid, recent: recent.back_to(self.idle[uuid]),
         )
         if len(levels) < len(self.idle):
-            self.warnings.append(
-                "The tail was cut short before power had settled at its idle level."
-            )
+            self.notices.append(RunWarning.TAIL_CUT_SHORT())
 
     def _wait(
         self,
@@ -91,11 +89,10 @@ class IdleWaits:
         done: Callable[[str, activity.Recent], bool],
     ) -> Levels:
         """Until every GPU is `done` at once. It returns those that were at the last look."""
-        sampler, start_s = self._watch.sampler, now_s()
+        sampler, start_s = self._host.sampler, now_s()
         assert sampler is not None
         readers = {
-            uuid: TraceReader(sampler.index, uuid, self._watch.profiles[uuid], start_s)
-            for uuid in uuids
+            uuid: TraceReader(sampler.index, uuid, self._host.profiles, start_s) for uuid in uuids
         }
         with progress(f"{description} (up to {timeout_s:g} s)", timeout_s) as update:
             while True:
@@ -109,7 +106,9 @@ class IdleWaits:
                 waited_s = now_s() - start_s
                 if len(levels) == len(uuids) or waited_s >= timeout_s or self._stopped():
                     return levels
-                now_w = [t.power.power_w[-1] for t in traces if t.power and len(t.power.power_w)]
+                now_w = [
+                    watts for trace in traces for watts in trace.channels[0].power.power_w[-1:]
+                ]
                 mark = " (simulated)" if sampler.simulate else ""
                 update(waited_s, f"{sum(now_w):.1f} W{mark}" if now_w else "")
-                time.sleep(_LOOK_S)
+                sleep(_LOOK_S)

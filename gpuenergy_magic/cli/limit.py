@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from ..engine.devices import Board, list_boards, select_boards
-from ..engine.errors import GpuEnergyError
-from ..engine.limits.changes import Change, Limits
-from ..engine.limits.hold import Hold
-from ..engine.limits.journal import left_over, near
-from ..engine.nvml import simulation_setting
+from ..errors import GpuEnergyError
+from ..limits.changes import Change, Limits
+from ..limits.hold import Hold
+from ..limits.journal import left_over, near
+from ..meters.backends import simulation_setting
+from ..meters.protocol import Board
+from ..meters.selection import select_boards
 from .options import GPUS_HELP, gpus_option, positive
 from .output import note, print_json
 from .readings import allowed_range, reading, switch
@@ -47,17 +48,17 @@ def command(
         ] or ["No limit needs restoring."]
     states, warnings = _states(limits, boards)
     if as_json:
-        simulated = limits.driver.simulated
+        simulated = limits.backend.simulated
         print_json({"simulated": simulated, "done": done, "warnings": warnings, "gpus": states})
     else:
-        title = ["SIMULATED"] if limits.driver.simulated else []
+        title = ["SIMULATED"] if limits.backend.simulated else []
         click.echo("\n".join([*title, *done, *_table(states)]))
         for warning in warnings:
             note(warning)
 
 
 def _boards(limits: Limits, gpus: str | None) -> list[Board]:
-    inventory = list_boards(limits.driver)
+    inventory = limits.backend.inventory()
     if not inventory.boards:
         raise GpuEnergyError(" ".join(inventory.refused) or "The NVIDIA driver lists no GPU.")
     if boards := select_boards(inventory.boards, gpus, os.environ):
@@ -66,7 +67,7 @@ def _boards(limits: Limits, gpus: str | None) -> list[Board]:
 
 
 def _requested_w(limits: Limits, board: Board) -> float | None:
-    return limits.driver.by_uuid(board.uuid).requested_limit_w()
+    return limits.backend.limit(board.uuid).requested_w
 
 
 def _set(limits: Limits, boards: list[Board], limit_w: float) -> list[str]:
@@ -86,7 +87,7 @@ def _set(limits: Limits, boards: list[Board], limit_w: float) -> list[str]:
 
 def _self_test(limits: Limits, board: Board) -> str:
     """It takes the same path as a measurement, guardian and all."""
-    state, name = limits.driver.by_uuid(board.uuid).limits(), board.uuid[:12]
+    state, name = limits.backend.limit(board.uuid), board.uuid[:12]
     before_w, least_w = state.requested_w, state.allowed_min_w
     if before_w is None or least_w is None:
         raise GpuEnergyError(f"{name} does not support setting a power limit.")
@@ -110,7 +111,7 @@ def _self_test(limits: Limits, board: Board) -> str:
 def _states(limits: Limits, boards: list[Board]) -> tuple[list[dict[str, Any]], list[str]]:
     found, states, warnings = limits.journal.read(), [], []
     for board in boards:
-        state = limits.driver.by_uuid(board.uuid).limits()
+        state = limits.backend.limit(board.uuid)
         holders = [one.entry.pid for one in found if one.alive and one.entry.uuid == board.uuid]
         left = left_over(found, board.uuid, state.requested_w)
         warnings += [left.describe()] if left else []

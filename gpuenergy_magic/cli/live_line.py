@@ -6,9 +6,9 @@ import threading
 from contextlib import suppress
 from types import FrameType
 
-from ..engine.clock import now_s
-from ..engine.recording import Recording
-from ..views import units
+from ..clock import now_s
+from ..recording.window import Window
+from ..render import units
 from .output import note
 
 _STDERR = 2
@@ -19,8 +19,8 @@ _SAVE, _RESTORE, _DOWN, _UP, _ERASE = "\x1b7", "\x1b8", "\x1bD", "\x1b[A", "\x1b
 class LiveLine:
     """Off a terminal it writes a plain line every few seconds instead."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, window: Window) -> None:
+        self._window = window
         self._terminal = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
         self._rows = 0
         """The terminal's height while we hold its last row."""
@@ -48,21 +48,20 @@ class LiveLine:
             signal.signal(number, self._suspend)
 
     def _follow(self) -> None:
-        from ..engine.live import LiveFeed
-
-        feed = LiveFeed(self._recording)
         wait_s = _REDRAW_S if self._terminal else _FIRST_LOG_S
         while not self._closed.wait(wait_s):
-            result = feed.snapshot()
+            result = self._window.snapshot()
             powers_w = [gpu.series.raw_w[-1] for gpu in result.gpus if len(gpu.series.raw_w)]
             known_w = [watts for watts in powers_w if watts == watts]
             parts = [
                 units.quantity(sum(known_w) if known_w else None, "W"),
                 f"{units.energy(result.energy_j, complete=result.complete)} so far",
-                units.duration(now_s() - (self._recording.start_s or 0)),
+                units.duration(now_s() - (self._window.start_s or 0)),
                 result.phases[-1].label if result.phases else "",
             ]
-            text = "SIMULATED: " * result.simulated + " · ".join(filter(None, parts))
+            text = " · ".join(filter(None, parts))
+            if result.simulated:
+                text = f"SIMULATED: {text}"
             if self._terminal:
                 self._draw(units.printable(text))
             else:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..engine.errors import GpuEnergyError
+from ..errors import GpuEnergyError
 from .output import ClearError
 
 # Kept here so that `--help` imports no subcommand.

@@ -12,21 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..engine.errors import GpuEnergyError
-from ..engine.sampling.shared import launch_sampler
+from ..errors import GpuEnergyError
+from ..sampling.shared_sampler import launch_sampler
 from .child import Runner, find_program, inherited_environment
 from .options import GPUS_HELP, gpus_option, positive
 from .output import ClearError, note, to_stderr
 from .run_report import report, show_run
 
 if TYPE_CHECKING:
-    from ..engine.recording import Recording
-    from ..engine.result import Result
-    from .one_run import Plan
+    from ..analysis.result import Result
+    from ..recording.host import Host
+    from .one_run import RunOptions
 
 OUR_FAILURE = 125
 """As `env` and `timeout` have it, so that a script can tell our failure from the command's."""
-_NEEDED_AFTERWARDS = ("..engine.settle", "..engine.activity", "..views.text", "numpy.ma")
+_NEEDED_AFTERWARDS = (
+    "..recording.final_result",
+    "..analysis.activity",
+    "..render.text",
+    "numpy.ma",
+)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -91,20 +96,18 @@ def command(
         raise click.UsageError("--idle-timeout needs --wait-idle or --k20power.")
     find_program(words[0])
     environment = inherited_environment()
-    with suppress(GpuEnergyError):  # the recording meets it again, and says why
+    with suppress(GpuEnergyError):  # finding the host meets it again, and says why
         launch_sampler()
-    from ..engine.recording import Recording
-    from .one_run import Plan
+    from .one_run import RunOptions
 
-    plan = Plan(words=words, environment=environment, **options)
+    plan = RunOptions(words=words, environment=environment, **options)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the cores are the command's
     try:
         _check_targets(targets, plan.k20power)
-        watch = Recording(gpus, sync=False, power_limit_w=limit_w)
         with Runner() as runner:
-            results, status, saved = _measure(plan, watch, runner, repeat)
+            results, status, saved, host = _measure(plan, gpus, limit_w, runner, repeat)
             if results:
-                saved &= report(results, targets, as_json, quiet=bool(watch.failure))
+                saved &= report(results, targets, as_json, quiet=bool(host.failure))
     except GpuEnergyError as error:
         raise ClearError(str(error), OUR_FAILURE) from None
     gc.freeze()  # spares the interpreter 50 ms of tidying up
@@ -113,7 +116,7 @@ def command(
 
 def _check_targets(targets: tuple[Path, ...], k20power: bool) -> None:
     if targets or k20power:
-        from ..formats.files import check_target
+        from ..files.files import check_target
 
         for path in targets:
             check_target(path)
@@ -127,20 +130,22 @@ def _import_for_later() -> None:
 
 
 def _measure(
-    plan: "Plan", watch: "Recording", runner: Runner, repeat: int
-) -> "tuple[list[Result], int, bool]":
-    """The results, the last status, and whether every trace file was written."""
-    from ..engine.limits.hold import ENCLOSING_VARIABLE, enclosing_ids
+    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: Runner, repeat: int
+) -> "tuple[list[Result], int, bool, Host]":
+    """The results, the last status, whether every trace file was written, and the host."""
+    from ..limits.hold import ENCLOSING_VARIABLE, enclosing_ids
+    from ..recording.host import find_host
+    from ..recording.watch import Watch
     from .one_run import OneRun
 
     imports = threading.Thread(target=_import_for_later)
     imports.start()
     results: list[Result] = []
     status, written = 0, True
-    watch.start()
+    watch = Watch(host := find_host(gpus), limit_w)
     try:
-        if watch.failure:
-            note(f"Nothing is being measured. {watch.failure}")
+        if host.failure:
+            note(f"Nothing is being measured. {host.failure}")
         if ids := enclosing_ids():
             plan = replace(
                 plan, environment={**plan.environment, ENCLOSING_VARIABLE: " ".join(ids)}
@@ -149,22 +154,22 @@ def _measure(
             run = OneRun(plan, watch, runner)
             if plan.live or plan.wait_idle or plan.k20power:
                 imports.join()
-            if (plan.wait_idle or plan.k20power) and watch.profiles:
+            if (plan.wait_idle or plan.k20power) and host.profiles:
                 run.wait_for_idle()
             if number := runner.ended_by:
-                return results, 128 + number, written
+                return results, 128 + number, written, host
             status = run.execute()
             _leave_interrupted_line(runner)
             imports.join()
             results.append(run.result())
             written &= not run.trace_failed
-            if repeat > 1 and not watch.failure:
+            if repeat > 1 and not host.failure:
                 show_run(results[-1], len(results), repeat, status)
         if len(results) > 1 and status:
             results.pop()
-        return results, status, written
+        return results, status, written, host
     finally:
-        watch.stop()
+        watch.close()
 
 
 def _leave_interrupted_line(runner: Runner) -> None:

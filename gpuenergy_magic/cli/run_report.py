@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from ..engine.errors import GpuEnergyError
-from ..views import units
+from ..errors import GpuEnergyError
+from ..render import units
 from .output import note, to_stderr
 
 if TYPE_CHECKING:
-    from ..engine.result import Result
+    from ..analysis.result import Result
 
 
 class _Outcome(NamedTuple):
@@ -23,7 +23,7 @@ class _Outcome(NamedTuple):
 
 
 def show_run(result: "Result", number: int, repeat: int, status: int) -> None:
-    from ..views import digest
+    from ..render import digest
 
     figure = "SIMULATED: " * result.simulated + digest.lead(result)
     ending = f". It ended with status {status}, so no mean includes it." if status else ""
@@ -49,11 +49,11 @@ def report(results: "list[Result]", targets: Sequence[Path], as_json: bool, *, q
 
 
 def _single(result: "Result") -> _Outcome:
-    from ..formats import saved
-    from ..views import text
+    from ..files import saved
+    from ..render import text
 
     def save(path: Path) -> None:
-        from ..formats import files
+        from ..files import files
 
         files.save(result, path)
 
@@ -61,8 +61,8 @@ def _single(result: "Result") -> _Outcome:
 
 
 def _repeated(results: "list[Result]") -> _Outcome:
+    from ..render.methods import waits
     from ..study.repeat import Repeated
-    from ..views.methods import waits
 
     repeated = Repeated.from_runs(results)
     lines = [repr(repeated), *waits(results), *_mean_active(results)]

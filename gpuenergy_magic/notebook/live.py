@@ -3,29 +3,14 @@
 import sys
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..engine.recording import Recording
-from ..views import units
+from ..recording.window import Window
+from ..render import units
 from . import output
 from .relay import MAX_LABELS, Relay, Request, Subject
-
-
-def subject_of(recording: Recording, key: int, start_s: float) -> Subject:
-    assert recording.sampler is not None
-    return Subject(
-        directory=recording.sampler.index.directory,
-        simulate=recording.sampler.simulate,
-        key=key,
-        start_s=start_s,
-        boards=recording.boards,
-        profiles=recording.profiles,
-        choice=recording.choice,
-        label=units.printable(recording.label),
-    )
 
 
 class LivePlot:
@@ -48,22 +33,20 @@ class LivePlot:
         self._publish({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""})
         sys.stdout.flush()  # the messages leave now, even if the cell then holds the GIL
 
-    def follow(self, recording: Recording, *, raw: bool) -> None:
-        """Call it before the recording starts, so that setting up is not measured."""
-        labels, sent, introduced = recording.labels, 0, False
+    def follow(self, window: Window, *, raw: bool) -> None:
+        """Plot a window. Call it before that starts, so that setting up is not measured."""
+        sent, introduced = 0, False
 
         def ask() -> Request | None:
             nonlocal sent, introduced
             subject = None
             if not introduced:
-                if recording.key < 0 or recording.start_s is None or recording.end_s is not None:
+                if (address := window.address) is None:
                     return None
-                subject = replace(subject_of(recording, recording.key, recording.start_s), raw=raw)
+                subject = Subject(address=address, label=units.printable(window.label), raw=raw)
                 introduced = True
-            count = len(labels)
-            news, sent = labels[max(sent, count - MAX_LABELS) : count], count
-            marks = [(time_s, units.shortened(text, 80)) for time_s, text in news]
-            return Request(subject, marks)
+            news, sent = window.marks_after(sent, MAX_LABELS)
+            return Request(subject, [(time_s, units.shortened(text, 80)) for time_s, text in news])
 
         self.run(ask)
 

@@ -7,7 +7,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..engine.errors import GpuEnergyError
+from ..errors import GpuEnergyError
 from . import output
 from .flags import Flags
 
@@ -25,31 +25,30 @@ class Measured:
     """Starts measuring when made. Whatever is wrong with the flags is raised before that."""
 
     def __init__(self, shell: InteractiveShell, flags: Flags) -> None:
-        from ..engine.recording import Recording
+        from ..recording.window import Window
 
         self._shell, self._flags, self._live = shell, flags, None
         with usage_errors():
             check_target(flags)
-            self._recording = recording = Recording(
+            self._window = window = Window(
                 flags.gpus, label=flags.label, sync=flags.sync, power_limit_w=flags.power_limit_w
             )
-            recording.prepare()
             if flags.per:
-                recording.add_count(*flags.per)
-            if not (flags.quiet or recording.failure) and output.is_watched(shell):
+                window.count(*flags.per)
+            if not (window.failure or flags.quiet) and output.is_watched(shell):
                 from .live import LivePlot
 
                 self._live = LivePlot(shell)
-                self._live.follow(recording, raw=flags.raw)
+                self._live.follow(window, raw=flags.raw)
             try:
-                recording.start()
+                window.start()
             except BaseException:
                 self._close_live()
                 raise
 
     def stop(self) -> None:
         try:
-            self._recording.stop()
+            self._window.stop()
         finally:
             if self._live:
                 self._live.freeze()
@@ -57,17 +56,17 @@ class Measured:
     def finish(self) -> None:
         from ..measurement import Measurement
 
-        shell, flags, recording = self._shell, self._flags, self._recording
-        measurement = Measurement(recording)
+        shell, flags, window = self._shell, self._flags, self._window
+        measurement = Measurement(window)
         store(shell, flags, measurement)
         try:
             self.stop()
             # A quiet cell does not wait for the sensor.
-            result = None if flags.quiet else recording.result()
+            result = None if flags.quiet else window.result()
         finally:
             self._close_live()
-        if recording.failure:
-            output.complain(f"nothing was measured. {recording.failure}")
+        if window.failure:
+            output.complain(f"nothing was measured. {window.failure}")
         elif result is not None:
             output.show(shell, result, raw=flags.raw)
         save(flags, measurement)
@@ -79,7 +78,7 @@ class Measured:
 
 def check_target(flags: Flags) -> None:
     if flags.save is not None:
-        from ..formats import files
+        from ..files import files
 
         files.check_target(flags.save)
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..engine.clock import now_s
-from ..engine.errors import GpuEnergyError
+from ..clock import now_s
+from ..errors import GpuEnergyError
 from . import output
 
 if TYPE_CHECKING:
-    from ..engine.devices import GpuChoice
-    from ..engine.recording import Recording
+    from ..meters.selection import GpuChoice
+    from ..recording.host import Host
+    from ..recording.watch import Watch
     from .live import LivePlot
     from .relay import Request, Subject
 
@@ -28,17 +29,18 @@ class Monitor:
     def __init__(self, shell: InteractiveShell | None, gpus: "GpuChoice") -> None:
         self._gpus, self._lock = gpus, threading.RLock()
         self._plot: LivePlot | None = None
+        self._watch: Watch | None = None
         self._unsent: Subject | None = None
-        self._found, self._checked_s = self._find_gpus(), now_s()
-        if self._found.failure:
-            output.complain(f"there is nothing to monitor. {self._found.failure}")
+        host, self._checked_s = self._find_host(), now_s()
+        if host.failure:
+            output.complain(f"there is nothing to monitor. {host.failure}")
         elif shell is None or not output.is_watched(shell):
             output.complain("the monitor shows only in a notebook that is open in a browser.")
         else:
             from . import live
 
             self._plot = live.LivePlot(shell, on_stop=self.stop)
-            self._open_window()
+            self._watch_host(host)
             self._plot.run(self._ask)
 
     def stop(self) -> None:
@@ -46,34 +48,32 @@ class Monitor:
         with self._lock:
             plot, self._plot = self._plot, None
             if plot is not None:
-                self._close_window()
+                self._stop_watching()
                 plot.close("The GPU monitor has stopped.")
 
     def __repr__(self) -> str:
         return f"<GPU monitor, {'stopped' if self._plot is None else 'running'}>"
 
-    def _find_gpus(self) -> "Recording":
-        """A recording that is never started, for its sampler, boards and profiles."""
-        from ..engine.recording import Recording
+    def _find_host(self) -> "Host":
+        from ..recording.host import find_host
 
-        recording = Recording(self._gpus)
-        recording.prepare()
-        self._gpus = recording.choice  # an iterator would not last
-        return recording
+        host = find_host(self._gpus)
+        self._gpus = host.choice  # an iterator would not last
+        return host
 
-    def _open_window(self) -> None:
-        from .live import subject_of
+    def _watch_host(self, host: "Host") -> None:
+        from ..recording.watch import Watch
+        from .relay import Subject
 
-        assert self._found.sampler is not None
-        uuids = [board.uuid for board in self._found.boards]
-        self._key = self._found.sampler.open_window(uuids)
-        subject = subject_of(self._found, self._key, now_s())
-        self._unsent = replace(subject, choice=[*uuids], rolling_s=SPAN_S)
+        self._watch = Watch(host)
+        address = self._watch.address
+        assert address is not None
+        self._unsent = Subject(address=replace(address, chosen=True), rolling_s=SPAN_S)
 
-    def _close_window(self) -> None:
-        sampler, self._found.sampler = self._found.sampler, None
-        if sampler is not None:
-            sampler.close_window(self._key, now_s())
+    def _stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
 
     def _ask(self) -> "Request":
         from .relay import Request
@@ -86,13 +86,12 @@ class Monitor:
             return Request(subject)
 
     def _follow_sampler(self) -> None:
-        """The sampler is replaced when its files grow large. Holding on would keep them."""
+        """Move to a new sampler, if there is one. Holding on to the old would keep its files."""
         self._checked_s = now_s()
-        found = self._find_gpus()
-        if found.sampler is not None and found.sampler is not self._found.sampler:
-            self._close_window()
-            self._found = found
-            self._open_window()
+        host = self._find_host()
+        if self._watch and host.sampler not in (None, self._watch.host.sampler):
+            self._stop_watching()
+            self._watch_host(host)
 
 
 def monitor(gpus: "GpuChoice" = None) -> Monitor:

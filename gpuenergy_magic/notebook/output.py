@@ -7,7 +7,7 @@ from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 
 if TYPE_CHECKING:
-    from ..engine.result import Result
+    from ..analysis.result import Result
 
 
 def is_watched(shell: InteractiveShell) -> bool:
@@ -22,7 +22,7 @@ def complain(message: str) -> None:
 
 
 def show(shell: InteractiveShell, result: "Result", *, raw: bool = False) -> None:
-    from ..views import html, text
+    from ..render import html, text
 
     if getattr(shell, "kernel", None) is None:
         print(text.summary(result))
@@ -35,9 +35,9 @@ def show(shell: InteractiveShell, result: "Result", *, raw: bool = False) -> Non
 
 
 def _plot(result: "Result", raw: bool) -> dict[str, Any]:
-    from ..views import chart_svg, figure
-    from ..views.chart import NEUTRAL_INK
-    from ..views.timeline import NOTEBOOK_POINTS, timeline
+    from ..render import chart_svg, figure
+    from ..render.chart import NEUTRAL_INK
+    from ..render.timeline import NOTEBOOK_POINTS, timeline
 
     chart = timeline(result, raw=raw, max_points=NOTEBOOK_POINTS)
     return {

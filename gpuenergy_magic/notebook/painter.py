@@ -4,20 +4,17 @@ import os
 import sys
 import time
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..engine.clock import now_s
-from ..engine.live import LiveFeed
-from ..engine.recording import Recording
-from ..engine.result import Result
-from ..engine.sampling.client import SpoolIndex
-from ..views import digest, figure, html, units
-from ..views.chart import Chart
-from ..views.timeline import NOTEBOOK_POINTS, timeline
+from ..analysis.result import Result
+from ..clock import now_s
+from ..recording.live_feed import LiveFeed
+from ..render import digest, figure, html, units
+from ..render.chart import Chart
+from ..render.timeline import NOTEBOOK_POINTS, timeline
 from .relay import MAX_LABELS, Request, Subject
 
 _FASTEST_S, _SLOWEST_S = 0.25, 5.0
@@ -30,28 +27,18 @@ _STEPS_ACROSS = 400
 class Painter:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._sampler = SimpleNamespace(
-            index=SpoolIndex(subject.directory), simulate=subject.simulate
-        )
-        self._sampler.index.refresh()
         self._labels: list[tuple[float, str]] = []
-        self._feed = self._follow(subject.start_s)
-
-    def _follow(self, start_s: float) -> LiveFeed:
-        """The recording itself is in the kernel. This has all that a feed reads of one."""
-        known = vars(self._subject) | {"start_s": start_s}
-        likeness = SimpleNamespace(**known, sampler=self._sampler, labels=self._labels)
-        return LiveFeed(cast(Recording, likeness))
+        self._feed = LiveFeed(subject.address)
 
     def paint(self, labels: list[tuple[float, str]]) -> tuple[dict[str, Any], float]:
         """A frame, and the time that it spans."""
         subject = self._subject
         self._labels[:] = [*self._labels, *labels][-MAX_LABELS:]
-        start_s, asked_s = subject.start_s, now_s()
+        start_s, asked_s = subject.address.start_s, now_s()
         if subject.rolling_s:
             start_s = max(start_s, asked_s - subject.rolling_s)
-            self._feed = self._follow(start_s)
-        result = self._feed.snapshot()
+            self._feed = LiveFeed(replace(subject.address, start_s=start_s))
+        result = self._feed.snapshot(self._labels)
         power = _power_now(result, age_s=asked_s - start_s - result.duration_s)
         chart = timeline(result, raw=subject.raw, max_points=NOTEBOOK_POINTS)
         if subject.rolling_s:

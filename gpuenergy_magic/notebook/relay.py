@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..engine.devices import Board
-from ..engine.sensor import SensorProfile
-from ..engine.spawn import python_command
+from ..recording.watch import WatchAddress
+from ..spawn import python_command
 
 MAX_LABELS = 200
 _GRACE_S = 0.1
@@ -24,15 +23,9 @@ _GRACE_S = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A sampler's open window, and how to show it."""
+    """An open watch, and how to show it."""
 
-    directory: str
-    simulate: str
-    key: int
-    start_s: float
-    boards: list[Board]
-    profiles: dict[str, SensorProfile]
-    choice: list[int | str] | None
+    address: WatchAddress
     label: str = ""
     raw: bool = False
     rolling_s: float | None = None

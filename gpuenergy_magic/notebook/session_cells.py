@@ -1,4 +1,4 @@
-"""Every-cell mode: IPython's events start and end a recording, and a footer follows later."""
+"""Every-cell mode: IPython's events start and end a window, and a footer follows later."""
 
 import re
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from typing import Any
 
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
-from ..engine.devices import GpuChoice
-from ..engine.recording import Recording
-from ..engine.result import Result
+from ..analysis.result import Result
+from ..meters.selection import GpuChoice, parse_choice
+from ..recording.window import Window
 from ..study.session import Ledger
 from .session_footers import NotebookFooters, TerminalFooters
 
@@ -24,17 +24,18 @@ class EveryCell:
         self._gpus: GpuChoice = None
         self._sync = self._footed = True
         self._wanted = self._on = False
-        self._cell: tuple[ExecutionInfo, Recording] | None = None
+        self._cell: tuple[ExecutionInfo, Window] | None = None
 
     def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
         """Why nothing can be measured, if that is so. The mode then stays off."""
-        trial = Recording(gpus, sync=False)
+        choice = parse_choice(gpus)
+        trial = Window(choice, sync=False)
         trial.start()
         trial.stop()
         if trial.failure:
             return trial.failure
         trial.result()  # the first is slow, for its imports, and would hold up a cell
-        self._gpus, self._sync, self._footed = trial.choice, sync, not quiet
+        self._gpus, self._sync, self._footed = choice, sync, not quiet
         self._wanted = True
         self.resume()
         return None
@@ -75,10 +76,10 @@ class EveryCell:
         if self._cell is not None or not _SWITCHES.sub("", source).strip():
             return
         name = f"[{self._number(info)}] {_first_line(source)}"
-        recording = Recording(self._gpus, label=name, sync=self._sync)
+        window = Window(self._gpus, label=name, sync=self._sync)
         self._footers.cell_began()
-        recording.start()
-        self._cell = info, recording
+        window.start()
+        self._cell = info, window
 
     def _number(self, info: ExecutionInfo) -> int | str:
         """From the history, since releases differ in when they advance `execution_count`."""
@@ -92,15 +93,15 @@ class EveryCell:
     def _end_cell(self) -> None:
         if self._cell is None:
             return
-        (info, recording), self._cell = self._cell, None
+        (info, window), self._cell = self._cell, None
         try:
-            recording.stop()
+            window.stop()
         finally:
             fill: Callable[[Result], None] | None = None
             if self._footed and not _OWN_SUMMARY.match(info.raw_cell or ""):
-                fill = self._footers.reserve(recording)
-            self.ledger.add(recording, fill)
-        if fill and self._footers.worth_waiting_for(recording):
+                fill = self._footers.reserve(window)
+            self.ledger.add(window, fill)
+        if fill and self._footers.worth_waiting_for(window):
             self.ledger.wait()
         self._footers.cell_ended()
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..engine.recording import Recording
-from ..engine.result import Result
+from ..analysis.result import Result
+from ..recording.window import Window
+from ..render import digest, html, units
 from ..study.session_report import supports_a_mean
-from ..views import digest, html, units
 
 _NEGLIGIBLE_WAIT = 0.05
 
@@ -43,9 +43,9 @@ class NotebookFooters:
         """nbclient and papermill forbid input. They listen only while a cell is running."""
         return not getattr(self._kernel, "_allow_stdin", True)
 
-    def reserve(self, recording: Recording) -> Callable[[Result], None]:
+    def reserve(self, window: Window) -> Callable[[Result], None]:
         key = uuid.uuid4().hex
-        duration = units.duration((recording.end_s or 0.0) - (recording.start_s or 0.0))
+        duration = units.duration(window.duration_s)
         self._publish(key, f"GPU: energy not yet settled, in {duration}", update=False)
         return partial(self._fill, key, self._in_batch())
 
@@ -54,11 +54,10 @@ class NotebookFooters:
         if in_batch:
             self._unheard.append((key, text))
 
-    def worth_waiting_for(self, recording: Recording) -> bool:
+    def worth_waiting_for(self, window: Window) -> bool:
         """Nothing follows a batch's last cell to carry its footer, and a long cell's matters."""
-        start_s, end_s = recording.start_s or 0.0, recording.end_s or 0.0
-        settling_s = max(recording.settle_s - end_s, 0.1)
-        return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * (end_s - start_s)
+        settling_s = max(window.settling_s, 0.1)
+        return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * window.duration_s
 
     def cell_began(self) -> None:
         pass
@@ -83,7 +82,7 @@ class TerminalFooters:
         self._lock = threading.Lock()
         self._busy = False
 
-    def reserve(self, recording: Recording) -> Callable[[Result], None]:
+    def reserve(self, window: Window) -> Callable[[Result], None]:
         return self._fill
 
     def _fill(self, result: Result) -> None:
@@ -92,7 +91,7 @@ class TerminalFooters:
             if not self._busy:
                 self._write()
 
-    def worth_waiting_for(self, recording: Recording) -> bool:
+    def worth_waiting_for(self, window: Window) -> bool:
         return False
 
     def cell_began(self) -> None:

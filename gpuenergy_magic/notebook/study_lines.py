@@ -75,7 +75,7 @@ def _expression(name: str, line: str) -> tuple[str, str]:
 def _parsed(shell: InteractiveShell, given: list[str]) -> flags.Flags:
     chosen = flags.parse(given, flags.expander(shell.user_ns))
     if chosen.save is not None:
-        from ..formats import files
+        from ..files import files
 
         files.check_target(chosen.save)
     return chosen

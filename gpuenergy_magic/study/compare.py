@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..engine.errors import GpuEnergyError
+from ..errors import GpuEnergyError
 from ..measurement import Measurement
-from ..views import methods
-from ..views.sheet import Sheet
+from ..render import methods
+from ..render.sheet import Sheet
 from . import compare_view, repeat_view
 from .finding import Finding, Row
 from .repeat import Repeated

@@ -3,9 +3,9 @@
 import math
 from typing import TYPE_CHECKING
 
-from ..views import chart_svg, digest, units
-from ..views.chart import COLOURS, Chart, Line, Panel
-from ..views.sheet import Sheet
+from ..render import chart_svg, digest, units
+from ..render.chart import COLOURS, Chart, Line, Panel
+from ..render.sheet import Sheet
 from . import curves, repeat_view
 from .finding import Row
 from .repeat import Repeated

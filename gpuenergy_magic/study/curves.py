@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.estimate.arrays import Floats, running_total
-from ..engine.result import Result
+from ..analysis.result import Result
+from ..estimate.arrays import Floats, running_total
 from ..measurement import result_of
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import ClassVar
 
 import msgspec
 
-from ..engine.errors import GpuEnergyError
-from ..formats import files, saved, table
+from ..errors import GpuEnergyError
+from ..files import files, saved, table
 from ..measurement import Measurement, result_of
-from ..views.chart import NEUTRAL_INK, PRINT_INK
-from ..views.sheet import Sheet
+from ..render.chart import NEUTRAL_INK, PRINT_INK
+from ..render.sheet import Sheet
 from .progress import notebook_shell
 
 VERSION = 1
@@ -97,7 +97,7 @@ class Finding(ABC):
 
 def _plain(value: object) -> object:
     if isinstance(value, Measurement):
-        value = result_of(value)
+        value = saved.document_of(result_of(value))
     return msgspec.Raw(saved.encode_value(value))
 
 

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from ..engine.errors import GpuEnergyError
-from ..engine.result import Work
+from ..analysis.result import Work
+from ..errors import GpuEnergyError
 
 DEFAULT_PRECISION, DEFAULT_BUDGET_S, DEFAULT_RUNS = 0.01, 30.0, 7
 MAX_NUMBER, MAX_RUNS = 10**9, 10_000

@@ -1,17 +1,17 @@
 """From the results of several runs to the figures for one execution."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from ..engine.board_warnings import PART_TIME
-from ..engine.estimate.arrays import Z95
-from ..engine.result import GpuResult, Result, Work
-from ..views import methods, units
+from ..analysis.gpu_warnings import GpuWarning
+from ..analysis.result import GpuResult, Result, Work
+from ..estimate.arrays import Z95
+from ..notices import one_of_each_kind
+from ..render import methods, units
 from .statistics import Spread, spread_of
 
 STARTS_TO_COVER_A_CYCLE = 5
@@ -73,11 +73,6 @@ def _lasting_error_j(gpu: GpuResult) -> float:
     return min(error_j, math.hypot(edges_j, _INTEGRAL_SHARE * (gpu.energy_j or 0.0)))
 
 
-def kind_of(warning: str) -> str:
-    """The same for warnings that differ only in their numbers."""
-    return re.sub(r"[0-9.]+", "", warning)
-
-
 def work_of(results: Sequence[Result], number: int) -> Work | None:
     """The mean for one execution, if every run counted the same unit."""
     works = [result.work for result in results if result.work]
@@ -102,9 +97,9 @@ def warnings_of(results: Sequence[Result], pooled: Pool) -> list[str]:
         warnings.append("The runs did not all count the same GPUs. Choose the GPUs to measure.")
     if len({tuple(methods.limits_w(result.gpus)) for result in pooled.used}) > 1:
         warnings.append("The power limit was not the same in all runs.")
-    of_runs = list({kind_of(text): text for run in results for text in run.warnings}.values())
-    if pooled.covered:
-        of_runs = [text for text in of_runs if not text.startswith(PART_TIME)]
+    notices = one_of_each_kind(notice for run in results for notice in run.notices)
+    needless = GpuWarning.PART_TIME.code if pooled.covered else None
+    of_runs = [str(notice) for notice in notices if notice.code != needless]
     if len(of_runs) > _MAX_WARNINGS:
         of_runs[_MAX_WARNINGS:] = [f"The runs hold {len(of_runs) - _MAX_WARNINGS} more warnings."]
     return warnings + of_runs

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..engine.clock import now_s
-from ..views import units
+from ..clock import now_s
+from ..render import units
 
 Display = Callable[[str], None]
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from ..engine.devices import GpuChoice
-from ..engine.errors import GpuEnergyError
-from ..engine.recording import Recording, other_unit
-from ..engine.result import Result, Work
+from ..analysis.result import Result, Work
+from ..errors import GpuEnergyError
+from ..limits.hold import checked_watts
 from ..measurement import Measurement, result_of
-from ..views.sheet import Sheet
+from ..meters.selection import GpuChoice
+from ..recording.host import find_host
+from ..recording.watch import Watch
+from ..recording.window_warnings import WindowWarning
+from ..render.sheet import Sheet
 from . import pooling, repeat_view
 from .finding import Finding, Row
 from .plan import Plan, checked_work, make_plan, refuse_lazy
@@ -108,27 +111,30 @@ def repeat(
         raise GpuEnergyError("repeat() takes a function, as in repeat(lambda: model(x)).")
     refuse_lazy(body)
     plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
-    whole = Recording(gpus, label=label, sync=sync, power_limit_w=power_limit_w)
+    limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
     with progress_line(quiet) as show:
-        return run_train(body, plan, whole, work, show)
+        return run_train(body, plan, work, show, gpus=gpus, label=label, sync=sync, limit_w=limit_w)
 
 
 def run_train(
-    body: Callable[[], object], plan: Plan, whole: Recording, work: Work | None, show: Display
+    body: Callable[[], object],
+    plan: Plan,
+    work: Work | None,
+    show: Display,
+    *,
+    gpus: GpuChoice,
+    label: str,
+    sync: bool,
+    limit_w: float | None,
 ) -> Repeated:
-    """`whole` holds the power limit, and keeps the sampler awake through the warm-up."""
-
-    def new_recording() -> Recording:
-        # Nobody reads the whole, and a fast body would fill it.
-        whole.labels.clear()
-        whole.counts.clear()
-        return Recording(whole.choice, label=whole.label, sync=whole.sync)
+    """Repeat a body by a plan, and pool its runs."""
 
     def on_progress(progress: Progress) -> None:
         show(repeat_view.progress_text(progress, plan))
 
-    train = Train(body, plan, whole, new_recording, on_progress)
-    whole.start()
+    # The watch holds the power limit, and keeps the sampler awake through the warm-up.
+    watch = Watch(find_host(gpus), limit_w)
+    train = Train(body, plan, watch.host, label, sync, on_progress)
     try:
         stopped = train.run()
         results = [run.result() for run in train.runs]
@@ -137,11 +143,11 @@ def run_train(
             raise
         stopped, results = "interrupt", [run.result() for run in train.runs]
     finally:
-        whole.stop()
+        watch.close()
     if work:
         results = [_with_work(result, work, train.number) for result in results]
     repeated = _pooled(results, train.number, shifted=True)
-    warnings = [*_shortfall(repeated, plan, stopped), *repeated.warnings, *whole.warnings]
+    warnings = [*_shortfall(repeated, plan, stopped), *repeated.warnings, *map(str, watch.notices)]
     return replace(
         repeated,
         warm_up_s=train.warm_up_s,
@@ -152,12 +158,15 @@ def run_train(
 
 def _with_work(result: Result, given: Work, number: int) -> Result:
     """As in a single measurement, what the body counts is added to what was given."""
-    count, warnings = given.count * number, result.warnings
+    count, notices = given.count * number, result.notices
     if result.work and result.work.unit == given.unit:
         count += result.work.count
     elif result.work:
-        warnings = [*warnings, other_unit(result.work.unit, given.unit)]
-    return replace(result, work=replace(given, count=count), warnings=warnings)
+        notices = [
+            *notices,
+            WindowWarning.COUNT_OTHER_UNIT(unit=result.work.unit, counted=given.unit),
+        ]
+    return replace(result, work=replace(given, count=count), notices=notices)
 
 
 def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.result import Result
+from ..analysis.result import Result
 from ..measurement import result_of
-from ..views import chart_svg, cost, digest, methods, units
-from ..views.chart import NEUTRAL_INK, Band, Chart, Line, Panel
-from ..views.sheet import Sheet
+from ..render import chart_svg, cost, digest, methods, units
+from ..render.chart import NEUTRAL_INK, Band, Chart, Line, Panel
+from ..render.sheet import Sheet
 from . import curves
 from .finding import Row
 from .plan import Plan

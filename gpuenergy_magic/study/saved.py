@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ..engine.errors import GpuEnergyError
-from ..engine.result import Result
-from ..formats import saved
+from ..errors import GpuEnergyError
+from ..files import saved
 from ..measurement import Measurement
 from .compare import Comparison
 from .finding import VERSION
@@ -59,4 +58,4 @@ def load(path: Path) -> Saved:
 
 
 def _measurement(_type: object, value: object) -> Measurement:
-    return Measurement(msgspec.convert(value, Result, dec_hook=saved.decode_array))
+    return Measurement(saved.result_from(value))

@@ -6,21 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..engine.devices import GpuChoice, parse_choice
-from ..engine.recording import Recording
-from ..engine.result import Result
+from ..analysis.result import Result
 from ..measurement import Measurement
-from ..views import digest, units
-from .pooling import kind_of
+from ..meters.selection import GpuChoice, parse_choice
+from ..notices import Notice, one_of_each_kind
+from ..recording.window import Window
+from ..render import digest, units
 from .session_report import Cell, SessionReport, total_of
+from .study_warnings import StudyWarning
 
 MAX_CELLS = 10_000
 _MAX_UNSETTLED, _MAX_WARNINGS, _NAME_LENGTH = 500, 8, 120
-_OVERLAP = "Some blocks overlapped. That time counts once, for the block that began first."
 
 
 class Ledger:
-    """Takes ended recordings, and settles them on a thread of its own, so that nobody waits."""
+    """Takes ended windows, and settles them on a thread of its own, so that nobody waits."""
 
     def __init__(self, max_cells: int = MAX_CELLS) -> None:
         self._max_cells = max_cells
@@ -30,24 +30,24 @@ class Ledger:
         # The rest is the worker's alone.
         self._cells: list[Cell] = []
         self._folded: list[Cell] = []
-        self._warnings: dict[str, str] = {}
+        self._notices: list[Notice] = []
         self._hardware: dict[str, None] = {}
         self._idle_w: float | None = None
         self._simulated = False
 
-    def add(self, recording: Recording, on_settled: Callable[[Result], None] | None = None) -> None:
-        start_s, end_s = recording.start_s or 0.0, recording.end_s or 0.0
+    def add(self, window: Window, on_settled: Callable[[Result], None] | None = None) -> None:
+        start_s, end_s = window.start_s or 0.0, window.end_s or 0.0
         idle_s = max(start_s - (self._last_end_s or start_s), 0.0)
         self._last_end_s = end_s
         self._room.acquire()
-        self._worker.submit(self._settle, recording, idle_s, on_settled)
+        self._worker.submit(self._settle, window, idle_s, on_settled)
 
     def pause(self) -> None:
-        """The time until the next recording was not watched, and so is not idle time."""
+        """The time until the next window was not watched, and so is not idle time."""
         self._last_end_s = None
 
-    def warn(self, text: str) -> None:
-        self._worker.submit(lambda: self._warnings.update({text: text}))
+    def warn(self, notice: Notice) -> None:
+        self._worker.submit(self._keep, [notice])
 
     def wait(self) -> None:
         self._worker.submit(lambda: None).result()
@@ -56,15 +56,15 @@ class Ledger:
         return self._worker.submit(self._report).result()
 
     def _settle(
-        self, recording: Recording, idle_s: float, on_settled: Callable[[Result], None] | None
+        self, window: Window, idle_s: float, on_settled: Callable[[Result], None] | None
     ) -> None:
         try:
-            result = recording.result()
+            result = window.result()
         except Exception as error:  # on this thread, nobody else would ever see it
             result = Result(
-                duration_s=(recording.end_s or 0.0) - (recording.start_s or 0.0),
-                label=recording.label,
-                warnings=[f"The figures could not be worked out: {error!r}"],
+                duration_s=window.duration_s,
+                label=window.label,
+                notices=[StudyWarning.FIGURES_FAILED(error=repr(error))],
             )
         self._room.release()
         self.note(result, idle_s)
@@ -90,10 +90,12 @@ class Ledger:
             self._idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
         if result.gpus:
             self._hardware[digest.hardware(result.gpus)] = None
-        self._warnings |= {kind_of(text): text for text in result.warnings}
-        for kept in (self._warnings, self._hardware):
-            while len(kept) > _MAX_WARNINGS:
-                del kept[next(iter(kept))]
+        while len(self._hardware) > _MAX_WARNINGS:
+            del self._hardware[next(iter(self._hardware))]
+        self._keep(result.notices)
+
+    def _keep(self, notices: list[Notice]) -> None:
+        self._notices = one_of_each_kind([*self._notices, *notices])[-_MAX_WARNINGS:]
 
     def _fold(self) -> None:
         """The half that used least become one row. Totals stay exact."""
@@ -115,7 +117,7 @@ class Ledger:
             idle_power_w=self._idle_w,
             simulated=self._simulated,
             hardware=list(self._hardware),
-            warnings=list(self._warnings.values()),
+            warnings=list(map(str, self._notices)),
             cells=[*self._cells, *folded],
         )
 
@@ -129,8 +131,8 @@ class Session:
     def __init__(self, gpus: GpuChoice = None, *, sync: bool = True) -> None:
         self._gpus, self._sync, self._ledger = parse_choice(gpus), sync, Ledger()
         self._lock = threading.Lock()
-        self._open: list[Recording] = []
-        self._counted: Recording | None = None
+        self._open: list[Window] = []
+        self._counted: Window | None = None
 
     @contextmanager
     def measure(self, label: str) -> Iterator[Measurement]:
@@ -138,31 +140,31 @@ class Session:
 
         Where blocks nest or overlap, the report gives the time to the one that began first.
         """
-        recording = Recording(self._gpus, label=label, sync=self._sync)
+        window = Window(self._gpus, label=label, sync=self._sync)
         with self._lock:
-            measurement = Measurement(recording).start()
-            self._open.append(recording)
+            measurement = Measurement(window).start()
+            self._open.append(window)
             if self._counted is None:
-                self._counted = recording
+                self._counted = window
             else:
-                self._ledger.warn(_OVERLAP)
+                self._ledger.warn(StudyWarning.BLOCKS_OVERLAP())
         try:
             yield measurement
         finally:
             try:
                 measurement.stop()
             finally:
-                self._leave(recording)
+                self._leave(window)
 
-    def _leave(self, recording: Recording) -> None:
+    def _leave(self, window: Window) -> None:
         with self._lock:
-            was_first = self._open[0] is recording
-            self._open.remove(recording)
+            was_first = self._open[0] is window
+            self._open.remove(window)
             if was_first and (ended := self._counted):
                 ended.stop()
                 self._counted = None
                 if self._open:  # the rest of the next block is a cell of its own
-                    self._counted = Recording(self._gpus, label=self._open[0].label, sync=False)
+                    self._counted = Window(self._gpus, label=self._open[0].label, sync=False)
                     self._counted.start()
                 self._ledger.add(ended)
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import __version__
-from ..engine.result import Usage
-from ..views import cost, digest, marks_svg, methods, units
-from ..views.sheet import Sheet
+from ..analysis.usage import Usage
+from ..render import cost, digest, marks_svg, methods, units
+from ..render.sheet import Sheet
 from .finding import Finding, Row
 
 _TABLE_ROWS = 15

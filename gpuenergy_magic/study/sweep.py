@@ -8,12 +8,12 @@ from functools import partial
 from numbers import Integral, Real
 from typing import TypeVar
 
-from ..engine.devices import GpuChoice
-from ..engine.errors import GpuEnergyError
-from ..engine.limits.hold import checked_watts
-from ..engine.recording import Recording
-from ..views import units
-from ..views.sheet import Sheet
+from ..errors import GpuEnergyError
+from ..limits.hold import checked_watts
+from ..meters.selection import GpuChoice
+from ..recording.host import find_host
+from ..render import units
+from ..render.sheet import Sheet
 from . import repeat_view, sweep_view
 from .compare import common_unit, warnings_by_name
 from .finding import Finding, Row
@@ -99,7 +99,7 @@ def sweep(
     refuse_lazy(body)
     plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
     settings = _settings({} if over is None else over, power_limits_w)
-    Recording(gpus).prepare()
+    gpus = find_host(gpus).choice
 
     def measure(values: dict[str, object], limit_w: float | None, show: Display) -> Point:
         point = _blank_point(values, limit_w)
@@ -109,9 +109,15 @@ def sweep(
         try:
             if setup is not None:
                 setup(**values)
-            whole = Recording(gpus, label=point.name, sync=sync, power_limit_w=limit_w)
             result = run_train(
-                partial(body, **values), plan, whole, work, lambda text: show(f"{heading}: {text}")
+                partial(body, **values),
+                plan,
+                work,
+                lambda text: show(f"{heading}: {text}"),
+                gpus=gpus,
+                label=point.name,
+                sync=sync,
+                limit_w=limit_w,
             )
         except Exception as error:
             # As text, since the exception's frames would keep their GPU memory.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..views import digest, marks_svg, units
-from ..views.sheet import Sheet
+from ..render import digest, marks_svg, units
+from ..render.sheet import Sheet
 from . import repeat_view
 from .compare import judge
 from .compare_view import shared_hardware, units_done

@@ -3,13 +3,13 @@ in a long loop. Figures are worked out only between batches of runs, since that 
 
 import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ..engine.clock import now_s
-from ..engine.recording import Recording
-from ..engine.sync import wait_for_gpu
+from ..clock import now_s, sleep
+from ..recording.host import Host
+from ..recording.queued_work import wait_for_gpu
+from ..recording.window import Window
 from .plan import MAX_NUMBER, MAX_RUNS, Plan
 from .pooling import STARTS_TO_COVER_A_CYCLE, Pool, pool
 
@@ -36,14 +36,14 @@ class Train:
         self,
         body: Callable[[], object],
         plan: Plan,
-        whole: Recording,
-        new_recording: Callable[[], Recording],
+        host: Host,
+        label: str,
+        sync: bool,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        """`whole` is open throughout, and tells which sensors there are."""
-        self._body, self._plan, self._whole = body, plan, whole
-        self._new_recording, self._on_progress = new_recording, on_progress
-        self.runs: list[Recording] = []
+        self._body, self._plan, self._host = body, plan, host
+        self._label, self._sync, self._on_progress = label, sync, on_progress
+        self.runs: list[Window] = []
         self.number = plan.number or 1
         self.warm_up_s = 0.0
         self._run_s = min(_RUN_S, plan.budget_s / 4)
@@ -51,7 +51,7 @@ class Train:
         self._reached: float | None = None
 
     def run(self) -> Stopped:
-        plan, profiles = self._plan, self._whole.profiles.values()
+        plan, profiles = self._plan, self._host.profiles.values()
         self._period_s = max((profile.period_s for profile in profiles), default=0.0)
         self._deadline_s = now_s() + plan.budget_s
         if plan.warms_up and (stopped := self._warm_up(measurable=bool(profiles))):
@@ -97,7 +97,7 @@ class Train:
     def _start_afresh(self, number: int) -> None:
         """The shorter runs are given up only once a longer one has finished."""
         run = self._record(number)
-        self.warm_up_s += sum(map(_length_s, self.runs))
+        self.warm_up_s += sum(one.duration_s for one in self.runs)
         self.runs, self.number = [run], number
 
     def _warm_up(self, measurable: bool) -> Stopped | None:
@@ -108,11 +108,11 @@ class Train:
             self.runs, self.number = [first], 1
             return "budget" if measurable else "unmeasured"
         # A slow first execution may have been compiling. Only a second one tells.
-        if _length_s(first) >= self._run_s:
+        if first.duration_s >= self._run_s:
             second = self._record(1)
-            if _length_s(second) >= self._run_s:
+            if second.duration_s >= self._run_s:
                 self.runs = [second] if self.number == 1 else []
-                self.warm_up_s = _length_s(first) + (0 if self.runs else _length_s(second))
+                self.warm_up_s = first.duration_s + (0 if self.runs else second.duration_s)
                 return None
         self._loop_for(self._run_s)
         wanted = round(self._run_s / self._execution_s)
@@ -127,7 +127,7 @@ class Train:
             fitting = math.ceil((duration_s - spent_s) / self._execution_s) if done else 1
             batch = min(fitting, 4 * done + 1)
             self._execute(batch)
-            if self._whole.sync:
+            if self._sync:
                 wait_for_gpu()
             done += batch
             self._execution_s = (now_s() - started_s) / done
@@ -140,7 +140,7 @@ class Train:
             resume_s = now_s() + _SHIFT * min(self._execution_s, self._period_s)
             self._on_progress(Progress(len(self.runs), planned, self.number, self._reached))
             # A body in step with the sensor would otherwise be seen at one point of its cycle.
-            time.sleep(max(resume_s - now_s(), 0))
+            sleep(resume_s - now_s())
             self.runs.append(self._record(self.number))
         return True
 
@@ -148,22 +148,18 @@ class Train:
         """Whether at least half of another run fits."""
         return now_s() + before_s + self._execution_s * self.number / 2 < self._deadline_s
 
-    def _record(self, number: int) -> Recording:
-        run = self._new_recording()
+    def _record(self, number: int) -> Window:
+        run = Window(self._host.choice, label=self._label, sync=self._sync)
         try:
             run.start()
             self._execute(number)
         finally:
             if run.start_s is not None:
                 run.stop()
-        self._execution_s = _length_s(run) / number
+        self._execution_s = run.duration_s / number
         return run
 
     def _execute(self, number: int) -> None:
         body = self._body
         for _ in itertools.repeat(None, number):
             body()
-
-
-def _length_s(run: Recording) -> float:
-    return (run.end_s or 0.0) - (run.start_s or 0.0)

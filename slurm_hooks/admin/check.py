@@ -13,10 +13,9 @@ from pathlib import Path
 
 import click
 
-from gpuenergy_magic.engine.devices import list_boards
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.nvml import Driver
-from gpuenergy_magic.views.units import printable
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.render.units import printable
 
 from ..allocation.mapping import explicit_map, resolve
 from ..allocation.request import node_name
@@ -112,14 +111,14 @@ def _hooks(directory: Path, config: Config) -> Findings:
 
 def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
     simulate = config.simulation(node)
-    driver = ask_driver(lambda: Driver(simulate), config.time_limit_s)
-    boards, refused = ask_driver(lambda: list_boards(driver), config.time_limit_s)
+    backend = ask_driver(lambda: open_backend(simulate), config.time_limit_s)
+    boards, refused = ask_driver(backend.inventory, config.time_limit_s)
     yield from ((PROBLEM, message) for message in refused)
     if simulate:
         yield NOTE, f'These are SIMULATED ({simulate}). Set simulate = "" to use the real ones.'
     if not boards:
         yield PROBLEM, "NVML finds no GPU. Check that `nvidia-smi` lists them."
-    found = ask_driver(lambda: read_once(driver, [b.uuid for b in boards]), config.time_limit_s)
+    found = ask_driver(lambda: read_once(backend, [b.uuid for b in boards]), config.time_limit_s)
     sources = {r.uuid: [r.source or "", "counter" if r.counters else ""] for r in found}
     layout, explicit = read_layout(slurm_conf, node), explicit_map(config.gpu_map, node)
     count = len(explicit or layout.files) or sum(len(board.mig_uuids) or 1 for board in boards)

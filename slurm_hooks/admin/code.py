@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 from .install import PACKAGES
 

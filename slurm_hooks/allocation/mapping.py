@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from gpuenergy_magic.engine.devices import Board, board_with_uuid, visible_boards
+from gpuenergy_magic.meters.protocol import Board
+from gpuenergy_magic.meters.selection import board_with_uuid, visible_boards
 
 from .slurm_files import Layout, expand
 

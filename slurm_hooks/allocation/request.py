@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,30 +1,55 @@
-"""From the files in a job's folder to its tallies, and from those to its record."""
+"""From the files in a job's folder to its running totals, and from those to its record."""
 
-import re
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import numpy.ma  # or numpy would load it on first use, while the epilog waits
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.profiles import Rule, choose_profile, read_rules
-from gpuenergy_magic.engine.result import PowerLimit
-from gpuenergy_magic.engine.trace import Trace
+from gpuenergy_magic.analysis.running_total import RunningTotal
+from gpuenergy_magic.analysis.trace import Trace
+from gpuenergy_magic.analysis.trace_builder import TraceBuilder
+from gpuenergy_magic.analysis.usage import PowerLimit, add_energies
+from gpuenergy_magic.calibration.profile_rules import Rule, choose_profile, read_rules
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
+from gpuenergy_magic.estimate.status_log import COLUMNS
+from gpuenergy_magic.notices import to_stored
 
 from ..allocation.mapping import Held
-from ..record import GpuRecord, Record
-from .readings import SAMPLES_NAME, Edge, Readings, by_board, edge_path, load_edges, load_samples
+from ..record import CURVE_POINTS, GpuRecord, Record
+from .job_warnings import JobWarning
+from .readings import (
+    PACE,
+    SAMPLES_NAME,
+    Edge,
+    Readings,
+    by_board,
+    edge_path,
+    load_edges,
+    load_samples,
+)
 from .state import Job, Node, write_whole
-from .stretch import Stretch, glance, make_trace, measure
-from .tally import MEANS, PEAKS, THROTTLES, Tally
 from .trust import require_trusted
 
 _HISTORY_S = 8.0
 """Readings from before a stretch that its estimate may need."""
 _SHORTEST_S = 1e-3
+_CURVE_STEP_S = 0.25
+
+
+@dataclass
+class Tally:
+    """One board's running total for a job, and the share of the board that the job has now."""
+
+    total: RunningTotal = field(default_factory=RunningTotal)
+    share: float | None = None
+    crowded: bool = False
 
 
 class Account:
@@ -37,7 +62,7 @@ class Account:
             self._edges.append(last_edge)
         self._samples = load_samples(self._folder)
         self._boards = by_board([*self._samples, *(r for e in self._edges for r in e.readings)])
-        self._tallies = {gpu.uuid: Tally(job.start_s) for gpu in job.gpus}
+        self._tallies = {gpu.uuid: Tally() for gpu in job.gpus}
         with suppress(FileNotFoundError, msgspec.DecodeError):
             content = (self._folder / "tally.json").read_bytes()
             self._tallies = msgspec.json.decode(content, type=dict[str, Tally])
@@ -47,10 +72,10 @@ class Account:
         for gpu in self._job.gpus:
             # A stretch that ends on a reading of the counter can be checked against it.
             read_s = [row[0] for row in self._readings(gpu).counters if row[0] <= until_s]
-            recent = read_s and read_s[-1] > self._tallies[gpu.uuid].until_s
-            self._advance(gpu, read_s[-1] if recent else until_s, measure)
+            recent = read_s and read_s[-1] > self._until_s(gpu)
+            self._advance(gpu, read_s[-1] if recent else until_s, MAX_BLOCKS)
         write_whole(self._folder / "tally.json", msgspec.json.encode(self._tallies), durable=True)
-        keep_s = min(tally.until_s for tally in self._tallies.values()) - _HISTORY_S
+        keep_s = min(map(self._until_s, self._job.gpus)) - _HISTORY_S
         kept = list(by_board(self._samples).values())
         for readings in kept:
             readings.drop_before(keep_s)
@@ -67,7 +92,7 @@ class Account:
             seen_s = [s[-1][0] for board in self._boards.values() for s in board.streams if s]
             end_s = min(max([job.start_s, *seen_s]), end_s or float("inf"))
         gpus = [self._gpu_record(gpu, end_s) for gpu in job.gpus]
-        known = [gpu for gpu in gpus if gpu.energy_j is not None]
+        total = add_energies(gpus)
         whole = job.end_s is not None and not job.abandoned and not job.part_missing
         return Record(
             id=f"{request.cluster}/{request.node}/{job.name}",
@@ -84,9 +109,9 @@ class Account:
             start=round(job.wall_offset_s + job.start_s, 3),
             end=round(job.wall_offset_s + end_s, 3),
             running=job.end_s is None,
-            energy_j=round(sum(gpu.energy_j or 0 for gpu in known), 2) if known else None,
-            uncertainty_j=round(sum(gpu.uncertainty_j or 0 for gpu in known), 2) if known else None,
-            complete=whole and bool(gpus) and all(gpu.complete for gpu in gpus),
+            energy_j=_rounded(total.energy_j),
+            uncertainty_j=_rounded(total.uncertainty_j),
+            complete=whole and total.complete,
             simulated=bool(job.simulate),
             driver_version=job.driver_version,
             warnings=job.warnings + _profiles(self._node.config.profile_dir)[1],
@@ -96,94 +121,95 @@ class Account:
     def _readings(self, gpu: Held) -> Readings:
         return self._boards.get(gpu.uuid) or Readings(gpu.uuid)
 
-    def _advance(
-        self, gpu: Held, until_s: float, estimate: Callable[[Trace, float, float], Stretch]
-    ) -> None:
-        tally, readings, job = self._tallies[gpu.uuid], self._readings(gpu), self._job
-        tally.source = source = readings.source = tally.source or readings.source
-        rules = _profiles(self._node.config.profile_dir)[0]
-        profile = choose_profile(gpu.name, source, job.driver_version, rules) if source else None
-        trace = make_trace(readings, gpu.name, profile)
+    def _until_s(self, gpu: Held) -> float:
+        return self._job.start_s + self._tallies[gpu.uuid].total.until_s
+
+    def _trace(self, gpu: Held) -> Trace:
+        """The readings that are still on disk, with times from the job's start."""
+        readings, total = self._readings(gpu), self._tallies[gpu.uuid].total
+        builder = TraceBuilder(gpu.uuid, gpu.name, status_interval_s=PACE.status_s)
         for time_s, state in readings.limits:
-            if tally.limit is None or tally.until_s < time_s <= until_s:
-                tally.note_limit(time_s - job.start_s, state)
+            builder.add_limit(time_s, state)
         for time_s, message in readings.losses:
-            tally.warn(f"The GPU did not answer at {time_s - job.start_s:.0f} s. {message}")
+            builder.add_loss(time_s, message)
+        values = np.array([row[1] for row in readings.statuses], float).reshape(-1, len(COLUMNS))
+        builder.add_status(np.array([row[0] for row in readings.statuses], float), values)
+        builder.add_counter(np.array(readings.counters, float).reshape(-1, 3))
+        if source := total.source or readings.source:
+            rules = _profiles(self._node.config.profile_dir)[0]
+            profile = choose_profile(gpu.name, source, self._job.driver_version, rules)
+            poll_s = profile.period_s if source == "buffer" else max(PACE.poll_s, profile.period_s)
+            builder.open_channel(source, profile, poll_s)
+            builder.add_power(source, *np.array(readings.powers, float).reshape(-1, 2).T)
+        return builder.build().counted_from(self._job.start_s)
+
+    def _advance(self, gpu: Held, until_s: float, max_blocks: int, is_end: bool = False) -> None:
+        """Bring a board's tally up to a time, in one stretch for each change of its share."""
+        tally, trace = self._tallies[gpu.uuid], self._trace(gpu)
         turns = [e for e in self._edges if gpu.uuid in e.shares and e.time_s < until_s]
         for edge in (*turns, Edge(until_s, [])):
-            if edge.time_s > tally.until_s + _SHORTEST_S and tally.share is not None:
-                stretch = estimate(
-                    replace(trace, earlier_idle=tally.idle), tally.until_s, edge.time_s
+            elapsed_s = edge.time_s - self._job.start_s
+            if tally.share is None:
+                tally.total.until_s = max(tally.total.until_s, elapsed_s)
+            elif elapsed_s > tally.total.until_s + _SHORTEST_S:
+                last = is_end and edge.time_s == until_s
+                tally.total.advance(
+                    trace, elapsed_s, share=tally.share, is_end=last, max_blocks=max_blocks
                 )
-                warnings = [_shift(text, tally.until_s - job.start_s) for text in stretch.warnings]
-                tally.add(replace(stretch, warnings=warnings), tally.share)
-            tally.until_s = max(tally.until_s, edge.time_s)
             tally.share = edge.shares.get(gpu.uuid, tally.share)
             tally.crowded |= gpu.uuid in edge.crowded
             if tally.share == 0:
-                tally.warn(
-                    "A newer job was given this board, and nothing told whether this one was "
-                    "over. The energy from then on is charged to the newer job."
-                )
+                tally.total.warn(JobWarning.DISPLACED())
+        if tally.total.limit and tally.total.limit.changes:
+            tally.total.warn(JobWarning.JOB_LIMIT_CHANGED())
 
     def _gpu_record(self, gpu: Held, end_s: float) -> GpuRecord:
-        self._advance(gpu, end_s, glance if self._job.end_s is None else measure)
         job, tally = self._job, self._tallies[gpu.uuid]
-        figures = _figures(tally, end_s - job.start_s)
+        ended = job.end_s is not None
+        # A provisional record is made often, so its last stretch gets no fit.
+        self._advance(gpu, end_s, MAX_BLOCKS if ended else 0, is_end=ended)
+        total, usage = tally.total, tally.total.usage()
+        energy_j, uncertainty_j = usage.energy_j, usage.uncertainty_j
+        figures = vars(usage) | {"idle_s": total.idle_s if total.watched else None}
+        if energy_j is not None and uncertainty_j is not None and total.board is not None:
+            if tally.crowded:
+                # Neighbours sample apart, so each gives up its error lest they exceed the board.
+                figures["energy_j"] = energy_j = max(energy_j - uncertainty_j, 0)
+                figures["uncertainty_j"] = 2 * uncertainty_j
+                if usage.above_idle_energy_j is not None:
+                    figures["above_idle_energy_j"] = max(
+                        usage.above_idle_energy_j - uncertainty_j, 0
+                    )
+            if figures["idle_s"] is not None:
+                figures["idle_energy_j"] = min(total.idle_energy_j, energy_j)
+            figures["board_energy_j"] = total.board.energy_j
+        complete = bool(figures.pop("complete")) and ended and not job.abandoned
+
         shared = tally.crowded or gpu.mig or job.request.partial
-        warnings = [f"The mapping is doubtful. {gpu.doubt}"] if gpu.doubt else []
+        notices = [JobWarning.MAPPING_DOUBTFUL(reason=gpu.doubt)] if gpu.doubt else []
         if shared:
-            warnings.append("The board is shared, so this job's part of its energy is an estimate.")
-        known = figures["energy_j"] is not None
-        if not known and not tally.warnings:
-            warnings.append("Nothing was measured, so the energy is unknown.")
-        counted = known and tally.sums["unsampled_s"] > tally.sums["known_s"] / 2 and tally.complete
+            notices.append(JobWarning.BOARD_SHARED())
+        if energy_j is None and not total.notices:
+            notices.append(JobWarning.NOTHING_MEASURED())
+        points = min(CURVE_POINTS, math.ceil(total.until_s / _CURVE_STEP_S))
+        curve_w = [] if energy_j is None else total.curve_w(points)
         return GpuRecord(
-            **{name: None if v is None else round(v, 2) for name, v in figures.items()},
+            **{name: _rounded(value) for name, value in figures.items()},
+            **to_stored(notices + total.notices),
             uuid=gpu.uuid,
             name=gpu.name,
-            complete=known and tally.complete and job.end_s is not None and not job.abandoned,
-            source="counter" if counted else tally.source,
+            complete=complete,
+            source=total.energy_source or self._readings(gpu).source,
             mapping=gpu.method,
             mapping_doubtful=bool(gpu.doubt),
             shared=shared,
-            power_limit_w=tally.limit or PowerLimit(),
-            curve_w=tally.curve_w(end_s - job.start_s) if known else [],
-            warnings=warnings + tally.warnings,
+            power_limit_w=total.limit or PowerLimit(),
+            curve_w=[None if watts is None else round(watts) for watts in curve_w],
         )
 
 
-def _figures(tally: Tally, duration_s: float) -> dict[str, float | None]:
-    sums = tally.sums
-    energy_j, uncertainty_j = sums.get("energy_j"), sums.get("uncertainty_j")
-    figures = {name: tally.mean(name) for name in MEANS} | {name: sums.get(name) for name in PEAKS}
-    # A few looks by the hooks say nothing of the time between them.
-    if sums.get("watched_s", 0) > duration_s / 2:
-        figures |= {name: sums.get(name) for name in (*THROTTLES, "idle_s")}
-    else:
-        figures = dict.fromkeys(figures)
-    if energy_j is None or uncertainty_j is None:
-        return figures | {"energy_j": None}
-    if tally.crowded:
-        # Neighbours sample apart, so each gives up its doubt lest the sum exceed the board's.
-        energy_j, uncertainty_j = max(energy_j - uncertainty_j, 0), 2 * uncertainty_j
-    if tally.idle is not None:
-        figures["above_idle_energy_j"] = max(energy_j - tally.idle.power_w * sums["paid_s"], 0)
-    if figures.get("idle_s") is not None:
-        figures["idle_energy_j"] = min(sums["idle_energy_j"], energy_j)
-    if sums["unsampled_s"] < 1 + 0.001 * duration_s:
-        figures["uncorrected_energy_j"] = sums.get("uncorrected_energy_j")
-    return figures | {
-        "energy_j": energy_j,
-        "uncertainty_j": uncertainty_j,
-        "board_energy_j": sums["board_energy_j"],
-        "mean_power_w": sums["board_energy_j"] / sums["known_s"],
-    }
-
-
-def _shift(warning: str, offset_s: float) -> str:
-    """The engine counts from the start of a stretch, and the reader from that of the job."""
-    return re.sub(r"(?<=first at )[0-9.]+", lambda at: f"{float(at[0]) + offset_s:.0f}", warning)
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 2)
 
 
 @cache

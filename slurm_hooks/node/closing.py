@@ -5,7 +5,7 @@ numpy is imported only when there is a record to make, which a prolog seldom has
 
 from contextlib import suppress
 
-from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.clock import now_s
 
 from ..allocation.queue import job_states
 from ..allocation.request import Request

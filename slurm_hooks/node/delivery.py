@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import msgspec
 
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.errors import GpuEnergyError
 
 from ..config import Config
 from ..record import Record

@@ -4,7 +4,7 @@ import gc
 import os
 from importlib import import_module
 
-from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.clock import now_s
 
 from .log import describe, log
 

@@ -3,9 +3,10 @@
 import os
 import time
 
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.nvml import Driver
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.protocol import Backend
 
 from ..allocation.queue import running_jobs
 from ..allocation.request import Request, read_request
@@ -60,11 +61,11 @@ def _is_stale(node: Node, request: Request, job: Job) -> bool:
 
 
 def _finish(node: Node, seen: Job, started_s: float) -> None:
-    driver, problem = None, ""
+    backend, problem = None, ""
     readings: list[Readings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         try:
-            driver, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
+            backend, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
         except Exception as error:
             problem = f"The epilog could not read the GPUs. {describe(error)}"
     edge = None
@@ -79,8 +80,8 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
             if problem or not (job.gpus or job.warnings):
                 node.warn(job, problem or "The prolog did not finish, so the energy is unknown.")
             end(node, job, edge := Edge(now_s(), readings))
-            if driver and node.config.restore_power_limit:
-                _restore_limits(node, job, driver, readings)
+            if backend and node.config.restore_power_limit:
+                _restore_limits(node, job, backend, readings)
     # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
     # If a hook could not read the boards, it may be stuck in the driver.
     if readings and node.load(job.name) == job:
@@ -89,13 +90,13 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
         close(node, job, edge)
 
 
-def _read(job: Job, started_s: float) -> tuple[Driver, list[Readings]]:
-    driver = Driver(job.simulate)
+def _read(job: Job, started_s: float) -> tuple[Backend, list[Readings]]:
+    backend = open_backend(job.simulate)
     time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
-    return driver, read_once(driver, [gpu.uuid for gpu in job.gpus])
+    return backend, read_once(backend, [gpu.uuid for gpu in job.gpus])
 
 
-def _restore_limits(node: Node, job: Job, driver: Driver, readings: list[Readings]) -> None:
+def _restore_limits(node: Node, job: Job, backend: Backend, readings: list[Readings]) -> None:
     """Call it under the lock, so that no prolog takes a board meanwhile."""
     held = held_boards(node, job.gpus)
     limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}
@@ -108,13 +109,13 @@ def _restore_limits(node: Node, job: Job, driver: Driver, readings: list[Reading
         elif gpu.doubt:
             outcome = "was not put back, as the mapping is doubtful."
         else:
-            outcome = _set_limit(driver, gpu.uuid, before_w, node.patience_s / 4)
+            outcome = _set_limit(backend, gpu.uuid, before_w, node.patience_s / 4)
         node.warn(job, f"The power limit of {gpu.uuid}, left at {left_w:g} W, {outcome}")
 
 
-def _set_limit(driver: Driver, uuid: str, limit_w: float, timeout_s: float) -> str:
+def _set_limit(backend: Backend, uuid: str, limit_w: float, timeout_s: float) -> str:
     try:
-        ask_driver(lambda: driver.by_uuid(uuid).set_limit_w(limit_w), timeout_s)
+        ask_driver(lambda: backend.set_limit_w(uuid, limit_w), timeout_s)
     except GpuEnergyError as error:
         return f"could not be put back. {error}"
     return f"was put back to {limit_w:g} W."

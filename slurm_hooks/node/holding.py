@@ -3,9 +3,8 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.devices import list_boards
-from gpuenergy_magic.engine.nvml import Driver
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.backends import open_backend
 
 from ..allocation.mapping import Held, explicit_map, resolve
 from ..allocation.queue import running_jobs
@@ -20,7 +19,6 @@ _UNKNOWN_END_S = 1e12
 
 
 class Arrival(NamedTuple):
-    driver: Driver
     driver_version: str
     gpus: list[Held]
     missing: list[str]
@@ -30,14 +28,14 @@ class Arrival(NamedTuple):
 
 def identify(node: Node, job: Job) -> Arrival:
     """Everything that `begin` needs of the driver, which may hang."""
-    request, driver = job.request, Driver(job.simulate)
+    request, backend = job.request, open_backend(job.simulate)
     layout = read_layout(request.slurm_conf, node.name)
     explicit = explicit_map(node.config.gpu_map, node.name)
-    boards, refused = list_boards(driver)
+    boards, refused = backend.inventory()
     gpus, missing = resolve(request.numbers, request.visible, boards, layout, explicit)
-    readings = read_once(driver, [gpu.uuid for gpu in gpus])
+    readings = read_once(backend, [gpu.uuid for gpu in gpus])
     missing += refused if missing else []
-    return Arrival(driver, driver.version(), gpus, missing, layout.divisible, readings)
+    return Arrival(backend.version(), gpus, missing, layout.divisible, readings)
 
 
 def begin(node: Node, name: str, arrival: Arrival) -> Job | None:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 from .trust import require_trusted
 

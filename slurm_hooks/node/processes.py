@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 T = TypeVar("T")
 FINISH = signal.SIGUSR1

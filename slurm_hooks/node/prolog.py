@@ -5,7 +5,7 @@ import subprocess
 
 import msgspec
 
-from gpuenergy_magic.engine.spawn import python_command
+from gpuenergy_magic.spawn import python_command
 
 from ..allocation.request import Request, read_request
 from .closing import reason_to_abandon, sweep

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpuenergy_magic.engine.nvml import Driver, LimitState, NvmlError, Status
-from gpuenergy_magic.engine.sampling.reader import BoardReader, Pace
-from gpuenergy_magic.engine.sensor import Source
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
 
 from .state import write_whole
 
@@ -29,7 +28,8 @@ class Readings(msgspec.Struct, omit_defaults=True):
     limits: list[tuple[float, LimitState]] = []
     losses: list[tuple[float, str]] = []
 
-    def power(self, samples: list[tuple[float, float]]) -> None:
+    def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
+        self.source = source
         self.powers += samples
 
     def status(self, time_s: float, status: Status) -> None:
@@ -38,11 +38,11 @@ class Readings(msgspec.Struct, omit_defaults=True):
     def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
         self.counters.append((time_s, energy_j, epoch))
 
-    def event(self, kind: str, time_s: float, **details: object) -> None:
-        if kind == "limits":
-            self.limits.append((time_s, msgspec.convert(details, LimitState)))
-        else:
-            self.losses.append((time_s, str(details["message"])))
+    def limit(self, time_s: float, state: LimitState) -> None:
+        self.limits.append((time_s, state))
+
+    def lost(self, time_s: float, message: str) -> None:
+        self.losses.append((time_s, message))
 
     @property
     def streams(self) -> tuple[list, ...]:  # type: ignore[type-arg]
@@ -54,8 +54,11 @@ class Readings(msgspec.Struct, omit_defaults=True):
             mine += theirs
 
     def drop_before(self, time_s: float) -> None:
+        """Forget old readings, except the power limit that is still in force."""
+        in_force = [row for row in self.limits if row[0] < time_s][-1:]
         for stream in self.streams:
             stream[:] = [row for row in stream if row[0] >= time_s]
+        self.limits[:0] = in_force
 
 
 class Edge(msgspec.Struct):
@@ -69,16 +72,16 @@ class Edge(msgspec.Struct):
     """The boards that another job holds too."""
 
 
-def read_once(driver: Driver, uuids: Iterable[str]) -> list[Readings]:
+def read_once(backend: Backend, uuids: Iterable[str]) -> list[Readings]:
     """The counter, the limits, the status and the last seconds of power."""
     found = [Readings(uuid) for uuid in uuids]
     for readings in found:
         try:
-            reader = BoardReader(driver, readings.uuid, readings, PACE)
-            reader.step()
-            readings.source = reader.source
-        except NvmlError as error:
-            readings.losses.append((driver.clock.now_s(), str(error)))
+            meter = backend.open_meter(readings.uuid, PACE)
+            readings.source = meter.source
+            meter.step(readings)
+        except MeterError as error:
+            readings.lost(now_s(), str(error))
     return found
 
 

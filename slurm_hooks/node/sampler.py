@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import msgspec
 
-from gpuenergy_magic.engine.clock import Clock
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.nvml import Driver
-from gpuenergy_magic.engine.sampling.reader import BoardReader
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.protocol import Backend, Meter
 
 from ..allocation.queue import job_states
 from .closing import NEVER_CAME, close, fold, reason_to_abandon
@@ -35,11 +35,11 @@ def main(config_path: str, node_name: str, name: str) -> None:
     try:
         job = node.load(name)
         if job is not None:
-            sampler = Sampler(node, job, Clock())
+            sampler = Sampler(node, job)
             signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
             threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
             while (due_s := sampler.step()) < math.inf:
-                if signal.sigtimedwait([FINISH], max(due_s - sampler.clock.now_s(), 0)):
+                if signal.sigtimedwait([FINISH], max(due_s - now_s(), 0)):
                     sampler.leave("Its sampler was told to stop.")
     except Exception as error:
         node.log(f"The sampler of job {name} failed. {describe(error)}")
@@ -59,15 +59,15 @@ def _end_with_state(node: Node, job: Job, sampler: "Sampler") -> None:
 class Sampler:
     """Call `step` again at the time that it returns. Infinity means that the job is closed."""
 
-    def __init__(self, node: Node, job: Job, clock: Clock) -> None:
-        self.clock, self._node, self._job = clock, node, job
-        self._driver: Driver | None = None
-        self._readers: dict[str, tuple[BoardReader, Readings]] = {}
+    def __init__(self, node: Node, job: Job) -> None:
+        self._node, self._job = node, job
+        self._backend: Backend | None = None
+        self._meters: dict[str, tuple[Meter, Readings]] = {}
         self._writer: Callable[[float], tuple[int, str]] | None = None
         self._problems: set[str] = set()
         self._missed = self.leaving = False
         self._samples_path = str(node.folder(job) / SAMPLES_NAME)
-        time_s = clock.now_s()
+        time_s = now_s()
         self._due_s: dict[Callable[[], float], float] = {
             self._connect: time_s,
             self._show: time_s + PACE.drain_s / 2,
@@ -82,8 +82,8 @@ class Sampler:
         # Chores wait for the next reading, so they cost no wake-up of their own.
         due_s = self._read()
         for chore, chore_s in self._due_s.items():
-            if self.clock.now_s() >= chore_s and not self.leaving:
-                self._due_s[chore] = self.clock.now_s() + self._attempt(chore)
+            if now_s() >= chore_s and not self.leaving:
+                self._due_s[chore] = now_s() + self._attempt(chore)
                 due_s = self._read()
         return math.inf if self.leaving else due_s
 
@@ -105,23 +105,21 @@ class Sampler:
         if self._job.driver_version is None:
             arrival = identify(self._node, self._job)
             self._job = begin(self._node, self._job.name, arrival) or self._job
-        if self._driver is None:
-            self._driver = Driver(self._job.simulate, self.clock)
+        if self._backend is None:
+            self._backend = open_backend(self._job.simulate)
         for gpu in self._job.gpus:
-            if gpu.uuid not in self._readers:
+            if gpu.uuid not in self._meters:
                 with suppress(GpuEnergyError):  # the hooks report a lost board
-                    readings = Readings(gpu.uuid)
-                    counts = self._driver.by_uuid(gpu.uuid).counter_j()
-                    pace = PACE if counts else PACE_WITHOUT_COUNTER
-                    reader = BoardReader(self._driver, gpu.uuid, readings, pace)
-                    readings.source = reader.source
-                    self._readers[gpu.uuid] = reader, readings
-        return math.inf if len(self._readers) == len(self._job.gpus) else _RETRY_S
+                    meter = self._backend.open_meter(gpu.uuid, PACE)
+                    if meter.source != "buffer" and not meter.has_counter():
+                        meter = self._backend.open_meter(gpu.uuid, PACE_WITHOUT_COUNTER)
+                    self._meters[gpu.uuid] = meter, Readings(gpu.uuid, meter.source)
+        return math.inf if len(self._meters) == len(self._job.gpus) else _RETRY_S
 
     def _read(self, *, everything: bool = False) -> float:
-        due_s, lines = self.clock.now_s() + PACE.drain_s + 0.01, b""
-        for reader, readings in self._readers.values():
-            due_s = min(due_s, reader.step())
+        due_s, lines = now_s() + PACE.drain_s + 0.01, b""
+        for meter, readings in self._meters.values():
+            due_s = min(due_s, meter.step(readings))
             # Polled power waits for the next status, so that there is one write a second.
             if readings.statuses or (everything and any(readings.streams)):
                 lines += b"\n" + msgspec.json.encode(readings)
@@ -146,7 +144,7 @@ class Sampler:
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
                 self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
-        return min(max(3 * (self.clock.now_s() - self._job.start_s), _SHOW_S[0]), _SHOW_S[1])
+        return min(max(3 * (now_s() - self._job.start_s), _SHOW_S[0]), _SHOW_S[1])
 
     def stop_showing(self) -> None:
         """End the child that writes the provisional record, which may be stuck."""
@@ -155,7 +153,7 @@ class Sampler:
             self._complain(f"The running job could not be shown. {problem}")
 
     def _fold(self) -> float:
-        fold(self._node, self._job.name, self.clock.now_s())
+        fold(self._node, self._job.name, now_s())
         return _FOLD_S
 
     def _look(self) -> float:

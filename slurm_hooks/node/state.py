@@ -20,8 +20,8 @@ from typing import Literal
 
 import msgspec
 
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.errors import GpuEnergyError
 
 from ..allocation.mapping import Held
 from ..allocation.request import Request
@@ -76,13 +76,13 @@ def locked(directory: Path, timeout_s: float) -> Iterator[None]:
     """The lock is on the directory itself, so it leaves no file, and it ends with its holder."""
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        deadline_s = now_s() + timeout_s
+        deadline_s = time.monotonic() + timeout_s
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                if now_s() >= deadline_s:
+                if time.monotonic() >= deadline_s:
                     raise TimeoutError(f"Another process holds the lock on {directory}.") from None
                 time.sleep(0.005)
         yield

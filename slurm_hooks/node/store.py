@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 from ..config import Config, Site, site_name
 from ..record import Record, record_path, running_path

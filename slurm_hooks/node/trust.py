@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 
 def require_trusted(path: Path) -> None:

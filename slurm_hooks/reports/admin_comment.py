@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.views import units
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.render import units
 
 from . import sacct
 from .ids import Rows, by_job, row_of

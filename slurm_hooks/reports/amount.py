@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import TypeVar
 
-from gpuenergy_magic.engine.unknown import known_sum
+from gpuenergy_magic.analysis.usage import known_sum
 
 J_PER_KWH = 3.6e6
 

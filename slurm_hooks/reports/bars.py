@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
 
-from gpuenergy_magic.views import html, units
-from gpuenergy_magic.views.chart import COLOURS, ticks
+from gpuenergy_magic.render import html, units
+from gpuenergy_magic.render.chart import COLOURS, ticks
 
 from .amount import Amount
 

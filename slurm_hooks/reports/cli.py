@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from gpuenergy_magic.cli.output import ClearError, note
-from gpuenergy_magic.views.units import printable
+from gpuenergy_magic.render.units import printable
 
 from . import formats
 from .amount import Totals
@@ -103,7 +103,7 @@ def report(
     if since_s >= until_s:
         raise click.UsageError("--since must come before --until.")
     if save:
-        from gpuenergy_magic.formats import files
+        from gpuenergy_magic.files import files
 
         files.check_target(save, formats.SUFFIXES)
     selection = Selection(since_s=since_s, until_s=until_s, **names)

@@ -24,7 +24,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpuenergy_magic.engine.unknown import known_sum
+from gpuenergy_magic.analysis.usage import known_sum
 
 from .files import RUNNING, Skipped, record_files
 from .reader import Brief, BriefGpu, briefs

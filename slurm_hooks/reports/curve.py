@@ -5,10 +5,10 @@ from itertools import groupby
 
 import numpy as np
 
-from gpuenergy_magic.engine.estimate.arrays import Floats
-from gpuenergy_magic.views import chart_svg
-from gpuenergy_magic.views.chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
-from gpuenergy_magic.views.timeline import LIMIT_COLOUR, time_unit
+from gpuenergy_magic.estimate.arrays import Floats
+from gpuenergy_magic.render import chart_svg
+from gpuenergy_magic.render.chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
+from gpuenergy_magic.render.timeline import LIMIT_COLOUR, time_unit
 
 from ..record import GpuRecord, Record
 from .jobs import Job

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from gpuenergy_magic.engine.factors import Factors
-from gpuenergy_magic.formats.table import guard
-from gpuenergy_magic.views.units import printable
+from gpuenergy_magic.factors import Factors
+from gpuenergy_magic.files.table import guard
+from gpuenergy_magic.render.units import printable
 
 from .amount import Amount, Total
 from .jobs import Job

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date
 
-from gpuenergy_magic.engine.factors import Factors
+from gpuenergy_magic.factors import Factors
 
 from . import bars, curve, data, layout
 from .amount import Totals

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 from . import sacct
 from .jobs import Job

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Protocol, TypeVar
 
-from gpuenergy_magic.engine.unknown import known_sum
+from gpuenergy_magic.analysis.usage import known_sum
 
 from ..record import REUSE_GAP_S, Record
 from .amount import Amount

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from gpuenergy_magic.views import html, report, units
+from gpuenergy_magic.render import html, report, units
 
 from .sheet import Sheet
 

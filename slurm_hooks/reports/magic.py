@@ -12,8 +12,8 @@ from IPython.core.magic import Magics, line_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.views.units import printable
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.render.units import printable
 
 from . import formats, layout
 from .files import DIRECTORY_VARIABLE

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
+from gpuenergy_magic.errors import GpuEnergyError
 
 REPORT_LIMIT_S = 3.0
 _FIELDS = ("Cluster", "JobIDRaw", "JobID", "JobName", "State", "Start", "End", "AdminComment")

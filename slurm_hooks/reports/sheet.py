@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from gpuenergy_magic.engine.factors import Factors
-from gpuenergy_magic.views import cost, digest, units
+from gpuenergy_magic.factors import Factors
+from gpuenergy_magic.render import cost, digest, units
 
 from ..record import GpuRecord, Record
 from .amount import Amount, Total, Totals

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.factors import Factors
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.factors import Factors
 
 from ..config import site_factors
 from .amount import Totals

@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from gpuenergy_magic.calibration import bursts as record
+from gpuenergy_magic.calibration import procedure as card
+from gpuenergy_magic.calibration import profile_rules as profiles
 from gpuenergy_magic.cli import calibrate as command_module
 from gpuenergy_magic.cli.main import main
-from gpuenergy_magic.engine import profiles
-from gpuenergy_magic.engine.calibration import card, record
-from gpuenergy_magic.engine.clock import ManualClock
-from gpuenergy_magic.engine.errors import GpuEnergyError
-from gpuenergy_magic.engine.nvml import Driver
-from gpuenergy_magic.engine.simulated.cards import Card
-from gpuenergy_magic.engine.simulated.world import World
+from gpuenergy_magic.clock import now_s, sleep
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.nvidia.nvml import Driver
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.world import World
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -25,8 +26,8 @@ class Host:
     """A simulated host, and the load that `calibrate` runs on it."""
 
     def __init__(self, directory, monkeypatch, cards):
-        self.world = World.create(directory, cards, ManualClock())
-        self.driver = Driver(str(directory), self.world.clock)
+        self.world = World.create(directory, cards)
+        self.driver = Driver(str(directory))
         self.loaded = []
         monkeypatch.setattr(command_module, "Driver", lambda _setting: self.driver)
         monkeypatch.setattr(card, "BurnLoad", self._load_on)
@@ -41,7 +42,7 @@ class Host:
     def start(self, pattern):
         self.loaded.append(self._gpu)
         self.world.add_context(self._gpu, os.getpid())
-        self._bursts_s, time_s = [], self.world.clock.now_s()
+        self._bursts_s, time_s = [], now_s()
         for rest_s, length_s in pattern:
             self._bursts_s.append((time_s + rest_s, time_s := time_s + rest_s + length_s))
             self.burst(*self._bursts_s[-1])
@@ -54,7 +55,7 @@ class Host:
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def host(tmp_path, monkeypatch, fake_time):
     return lambda *cards: Host(tmp_path / "world", monkeypatch, cards)
 
 
@@ -80,9 +81,9 @@ def saved_rules():
 )
 def test_it_finds_the_sensor_and_measurements_then_use_it(host, model, expected):
     world = host(Card(model)).world
-    start_s = world.clock.now_s()
+    start_s = now_s()
     assert calibrate().exit_code == 0
-    assert world.clock.now_s() - start_s < 50
+    assert now_s() - start_s < 50
     assert '"limit"' not in (world.directory / "events.jsonl").read_text()
     for source, (kind, period_s, response_s, delay_s) in expected.items():
         name = world.models[0].name
@@ -171,7 +172,7 @@ def test_the_real_load_runs_its_pattern_and_passes_on_a_failure(world, monkeypat
         load = record.BurnLoad(0)
         load.start(pattern)
         while (bursts_s := load.bursts_s()) is None:
-            world.clock.sleep(0.01)
+            sleep(0.01)
         return bursts_s
 
     (start_s, end_s), _ = run([(0.01, 0.05), (0.01, 0.02)])

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.simulated.cards import Card
 from tests.cli.commands import GPUENERGY, gpuenergy, limits_w, python
 
 ROOT = Path(__file__).parents[2]
@@ -195,8 +196,7 @@ def test_repeat_stops_at_a_failure_and_leaves_that_run_out(world):
 
 def test_wait_idle_waits_out_a_load_and_records_the_tail(simulate):
     world = simulate(Card(noise_w=2))
-    now_s = world.clock.now_s()
-    world.add_load(0, now_s - 5, now_s + 1.5, 200)
+    world.add_load(0, now_s() - 5, now_s() + 1.5, 200)
     m = measured("--wait-idle", "sleep", 0.1)
     assert m.peak_power_w < 100
     assert (labels(m), m.warnings) == (["(command)", "(tail)"], [])

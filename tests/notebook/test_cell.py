@@ -6,8 +6,8 @@ import time
 import pytest
 from IPython.core.error import UsageError
 
-from gpuenergy_magic.engine.recording import open_recordings
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.recording.window import open_windows
 from tests.notebook.shells import running_shell
 
 
@@ -15,7 +15,7 @@ from tests.notebook.shells import running_shell
 def shell(world):
     with running_shell() as shell:
         yield shell
-        assert not open_recordings()
+        assert not open_windows()
 
 
 def run(shell, source):
@@ -101,7 +101,7 @@ def test_formatting_the_traceback_is_not_measured(shell):
     moments = []
 
     def slow_traceback(*_arguments, **_keywords):
-        moments.append(open_recordings())
+        moments.append(open_windows())
         time.sleep(0.01)
 
     shell.showtraceback = slow_traceback
@@ -160,7 +160,7 @@ def test_gpus_chooses_the_boards(shell, simulate):
 @pytest.mark.parametrize(("flag", "waits"), [("", 2), ("--no-sync", 0)])
 def test_waits_for_queued_work_unless_told_not_to(shell, monkeypatch, flag, waits):
     calls = []
-    monkeypatch.setattr("gpuenergy_magic.engine.recording.wait_for_gpu", lambda: calls.append(1))
+    monkeypatch.setattr("gpuenergy_magic.recording.window.wait_for_gpu", lambda: calls.append(1))
     run(shell, f"%%gpuenergy -q {flag}\n1 / 0")
     assert len(calls) == waits
 

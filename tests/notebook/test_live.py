@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.cards import Card
 from tests.notebook.shells import PLOTLY, WIDGET, frame_in, of_type, running_kernel, wait_for
 
 
@@ -98,7 +98,7 @@ def test_the_monitor_runs_between_cells_until_stopped(kernel):
     assert "8 × Simulated" in next_frame(kernel)["html"]
     kernel.run("ge.label('ignored'); ge.burn(0.1)")
     assert "8 × Simulated" in next_frame(kernel)["html"]
-    recordings = "from gpuenergy_magic.engine.recording import open_recordings; open_recordings()"
+    recordings = "from gpuenergy_magic.recording.window import open_windows; open_windows()"
     assert kernel.value(recordings) == "()"
     kernel.send_to_widget(shown["data"][WIDGET]["model_id"], "stop")
     wait_for(lambda: not painters(kernel))
@@ -113,7 +113,7 @@ def test_the_monitor_runs_between_cells_until_stopped(kernel):
 def test_the_monitor_lets_a_replaced_sampler_and_its_files_go(kernel):
     kernel.run(
         "import os\n"
-        "from gpuenergy_magic.engine.sampling import shared\n"
+        "from gpuenergy_magic.sampling import shared_sampler as shared\n"
         "from gpuenergy_magic.notebook import monitor\n"
         "monitor._RENEW_S = 0\n"
         "watching = ge.monitor(0)\n"

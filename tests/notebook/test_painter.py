@@ -2,17 +2,17 @@ from dataclasses import replace
 
 import pytest
 
-from gpuenergy_magic.engine.recording import Recording
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.notebook import painter
-from gpuenergy_magic.notebook.live import subject_of
+from gpuenergy_magic.notebook.relay import Subject
+from gpuenergy_magic.recording.host import find_host
+from gpuenergy_magic.recording.watch import Watch
 from tests.notebook.shells import wait_for
 
 
 def headlines(rolling_s):
-    recording = Recording()
-    recording.start()
-    subject = subject_of(recording, recording.key, recording.start_s)
+    watch = Watch(find_host())
+    subject = Subject(address=watch.address)
     drawing = painter.Painter(replace(subject, rolling_s=rolling_s))
     return lambda: drawing.paint([])[0]["html"]
 
@@ -34,8 +34,7 @@ def test_a_board_without_power_makes_the_total_a_lower_bound(simulate):
 
 
 def test_the_monitor_spans_a_bounded_time(world):
-    recording = Recording()
-    recording.start()
-    subject = subject_of(recording, recording.key, recording.start_s - 86400)
+    watch = Watch(find_host())
+    subject = Subject(address=replace(watch.address, start_s=watch.start_s - 86400))
     frame, span_s = painter.Painter(replace(subject, rolling_s=60.0)).paint([])
     assert (span_s, frame["figure"]["layout"]["xaxis"]["range"]) == (60, [-60, 0])

@@ -12,14 +12,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuenergy_magic.engine.clock import ManualClock, now_s
-from gpuenergy_magic.engine.nvml import Driver
-from gpuenergy_magic.engine.simulated.world import World
+from gpuenergy_magic.clock import now_s, use_clock
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.simulated.world import World
 from slurm_hooks.allocation.request import read_request
 from slurm_hooks.node import closing, holding
 from slurm_hooks.node.readings import Edge, read_once
 from slurm_hooks.node.sampler import Sampler
 from slurm_hooks.node.state import Node
+from tests.fake_time import FakeClock
 
 CLI = [sys.executable, "-c", "from slurm_hooks.cli import main; main(prog_name='gpuenergy-slurm')"]
 
@@ -180,18 +181,18 @@ class Rig:
         node.folder(job).mkdir()
         node.save(job)
         job = holding.begin(node, job.name, holding.identify(node, job))
-        clock = ManualClock(now_s())
         if plan:
             plan(job.start_s)
-        sampler = Sampler(node, job, clock)
-        while (due_s := sampler.step()) < job.start_s + duration_s:
-            clock.time_s = max(due_s, clock.time_s)
-            if watch:
-                watch(node.folder(job))
-        clock.time_s = job.start_s + duration_s
-        readings = read_once(Driver(job.simulate, clock), [gpu.uuid for gpu in job.gpus])
-        sampler.stop_showing()
-        holding.end(node, job, Edge(clock.now_s(), readings))
+        with use_clock(clock := FakeClock(now_s(), time.time() - now_s())):
+            sampler = Sampler(node, job)
+            while (due_s := sampler.step()) < job.start_s + duration_s:
+                clock.time_s = max(due_s, clock.time_s)
+                if watch:
+                    watch(node.folder(job))
+            clock.time_s = job.start_s + duration_s
+            readings = read_once(open_backend(job.simulate), [gpu.uuid for gpu in job.gpus])
+            sampler.stop_showing()
+            holding.end(node, job, Edge(clock.now_s(), readings))
         closing.close(node, job)
         closing.sweep(node, job.request, 30)
         return self.record(job_id)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.profiles import choose_profile
-from gpuenergy_magic.engine.result import GpuResult, PowerLimit, Result, Series
+from gpuenergy_magic.analysis.result import GpuResult, Result, Series
+from gpuenergy_magic.analysis.usage import PowerLimit
+from gpuenergy_magic.calibration.profile_rules import choose_profile
 
 
 def a_run(energy_j, duration_s=1.0, *, uncertainty_j=0.2, complete=True, gpu=(), **more):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.result import PowerLimit, Work
+from gpuenergy_magic.analysis.result import Work
+from gpuenergy_magic.analysis.usage import PowerLimit
 from gpuenergy_magic.study.curves import one_execution
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.result import Work
+from gpuenergy_magic.analysis.result import Work
 
 
 def test_figures_are_for_one_execution(repeated):

@@ -3,8 +3,8 @@ import time
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.clock import now_s
-from gpuenergy_magic.engine.recording import open_recordings
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.recording.window import open_windows
 
 
 def test_a_repeat_finds_the_true_power(world):
@@ -14,7 +14,7 @@ def test_a_repeat_finds_the_true_power(world):
     assert result.energy_per_unit_j == pytest.approx(result.energy_j / 8)
     assert result.runs[0].work.count == 8 * result.number
     assert repr(result).startswith("SIMULATED: x: ")
-    assert not open_recordings()
+    assert not open_windows()
 
 
 def test_work_counted_in_the_body_is_for_one_execution(world):
@@ -36,7 +36,7 @@ def test_an_interrupt_keeps_the_finished_runs(world):
     result = ge.repeat(failing_at(8, KeyboardInterrupt), number=3, runs=5)
     assert (result.stopped, len(result.runs)) == ("interrupt", 2)
     assert "Interrupted" in result.warnings[0]
-    assert not open_recordings()
+    assert not open_windows()
 
 
 @pytest.mark.parametrize(("call", "error"), [(1, KeyboardInterrupt), (8, ValueError)])
@@ -45,7 +45,7 @@ def test_other_endings_reach_the_caller_and_restore_the_limit(world, call, error
         ge.repeat(failing_at(call, error), number=3, runs=5, power_limit_w=300)
     world.refresh()
     assert world.requested_limits_w == [700]
-    assert not open_recordings()
+    assert not open_windows()
 
 
 def test_a_precision_out_of_reach_says_what_to_change(world):

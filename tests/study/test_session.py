@@ -4,7 +4,8 @@ import time
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.recording import Recording
+from gpuenergy_magic.notices import from_stored
+from gpuenergy_magic.recording.window import Window
 from gpuenergy_magic.study.session import Ledger
 
 
@@ -31,7 +32,7 @@ def test_a_step_does_not_wait_for_its_figures_and_survives_their_failure(world, 
         release.wait(60)
         raise OSError("no disk")
 
-    monkeypatch.setattr(Recording, "result", stuck)
+    monkeypatch.setattr(Window, "result", stuck)
     session = ge.Session()
     for name in "ab":
         with session.measure(name):
@@ -43,10 +44,10 @@ def test_a_step_does_not_wait_for_its_figures_and_survives_their_failure(world, 
 
 
 def test_a_long_session_keeps_its_largest_cells_and_exact_totals(run):
-    ledger, small = Ledger(max_cells=100), run(1, warnings=["same"])
+    ledger, small = Ledger(max_cells=100), run(1, notices=from_stored(["same"]))
     ledger.note(run(5000, label="the big one"), 0.0)
     for number in range(3000):
-        ledger.note(run(1, warnings=["x" * number]) if number < 50 else small, 2.0)
+        ledger.note(run(1, notices=from_stored(["x" * number])) if number < 50 else small, 2.0)
     report = ledger.report()
     assert len(report.cells) <= 101
     assert len(report.warnings) <= 8

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.engine.result import Work
+from gpuenergy_magic.analysis.result import Work
 from gpuenergy_magic.study.sweep import Point, _judged
 
 ONCE = {"number": 1, "runs": 1}

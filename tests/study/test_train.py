@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpuenergy_magic.engine.profiles import choose_profile
+from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.study import train
 from gpuenergy_magic.study.plan import make_plan
 from gpuenergy_magic.study.pooling import pool
@@ -12,7 +12,7 @@ from gpuenergy_magic.study.pooling import pool
 class Bench:
     """A card that draws 20% more in the first second of a load."""
 
-    sync = True
+    choice = None
 
     def __init__(self, run, execution_s, first_s=None, edge_j=1.0, noise=0.0, gpu="H100"):
         self.profiles = {"gpu": choose_profile(gpu, "buffer" if gpu == "H100" else "instant", "")}
@@ -44,6 +44,7 @@ class Run:
     def stop(self):
         self.bench.wait()
         self.end_s = self.bench.time_s
+        self.duration_s = self.end_s - self.start_s
 
     def result(self):
         duration_s, boosted_s = self.end_s - self.start_s, min(self.end_s, 1) - min(self.start_s, 1)
@@ -58,9 +59,10 @@ def pace(monkeypatch, run):
         bench = Bench(run, execution_s, **card)
         monkeypatch.setattr(train, "now_s", lambda: bench.time_s)
         monkeypatch.setattr(train, "wait_for_gpu", bench.wait)
-        monkeypatch.setattr(train, "time", bench)
+        monkeypatch.setattr(train, "sleep", bench.sleep)
+        monkeypatch.setattr(train, "Window", lambda *_, **__: Run(bench))
         plan = make_plan(number, runs, precision, budget_s)
-        made = train.Train(bench.launch, plan, bench, lambda: Run(bench), lambda progress: None)
+        made = train.Train(bench.launch, plan, bench, "", True, lambda progress: None)
         return made.run(), made, bench
 
     return go

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuenergy_magic.engine.simulated.cards import Card
-from gpuenergy_magic.engine.simulated.world import World
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.world import World
 from tests.slurm_hooks.rig import CLI, Rig, wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]

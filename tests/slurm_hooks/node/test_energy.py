@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from gpuenergy_magic.engine.simulated.cards import Card
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.node.sampler import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -115,7 +116,7 @@ def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
     ages_s, show = [], Sampler._show
 
     def noted(sampler):
-        ages_s.append(sampler.clock.now_s() - sampler._job.start_s)
+        ages_s.append(now_s() - sampler._job.start_s)
         return show(sampler)
 
     monkeypatch.setattr(Sampler, "_show", noted)
@@ -127,7 +128,7 @@ def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
 
 def test_only_an_administrators_profile_is_used(rig):
     profile = {"name": "Cautious", "kind": "lag", "period_s": 0.02, "response_s": 0.014}
-    profile |= {"timing_error_s": 0.5, "provenance": "calibrated"}
+    profile |= {"timing_error_s": 0.5, "provenance": "calibrated", "cautious": True}
     rules = {"version": 1, "rules": [{"gpu": "H100", "sources": ["buffer"], "profile": profile}]}
     for job, mode in ((1, 0o644), (2, 0o666)):
         (folder := rig.root / f"profiles{job}").mkdir()

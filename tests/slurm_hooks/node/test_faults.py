@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.clock import now_s
 from slurm_hooks.config import load_config
 from slurm_hooks.node import delivery, state, store
 from slurm_hooks.node.log import log

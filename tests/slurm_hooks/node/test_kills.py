@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.clock import now_s
 from slurm_hooks.node import epilog, prolog
 
 KILLED = 9

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuenergy_magic.engine.clock import now_s
+from gpuenergy_magic.clock import now_s
 from slurm_hooks.record import Record
 from tests.slurm_hooks.rig import wait_for
 
@@ -39,7 +39,8 @@ def test_a_job_gets_its_true_energy_and_leaves_nothing(rig):
     assert rig.log() == ""
 
     sample = json.loads(SAMPLE.read_text())
-    assert (sample.keys(), sample["gpus"][0].keys()) == (record.keys(), gpu.keys())
+    assert sample.keys() <= record.keys()
+    assert sample["gpus"][0].keys() <= gpu.keys()
 
 
 def test_the_sample_of_version_1_opens():

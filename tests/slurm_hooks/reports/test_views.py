@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from gpuenergy_magic.engine.result import LimitChange, PowerLimit
+from gpuenergy_magic.analysis.usage import LimitChange, PowerLimit
 from slurm_hooks.reports.curve import power_chart
 from slurm_hooks.reports.jobs import merge
 from tests.slurm_hooks.reports.records import NOON, deliver, gpu, record

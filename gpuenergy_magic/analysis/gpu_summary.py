@@ -1,0 +1,147 @@
+"""From one GPU's trace to its figures for each window."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..estimate.arrays import Floats
+from ..estimate.correction import Correction, correct
+from ..estimate.counter_log import CounterLog
+from ..estimate.idle import Idle, find_idle
+from ..estimate.power_estimate import Estimate
+from ..estimate.sample_estimate import Effort
+from ..estimate.status_log import COLUMNS, StatusLog
+from ..notices import Notice
+from .gpu_warnings import NEGLIGIBLE_S, gpu_warnings
+from .result import GpuResult, Series
+from .trace import Trace
+from .usage import ADDING, EnergySource, PowerLimit, Usage, limit_history
+
+_OVERSHOOT = 1.5
+"""Real cards pass their power limit for a while: 968 W has been seen under 700 W."""
+_MOST_POWER_W = 2000.0
+"""More than any board draws, for one whose limit is unknown."""
+_FIRST_LOOK_S = 0.1
+"""A sampler's first look at the limit comes within this of a window's start."""
+
+Figures = dict[str, Floats]
+"""For each field of `Usage`, its value in each window. NaN is unknown."""
+
+
+@dataclass(frozen=True)
+class GpuSummary:
+    gpu: GpuResult
+    """The whole, which is the first window."""
+    figures: Figures
+    notices: Sequence[Notice] = ()
+
+
+def summarise_gpu(trace: Trace, windows_s: Floats, effort: Effort) -> GpuSummary:
+    """Work out the figures of windows, given as rows of (start, end). The first is the whole."""
+    return summary_of(trace, correct_trace(trace, windows_s, effort))
+
+
+def correct_trace(trace: Trace, windows_s: Floats, effort: Effort) -> Correction:
+    """Run the estimator on a trace."""
+    counter = trace.counter if trace.counter_scope == "gpu" else CounterLog.empty()
+    limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
+    ceiling_w = _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
+    return correct(trace.channels, counter, trace.counter_evidence, windows_s, ceiling_w, effort)
+
+
+def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
+    """The figures that follow from a trace's corrected power and its status."""
+    estimate, channel = correction.estimate, correction.channel
+    start_s, end_s = estimate.windows_s[0]
+    idle = None
+    if channel is not None and correction.profile is not None:
+        idle = find_idle(channel.power, trace.status, correction.profile, start_s, end_s)
+    if idle is None and trace.earlier_idle is not None:
+        idle = replace(trace.earlier_idle, seen="earlier")
+    figures = _energy_figures(estimate, idle) | _status_figures(trace.status, estimate.windows_s)
+    limit = _power_limit(trace, start_s, end_s)
+    named = channel or next(iter(trace.channels), None)
+    source: EnergySource | None = named.source if named else None
+    if channel is None and estimate.bridged_s:
+        source, named = "counter", None
+    gpu = GpuResult(
+        **rows_of({name: values[:1] for name, values in figures.items()})[0],
+        uuid=trace.uuid,
+        name=trace.name,
+        source=source,
+        profile=correction.profile or (named.profile if named else None),
+        idle=idle,
+        power_limit_w=limit,
+        shared=trace.shared,
+        counter=correction.check,
+        counter_scope=trace.counter_scope,
+        series=_series(estimate if channel else estimate.split_at(trace.status.time_s), trace),
+        trace=replace(trace, channels=[channel] if channel else []),
+    )
+    return GpuSummary(gpu, figures, gpu_warnings(trace, correction, limit))
+
+
+def rows_of(figures: Figures) -> list[dict[str, Any]]:
+    """The arguments of a `Usage` for each window, with None for NaN."""
+    columns = (
+        np.where(np.isnan(array), np.array(None), array).tolist() for array in figures.values()
+    )
+    rows = [dict(zip(figures, values, strict=True)) for values in zip(*columns, strict=True)]
+    for row in rows:
+        row["complete"] = bool(row["complete"])
+    return rows
+
+
+def figures_of(usages: Sequence[Usage]) -> Figures:
+    """The reverse of `rows_of`."""
+    return {name: np.array([getattr(one, name) for one in usages], float) for name in ADDING}
+
+
+def _energy_figures(estimate: Estimate, idle: Idle | None) -> Figures:
+    energy_j, known_s = estimate.energy_j, estimate.known_s
+    missing_s = np.diff(estimate.windows_s)[:, 0] - known_s
+    idle_j = (np.nan if idle is None else idle.power_w) * known_s
+    return {
+        "energy_j": energy_j,
+        "uncertainty_j": estimate.uncertainty_j,
+        "complete": ((missing_s < NEGLIGIBLE_S) & estimate.has_energy).astype(float),
+        "uncorrected_energy_j": estimate.uncorrected_j,
+        "above_idle_energy_j": np.maximum(energy_j - idle_j, 0),
+        "mean_power_w": energy_j / np.where(known_s > 0, known_s, np.nan),
+        "peak_power_w": estimate.peak_w,
+    }
+
+
+def _status_figures(status: StatusLog, windows_s: Floats) -> Figures:
+    figures, watched_s = {}, status.watched_s(windows_s)
+    for name in COLUMNS:
+        if name in ADDING:
+            figures[name] = status.means(name, windows_s).round(3)
+        elif f"peak_{name}" in ADDING:
+            figures[f"peak_{name}"] = status.peaks(name, windows_s)
+        else:
+            figures[f"{name}_s"] = status.means(name, windows_s) * watched_s
+    return figures
+
+
+def _series(estimate: Estimate, trace: Trace) -> Series:
+    time_s, corrected_w = estimate.nodes_s, estimate.corrected_w
+    return Series(
+        time_s=time_s - time_s[0],
+        raw_w=estimate.raw_w,
+        corrected_w=np.append(corrected_w, corrected_w[-1] if len(corrected_w) else np.nan),
+        **{
+            name: trace.status.at(name, time_s)
+            for name in COLUMNS
+            if name in Series.__annotations__
+        },
+    )
+
+
+def _power_limit(trace: Trace, start_s: float, end_s: float) -> PowerLimit:
+    at_start = sum(time_s <= min(start_s + _FIRST_LOOK_S, end_s) for time_s, _ in trace.limits)
+    states = trace.limits[max(at_start - 1, 0) :]
+    later = (one for one in states[1:] if one[0] <= end_s)
+    return limit_history(None, [*states[:1], *later]) or PowerLimit()

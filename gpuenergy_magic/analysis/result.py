@@ -1,0 +1,138 @@
+"""What a measurement found. Saved JSON has the same names and nesting. None is unknown."""
+
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+import numpy as np
+
+from ..estimate.arrays import Floats
+from ..estimate.counter_check import CounterCheck
+from ..estimate.idle import Idle
+from ..estimate.sensor_profile import SensorProfile
+from ..notices import Notice
+from .trace import Trace
+from .usage import EnergySource, PowerLimit, Usage
+
+SAME_TIME_S = 1e-7
+"""Times are saved to this precision, so two that are closer are the same."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Series:
+    """Arrays of one length. Each value holds from its time until the next. NaN is unknown."""
+
+    time_s: Floats
+    """Seconds from the measurement's start."""
+    raw_w: Floats
+    corrected_w: Floats
+    graphics_clock_mhz: Floats
+    sm_clock_mhz: Floats
+    memory_clock_mhz: Floats
+    temperature_c: Floats
+    utilization_pct: Floats
+    memory_mib: Floats
+    enforced_limit_w: Floats
+
+    def __post_init__(self) -> None:
+        if {array.shape for array in self.columns().values()} != {(self.time_s.size,)}:
+            raise ValueError("the arrays of a series differ in length")
+
+    def columns(self) -> dict[str, Floats]:
+        return {column.name: getattr(self, column.name) for column in fields(self)}
+
+    def between(self, start_s: float, end_s: float) -> "Series":
+        """The part for one phase: `series.between(phase.start_s, phase.end_s)`."""
+        first = np.searchsorted(self.time_s, start_s - SAME_TIME_S)
+        stop = np.searchsorted(self.time_s, end_s + SAME_TIME_S)
+        return Series(**{name: array[first:stop] for name, array in self.columns().items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuResult(Usage):
+    uuid: str
+    name: str
+    source: EnergySource | None = None
+    profile: SensorProfile | None = None
+    idle: Idle | None = None
+    power_limit_w: PowerLimit = field(default_factory=PowerLimit)
+    shared: bool = False
+    """The figures are the whole board's, and others may have used it too."""
+    counter: CounterCheck | None = None
+    counter_scope: Literal["gpu", "module"] = "gpu"
+    series: Series
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+    """The readings, for windows that are chosen later. Its form is private."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseGpu(Usage):
+    uuid: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase(Usage):
+    label: str
+    """Empty for the time before the first label."""
+    start_s: float
+    end_s: float
+    gpus: list[PhaseGpu] = field(default_factory=list)
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """What the energy bought, such as 4096 tokens."""
+
+    count: float
+    unit: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Active:
+    """The stretches in which corrected power stood clear of idle."""
+
+    duration_s: float
+    energy_j: float
+    threshold_w: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Usage):
+    duration_s: float
+    label: str = ""
+    simulated: bool = False
+    origin: Literal["live", "log"] = "live"
+    """Whether we sampled the GPUs ourselves, or read another program's log."""
+    notices: list[Notice] = field(default_factory=list)
+    """Saved as `warnings` and `warning_codes`."""
+    coverage: str = ""
+    """A sentence on which GPUs were counted, where there was a choice."""
+    started_at: str | None = None
+    """ISO 8601."""
+    host: str | None = None
+    driver_version: str | None = None
+    work: Work | None = None
+    active: Active | None = None
+    phases: list[Phase] = field(default_factory=list)
+    gpus: list[GpuResult] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [str(notice) for notice in self.notices]
+
+    @property
+    def warning_codes(self) -> list[str]:
+        return [notice.code for notice in self.notices]
+
+    @property
+    def energy_per_unit_j(self) -> float | None:
+        if self.work is None or self.energy_j is None or not self.work.count:
+            return None
+        return self.energy_j / self.work.count
+
+    @property
+    def units_per_j(self) -> float | None:
+        return self.work.count / self.energy_j if self.work and self.energy_j else None

@@ -1,0 +1,64 @@
+"""All that was recorded of one GPU, whether by a sampler or in someone's log."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from ..estimate.correction import Channel
+from ..estimate.counter_check import CounterEvidence
+from ..estimate.counter_log import CounterLog
+from ..estimate.idle import Idle
+from ..estimate.status_log import StatusLog
+from ..meters.protocol import LimitState
+
+_MODULE_CHIPS = ("GH200", "GB200", "GB300")
+"""On Grace Hopper and Grace Blackwell the counter is reported to include the CPU."""
+
+
+class Span(NamedTuple):
+    """A labelled stretch of time, whose figures are wanted."""
+
+    label: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trace:
+    """Readings, on any one clock. `TraceBuilder` makes one."""
+
+    version: Literal[1] = 1
+    """Of its form in a saved measurement."""
+    uuid: str
+    name: str
+    channels: list[Channel] = field(default_factory=list)
+    """The sources of power, the likeliest best first."""
+    status: StatusLog = field(default_factory=StatusLog.empty)
+    counter: CounterLog = field(default_factory=CounterLog.empty)
+    limits: list[tuple[float, LimitState]] = field(default_factory=list)
+    losses: list[tuple[float, str]] = field(default_factory=list)
+    """When the GPU stopped answering, and the driver's reason."""
+    shared: bool = False
+    earlier_idle: Idle | None = None
+    """Used if the trace shows no idle level of its own."""
+    counter_evidence: CounterEvidence = field(default_factory=CounterEvidence)
+    """What earlier readings showed of the counter."""
+
+    @property
+    def counter_scope(self) -> Literal["gpu", "module"]:
+        return "module" if any(chip in self.name for chip in _MODULE_CHIPS) else "gpu"
+
+    def counted_from(self, origin_s: float) -> "Trace":
+        """The same trace, with its times in seconds after `origin_s`."""
+        if not origin_s:
+            return self
+        return replace(
+            self,
+            channels=[
+                replace(one, power=replace(one.power, time_s=one.power.time_s - origin_s))
+                for one in self.channels
+            ],
+            status=replace(self.status, time_s=self.status.time_s - origin_s),
+            counter=replace(self.counter, time_s=self.counter.time_s - origin_s),
+            limits=[(time_s - origin_s, state) for time_s, state in self.limits],
+            losses=[(time_s - origin_s, message) for time_s, message in self.losses],
+        )

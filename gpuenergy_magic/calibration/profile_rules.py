@@ -1,0 +1,85 @@
+"""Choosing a sensor profile by GPU, driver and source."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import platformdirs
+
+from ..errors import GpuEnergyError
+from ..estimate.sensor_profile import SensorProfile
+from ..meters.protocol import Source
+from ..notices import Notice, WarningCode
+
+
+class ProfileWarning(WarningCode):
+    PROFILE_UNUSABLE = "{reason}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    gpu: str
+    """A regular expression, searched for in the GPU's name whatever its case."""
+    sources: tuple[Source, ...]
+    driver: str | None = None
+    """The major version that this holds for, or None for any."""
+    profile: SensorProfile
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.gpu)
+        except re.error as error:
+            raise ValueError(f"gpu is not a regular expression: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileFile:
+    version: Literal[1]
+    rules: tuple[Rule, ...]
+
+
+def user_profile_directory() -> Path:
+    return platformdirs.user_config_path("gpuenergy") / "profiles"
+
+
+def read_rules(path: Path) -> tuple[Rule, ...]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return msgspec.json.decode(text, type=ProfileFile).rules
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise GpuEnergyError(f"The sensor profile {path} cannot be used: {error}") from None
+
+
+@cache
+def built_in_rules() -> tuple[Rule, ...]:
+    return read_rules(Path(__file__).with_name("profiles.json"))
+
+
+def installed_rules(directory: Path) -> tuple[list[Rule], list[Notice]]:
+    """The rules in a directory's files, and a warning for each file that is unfit."""
+    rules: list[Rule] = []
+    warnings = []
+    for path in sorted(directory.glob("*.json")):
+        try:
+            rules += read_rules(path)
+        except GpuEnergyError as error:
+            warnings.append(ProfileWarning.PROFILE_UNUSABLE(reason=str(error)))
+    return rules, warnings
+
+
+def choose_profile(
+    gpu_name: str, source: Source, driver_version: str | None, installed: Sequence[Rule] = ()
+) -> SensorProfile:
+    """The first rule that fits. The built-in ones end with a cautious profile for any card."""
+    major = (driver_version or "").partition(".")[0]
+    return next(
+        rule.profile
+        for rule in (*installed, *built_in_rules())
+        if source in rule.sources
+        and rule.driver in (None, major)
+        and re.search(rule.gpu, gpu_name, re.IGNORECASE)
+    )

@@ -1,0 +1,59 @@
+"""The time base that every process on a host shares. Tests can replace it with `use_clock`."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+
+class Clock:
+    """The host's own clocks."""
+
+    def now_s(self) -> float:
+        if sys.platform == "linux":
+            return time.clock_gettime(time.CLOCK_BOOTTIME)
+        return time.monotonic()
+
+    def wall_s(self) -> float:
+        return time.time()
+
+    def sleep(self, duration_s: float) -> None:
+        time.sleep(duration_s)
+
+
+_clock = Clock()
+
+
+def now_s() -> float:
+    """Seconds since boot. It never steps, and it counts a suspend, which so shows as a gap."""
+    return _clock.now_s()
+
+
+def wall_s() -> float:
+    """Seconds since 1970. It may step."""
+    return _clock.wall_s()
+
+
+def sleep(duration_s: float) -> None:
+    """Wait this long. A negative duration is no wait."""
+    _clock.sleep(max(duration_s, 0.0))
+
+
+@contextmanager
+def use_clock(clock: Clock) -> Iterator[None]:
+    """Have this process tell time by another clock for a while."""
+    global _clock
+    earlier, _clock = _clock, clock
+    try:
+        yield
+    finally:
+        _clock = earlier
+
+
+@cache
+def boot_id() -> str:
+    """Which boot `now_s` counts from, or "" where the host does not say."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""

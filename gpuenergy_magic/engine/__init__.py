@@ -1,1 +1,0 @@
-"""Sampling and estimation. Nothing here knows of IPython, plots, arguments or Slurm."""

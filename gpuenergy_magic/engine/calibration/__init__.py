@@ -1,1 +1,0 @@
-"""Measuring how a card's power sensor responds, by running bursts whose times are known."""

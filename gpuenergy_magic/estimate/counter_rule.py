@@ -1,0 +1,252 @@
+"""The one rule that weighs the energy counter against the samples, for every front end.
+
+1. Where there are no samples, the counter gives the energy, unless it may have restarted.
+2. Where the two contradict each other, the samples stand and the interval covers both.
+3. Otherwise the counter gives a second estimate of the whole: its rise between the reads nearest
+   to the edges, less the energy between those reads and the edges. If that is the better of the
+   two, they are averaged with weights inverse to their variances.
+4. The interval narrows only as far as the readings show that the counter has the samples' scale,
+   and that it sees the power which a part-time sensor misses.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..meters.protocol import COUNTER_TICK_S
+from .arrays import Z95, Floats, range_swings, running_total
+from .counter_check import AGREEMENT, CounterCheck, CounterComparison, CounterEvidence
+from .counter_log import CounterLog, tick_variance_j2
+from .power_estimate import Estimate
+from .power_log import INTEGRATION_ERROR, PowerLog
+from .sensor_profile import SensorProfile
+
+COUNTER_LAG_S = 0.02
+"""The counter integrates a signal that is about this late: 16 ms on an H100."""
+_EARLY_READ_S = 0.01
+"""A read this soon after a window's start is taken to hold none of its work."""
+_REACH_S = 2.0
+"""With no samples, the counter's mean power is carried this far past its reads."""
+_CONTEXT_S = 0.25
+"""Readings this close to a stretch tell whether power was steady in it."""
+_LEVEL_ERROR = 0.02
+"""How well a few steady readings give the power beside a window, as a standard deviation."""
+_SHORTEST_PIECE_S = 1.0
+"""Over less than this, the ticks would show as false steps in a bridged gap."""
+
+
+class Weighed(NamedTuple):
+    estimate: Estimate
+    check: CounterCheck | None
+    evidence: CounterEvidence
+    """What these readings alone showed."""
+
+
+def weigh_counter(
+    estimate: Estimate,
+    log: PowerLog,
+    profile: SensorProfile,
+    counter: CounterLog,
+    earlier: CounterEvidence,
+) -> Weighed:
+    """Apply the rule to an estimate that was made from the samples alone."""
+    if len(counter.time_s) < 2:
+        return Weighed(estimate, None, CounterEvidence())
+    if len(log.time_s) < 2:
+        return Weighed(bridge_gaps(estimate, log, counter), None, CounterEvidence())
+    comparison = CounterComparison(log, counter, profile)
+    check = comparison.check(float(np.nan_to_num(estimate.uncertainty_j[0])))
+    if check is None:
+        return Weighed(bridge_gaps(estimate, log, counter), None, CounterEvidence())
+    apart_j = abs(check.counter_j - check.sampled_j)
+    if not check.agrees:
+        return Weighed(_widened(estimate, apart_j / check.sampled_j), check, CounterEvidence())
+
+    estimate, evidence = bridge_gaps(estimate, log, counter), comparison.evidence(earlier)
+    known, measured = earlier + evidence, profile.counter_tick_s is not None
+    check = replace(check, sees_more=measured or known.differences >= 1)
+    if not check.restarted:
+        gain_error = 0.0 if measured else known.gain_error
+        blind = profile.misses_power and not check.sees_more
+        estimate, weight = _average(estimate, log, profile, counter, gain_error, blind)
+        check = replace(check, weight=weight)
+    if not check.weight and apart_j > comparison.slack_j:
+        estimate = _widened(estimate, (apart_j - comparison.slack_j) / check.sampled_j)
+    return Weighed(estimate, check, evidence)
+
+
+def _widened(estimate: Estimate, share: float) -> Estimate:
+    more_j = share * np.nan_to_num(estimate.energy_j)
+    return replace(estimate, systematic_j=np.hypot(estimate.systematic_j, more_j))
+
+
+class _Edge(NamedTuple):
+    """The counter's value as it would have been at an edge of the window."""
+
+    read: int
+    energy_j: float
+    variance_j2: float
+    level_w: float
+    """The power at the read."""
+
+
+def _average(
+    estimate: Estimate,
+    log: PowerLog,
+    profile: SensorProfile,
+    counter: CounterLog,
+    gain_error: float | None,
+    blind: bool,
+) -> tuple[Estimate, float]:
+    """Steps 3 and 4. `blind` means that the counter may miss what the sensor misses."""
+    start, end = (_counter_at(estimate, log, profile, counter, side) for side in (0, 1))
+    complete = not np.isnan(estimate.corrected_w).any()
+    if not (complete and start.read < end.read and counter.unbroken(start.read, end.read)):
+        return estimate, 0.0
+    counted_j, sampled_j = end.energy_j - start.energy_j, float(estimate.energy_j[0])
+    read_s = counter.time_s[[start.read, end.read]]
+    ticks_j2 = tick_variance_j2(np.diff(read_s), np.array(start.level_w), np.array(end.level_w))
+    random_j2 = start.variance_j2 + end.variance_j2 + float(ticks_j2[0])
+    if gain_error is None:
+        scale_j = max(abs(counted_j - sampled_j), AGREEMENT * counted_j)
+    else:
+        scale_j = gain_error * counted_j
+    counter_j2, samples_j2 = random_j2 + (scale_j / Z95) ** 2, float(estimate.variance_j2[0])
+    if gain_error is not None and profile.misses_power:
+        # A load in step with the sensor puts the samples further off than their scatter shows.
+        samples_j2 = max(samples_j2, (counted_j - sampled_j) ** 2 - Z95**2 * counter_j2)
+    if counted_j <= 0 or counter_j2 >= samples_j2:
+        return estimate, 0.0
+    weight = samples_j2 / (samples_j2 + counter_j2)
+    estimate = _with_more_energy(estimate, weight * (counted_j - sampled_j), profile)
+    if blind:
+        return estimate, weight
+    variance_j2 = weight**2 * random_j2 + (1 - weight) ** 2 * samples_j2
+    systematic_j = np.hypot(estimate.systematic_j[0], weight * scale_j)
+    narrowed = replace(
+        estimate,
+        variance_j2=np.where(estimate.is_whole, variance_j2, estimate.variance_j2),
+        systematic_j=np.where(estimate.is_whole, systematic_j, estimate.systematic_j),
+        restless=estimate.restless and not estimate.is_whole.all(),
+    )
+    return narrowed, weight
+
+
+def _counter_at(
+    estimate: Estimate, log: PowerLog, profile: SensorProfile, counter: CounterLog, side: int
+) -> _Edge:
+    """Carry the best read to the window's start (side 0) or end (side 1), along the samples."""
+    edge_s, read_s = float(estimate.windows_s[0, side]), counter.time_s
+    # A read that holds none of the work, or all of it, leaves only power outside to be judged.
+    if side == 0:
+        clear = read_s <= edge_s + _EARLY_READ_S
+        outside = log.time_s <= edge_s + _EARLY_READ_S
+    else:
+        clear = read_s >= edge_s + COUNTER_TICK_S + COUNTER_LAG_S
+        outside = log.time_s >= edge_s + profile.memory_s
+    read = int((np.abs(read_s - edge_s) - _CONTEXT_S * clear).argmin())
+    counted_s = float(counter.counted_s[read])
+    earlier_s, later_s = sorted((edge_s, counted_s))
+    near = (log.time_s > earlier_s - _CONTEXT_S) & (
+        log.time_s < later_s + profile.memory_s + _CONTEXT_S
+    )
+    if clear[read] and (near & outside).any():
+        readings_w = log.power_w[near & outside]
+        # Work just outside the window may have had pauses that the sensor did not see.
+        lowest_w = float(log.power_w[np.abs(log.time_s - edge_s) < _REACH_S].min(initial=np.inf))
+        swing_w = float(readings_w.max()) - min(lowest_w, float(readings_w.min()))
+    else:
+        near[np.abs(log.time_s - edge_s).argmin()] = True
+        readings_w = log.power_w[near]
+        swing_w = float(np.ptp(readings_w))
+    level_w = float(readings_w.mean())
+    error_w = np.hypot(swing_w / 2, _LEVEL_ERROR * level_w)
+    return _Edge(
+        read,
+        float(counter.energy_j[read]) + level_w * (edge_s - counted_s),
+        float(error_w * max(later_s - earlier_s, COUNTER_TICK_S / 2)) ** 2,
+        level_w,
+    )
+
+
+def _with_more_energy(estimate: Estimate, more_j: float, profile: SensorProfile) -> Estimate:
+    """Put energy that the samples missed, or overstated, where the power was changing."""
+    nodes_s, power_w = estimate.nodes_s, estimate.corrected_w
+    first = np.searchsorted(nodes_s[1:], nodes_s[:-1] - profile.settle_s)
+    stop = np.searchsorted(nodes_s[:-1], nodes_s[1:] + profile.settle_s)
+    changing = range_swings(power_w, first, stop) / power_w.max() + _LEVEL_ERROR
+    shares_w = changing * power_w / (changing @ estimate.pieces_j)
+    power_w = np.maximum(power_w + more_j * shares_w, 0)
+    # Lifting a piece to zero must not change the total.
+    power_w *= (estimate.energy_j[0] + more_j) / (power_w @ estimate.spans_s)
+    return replace(estimate, corrected_w=power_w)
+
+
+def bridge_gaps(estimate: Estimate, log: PowerLog, counter: CounterLog) -> Estimate:
+    """Step 1: fill each stretch of unknown power with what the counter adds to the samples."""
+    unknown = np.diff(np.isnan(estimate.corrected_w), prepend=False, append=False)
+    for start_s, end_s in estimate.nodes_s[np.flatnonzero(unknown)].reshape(-1, 2):
+        if bridge := _power_in_gap(log, counter, start_s, end_s):
+            estimate = _filled(estimate, log, *bridge)
+    return estimate
+
+
+def _power_in_gap(
+    log: PowerLog, counter: CounterLog, start_s: float, end_s: float
+) -> tuple[Floats, Floats, Floats] | None:
+    """Bounds that divide a gap, the mean power between them, and the times that the reads fix."""
+    read_s = counter.time_s
+    if len(read_s) < 2 or read_s[0] > start_s + _REACH_S or read_s[-1] < end_s - _REACH_S:
+        return None
+    first = max(int(np.searchsorted(read_s, start_s + COUNTER_TICK_S, "right")) - 1, 0)
+    last = min(int(np.searchsorted(read_s, end_s)), len(read_s) - 1)
+    if first >= last or not counter.unbroken(first, last):
+        return None
+    reads = [first]
+    for read in range(first + 1, last):
+        room_s = min(read_s[read] - max(read_s[reads[-1]], start_s), end_s - read_s[read])
+        if room_s > _SHORTEST_PIECE_S:
+            reads.append(read)
+    counted_s = counter.counted_s[[*reads, last]]
+    rise_j, unseen_s = np.diff(counter.energy_j[[*reads, last]]), np.diff(counted_s)
+    lowest_w = 0.0
+    if len(log.time_s):
+        rise_j -= np.diff(np.interp(counted_s, log.time_s, log.area_j))
+        unseen_s -= np.diff(counted_s.clip(log.time_s[0], log.time_s[-1]))
+        unseen_s += np.diff(np.interp(counted_s, log.time_s, log.missing_s))
+        lowest_w = float(log.power_w.min())
+    # Under half the lowest reading, the counter has restarted or stood still.
+    if (unseen_s <= 0).any() or (rise_j <= unseen_s * lowest_w / 2).any():
+        return None
+    bounds_s = np.concatenate([[start_s], counted_s[1:-1], [end_s]])
+    fixed_s = counted_s.copy()
+    if len(log.time_s):  # samples carry a read to the gap
+        fixed_s[0] = max(fixed_s[0], start_s) if log.time_s[0] < start_s else fixed_s[0]
+        fixed_s[-1] = min(fixed_s[-1], end_s) if log.time_s[-1] > end_s else fixed_s[-1]
+    return bounds_s, rise_j / unseen_s, fixed_s
+
+
+def _filled(
+    estimate: Estimate, log: PowerLog, bounds_s: Floats, power_w: Floats, fixed_s: Floats
+) -> Estimate:
+    estimate = estimate.split_at(bounds_s)
+    first, stop = np.searchsorted(estimate.nodes_s, bounds_s[[0, -1]])
+    corrected_w = estimate.corrected_w.copy()
+    parts = np.searchsorted(bounds_s, estimate.nodes_s[first:stop], "right") - 1
+    corrected_w[first:stop] = power_w[parts]
+
+    # The counter says nothing of how energy divides between two of its reads.
+    highest_w = max(float(power_w.max()), float(log.peak_w.max(initial=0)))
+    edges_s = estimate.windows_s.clip(*bounds_s[[0, -1]])
+    after = np.searchsorted(fixed_s, edges_s).clip(1, len(fixed_s) - 1)
+    away_s = np.minimum(np.abs(edges_s - fixed_s[after - 1]), np.abs(edges_s - fixed_s[after]))
+    edges_j2 = highest_w**2 * ((away_s / 2) ** 2 + COUNTER_TICK_S**2 / 12).sum(axis=1)
+    inside_j = np.diff(np.interp(edges_s, bounds_s, running_total(power_w * np.diff(bounds_s))))
+    return replace(
+        estimate,
+        corrected_w=corrected_w,
+        variance_j2=estimate.variance_j2 + edges_j2 * (edges_s[:, 1] > edges_s[:, 0]),
+        systematic_j=estimate.systematic_j + Z95 * INTEGRATION_ERROR * inside_j[:, 0],
+        bridged_s=estimate.bridged_s + float(np.ptp(bounds_s)),
+    )

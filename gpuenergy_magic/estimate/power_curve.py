@@ -1,0 +1,209 @@
+"""Corrected power as pieces, each with its energy and variance."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .arrays import Flags, Floats, Indices, range_swings
+from .fit_blocks import Block, plan_blocks, resolvable, smear_s
+from .power_log import PowerLog
+from .profile_checks import without_spikes
+from .sensor_profile import SensorProfile
+from .step_fit import Fit, fit_power
+
+_IMPOSSIBLE_SHARE = 0.03
+_STRAY_PERIODS = 0.1
+
+
+class Curve:
+    """Starts as the readings moved back by their mean lag; then fits replace parts of it."""
+
+    def __init__(
+        self,
+        log: PowerLog,
+        profile: SensorProfile,
+        windows_s: Floats,
+        max_blocks: int,
+        cuts_s: Sequence[float],
+    ) -> None:
+        self._log, self._profile = log, profile
+        self._windows_s = windows_s
+        self._edges_s = edges_s = np.unique(windows_s)
+        self._window_edges: Indices = np.searchsorted(edges_s, windows_s)
+        self._is_cut = np.isin(edges_s, cuts_s)
+        everywhere = profile.slow and not log.thinned
+        blocks = [
+            block
+            for block in plan_blocks(profile, edges_s, everywhere=everywhere, max_blocks=max_blocks)
+            if everywhere or not cuts_s or not self._is_cut[self._edges_in(block)].all()
+        ]
+        gaps_s = self._gaps_s()
+        bounds_s = [(block.start_s, block.end_s) for block in blocks]
+        nodes_s = np.concatenate([log.time_s, edges_s, np.ravel(bounds_s), gaps_s.ravel()])
+        self.nodes_s = np.unique(nodes_s.clip(edges_s[0], edges_s[-1]))
+        self.spans_s = np.diff(self.nodes_s)
+
+        lagged_s = self.nodes_s + profile.mean_lag_s
+        self.energy_j = np.maximum(
+            np.diff(log.total_at(log.area_j, lagged_s, profile.mean_lag_s)), 0
+        )
+        self.variance_j2 = np.diff(np.interp(lagged_s, log.time_s, log.sampling_j2))
+        self.peak_w = log.peak_w[
+            np.searchsorted(log.time_s, lagged_s[1:]).clip(max=len(log.time_s) - 1)
+        ]
+        self.peak_w[np.isin(self.nodes_s[1:], edges_s) | (not log.thinned)] = np.nan
+        self.known: Flags = np.ones(len(self.spans_s), bool)
+        self._impossible: list[bool] = []  # for each fit in which power moved
+
+        self._timing_j2 = (self._swing_w(edges_s) * profile.timing_error_s) ** 2
+        after = np.searchsorted(log.time_s, edges_s).clip(max=len(log.time_s) - 1)
+        thinned_s = (log.time_s[after] - log.time_s[(after - 1).clip(min=0)]) * log.thinned
+        unfitted_s = smear_s(profile, thinned_s)
+        self._before_j2 = (self._swing_w(edges_s) * unfitted_s) ** 2
+        self._after_j2 = self._before_j2.copy()
+        self._within_j2 = np.full(len(windows_s), np.nan)
+        self._by_start: Indices = np.argsort(windows_s[:, 0], kind="stable")
+        self._sorted_starts_s = windows_s[self._by_start, 0]
+        resolved = resolvable(profile, edges_s)
+        self._jumps_s = edges_s[resolved & ~self._is_cut]
+        for block in blocks:
+            self._fit(block)
+        if profile.slow:
+            self._doubt_handovers(np.ravel(bounds_s))
+        level_w = np.interp(edges_s, log.time_s, log.power_w)
+        self._timing_j2 += ~resolved * (level_w * unfitted_s) ** 2
+        for start_s, end_s in gaps_s:
+            self._mark_gap(start_s, end_s)
+
+    def _gaps_s(self) -> Floats:
+        """Stretches of true time that no reading speaks for."""
+        log, lag_s = self._log, self._profile.mean_lag_s
+        gaps_s = [log.gaps_s() - lag_s]
+        if self._edges_s[0] < log.time_s[0] - log.gap_s:
+            gaps_s.insert(0, np.array([[self._edges_s[0], log.time_s[0] - lag_s]]))
+        if self._edges_s[-1] > log.time_s[-1] + log.gap_s:
+            gaps_s.append(np.array([[log.time_s[-1] - lag_s, self._edges_s[-1]]]))
+        return np.vstack(gaps_s)
+
+    def _swing_w(self, times_s: Floats) -> Floats:
+        """How far the readings move around each time."""
+        log, reach_s = self._log, self._profile.settle_s + 2 * self._profile.timing_error_s
+        first = (np.searchsorted(log.time_s, times_s - reach_s) - 1).clip(min=0)
+        stop = (np.searchsorted(log.time_s, times_s + reach_s) + 1).clip(max=len(log.time_s))
+        return range_swings(log.power_w, first, stop)
+
+    def _fit(self, block: Block) -> None:
+        log, profile = self._log, self._profile
+        span_s = (block.start_s - block.margin_s, block.end_s + block.margin_s)
+        readings = slice(*np.searchsorted(log.time_s, span_s))
+        time_s = log.time_s[readings]
+        if len(time_s) < 3 or not log.whole(readings):
+            return
+        if time_s[0] > block.start_s + log.gap_s or time_s[-1] < block.end_s - log.gap_s:
+            return
+        nearby_s = self._jumps_s[slice(*np.searchsorted(self._jumps_s, span_s))]
+        interval_s = max(profile.period_s, float(np.median(np.diff(time_s))))
+        power_w = without_spikes(profile, log.power_w[readings])
+        # Undoing a slow sensor magnifies any unevenness of its updates, and real ones are uneven.
+        jitter_s = max(log.jitter_s, profile.period_s / 2 * profile.slow)
+        fit = fit_power(profile, time_s, power_w, nearby_s, span_s, jitter_s)
+        whole_j2 = self._take_energy(block, fit, power_w)
+        self._take_timing(block, fit, nearby_s, interval_s)
+        self._take_edges(block, fit, whole_j2)
+
+    def _take_energy(self, block: Block, fit: Fit, power_w: Floats) -> float:
+        """Replace the block's pieces, and give the variance of their sum."""
+        first, last = np.searchsorted(self.nodes_s, (block.start_s, block.end_s))
+        weights_s = fit.energy_weights_s(block.start_s, self.nodes_s[first : last + 1])
+        pieces = slice(first, last)
+        floor_j = self._floor_w(pieces, power_w) * self.spans_s[pieces]
+        above_j = np.diff(weights_s @ fit.steps_w) - floor_j
+        kept_j, lacking_j = np.maximum(above_j, 0), -float(np.minimum(above_j, 0).sum())
+        unexplained_j = fit.unexplained_j * self._profile.slow
+        # Lifting a dip to the floor must not create energy, so the rest gives that much back.
+        self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
+        if np.ptp(power_w) > 0.3 * power_w.min():
+            self._impossible.append(lacking_j + unexplained_j > _IMPOSSIBLE_SHARE * kept_j.sum())
+        self.peak_w[pieces] = np.nan
+        whole_j2 = float(fit.variance_j2(weights_s[-1:])[0])
+        self.variance_j2[pieces] = (
+            (whole_j2 + unexplained_j**2) * self.spans_s[pieces] / (block.end_s - block.start_s)
+        )
+        return whole_j2
+
+    def _doubt_handovers(self, bounds_s: Floats) -> None:
+        """Where a fit ends, the plain integral takes over, which is exact only at steady power."""
+        log, lag_s = self._log, self._profile.mean_lag_s
+        times_s, blocks = np.unique(bounds_s, return_counts=True)
+        times_s = times_s[(blocks == 1) & ~np.isin(times_s, self._edges_s)]
+        first, stop = (np.searchsorted(log.time_s, times_s + after_s) for after_s in (0, 2 * lag_s))
+        swing_w = range_swings(log.power_w, first, stop)
+        pieces = np.searchsorted(self.nodes_s, times_s)
+        self.variance_j2[pieces] += (np.nan_to_num(swing_w) * lag_s / 3) ** 2
+
+    def _edges_in(self, block: Block) -> slice:
+        first = np.searchsorted(self._edges_s, block.start_s)
+        return slice(first, np.searchsorted(self._edges_s, block.end_s, "right"))
+
+    def _take_timing(self, block: Block, fit: Fit, nearby_s: Floats, interval_s: float) -> None:
+        """The doubt at each edge that comes from the model's timing, which the fit cannot see."""
+        profile, inside = self._profile, self._edges_in(block)
+        away_s = np.abs(fit.knots_s - self._edges_s[inside, None])
+        jump_w = np.abs((away_s < 1e-9) @ fit.steps_w)
+        jump_w = np.maximum(jump_w, self._swing_w(self._edges_s[inside]))
+        # Readings further apart than the sensor's period hide when a change came.
+        timing_s = np.hypot(profile.timing_error_s, (interval_s - profile.period_s) / 4)
+        # A step close to an edge, such as the end of earlier work, may be placed on its wrong side.
+        close = (away_s < 1.5 * profile.period_s) & ~np.isin(fit.knots_s, nearby_s)
+        stray_j = close @ np.abs(fit.steps_w) * _STRAY_PERIODS * profile.period_s
+        self._timing_j2[inside] = (jump_w * timing_s) ** 2 + stray_j**2
+
+    def _take_edges(self, block: Block, fit: Fit, whole_j2: float) -> None:
+        """The fit's variance on each side of each edge, less what the pieces already carry."""
+        inside = self._edges_in(block)
+        times_s = np.append(self._edges_s[inside], block.end_s)
+        weights_s = fit.energy_weights_s(block.start_s, times_s)
+        to_edge_s = weights_s[:-1]
+        share = (times_s[:-1] - block.start_s) / (block.end_s - block.start_s)
+        self._before_j2[inside] = fit.variance_j2(to_edge_s) - whole_j2 * share
+        self._after_j2[inside] = fit.variance_j2(weights_s[-1] - to_edge_s) - whole_j2 * (1 - share)
+
+        begin = np.searchsorted(self._sorted_starts_s, block.start_s)
+        windows = self._by_start[begin : np.searchsorted(self._sorted_starts_s, block.end_s)]
+        windows = windows[self._windows_s[windows, 1] <= block.end_s]
+        start, end = (self._window_edges[windows] - inside.start).T
+        self._within_j2[windows] = fit.variance_j2(to_edge_s[end] - to_edge_s[start])
+        self._within_j2[windows] -= whole_j2 * (share[end] - share[start])
+
+    def _floor_w(self, pieces: slice, power_w: Floats) -> Floats:
+        """Idle is seldom under a fifteenth of a load, and a dip far under a period is unseen."""
+        after = np.searchsorted(self._edges_s, self.nodes_s[pieces], "right")
+        brief = self._edges_s[after] - self._edges_s[after - 1] < self._profile.period_s / 4
+        lowest_w = float(power_w.min())
+        return np.where(brief, lowest_w, min(0.8 * lowest_w, float(power_w.max()) / 15))
+
+    def _mark_gap(self, start_s: float, end_s: float) -> None:
+        pieces = slice(*np.searchsorted(self.nodes_s[:-1], (start_s, end_s)))
+        spans_s = self.spans_s[pieces]
+        if len(spans_s):
+            self.known[pieces] = False
+            # What was going on at either side of the gap is in doubt too.
+            error_j = float(self._log.peak_w.max()) * self._profile.settle_s / 2
+            self.variance_j2[pieces] = error_j**2 * spans_s / spans_s.sum()
+
+    @property
+    def impossible(self) -> bool:
+        """Whether a third of the fits in which power moved would need negative power."""
+        return 3 * sum(self._impossible) >= max(len(self._impossible), 1)
+
+    def edge_variance_j2(self) -> Floats:
+        start, end = self._window_edges.T
+        after_j2, before_j2, timing_j2 = (
+            np.where(self._is_cut, 0.0, edges_j2)
+            for edges_j2 in (self._after_j2, self._before_j2, self._timing_j2)
+        )
+        apart_j2 = after_j2[start] + before_j2[end]
+        fitted_j2 = np.where(np.isnan(self._within_j2), apart_j2, self._within_j2)
+        variance_j2: Floats = fitted_j2 + timing_j2[start] + timing_j2[end]
+        variance_j2[start == end] = 0.0
+        return variance_j2

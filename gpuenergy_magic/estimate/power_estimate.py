@@ -1,0 +1,120 @@
+"""An estimate of true power over time, and the energy and interval that it gives each window."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .arrays import Z95, Flags, Floats, Indices, range_maxima, running_total
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Power as constant pieces between `nodes_s`. NaN is unknown.
+
+    Every edge of a window is a node, so windows that tile a span add up to it. The first window is
+    the whole. A window's error has two parts, since they add up differently over time.
+    """
+
+    windows_s: Floats
+    """A row of (start, end) for each window."""
+    nodes_s: Floats
+    raw_w: Floats
+    """The sensor's own reading at each node."""
+    corrected_w: Floats
+    """For each piece."""
+    highest_w: Floats
+    """For each piece, the highest reading that thinning dropped from it."""
+    uncorrected_j: Floats
+    """For each window, as are the next two."""
+    variance_j2: Floats
+    """The part of the error that is independent from one stretch of time to the next."""
+    systematic_j: Floats
+    """The part that may lean the same way throughout, as half a 95% interval."""
+    bridged_s: float = 0.0
+    """Time without samples whose energy the counter gave."""
+    impossible: bool = False
+    """No real load could give these readings, so the sensor is faster than its profile."""
+    restless: bool = False
+    """A part-time sensor met a load that changes faster than it can follow."""
+
+    @classmethod
+    def unknown(cls, windows_s: Floats, more_nodes_s: Floats) -> "Estimate":
+        """The estimate where there are no readings of power."""
+        nodes_s = np.unique(np.append(more_nodes_s.clip(*windows_s[0]), windows_s))
+        return cls(
+            windows_s=windows_s,
+            nodes_s=nodes_s,
+            raw_w=np.full(len(nodes_s), np.nan),
+            corrected_w=np.full(len(nodes_s) - 1, np.nan),
+            highest_w=np.full(len(nodes_s) - 1, np.nan),
+            uncorrected_j=np.full(len(windows_s), np.nan),
+            variance_j2=np.zeros(len(windows_s)),
+            systematic_j=np.zeros(len(windows_s)),
+        )
+
+    @cached_property
+    def spans_s(self) -> Floats:
+        return np.diff(self.nodes_s)
+
+    @cached_property
+    def pieces_j(self) -> Floats:
+        """Each piece's energy, with 0 for one that is unknown."""
+        pieces_j: Floats = np.nan_to_num(self.corrected_w) * self.spans_s
+        return pieces_j
+
+    @cached_property
+    def known_s(self) -> Floats:
+        return self.sum_over_windows(self.spans_s * ~np.isnan(self.corrected_w))
+
+    @cached_property
+    def energy_j(self) -> Floats:
+        return np.where(self.has_energy, self.sum_over_windows(self.pieces_j), np.nan)
+
+    @property
+    def uncertainty_j(self) -> Floats:
+        """Half the width of each window's 95% interval."""
+        half_j = np.hypot(Z95 * np.sqrt(np.maximum(self.variance_j2, 0)), self.systematic_j)
+        return np.where(self.has_energy, half_j, np.nan)
+
+    @property
+    def peak_w(self) -> Floats:
+        highest_w = np.fmax(self.corrected_w, self.highest_w)
+        return np.where(self.has_energy, range_maxima(highest_w, *self._pieces_of_windows), np.nan)
+
+    @cached_property
+    def has_energy(self) -> Flags:
+        """Which windows have any known power. One of no length has, if its neighbours have."""
+        empty = self.windows_s[:, 0] == self.windows_s[:, 1]
+        readings = bool(np.isfinite(self.raw_w).any() or np.isfinite(self.corrected_w).any())
+        known: Flags = (self.known_s > 0) | (empty & readings)
+        return known
+
+    @property
+    def is_whole(self) -> Flags:
+        """Which windows cover everything."""
+        whole: Flags = (self.windows_s == self.windows_s[0]).all(axis=1)
+        return whole
+
+    @cached_property
+    def _pieces_of_windows(self) -> tuple[Indices, Indices]:
+        first, stop = np.searchsorted(self.nodes_s, self.windows_s.T)
+        return first, stop
+
+    def sum_over_windows(self, pieces: Floats) -> Floats:
+        """Add up, for each window, a quantity that is given for each piece."""
+        totals, (first, stop) = running_total(pieces), self._pieces_of_windows
+        sums: Floats = totals[stop] - totals[first]
+        return sums
+
+    def split_at(self, times_s: Floats) -> "Estimate":
+        """The same estimate with more nodes."""
+        nodes_s = np.unique(np.append(self.nodes_s, times_s.clip(*self.nodes_s[[0, -1]])))
+        pieces = np.searchsorted(self.nodes_s, nodes_s[:-1], "right") - 1
+        return replace(
+            self,
+            nodes_s=nodes_s,
+            raw_w=np.interp(nodes_s, self.nodes_s, self.raw_w),
+            corrected_w=self.corrected_w[pieces],
+            highest_w=self.highest_w[pieces],
+        )

@@ -1,0 +1,260 @@
+"""Power readings, thinned to a bounded size without losing their integral."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Flags, Floats, running_total, within
+
+MIN_GAP_S = 0.5
+"""Readings further apart than this, and than `_GAP_INTERVALS` of the usual, have a gap between."""
+INTEGRATION_ERROR = 0.0007
+"""One standard deviation between an H100's integrated buffer and its counter, over long runs."""
+DEFAULT_MAX_POINTS = 20_000
+_GAP_INTERVALS = 4
+_MAX_PIECES = 32
+_OVERDUE_PERIODS = 0.1
+"""An unchanged value counts as a new update once it has stood this much longer than a period."""
+_SELDOM_PERIODS = 2 / 3
+"""Polls further apart than this cannot tell a repeated update from a second look at the last."""
+_CROWDED_PERIODS = 0.6
+"""Two updates are never closer than this."""
+_TIME, _POWER, _PEAK, _AREA, _LOGGED, _MISSING, _SAMPLING, _NUMBER = range(8)
+"""The arrays of a `PowerLog`, as the rows in which the reducer holds them."""
+
+
+@dataclass(frozen=True)
+class PowerLog:
+    """Some or all of a sensor's updates. The totals run over all of them, kept or not."""
+
+    time_s: Floats
+    power_w: Floats
+    peak_w: Floats
+    """The highest update since the previous kept one."""
+    area_j: Floats
+    """The integral of the updates, leaving out gaps."""
+    logged_j: Floats
+    """The integral of the readings as they were polled, which is the uncorrected figure."""
+    missing_s: Floats
+    sampling_j2: Floats
+    """The variance that comes from not seeing power between updates."""
+    number: Floats
+    """Each update's place among all of them."""
+    gap_s: float
+    """Readings further apart than this have a gap between them."""
+    jitter_s: float
+    """The doubt that polling leaves in the time of each update, as a standard deviation."""
+
+    def __post_init__(self) -> None:
+        shapes = {np.shape(array) for array in list(vars(self).values())[: _NUMBER + 1]}
+        if shapes != {(self.time_s.size,)}:
+            raise ValueError("the arrays of a sensor's readings differ in length")
+
+    @classmethod
+    def empty(cls) -> "PowerLog":
+        return PowerReducer(interval_s=MIN_GAP_S).log()
+
+    def total_at(self, totals_j: Floats, times_s: Floats, lag_s: float = 0.0) -> Floats:
+        """A running total of energy at any times.
+
+        The first and last readings are taken to hold until a gap would begin, and the last one
+        for the sensor's lag beyond that.
+        """
+        held_j: Floats = np.interp(times_s, self.time_s, totals_j)
+        held_j += np.clip(times_s - self.time_s[0], -self.gap_s, 0) * self.power_w[0]
+        longest_s = self.gap_s + max(lag_s, 0)
+        held_j += np.clip(times_s - self.time_s[-1], 0, longest_s) * self.power_w[-1]
+        return held_j
+
+    def reading_at(self, times_s: Floats) -> Floats:
+        """The readings, interpolated. NaN in a gap."""
+        power_w: Floats = np.interp(times_s, self.time_s, self.power_w)
+        in_gap = np.searchsorted(self.gaps_s().ravel(), times_s, "right") % 2 == 1
+        outside = (times_s < self.time_s[0] - self.gap_s) | (times_s > self.time_s[-1] + self.gap_s)
+        power_w[in_gap | outside] = np.nan
+        return power_w
+
+    def gaps_s(self) -> Floats:
+        """A row of (start, end) for each gap."""
+        after = np.flatnonzero(np.diff(self.missing_s) > 0) + 1
+        return np.column_stack([self.time_s[after - 1], self.time_s[after]])
+
+    def whole(self, readings: slice) -> bool:
+        """Whether this stretch has no gap, and every update in it was kept."""
+        number = self.number[readings]
+        return bool(np.ptp(self.missing_s[readings]) == 0 and np.ptp(number) < len(number))
+
+    @property
+    def thinned(self) -> bool:
+        return bool(len(self.number) and self.number[-1] - self.number[0] >= len(self.number))
+
+
+class PowerReducer:
+    """Takes readings in order, in pieces of any size, and keeps a bounded `PowerLog`.
+
+    `update_s` is the sensor's period if it was polled, and None if each reading is an update.
+    `interval_s` is the usual time between readings. Everything in `keep_s`, rows of
+    (start, end), is kept whatever `max_points` says.
+    """
+
+    def __init__(
+        self,
+        *,
+        interval_s: float,
+        update_s: float | None = None,
+        keep_s: Floats | None = None,
+        max_points: int = DEFAULT_MAX_POINTS,
+    ) -> None:
+        self._gap_s = max(MIN_GAP_S, _GAP_INTERVALS * max(interval_s, update_s or 0))
+        self._update_s = update_s
+        self._jitter_s = min(interval_s, update_s or 0) / 12**0.5
+        self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
+        self._max_points = max_points
+        self._stride = 1
+        self._rows = np.empty((8, 0))  # the arrays of a PowerLog, for the newest update
+        self._older: list[tuple[Floats, Flags]] = []
+        self._pinned: Flags = np.empty(0, bool)
+        self._last_poll: tuple[float, float, float] | None = None  # time, power, logged
+        self._changed_s = 0.0
+        self._last_step_w = 0.0
+
+    def add(self, time_s: Floats, power_w: Floats) -> None:
+        if not len(time_s):
+            return
+        if self._last_poll is None:
+            self._changed_s = float(time_s[0])
+            self._last_poll = (time_s[0], power_w[0], 0.0)
+            self._rows = np.array([[time_s[0], power_w[0], power_w[0], 0, 0, 0, 0, 0]], float).T
+            self._pinned = np.ones(1, bool)
+            self.add(time_s[1:], power_w[1:])
+            return
+        time_s = np.concatenate([self._last_poll[:1], time_s])
+        power_w = np.concatenate([self._last_poll[1:2], power_w])
+        areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
+        earlier_j, logged_j = self._last_poll[2], None
+        self._last_poll = (time_s[-1], power_w[-1], earlier_j + areas_j.sum())
+        if self._update_s is not None:
+            polled_s, logged_j = time_s, running_total(areas_j, earlier_j)
+            time_s, power_w = self._updates(time_s, power_w, spans_s, gaps, self._update_s)
+            logged_j = np.interp(time_s, polled_s, logged_j)
+            areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
+        if len(time_s) > 1:
+            self._append(time_s, power_w, logged_j, areas_j, spans_s, gaps)
+
+    def _trapezoids(self, time_s: Floats, power_w: Floats) -> tuple[Floats, Floats, Flags]:
+        spans_s = np.diff(time_s)
+        gaps = spans_s > self._gap_s
+        areas_j = (power_w[1:] + power_w[:-1]) * spans_s / 2
+        areas_j[gaps] = 0.0
+        return areas_j, spans_s, gaps
+
+    def _updates(
+        self, time_s: Floats, power_w: Floats, spans_s: Floats, gaps: Flags, period_s: float
+    ) -> tuple[Floats, Floats]:
+        """The sensor's updates among polled readings, each once and at its likely time."""
+        changed = power_w[1:] != power_w[:-1]
+        changed_s = np.maximum.accumulate(np.where(changed | gaps, time_s[1:], self._changed_s))
+        # A value that stands for several periods was really reported several times.
+        periods = np.floor(np.maximum((time_s[1:] - changed_s) / period_s - _OVERDUE_PERIODS, 0))
+        earlier = np.floor(np.maximum((time_s[:-1] - changed_s) / period_s - _OVERDUE_PERIODS, 0))
+        self._changed_s = float(changed_s[-1])
+        seldom = spans_s > _SELDOM_PERIODS * period_s
+        before_gap = np.append(gaps[1:], False)
+        new = changed | seldom | (periods > earlier) | gaps | before_gap
+        # A repeat is known only once it is overdue, but is dated when it was due.
+        seen_s = np.where(changed | seldom, time_s[1:], changed_s + periods * period_s)
+        at_s = seen_s - np.minimum(spans_s, period_s) / 2
+        at_s = np.where(gaps | (before_gap & ~changed), time_s[1:], at_s)
+        latest_s = np.append(self._rows[_TIME, -1], np.where(new, at_s, -np.inf)[:-1])
+        new &= at_s > np.maximum.accumulate(latest_s)
+        # A repeat that a change follows too soon was no update.
+        kept = np.flatnonzero(new)
+        crowded = kept[:-1][np.diff(at_s[kept]) < _CROWDED_PERIODS * period_s]
+        new[crowded] = (changed | gaps | before_gap)[crowded]
+        return (
+            np.concatenate([self._rows[_TIME, -1:], at_s[new]]),
+            np.concatenate([self._rows[_POWER, -1:], power_w[1:][new]]),
+        )
+
+    def _append(
+        self,
+        time_s: Floats,
+        power_w: Floats,
+        logged_j: Floats | None,
+        areas_j: Floats,
+        spans_s: Floats,
+        gaps: Flags,
+    ) -> None:
+        """Add updates to the rows. Element 0 is the last one held. Only polling has `logged_j`."""
+        last = self._rows[:, -1]
+        steps_w = np.diff(power_w)
+        bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s
+        bends_j[gaps] = 0.0
+        self._last_step_w = float(steps_w[-1])
+        count, earlier_stride = len(spans_s), self._stride
+        while (last[_NUMBER] + count) / self._stride > 2 * self._max_points:
+            self._stride *= 2
+
+        ranges = self._keep_s[
+            (self._keep_s[:, 1] >= time_s[0]) & (self._keep_s[:, 0] <= time_s[-1])
+        ]
+        pinned = within(time_s, ranges) if len(ranges) else np.zeros(count + 1, bool)
+        pinned[1:] |= gaps
+        pinned[:-1] |= gaps
+        self._pinned[-1] |= pinned[0]
+        keep = pinned.copy()
+        keep[int(-last[_NUMBER] % self._stride) :: self._stride] = True
+        keep[0], keep[-1] = False, True
+        kept = np.flatnonzero(keep)
+        firsts = np.concatenate([[0], kept[:-1]])
+
+        def totals(values: Floats, row: int) -> Floats:
+            return running_total(np.add.reduceat(values, firsts), last[row])[1:]
+
+        area_j = totals(areas_j, _AREA)
+        rows = [
+            time_s[kept],
+            power_w[kept],
+            np.maximum.reduceat(power_w[1:], firsts),
+            area_j,
+            area_j if logged_j is None else logged_j[kept],
+            totals(spans_s * gaps, _MISSING) if gaps.any() else np.full(len(kept), last[_MISSING]),
+            # A second difference of independent readings has six times their variance.
+            totals(bends_j * bends_j / 6, _SAMPLING),
+            last[_NUMBER] + kept,
+        ]
+        self._rows = np.hstack([self._rows, rows])
+        self._pinned = np.concatenate([self._pinned, pinned[kept]])
+        self._thin(everything=self._stride != earlier_stride or len(self._older) > _MAX_PIECES)
+
+    def _thin(self, *, everything: bool) -> None:
+        """Drop what the stride passes over, and set all but the newest row aside."""
+        rows, pinned = self._rows, self._pinned
+        if everything:
+            rows = np.hstack([*(older for older, _ in self._older), rows])
+            pinned = np.concatenate([*(older for _, older in self._older), pinned])
+            self._older = []
+        keep = pinned | (rows[_NUMBER].astype(np.int64) % self._stride == 0)
+        keep[-1] = True
+        kept = np.flatnonzero(keep)
+        peaks_w = np.maximum.reduceat(rows[_PEAK], np.concatenate([[0], kept[:-1] + 1]))
+        rows, pinned = rows.take(kept, axis=1), pinned[kept]
+        rows[_PEAK] = peaks_w
+        self._older.append((rows[:, :-1], pinned[:-1]))
+        self._rows, self._pinned = rows[:, -1:], pinned[-1:]
+
+    def log(self) -> PowerLog:
+        rows = np.hstack([*(older for older, _ in self._older), self._rows])
+        time_s, power_w, peak_w, area_j, logged_j, missing_s, sampling_j2, number = rows
+        return PowerLog(
+            time_s,
+            power_w,
+            peak_w,
+            area_j,
+            logged_j,
+            missing_s,
+            sampling_j2,
+            number,
+            self._gap_s,
+            self._jitter_s,
+        )

@@ -1,0 +1,81 @@
+"""Corrected power and its error, from one source's readings and one model of its sensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .arrays import Z95, Floats
+from .fit_blocks import MAX_BLOCKS
+from .part_time import unseen_energy_j
+from .power_curve import Curve
+from .power_estimate import Estimate
+from .power_log import INTEGRATION_ERROR, PowerLog
+from .sensor_profile import SensorProfile
+
+_MAX_CLOSE_EDGES = 6
+"""With more edges than this close together, their errors could bias the total."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to fit."""
+
+    max_blocks: int = MAX_BLOCKS
+    """The most fits. With 0, the readings are only moved back by the sensor's lag."""
+    cuts_s: Sequence[float] = ()
+    """Edges that only divide a longer span. Power does not jump there, and errors cancel."""
+
+
+def estimate_from_samples(
+    log: PowerLog, profile: SensorProfile, windows_s: Floats, effort: Effort
+) -> Estimate:
+    """Estimate windows, given as rows of (start, end). The first row is the whole."""
+    estimate = _estimate(log, profile, windows_s, effort)
+    close = np.diff(np.unique(windows_s)) < 2 * profile.settle_s
+    if effort.max_blocks and close.sum() > _MAX_CLOSE_EDGES:
+        return _scaled_to(estimate, _estimate(log, profile, windows_s[:1], effort))
+    return estimate
+
+
+def _scaled_to(labelled: Estimate, whole: Estimate) -> Estimate:
+    """Scale the phases to a total that was estimated without their edges.
+
+    Labels that are slightly early on every step would otherwise bias it.
+    """
+    if not labelled.energy_j[0] > 0:
+        return labelled
+    scale = float(whole.energy_j[0] / labelled.energy_j[0])
+    widened_j2 = labelled.variance_j2 + np.nan_to_num((scale - 1) * labelled.energy_j / Z95) ** 2
+    return replace(
+        labelled,
+        corrected_w=labelled.corrected_w * scale,
+        variance_j2=np.where(labelled.is_whole, whole.variance_j2[0], widened_j2),
+        impossible=whole.impossible,
+    )
+
+
+def _estimate(log: PowerLog, profile: SensorProfile, windows_s: Floats, effort: Effort) -> Estimate:
+    curve = Curve(log, profile, windows_s, effort.max_blocks, effort.cuts_s)
+    logged_j = log.total_at(log.logged_j, windows_s, profile.mean_lag_s)
+    bare = Estimate(
+        windows_s=windows_s,
+        nodes_s=curve.nodes_s,
+        raw_w=log.reading_at(curve.nodes_s),
+        corrected_w=np.where(curve.known, curve.energy_j / curve.spans_s, np.nan),
+        highest_w=np.where(curve.known, curve.peak_w, np.nan),
+        uncorrected_j=np.diff(logged_j)[:, 0],
+        variance_j2=curve.edge_variance_j2(),
+        systematic_j=np.zeros(len(windows_s)),
+        impossible=curve.impossible,
+    )
+    mean_w = bare.energy_j / np.maximum(bare.known_s, 1e-9)
+    unseen_j = unseen_energy_j(profile, log, windows_s, mean_w)
+    variance_j2 = bare.variance_j2 + bare.sum_over_windows(curve.variance_j2)
+    return replace(
+        bare,
+        uncorrected_j=np.where(bare.has_energy, bare.uncorrected_j, np.nan),
+        variance_j2=np.maximum(variance_j2, 0) + (unseen_j / Z95) ** 2,
+        systematic_j=Z95 * INTEGRATION_ERROR * np.nan_to_num(bare.energy_j),
+        restless=bool(unseen_j.any()),
+    )

@@ -1,0 +1,60 @@
+"""How a power sensor turns true power into readings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SensorKind = Literal["lag", "average", "part_time"]
+Provenance = Literal["measured", "published", "assumed", "calibrated"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SensorProfile:
+    """A model of one source of power readings on one kind of card."""
+
+    name: str
+    kind: SensorKind
+    period_s: float
+    """Time between updates."""
+    response_s: float
+    """The time constant of a lag, or else the length of the averaging window."""
+    delay_s: float = 0.0
+    timing_error_s: float
+    """How far the model's timing may be off, as one standard deviation."""
+    provenance: Provenance
+    reference: str = ""
+    counter_tick_s: float | None = None
+    """Set for a buffer on a strict grid whose signal the energy counter integrates, this often."""
+    cautious: bool = False
+    """It stands in for a card that is not known."""
+
+    def __post_init__(self) -> None:
+        if not (1e-4 <= self.period_s <= 60 and 1e-4 <= self.response_s <= 60):
+            raise ValueError("period_s and response_s must be between 0.0001 and 60")
+        if not (-1 <= self.delay_s <= 10 and 0 <= self.timing_error_s <= 10):
+            raise ValueError("delay_s must be between -1 and 10, timing_error_s between 0 and 10")
+
+    @property
+    def slow(self) -> bool:
+        """Whether one change in power is spread over several updates."""
+        return self.response_s > 2 * self.period_s
+
+    @property
+    def misses_power(self) -> bool:
+        """Whether some of the power between two updates shows in neither."""
+        return self.cautious or self.mean_lag_s - self.delay_s < 0.45 * self.period_s
+
+    @property
+    def mean_lag_s(self) -> float:
+        """How long after the fact, on average, energy shows in the readings."""
+        return self.delay_s + self.response_s * (1.0 if self.kind == "lag" else 0.5)
+
+    @property
+    def memory_s(self) -> float:
+        """How long a change in power takes to show in full."""
+        return max(self.delay_s, 0.0) + self.response_s * (4.0 if self.kind == "lag" else 1.0)
+
+    @property
+    def settle_s(self) -> float:
+        """How long sampling goes on after a window ends."""
+        doubt_s = 2 * self.timing_error_s if self.provenance == "assumed" else 0.0
+        return self.memory_s + 1.5 * self.period_s + doubt_s

@@ -1,0 +1,122 @@
+"""Reading our own CSV export back. Its power is corrected already."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import cast, get_args
+
+import numpy as np
+
+from ...analysis.gpu_summary import rows_of
+from ...analysis.result import GpuResult, Result, Series
+from ...analysis.summary import combine, window_array
+from ...analysis.trace import Span
+from ...analysis.usage import EnergySource
+from ...errors import GpuEnergyError
+from ...estimate.arrays import Floats
+from ...meters.protocol import Source
+from .. import table
+from .cells import NumberStyle, as_cells
+from .later_windows import summarise_series
+from .log_text import Text
+from .log_warnings import LogWarning
+from .window_file import find_named_header, named_rows
+
+_Columns = dict[str, list[str]]
+
+
+def read(text: Text) -> Result | None:
+    header = find_named_header(text, "corrected_w")
+    if header is None:
+        return None
+    _, delimiter, names = header
+    if lacking := [name for name in ("time_s", "gpu_uuid", "simulated") if name not in names]:
+        raise GpuEnergyError(f"{text.name} is a gpuenergy export that lacks {lacking[0]}.")
+    rows = [row for _, row in named_rows(text, text.whole(), header)]
+    if rows and not rows[-1][names.index("simulated")].strip():
+        text.notices.append(LogWarning.EXPORT_CUT())
+        rows.pop()
+    by_gpu = defaultdict(list)
+    for row in rows:
+        by_gpu[row[names.index("gpu_uuid")].strip()].append(row)
+    boards = [
+        {name: [row[place].strip() for row in own] for place, name in enumerate(names)}
+        for own in by_gpu.values()
+    ]
+    formats = {cell for board in boards for cell in board.get("format", ())}
+    if other := [name for name in formats if not table.FORMAT.startswith(name)]:
+        raise GpuEnergyError(
+            f"{text.name} has format {other[0]!r}, and this gpuenergy reads {table.FORMAT}."
+        )
+    style = NumberStyle.of([cell.strip() for row in rows[:500] for cell in row], delimiter)
+    return _result(boards, style, text)
+
+
+def _result(boards: list[_Columns], style: NumberStyle, text: Text) -> Result:
+    boards = [_in_order(board, style, text.name) for board in boards]
+    gpus = [_gpu(board, style) for board in boards]
+    duration_s = max((float(gpu.series.time_s[-1]) for gpu in gpus), default=0.0)
+    if duration_s <= 0:
+        raise GpuEnergyError(f"{text.name} is a gpuenergy export with no readings.")
+    phases = _phases(boards[0], gpus[0].series.time_s)
+    windows_s = window_array(0.0, duration_s, phases)
+    summaries = []
+    for board, gpu in zip(boards, gpus, strict=True):
+        summary = summarise_series(gpu, windows_s)
+        summary.figures["complete"][0] *= all(map(_is_true, board.get("complete", ())))
+        summaries.append(replace(summary, gpu=replace(gpu, **rows_of(summary.figures)[0])))
+    result = combine(summaries, windows_s, [phase.label for phase in phases])
+    if not result.complete:
+        text.notices.append(LogWarning.EXPORT_GAP())
+    return replace(
+        result,
+        simulated=any(_is_true(cell) for board in boards for cell in board["simulated"]),
+        origin="log",
+        notices=text.notices,
+    )
+
+
+def _is_true(cell: str) -> bool:
+    """A spreadsheet writes truth in its own language."""
+    return cell.lower() not in ("false", "0", "no", "n", "falsch", "faux", "falso", "onwaar", "")
+
+
+def _numbers(board: _Columns, name: str, style: NumberStyle) -> Floats:
+    return style.numbers(as_cells(board.get(name) or [""] * len(board["time_s"])), {})
+
+
+def _in_order(board: _Columns, style: NumberStyle, name: str) -> _Columns:
+    for column in ("time_s", "corrected_w"):
+        for row in np.flatnonzero(~(_numbers(board, column, style) >= 0)):
+            if (cell := board[column][row]) or column == "time_s":
+                raise GpuEnergyError(f"{name} has {cell[:40]!r} for {column}: not a number from 0.")
+    intervals_j = _numbers(board, "uncertainty_j", style)
+    if len(np.unique(intervals_j[intervals_j >= 0])) > 1:
+        raise GpuEnergyError(
+            f"{name} joins the exports of several measurements: one GPU's uncertainty_j differs "
+            "between rows. Analyze them one at a time."
+        )
+    order = np.unique(_numbers(board, "time_s", style), return_index=True)[1]
+    return {column: [cells[row] for row in order] for column, cells in board.items()}
+
+
+def _gpu(board: _Columns, style: NumberStyle) -> GpuResult:
+    source = board.get("source", [""])[0]
+    uncertainty_j = float(_numbers(board, "uncertainty_j", style)[0])
+    return GpuResult(
+        uuid=table.unguard(board["gpu_uuid"][0]),
+        name=table.unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
+        source=cast(EnergySource, source) if source in (*get_args(Source), "counter") else None,
+        uncertainty_j=None if np.isnan(uncertainty_j) else uncertainty_j,
+        series=Series(**{name: _numbers(board, name, style) for name in table.SERIES_COLUMNS}),
+    )
+
+
+def _phases(board: _Columns, time_s: Floats) -> list[Span]:
+    """A phase for each run of rows. Where windows overlapped, the export kept the last."""
+    numbers, labels = (board.get(name) or [""] * len(time_s) for name in ("phase", "label"))
+    firsts = [row for row in range(len(numbers)) if row == 0 or numbers[row] != numbers[row - 1]]
+    return [
+        Span(table.unguard(labels[first]), float(time_s[first]), float(time_s[stop]))
+        for first, stop in zip(firsts, [*firsts[1:], len(time_s) - 1], strict=True)
+        if numbers[first] and stop > first
+    ]

@@ -1,0 +1,94 @@
+"""A saved measurement: versioned JSON, with the names and nesting of `Result`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..analysis.result import Result
+from ..errors import GpuEnergyError
+from ..notices import from_stored, to_stored
+
+FORMAT, VERSION = "gpuenergy-measurement", 1
+
+
+@dataclass
+class _Header:
+    format: str = ""
+    version: int = 0
+
+
+class _Extras(msgspec.Struct):
+    warnings: list[str] = []
+    warning_codes: list[str] = []
+    origin: str | None = None
+
+
+def encode(result: Result) -> bytes:
+    return encode_value({"format": FORMAT, "version": VERSION, **document_of(result)})
+
+
+def document_of(result: Result) -> dict[str, object]:
+    """A result's fields as they are saved."""
+    document = {field.name: getattr(result, field.name) for field in fields(result)}
+    warnings = to_stored(document.pop("notices"))
+    return {**document, **warnings}
+
+
+def result_from(document: object) -> Result:
+    """The reverse of `document_of`, on parsed JSON. It raises `msgspec.ValidationError`."""
+    extras = msgspec.convert(document, _Extras)
+    result = msgspec.convert(document, Result, dec_hook=_array)
+    result = replace(result, notices=from_stored(extras.warnings, extras.warning_codes))
+    return result if extras.origin else _from_first_release(result)
+
+
+def _from_first_release(result: Result) -> Result:
+    """Fill in the fields that release 0.1.0 left to be read from others."""
+    gpus = [
+        replace(gpu, profile=replace(gpu.profile, cautious=True))
+        if gpu.profile and gpu.profile.name.startswith("Cautious")
+        else gpu
+        for gpu in result.gpus
+    ]
+    # No kind of log gave both a host and a start.
+    return replace(result, gpus=gpus, origin="live" if result.host and result.started_at else "log")
+
+
+def encode_value(value: object) -> bytes:
+    """Any nesting of results as JSON. NaN in a series becomes null."""
+    return msgspec.json.encode(value, enc_hook=_plain)
+
+
+def decode(text: str | bytes, name: str) -> Result:
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise GpuEnergyError(
+                f'{name} is not a saved measurement: its "format" is {header.format[:60]!r}, and '
+                f"not {FORMAT!r}."
+            )
+        if header.version != VERSION:
+            raise GpuEnergyError(
+                f"{name} has format version {header.version}, and this gpuenergy reads version "
+                f"{VERSION}. Update gpuenergy."
+            )
+        return result_from(msgspec.json.decode(text))
+    except msgspec.DecodeError as error:
+        raise GpuEnergyError(f"{name} is not a valid saved measurement: {error}.") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.round(7).tolist()
+    if isinstance(value, np.generic):
+        return value.item()
+    raise NotImplementedError(f"{type(value).__name__} cannot be saved")
+
+
+def _array(_type: Any, value: object) -> object:
+    array = np.array(value, dtype=float)
+    if array.ndim not in (1, 2):
+        raise ValueError("Expected a list of numbers")
+    return array

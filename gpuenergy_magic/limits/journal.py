@@ -1,0 +1,177 @@
+"""The record of changed limits: one file for each GPU of each change, written before the change.
+
+Whoever made an entry holds a write lock on it. An entry with no lock was left by the dead.
+"""
+
+import errno
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+import msgspec
+
+from ..clock import boot_id
+from ..errors import GpuEnergyError
+
+# Not under a home or /tmp: every user must see it, and no variable or other user may steer root.
+SYSTEM_DIRECTORY = Path("/var/lib/gpuenergy/limits")
+NEEDS_ROOT = (
+    "Changing a power limit takes root: use sudo, or ask an administrator. To keep the work "
+    "unprivileged, run `sudo gpuenergy limit --set WATTS` first and measure without a limit."
+)
+_LOCK_TIMEOUT_S = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    format: Literal["gpuenergy-limit-journal"] = "gpuenergy-limit-journal"
+    version: Literal[1] = 1
+    change_id: str
+    uuid: str
+    limit_w: float
+    earlier_w: float
+    """The limit from before this change and any that enclose it."""
+    simulated: bool
+    pid: int
+    boot_id: str
+    time_s: float
+    """Seconds since boot."""
+
+
+class Found(NamedTuple):
+    entry: Entry
+    path: Path
+    alive: bool
+
+
+class LeftOver(NamedTuple):
+    """A limit that is still in force, though the measurement that set it is dead."""
+
+    uuid: str
+    limit_w: float
+    earlier_w: float
+
+    def describe(self) -> str:
+        return (
+            f"An earlier measurement ended without restoring the power limit of {self.uuid[:12]}: "
+            f"it was left at {self.limit_w:g} W instead of {self.earlier_w:g} W. To restore it, "
+            "run `gpuenergy limit --restore` as root."
+        )
+
+
+def near(reported_w: float | None, limit_w: float) -> bool:
+    """Some cards keep a limit in whole watts."""
+    return reported_w is not None and abs(reported_w - limit_w) < 1.0
+
+
+def left_over(found: Iterable[Found], uuid: str, requested_w: float | None) -> LeftOver | None:
+    """Nothing is left over if the limit is back, or if someone has chosen another since."""
+    dead = [one.entry for one in found if one.entry.uuid == uuid and not one.alive]
+    if requested_w is None or not any(near(requested_w, entry.limit_w) for entry in dead):
+        return None
+    earlier_w = dead[0].earlier_w
+    return None if requested_w == earlier_w else LeftOver(uuid, requested_w, earlier_w)
+
+
+class Journal:
+    """The journal of the real GPUs, or of one simulated host."""
+
+    def __init__(self, simulate: str) -> None:
+        self.simulated = bool(simulate)
+        self.directory = SYSTEM_DIRECTORY
+        if simulate:
+            from ..meters.simulated.world import World
+
+            self.directory = World.open(simulate).directory / "limits"
+        self._mine: dict[Path, tuple[Entry, IO[bytes]]] = {}
+
+    def read(self) -> list[Found]:
+        """This boot's entries, oldest first. A restart has reset every limit."""
+        found = [Found(entry, path, True) for path, (entry, _) in self._mine.items()]
+        with suppress(OSError):
+            if self._trusted():
+                # Opening and closing one of our own files would drop our lock on it.
+                others = set(self.directory.glob("*.json")) - set(self._mine)
+                found += filter(None, map(self._read_entry, others))
+        return sorted(found, key=lambda one: one.entry.time_s)
+
+    def _read_entry(self, path: Path) -> Found | None:
+        try:
+            with path.open("rb") as file:
+                entry = msgspec.json.decode(file.read(), type=Entry)
+                if (entry.boot_id, entry.simulated) == (boot_id(), self.simulated):
+                    return Found(entry, path, _write_locked(file))
+        except (OSError, msgspec.DecodeError):
+            pass  # just removed, or a later release's
+        return None
+
+    def _trusted(self) -> bool:
+        places = [self.directory] if self.simulated else [self.directory, self.directory.parent]
+        # A symbolic link fails too, since its mode lets everyone write.
+        states = [place.lstat() for place in places]
+        return all(s.st_uid in (0, os.geteuid()) and not s.st_mode & 0o022 for s in states)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from changing limits meanwhile."""
+        import filelock
+
+        try:
+            for place in (self.directory.parent, self.directory):
+                with suppress(FileExistsError):
+                    place.mkdir(0o755)
+                    place.chmod(0o755)
+            if not self._trusted():
+                raise GpuEnergyError(
+                    f"The journal of power limits, {self.directory}, could be changed by other "
+                    "users. It and its parent must be directories that only their owner, root, "
+                    "can write to."
+                )
+            with filelock.FileLock(self.directory / "lock", _LOCK_TIMEOUT_S, mode=0o600):
+                yield
+        except filelock.Timeout:
+            raise GpuEnergyError("Another process is stuck changing a power limit.") from None
+        except OSError as error:
+            if os.geteuid() and not self.simulated:
+                raise GpuEnergyError(NEEDS_ROOT) from None
+            raise GpuEnergyError(
+                f"A change of limit cannot be journalled in {self.directory}: {error.strerror}."
+            ) from None
+
+    def add(self, entry: Entry) -> None:
+        # Locked while still private, so that no reader can get in first.
+        descriptor, draft = tempfile.mkstemp(dir=self.directory, suffix=".part")
+        file = os.fdopen(descriptor, "wb", buffering=0)
+        path = Path(draft).with_suffix(".json")
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            text = msgspec.json.encode(entry) + b"\n"
+            if file.write(text) != len(text):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.fchmod(descriptor, 0o644)
+            os.rename(draft, path)
+        except OSError:
+            file.close()
+            os.unlink(draft)
+            raise
+        self._mine[path] = (entry, file)
+
+    def remove(self, found: Iterable[Found]) -> None:
+        for one in found:
+            one.path.unlink(missing_ok=True)
+            if mine := self._mine.pop(one.path, None):
+                mine[1].close()
+
+
+def _write_locked(file: IO[bytes]) -> bool:
+    """Only a user who may write to the file can make this true."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""What can be read, behind one protocol, and choosing among the devices."""

@@ -1,0 +1,136 @@
+"""What the sampler, the Slurm hooks and the power limits need of a device, whoever made it.
+
+A `Backend` lists a vendor's boards and opens a `Meter` on one. The meter gives its readings to a
+`Sink`. All times are those of `clock.now_s`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from ..errors import GpuEnergyError
+
+COUNTER_TICK_S = 0.1
+"""An energy counter rises in steps this far apart, as measured on an H100."""
+
+Source = Literal["buffer", "instant", "average"]
+"""Where power comes from: timestamped samples that the driver keeps, or a value that is polled."""
+Reading = Literal["power", "status", "counter"]
+Problem = Literal["unsupported", "empty", "permission", "invalid", "lost", "no_driver", "other"]
+
+
+class MeterError(GpuEnergyError):
+    """A device or its driver failed. `problem` says how, for code; the message is for people."""
+
+    problem: Problem = "other"
+
+
+@dataclass(frozen=True)
+class Board:
+    """A physical GPU. Its identity is the UUID; the numbers hold for this boot and cgroup."""
+
+    uuid: str
+    name: str
+    bus_id: str
+    index: int
+    minor: int | None
+    mig_uuids: Sequence[str]
+    cuda_rank: int = 0
+    """Its ordinal under CUDA's default order, were every GPU visible."""
+
+
+class Inventory(NamedTuple):
+    boards: list[Board]
+    refused: list[str]
+    """A message for each GPU that the driver counts but would not open."""
+
+
+class Status(NamedTuple):
+    """One look at a GPU. What the card does not report is NaN."""
+
+    graphics_clock_mhz: float
+    sm_clock_mhz: float
+    memory_clock_mhz: float
+    temperature_c: float
+    utilization_pct: float
+    memory_mib: float
+    enforced_limit_w: float
+    power_throttled: float
+    thermal_throttled: float
+
+
+@dataclass(frozen=True)
+class LimitState:
+    """A GPU's power limit. What the card does not report is None."""
+
+    requested_w: float | None
+    enforced_w: float | None
+    default_w: float | None
+    allowed_min_w: float | None
+    allowed_max_w: float | None
+    managed: bool | None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds between reads. NVIDIA's buffer holds 2.4 s, so `drain_s` must stay under that."""
+
+    drain_s: float = 0.25
+    poll_s: float = 0.025
+    status_s: float = 0.2
+    counter_s: float = 5.0
+
+
+class Sink(Protocol):
+    """Where a meter's readings go."""
+
+    def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
+        """Take pairs of time and watts, each later than the source's last."""
+
+    def status(self, time_s: float, status: Status) -> None: ...
+
+    def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
+        """Take a reading of the energy counter. Between two epochs it may have restarted."""
+
+    def limit(self, time_s: float, state: LimitState) -> None:
+        """Take the power limit, at the first look and after each change."""
+
+    def lost(self, time_s: float, message: str) -> None:
+        """Learn that the device stopped answering. The meter keeps trying."""
+
+
+class Meter(Protocol):
+    """Reads one device at a steady pace."""
+
+    source: Source | None
+    """Its best source of power. With none, its counter may still give an energy."""
+    stamp_skew_s: float
+    """How far the driver's time stamps were moved to match the host's clock."""
+
+    def step(self, sink: Sink) -> float:
+        """Take the readings that are due, and return the time at which to step again."""
+
+    def hurry(self, *readings: Reading) -> None:
+        """Make the next step take these, due or not."""
+
+    def has_counter(self) -> bool: ...
+
+    def process_ids(self) -> list[int]:
+        """The processes that use the device, as the driver numbers them."""
+
+
+class Backend(Protocol):
+    """One vendor's devices. Its methods raise `MeterError`."""
+
+    simulated: bool
+
+    def version(self) -> str:
+        """The driver's version."""
+
+    def inventory(self) -> Inventory: ...
+
+    def open_meter(self, uuid: str, pace: Pace) -> Meter: ...
+
+    def limit(self, uuid: str) -> LimitState: ...
+
+    def set_limit_w(self, uuid: str, limit_w: float) -> None: ...

@@ -1,0 +1,140 @@
+"""Turning a sampler's files into traces, a piece at a time so that memory stays bounded."""
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..analysis.trace import Trace
+from ..analysis.trace_builder import TraceBuilder
+from ..estimate.arrays import Floats
+from ..estimate.fit_blocks import MAX_BLOCKS
+from ..estimate.power_log import DEFAULT_MAX_POINTS, MIN_GAP_S
+from ..estimate.sensor_profile import SensorProfile
+from ..estimate.status_log import COLUMNS
+from ..meters.protocol import LimitState, Pace
+from ..sampling.client import SpoolIndex
+from ..sampling.spool import stream_path
+
+HISTORY_S = 2.5
+_LEAST_STATUS_ROWS = 250
+_PIECE_RECORDS = 1 << 16
+_LONG_S, _THREADS = 3600.0, 2
+_LAYOUTS = {
+    "power": np.dtype([("time_s", "<f8"), ("values", "<f4")]),
+    "status": np.dtype([("time_s", "<f8"), ("values", "<f4", len(COLUMNS))]),
+    "counter": np.dtype([("time_s", "<f8"), ("values", "<f8", 2)]),
+}
+
+
+class _Stream:
+    """A place in one file of records that are in order of time."""
+
+    def __init__(self, directory: str, uuid: str, name: str, from_s: float) -> None:
+        self._path, self._layout = stream_path(directory, uuid, name), _LAYOUTS[name]
+        self._from_s = from_s
+        self._position: int | None = None
+
+    def read_until(self, until_s: float) -> Iterator[tuple[Floats, Floats]]:
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+        except FileNotFoundError:
+            return
+        size = self._layout.itemsize
+
+        def read(first: int, count: int) -> NDArray[Any]:
+            return np.frombuffer(os.pread(descriptor, count * size, first * size), self._layout)
+
+        def time_of(number: int) -> float:
+            return float(read(number, 1)["time_s"][0])
+
+        try:
+            numbers = range(os.fstat(descriptor).st_size // size)
+            first, stop = self._position, bisect_right(numbers, until_s, key=time_of)
+            if first is None:
+                first = bisect_left(numbers, self._from_s, key=time_of)
+            self._position = max(first, stop)
+            for begin in range(first, stop, _PIECE_RECORDS):
+                records = read(begin, min(_PIECE_RECORDS, stop - begin))
+                yield records["time_s"].copy(), records["values"].astype(float)
+        finally:
+            os.close(descriptor)
+
+
+class TraceReader:
+    """Follows one GPU's files from a start. `read` may be called again as they grow.
+
+    `windows_s`, `max_blocks` and `max_points` are as for `TraceBuilder`.
+    """
+
+    def __init__(
+        self,
+        index: SpoolIndex,
+        uuid: str,
+        profiles: Mapping[str, SensorProfile],
+        start_s: float,
+        windows_s: Floats | None = None,
+        max_blocks: int = MAX_BLOCKS,
+        max_points: int = DEFAULT_MAX_POINTS,
+    ) -> None:
+        self._index, self._uuid, self.start_s = index, uuid, start_s
+        self._source, self._events_read = index.sources.get(uuid), 0
+        self._builder = TraceBuilder(
+            uuid,
+            next(board.name for board in index.boards if board.uuid == uuid),
+            windows_s=windows_s,
+            status_interval_s=Pace.status_s,
+            max_blocks=max_blocks,
+            max_points=max_points,
+            max_status_rows=max(max_points // 4, _LEAST_STATUS_ROWS),
+        )
+        if self._source is not None:
+            profile = profiles[uuid]
+            poll_s = profile.period_s if self._source == "buffer" else Pace.poll_s
+            self._builder.open_channel(self._source, profile, poll_s)
+        history_s = {"power": HISTORY_S, "status": 0.0, "counter": 0.1}
+        self._streams = {
+            name: _Stream(index.directory, uuid, name, start_s - before_s)
+            for name, before_s in history_s.items()
+        }
+
+    def read(self, until_s: float) -> Trace:
+        """The trace from the start until a time."""
+        builder = self._builder
+        for time_s, power_w in self._streams["power"].read_until(until_s):
+            # What came before a rest is no history of this window, and the rest is no gap in it.
+            rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self.start_s))
+            first = rests[-1] + 1 if len(rests) else 0
+            assert self._source is not None
+            builder.add_power(self._source, time_s[first:], power_w[first:])
+        for time_s, values in self._streams["status"].read_until(until_s):
+            builder.add_status(time_s, values)
+        for time_s, values in self._streams["counter"].read_until(until_s):
+            builder.add_counter(np.column_stack([time_s, values]))
+        for event in self._index.gpu_events[self._uuid][self._events_read :]:
+            if event["time_s"] > until_s:
+                break
+            self._events_read += 1
+            if event["kind"] == "limit":
+                builder.add_limit(event["time_s"], LimitState(**event["state"]))
+            else:
+                builder.add_loss(event["time_s"], event["message"])
+        return builder.build()
+
+
+def read_traces(readers: Sequence[TraceReader], until_s: float) -> Iterator[Trace]:
+    """Each reader's trace, in order. Long ones are read side by side, as numpy frees the GIL."""
+    if len(readers) > 1 and until_s - readers[0].start_s > _LONG_S:
+        try:
+            from concurrent.futures import ThreadPoolExecutor
+
+            pool = ThreadPoolExecutor(_THREADS)
+            traces = pool.map(lambda reader: reader.read(until_s), readers)
+            pool.shutdown(wait=False)
+            return traces
+        except RuntimeError:  # an atexit handler may start no thread
+            pass
+    return (reader.read(until_s) for reader in readers)

@@ -1,0 +1,254 @@
+"""A window of live measurement: its start, labels, counts and end. Figures are worked out later."""
+
+import math
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from ..clock import now_s
+from ..errors import GpuEnergyError
+from ..limits.hold import checked_watts
+from ..limits.journal import Found, Journal
+from ..meters.protocol import COUNTER_TICK_S
+from ..meters.selection import GpuChoice, parse_choice
+from ..notices import Notice
+from . import marks_file
+from .host import Host, find_host
+from .queued_work import wait_for_gpu
+from .watch import Watch, WatchAddress
+from .window_warnings import WindowWarning
+
+if TYPE_CHECKING:
+    from ..analysis.result import Result
+    from .live_feed import LiveFeed
+
+_open: tuple["Window", ...] = ()
+"""Replaced whole, never changed, so that `label` needs no lock."""
+_open_lock = threading.Lock()
+
+
+class Window:
+    """With no usable GPU it still runs: `failure` says why, and the energy is unknown.
+
+    `distributed` says that the work has ranks on other nodes, where the environment cannot.
+    """
+
+    def __init__(
+        self,
+        gpus: GpuChoice = None,
+        *,
+        label: str = "",
+        sync: bool = True,
+        power_limit_w: float | None = None,
+        distributed: bool = False,
+    ) -> None:
+        self._label, self._sync, self._distributed = _encodable(str(label)), sync, distributed
+        self._power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
+        self._choice = parse_choice(gpus)
+        self._marks: list[tuple[float, str]] = []
+        self._counts: list[float] = []
+        self._count_unit = ""
+        self._notices: dict[Notice, None] = {}
+        self._journalled: list[Found] = []
+        self._host: Host | None = None
+        self._watch: Watch | None = None
+        self._feed: LiveFeed | None = None
+        self._start_s: float | None = None
+        self._end_s: float | None = None
+        self._settle_s = 0.0
+        self._result: Result | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    @property
+    def start_s(self) -> float | None:
+        return self._start_s
+
+    @property
+    def end_s(self) -> float | None:
+        return self._end_s
+
+    @property
+    def duration_s(self) -> float:
+        """0 until it has ended."""
+        return 0.0 if self._start_s is None or self._end_s is None else self._end_s - self._start_s
+
+    @property
+    def settling_s(self) -> float:
+        """How long after its end the sensors take to catch up."""
+        return self._settle_s
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing can be measured. Finding that out raises for a choice that cannot be met."""
+        return self._find_host().failure
+
+    @property
+    def address(self) -> WatchAddress | None:
+        """Where its readings are, while it is open and has any."""
+        watch = self._watch
+        return watch.address if watch and self._end_s is None else None
+
+    @property
+    def waits_for_gpu(self) -> bool:
+        return self._sync and self._host is not None and self._host.sampler is not None
+
+    def _find_host(self) -> Host:
+        if self._host is None:
+            self._host = find_host(self._choice)
+        return self._host
+
+    def start(self) -> None:
+        global _open
+        with self._lock:
+            if self._start_s is not None:
+                raise GpuEnergyError("This measurement has been started already. Make a new one.")
+            host = self._find_host()
+            if self.waits_for_gpu:
+                wait_for_gpu()
+            if self._power_limit_w is None and host.sampler is not None:
+                self._journalled = Journal(host.sampler.simulate).read()
+            self._watch = Watch(host, self._power_limit_w)
+            self._start_s = self._watch.start_s
+            with _open_lock:
+                _open += (self,)
+
+    def stop(self, end_s: float | None = None) -> None:
+        """End the window, now or at a moment just past. A second call does nothing."""
+        with self._lock:
+            if self._start_s is None:
+                raise GpuEnergyError("This measurement has not been started.")
+            if self._end_s is not None:
+                return
+            try:
+                if self.waits_for_gpu and end_s is None:
+                    wait_for_gpu()
+            finally:  # an interrupt during the wait must not leave the window open
+                self._close(now_s() if end_s is None else max(end_s, self._start_s))
+
+    def _close(self, end_s: float) -> None:
+        global _open
+        self._end_s = end_s
+        with _open_lock:
+            _open = tuple(other for other in _open if other is not self)
+        assert self._watch is not None
+        profiles = self._watch.host.profiles.values()
+        self._settle_s = max((profile.settle_s for profile in profiles), default=2 * COUNTER_TICK_S)
+        self._watch.close(end_s + self._settle_s)
+
+    def mark(self, time_s: float, text: str) -> None:
+        """Start a phase in this window alone. A time before the start means the start."""
+        self._marks.append((time_s, text))
+
+    def marks_after(self, seen: int, most: int) -> tuple[list[tuple[float, str]], int]:
+        """The newest of the marks that follow the first `seen`, and how many there are in all."""
+        marks = self._marks
+        total = len(marks)
+        return marks[max(seen, total - most) : total], total
+
+    def count(self, amount: float, unit: str) -> None:
+        """Add to the work done. An unusable count is a warning, as it must not stop the work."""
+        if not 0 <= amount < math.inf:
+            self._notices[WindowWarning.COUNT_UNUSABLE()] = None
+        elif self._counts and unit != self._count_unit:
+            self._notices[WindowWarning.COUNT_OTHER_UNIT(unit=unit, counted=self._count_unit)] = (
+                None
+            )
+        else:
+            self._count_unit = unit
+            self._counts.append(float(amount))
+
+    def snapshot(self) -> "Result":
+        """Provisional figures while it is open, at a cost that does not grow with its length."""
+        from .live_feed import MAX_PHASES, LiveFeed
+
+        with self._lock:
+            if (address := self.address) is None:
+                raise GpuEnergyError("Only an open window on a usable GPU has a snapshot.")
+            self._feed = feed = self._feed or LiveFeed(address)
+        return feed.snapshot(self.marks_after(0, MAX_PHASES)[0])
+
+    def result(self) -> "Result":
+        """Wait for the sensors to settle, and work the figures out once."""
+        with self._lock:
+            if self._result is None:
+                self._result = self._work_out()
+                # The sampler's files can go once no window needs them.
+                self._host = Host(choice=self._choice, failure=self.failure)
+                self._watch, self._feed, self._marks = None, None, []
+            return self._result
+
+    def _work_out(self) -> "Result":
+        if self._watch is None or self._end_s is None:
+            state = "has not been started" if self._start_s is None else "is still running"
+            raise GpuEnergyError(f"This measurement {state}. Read it after it has stopped.")
+        from ..analysis.result import Work
+        from .final_result import Ended, final_result
+
+        ended = Ended(
+            watch=self._watch,
+            end_s=self._end_s,
+            settled_s=self._end_s + self._settle_s,
+            label=self._label,
+            marks=[(time_s, _encodable(text)) for time_s, text in self._marks],
+            work=Work(count=sum(self._counts), unit=self._count_unit) if self._counts else None,
+            notices=list(self._notices),
+            journalled=self._journalled,
+            distributed=self._distributed,
+        )
+        return final_result(ended)
+
+
+def _encodable(text: str) -> str:
+    """Escape what is not UTF-8, as in some file names, since it could not be saved."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def open_windows() -> tuple[Window, ...]:
+    return _open
+
+
+def label(text: str, *, sync: bool = True) -> None:
+    """Start a phase in every open measurement. It lasts until the next label or the end.
+
+    That includes the `gpuenergy run` that started this process. Queued GPU work is waited for
+    first, unless `sync` is off here or in the measurements.
+    """
+    windows, marks_path = _open, os.environ.get(marks_file.VARIABLE)
+    if windows or marks_path:
+        if sync and (any(window.waits_for_gpu for window in windows) or not windows):
+            wait_for_gpu()
+        time_s, text = now_s(), str(text)
+        for window in windows:
+            window.mark(time_s, text)
+        if marks_path:
+            marks_file.send(marks_path, time_s, text)
+
+
+def count(amount: float, unit: str = "units") -> None:
+    """Add to the work done in every open measurement, as in `count(4096, "tokens")`.
+
+    That includes the `gpuenergy run` that started this process.
+    """
+    windows, marks_path = _open, os.environ.get(marks_file.VARIABLE)
+    if windows or marks_path:
+        try:
+            number = float(amount)
+        except Exception:  # each framework has an error of its own for a tensor of several values
+            number = math.nan
+        unit = _encodable(str(unit))
+        for window in windows:
+            window.count(number, unit)
+        if marks_path:
+            marks_file.send_count(marks_path, number, unit)
+
+
+def _forget_in_child() -> None:
+    global _open, _open_lock
+    _open, _open_lock = (), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,28 @@
+"""What to tell the user about a live measurement as a whole."""
+
+from ..notices import WarningCode
+
+
+class WindowWarning(WarningCode):
+    NOT_MEASURED = "Nothing was measured. {reason}"
+    GPU_REFUSED = "{reason}"
+    SAMPLER_ENDED = "The sampler was ended. What it had recorded until then is kept."
+    SAMPLER_HANGS = "The sampler hangs in the driver. What it had recorded until then is kept."
+    DISK_FULL = "{directory} is full, so readings were lost. Make room, or set TMPDIR."
+    MIG = (
+        "MIG is on, and only the whole board reports power. The energy includes whatever ran on "
+        "its other instances."
+    )
+    STAMPS_MOVED = (
+        "The driver's time stamps were {skew_ms:.0f} ms off the host's clock, and were moved to "
+        "match it."
+    )
+    OTHER_PROCESS = "Another process (id {pids}) was using this GPU, and its energy is included."
+    UNMATCHED_PROCESSES = (
+        "{count} processes were using this GPU. Their ids do not match this container's, so "
+        "another process may be included."
+    )
+    COUNT_UNUSABLE = "A count of work was left out, since it is not a number of 0 or more."
+    COUNT_OTHER_UNIT = "A count of {unit} was left out: this measurement counts {counted}."
+    LIMIT_LEFT_OVER = "{description}"
+    LIMIT_NOT_RESTORED = "{problem}"

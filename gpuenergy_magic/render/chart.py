@@ -1,0 +1,93 @@
+"""A line chart as data: panels over one x axis. `chart_svg` and `figure` draw it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..estimate.arrays import Floats
+
+# Mid tones, which stand out from both white and near-black.
+COLOURS = ("#2f80ed", "#e8790c", "#1fa971", "#b05ce0", "#e0508c", "#14a8c2", "#b39a12", "#a0705a")
+NEUTRAL_INK, PRINT_INK = "#7d838c", "#24292f"
+_CHARACTER_SHARE = 0.0095
+"""Of the plot's width, for one character of a band's name."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """NaN leaves a gap. Lines of one name share an entry in the legend, and "" has none."""
+
+    x: Floats
+    y: Floats
+    name: str = ""
+    colour: str = COLOURS[0]
+    dashed: bool = False
+    filled: bool = False
+    steps: bool = True
+    """Each value holds until the next."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Its axis starts at zero."""
+
+    title: str
+    unit: str
+    lines: Sequence[Line]
+    height_px: int = 170
+    top: float | None = None
+
+    def highest(self) -> float:
+        tops = [np.fmax.reduce(line.y, initial=0.0) for line in self.lines]
+        return self.top or float(max(tops, default=0.0)) or 1.0
+
+
+class Band(NamedTuple):
+    """A shaded stretch of the x axis."""
+
+    start: float
+    end: float
+    name: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    panels: Sequence[Panel]
+    x_title: str
+    x_range: tuple[float, float]
+    bands: Sequence[Band] = ()
+    mark: str = ""
+    """A word that must travel with the picture, such as SIMULATED."""
+    description: str = ""
+
+    def titled_bands(self) -> list[Band]:
+        """The bands that have room for their names, and that no earlier name runs into."""
+        character = _CHARACTER_SHARE * (self.x_range[1] - self.x_range[0])
+        titled, free = [], -math.inf
+        for band in sorted(self.bands):
+            if band.start >= free and band.end - band.start >= character * (len(band.name) + 1):
+                titled.append(band)
+                free = band.start + character * (len(band.name) + 1)
+        return titled
+
+    def legend_bands(self) -> list[Band]:
+        """A band for each name that is written nowhere, if its colour tells it from the rest."""
+        named = {band.name: band for band in self.bands}
+        if len({band.colour for band in named.values()}) < len(named):
+            return []
+        written = {band.name for band in self.titled_bands()}
+        return [band for name, band in named.items() if name not in written]
+
+
+def ticks(low: float, high: float, most: int) -> list[float]:
+    """Round numbers from `low` to `high`, with at most `most` steps between them."""
+    rough = (high - low) / most or 1.0
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
+    return [
+        step * n for n in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
+    ]

@@ -1,0 +1,120 @@
+"""How a figure was measured, as a paragraph for a paper."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from .. import __version__
+from ..analysis.result import GpuResult, Result
+from ..analysis.usage import known_sum
+from ..estimate.sensor_profile import SensorProfile
+from ..recording.marks_file import LEAD, TAIL
+from . import units
+
+GAIN = (
+    "The interval leaves out the sensor's gain error, which is typically about 5% against an "
+    "external meter (Yang, Adamek and Armour, arXiv:2312.02741). Figures are for the whole GPU "
+    "board, idle power included, and exclude the host and cooling."
+)
+_FROM_A_LOG = "computed with {} from a log of the power of"
+_SOURCES = {
+    "buffer": "NVML's buffer of power samples",
+    "instant": "NVML's instantaneous power reading",
+    "average": "NVML's power usage reading",
+    None: "a power log",
+}
+_PROVENANCE = {
+    "measured": "measured on this kind of card",
+    "published": "from published measurements",
+    "assumed": "assumed, not measured on this kind of card",
+    "calibrated": "calibrated on this card",
+}
+
+
+def paragraph(result: Result) -> str:
+    if result.energy_j is None:
+        return " ".join(["No GPU energy was measured.", *map(units.printable, result.warnings)])
+    figure = units.energy(result.energy_j, result.uncertainty_j, result.complete)
+    work = result.work
+    done = f" for {work.count:.12g} {work.unit}" if work else ""
+    finding = f"A single run used {figure} in {units.duration(result.duration_s)}{done}."
+    if result.uncertainty_j:
+        finding += (
+            " This is a 95% interval for the sensor's timing and sampling, and does not cover "
+            "run-to-run variation."
+        )
+    return compose([result], finding)
+
+
+def compose(results: list[Result], finding: str) -> str:
+    """The apparatus of one or more runs, then what was found, then what the figure leaves out."""
+    gpus = [gpu for result in results for gpu in result.gpus]
+    drivers = _distinct(result.driver_version for result in results)
+    driver = f", driver {' and '.join(drivers)}" if drivers else ""
+    how = "measured with {} on" if all(one.origin == "live" for one in results) else _FROM_A_LOG
+    sentences = [
+        f"GPU energy was {how.format(f'gpuenergy {__version__}')} "
+        f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
+        *_distinct(_correction(gpu, gpu.profile) for gpu in gpus if gpu.profile),
+        finding,
+        *waits(results),
+    ]
+    if any(result.simulated for result in results):
+        sentences.insert(0, "These figures are SIMULATED, and describe no real hardware.")
+    if not all(result.complete for result in results):
+        sentences.append("Some readings were missing, so the energy is a lower bound.")
+    if any(gpu.shared for gpu in gpus):
+        sentences.append("The GPU was shared, and the energy includes that of other work.")
+    return units.printable(" ".join([*sentences, GAIN]))
+
+
+def waits(results: list[Result]) -> list[str]:
+    """A sentence, if `gpuenergy run` watched before or after its command."""
+    phases = [p for result in results for p in result.phases if p.label in (LEAD, TAIL)]
+    if (total_j := known_sum(phase.energy_j for phase in phases)) is None:
+        return []
+    energy = units.energy(total_j / len(results), complete=all(p.complete for p in phases))
+    duration = units.duration(sum(phase.duration_s for phase in phases) / len(results))
+    mean = " on average" * (len(results) > 1)
+    return [f"This includes {energy} in {duration}{mean} of idling outside the command."]
+
+
+def hardware(result: Result) -> str:
+    names = Counter(gpu.name or "unnamed GPU" for gpu in result.gpus)
+    return " and ".join(f"{count} × {name}" for name, count in names.items())
+
+
+def limits_w(gpus: Iterable[GpuResult]) -> list[float]:
+    """Every enforced limit that was seen, in rising order."""
+    seen: set[float | None] = set()
+    for limit in (gpu.power_limit_w for gpu in gpus):
+        seen |= {limit.start, limit.end, *(change.enforced_w for change in limit.changes)}
+    return sorted(watts for watts in seen if watts is not None)
+
+
+def _limit(gpus: list[GpuResult]) -> str:
+    # An export has the limit in its series alone.
+    limits = limits_w(gpus) or sorted({w for g in gpus for w in g.series.enforced_limit_w if w > 0})
+    if not limits:
+        return "at a power limit that was not recorded"
+    if len(limits) == 1:
+        return f"at a power limit of {limits[0]:g} W"
+    return f"at power limits from {limits[0]:g} to {limits[-1]:g} W"
+
+
+def _correction(gpu: GpuResult, profile: SensorProfile) -> str:
+    response = f"{profile.response_s * 1e3:.4g} ms"
+    model = {
+        "lag": f"a first-order lag of {response}",
+        "average": f"a moving mean over {response}",
+        "part_time": f"a mean over {response} of each period",
+    }[profile.kind]
+    delay = f" and a delay of {profile.delay_s * 1e3:.3g} ms" if profile.delay_s else ""
+    return (
+        f"Power came from {_SOURCES[gpu.source]}, updated every {profile.period_s * 1e3:.4g} ms, "
+        f"and was corrected for the sensor's response, modelled as {model}{delay} "
+        f"({_PROVENANCE[profile.provenance]}), before being integrated."
+    )
+
+
+def _distinct(texts: Iterable[str | None]) -> list[str]:
+    return list(dict.fromkeys(text for text in texts if text))

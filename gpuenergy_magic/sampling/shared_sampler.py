@@ -1,0 +1,64 @@
+"""The one sampler that all of a process's measurements share."""
+
+import os
+import threading
+
+from ..clock import now_s
+from ..errors import GpuEnergyError
+from ..meters.backends import simulation_setting
+from .client import Sampler
+
+_SPOOL_LIMIT_BYTES = 64 << 20
+_SPOOL_CHECK_S = 600.0
+_RETRY_S = 60.0
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.sampler: Sampler | None = None
+        self.checked_s = now_s()
+        self.failure = ("", "", -_RETRY_S)  # setting, message, when
+
+
+_shared = _Shared()
+
+
+def launch_sampler() -> Sampler:
+    """Start the sampler if need be, without waiting for it."""
+    setting, state = simulation_setting(), _shared
+    with state.lock:
+        failed_setting, message, failed_s = state.failure
+        if failed_setting == setting and now_s() < failed_s + _RETRY_S:
+            raise GpuEnergyError(message)
+        sampler = state.sampler
+        if sampler is not None and now_s() > state.checked_s + _SPOOL_CHECK_S:
+            state.checked_s = now_s()
+            # Starting afresh bounds the disk use. The old one lasts while a measurement needs it.
+            if sampler.spool_bytes() > _SPOOL_LIMIT_BYTES:
+                sampler = None
+        if sampler is None or sampler.simulate != setting or not sampler.alive:
+            sampler = state.sampler = Sampler(setting)
+        return sampler
+
+
+def shared_sampler() -> Sampler:
+    """The sampler, ready for use. A failure is remembered, so that the next cell need not wait."""
+    sampler = launch_sampler()
+    try:
+        sampler.wait_until_ready()
+    except GpuEnergyError as error:
+        _shared.failure = (sampler.simulate, str(error), now_s())
+        _shared.sampler = None
+        sampler.close()
+        raise
+    return sampler
+
+
+def forget_sampler() -> None:
+    """Let go of the sampler, so that the next measurement starts another."""
+    global _shared
+    _shared = _Shared()
+
+
+os.register_at_fork(after_in_child=forget_sampler)

@@ -1,0 +1,68 @@
+"""The files that the sampler appends to. They last only as long as the measuring process."""
+
+import json
+import os
+import struct
+from dataclasses import asdict
+
+from ..meters.protocol import LimitState, Source, Status
+
+EVENTS = "events.jsonl"
+POWER = struct.Struct("<df")
+STATUS = struct.Struct(f"<d{len(Status._fields)}f")
+COUNTER = struct.Struct("<ddd")
+
+
+def stream_path(directory: str, uuid: str, stream: str) -> str:
+    return os.path.join(directory, f"{uuid}.{stream}")
+
+
+class Appender:
+    """A file of whole records. A full disk costs samples, which then show as a gap."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._size = 0
+
+    def write(self, records: bytes) -> None:
+        try:
+            written = os.write(self._descriptor, records)
+        except OSError:
+            return
+        if written == len(records):
+            self._size += written
+        else:
+            os.ftruncate(self._descriptor, self._size)
+
+
+class EventLog:
+    def __init__(self, directory: str) -> None:
+        self._file = Appender(os.path.join(directory, EVENTS))
+
+    def write(self, kind: str, **details: object) -> None:
+        self._file.write(json.dumps({"kind": kind, **details}).encode() + b"\n")
+
+
+class SpoolSink:
+    """One GPU's readings, on their way to disk."""
+
+    def __init__(self, directory: str, uuid: str, events: EventLog) -> None:
+        self._uuid, self._events = uuid, events
+        self._power, self._status, self._counter = (
+            Appender(stream_path(directory, uuid, name)) for name in ("power", "status", "counter")
+        )
+
+    def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
+        self._power.write(b"".join([POWER.pack(*sample) for sample in samples]))
+
+    def status(self, time_s: float, status: Status) -> None:
+        self._status.write(STATUS.pack(time_s, *status))
+
+    def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
+        self._counter.write(COUNTER.pack(time_s, energy_j, epoch))
+
+    def limit(self, time_s: float, state: LimitState) -> None:
+        self._events.write("limit", uuid=self._uuid, time_s=time_s, state=asdict(state))
+
+    def lost(self, time_s: float, message: str) -> None:
+        self._events.write("lost", uuid=self._uuid, time_s=time_s, message=message)

@@ -1,0 +1,77 @@
+"""A clock that moves only when slept on, and a sampler that runs by it in this process."""
+
+import itertools
+import json
+import math
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+
+from gpuenergy_magic.clock import Clock
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.sampling.client import Sampler, SpoolIndex
+from gpuenergy_magic.sampling.scheduler import Scheduler
+from gpuenergy_magic.sampling.spool import EventLog
+
+_LEAST_STEP_S = 1e-6
+
+
+class FakeClock(Clock):
+    """While it is slept on, each of `workers` takes its steps when it asks to."""
+
+    def __init__(self, start_s=1000.037, wall_offset_s=1.7e9):
+        self.time_s, self.wall_offset_s = start_s, wall_offset_s
+        self.workers = weakref.WeakSet()
+        self.lock = threading.RLock()
+        self._stepping = False
+
+    def now_s(self):
+        return self.time_s
+
+    def wall_s(self):
+        return self.time_s + self.wall_offset_s
+
+    def sleep(self, duration_s):
+        with self.lock:
+            until_s = self.time_s + duration_s
+            if not self._stepping:  # or else it is a worker that sleeps
+                while (due_s := max(self.step(), self.time_s + _LEAST_STEP_S)) <= until_s:
+                    self.time_s = due_s
+            self.time_s = max(self.time_s, until_s)
+
+    def step(self):
+        """Let the workers do what is due, and return when the first has more to do."""
+        self._stepping = True
+        try:
+            return min((worker.step() for worker in list(self.workers)), default=math.inf)
+        finally:
+            self._stepping = False
+
+
+class LocalSampler(Sampler):
+    """The real scheduler and files, with a `FakeClock` in place of the process."""
+
+    def __init__(self, simulate, clock):
+        self.simulate, self._clock, self._keys = simulate, clock, itertools.count()
+        self.index = SpoolIndex(directory := tempfile.mkdtemp(prefix="gpuenergy-"))
+        self.close = weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True)
+        events = EventLog(directory)
+        try:
+            self._scheduler = Scheduler(open_backend(simulate), directory, events, os.getpid())
+        except GpuEnergyError as error:
+            events.write("failed", message=str(error))
+        else:
+            clock.workers.add(self._scheduler)
+
+    @property
+    def alive(self):
+        return self.close.alive
+
+    def _send(self, command):
+        with self._clock.lock:
+            if command is not None:
+                self._scheduler.obey(json.loads(json.dumps(command)))
+            self._clock.step()

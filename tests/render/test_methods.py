@@ -1,0 +1,32 @@
+import gpuenergy_magic as ge
+from gpuenergy_magic.analysis.usage import PowerLimit
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.render import methods
+from tests.render.made_up import gpu, result
+
+
+def test_each_kind_of_card_is_described(simulate):
+    simulate(Card("h100"), Card("a100"))
+    with ge.measure("all") as measurement:
+        ge.count(4096, "tokens")
+    paragraph = measurement.methods()
+    assert paragraph.startswith("These figures are SIMULATED")
+    for fact in ("H100", "A100", "driver 580", "400 to 700 W", "first-order lag", "25 ms of each"):
+        assert fact in paragraph
+    for fact in ("A single run", "4096 tokens", "95%", "gain error"):
+        assert fact in paragraph
+
+
+def test_no_method_is_claimed_for_nothing():
+    with ge.measure() as measurement:
+        pass
+    assert measurement.methods().startswith("No GPU energy was measured.")
+
+
+def test_a_log_is_not_passed_off_as_a_measurement():
+    assert "from a log" not in methods.paragraph(result())
+    export = gpu(power_limit_w=PowerLimit())
+    paragraph = methods.paragraph(result(origin="log", gpus=[export], uncertainty_j=None))
+    assert "from a log" in paragraph
+    assert "limit of 700 W" in paragraph
+    assert "95%" not in paragraph

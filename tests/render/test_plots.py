@@ -1,0 +1,87 @@
+import base64
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from gpuenergy_magic.analysis.result import Result
+from gpuenergy_magic.render import decimate, figure, svg
+from gpuenergy_magic.render.timeline import timeline
+from tests.render.made_up import HOSTILE, gpu, phase, result
+
+
+def texts(picture):
+    return [node.text for node in ElementTree.fromstring(picture).findall("{*}text")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_decimation_keeps_peaks_troughs_gaps_and_ends(seed):
+    random = np.random.default_rng(seed)
+    time_s, values = np.cumsum(random.uniform(0, 1, 50_000)), random.normal(300, 5, 50_000)
+    peaks = np.arange(1000, 49_000, 4000) + random.integers(900)
+    values[peaks], values[peaks + 1], values[peaks + 2000] = 900, 10, np.nan
+    kept_s, kept = decimate.steps(time_s, values, 400)
+    assert len(kept) <= 400
+    assert {time_s[0], time_s[-1], *time_s[[*peaks, *peaks + 1, *peaks + 2000]]} <= set(kept_s)
+
+
+def test_a_level_that_holds_is_two_points():
+    time_s, values = decimate.steps(np.arange(9.0), np.array([1, 1, 1, 5, 5, 5, 5, 5, 5.0]), 100)
+    assert (time_s.tolist(), values.tolist()) == ([0, 3, 8], [1, 5, 5])
+
+
+def test_the_svg_has_axes_a_legend_and_phases():
+    shown = texts(svg.plot(result(phases=[phase("load", 0, 0.3), phase(HOSTILE, 0.3, 0.82)])))
+    wanted = {"Power (W)", "Time (s)", "600", "0.8", "Power limit", "Utilisation", "load"}
+    assert wanted <= set(shown)
+
+
+def test_a_gap_is_not_drawn_over():
+    gappy = result(gpus=[gpu(power_w=[100, np.nan, 300, 300])])
+    paths = ElementTree.fromstring(svg.plot(gappy)).findall("{*}path[@stroke='#2f80ed']")
+    assert paths[0].get("d").count("M") == 2
+    assert "fill" not in figure.figure_dict(timeline(gappy))["data"][0]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        Result(duration_s=0.0),
+        result(duration_s=0.0, gpus=[gpu(power_w=[75.0])]),
+        result(gpus=[gpu(power_w=[np.nan, np.nan])]),
+        result(gpus=[gpu(power_w=[])]),
+        result(gpus=[gpu(number) for number in range(16)]),
+    ],
+)
+def test_odd_results_still_draw(odd):
+    assert "Power (W)" in texts(svg.plot(odd))
+    assert "nan" not in svg.plot(odd)
+    json.dumps(figure.packed(figure.figure_dict(timeline(odd))), allow_nan=False)
+
+
+def test_a_long_run_is_in_hours_with_bounded_bands():
+    phases = [phase(f"epoch {n}", n * 100, n * 100 + 100) for n in range(864)]
+    chart = timeline(result(duration_s=86400.0, gpus=[gpu(duration_s=86400)], phases=phases))
+    assert (chart.x_title, chart.x_range) == ("Time (h)", (0, 24))
+    assert 0 < len(chart.bands) <= 200
+
+
+def test_narrow_phases_are_named_in_the_legend():
+    phases = [phase("ab"[n % 2] * 9, n * 0.02, n * 0.02 + 0.02) for n in range(41)]
+    assert texts(svg.plot(result(phases=phases))).count("bbbbbbbbb") == 1
+
+
+def test_plotly_accepts_the_figure():
+    made = result(simulated=True, phases=[phase("<b>$1</b>", 0, 0.82)])
+    drawn = figure.plotly_figure(made, raw=True)
+    corrected, raw, limit, *_ = drawn.data
+    assert (max(corrected.y), max(raw.y), max(limit.y)) == (700, 630, 700)
+    notes = [note.text for note in drawn.layout.annotations]
+    assert notes == ["&lt;b&gt;&#36;1&lt;/b&gt;", "<b>SIMULATED</b>"]
+    assert "Raw readings" not in [trace.name for trace in figure.plotly_figure(made).data]
+
+
+def test_packed_arrays_hold_the_series():
+    packed = figure.packed(figure.figure_dict(timeline(result())))["data"][0]["y"]
+    assert np.frombuffer(base64.b64decode(packed["bdata"]), "<f4").tolist() == [100, 700, 300, 300]

@@ -1,0 +1,48 @@
+"""The real scheduler and read-back on simulated GPUs and a fake clock, in one process."""
+
+import os
+from pathlib import Path
+
+from gpuenergy_magic.analysis.summary import summarise, window_array
+from gpuenergy_magic.calibration.profile_rules import choose_profile
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.simulated.world import World
+from gpuenergy_magic.recording.trace_reader import TraceReader, read_traces
+from gpuenergy_magic.sampling.client import SpoolIndex
+from gpuenergy_magic.sampling.scheduler import Scheduler
+from gpuenergy_magic.sampling.spool import EventLog
+
+
+class Offline:
+    """A window on every card, open from `start_s`. `clock` is the `FakeClock` in use."""
+
+    def __init__(self, directory, cards, clock):
+        self.clock, self.directory = clock, str(directory)
+        self.world = World.create(Path(directory, "world"), cards)
+        backend = open_backend(str(self.world.directory))
+        self.scheduler = Scheduler(backend, self.directory, EventLog(self.directory), os.getpid())
+        clock.workers.add(self.scheduler)
+        self.start_s = clock.time_s
+        uuids = [self.world.uuid(gpu) for gpu in range(len(cards))]
+        self.scheduler.obey({"open": 0, "uuids": uuids, "start_s": self.start_s})
+
+    def run(self, duration_s):
+        self.clock.sleep(duration_s)
+
+    def stop(self):
+        self.end_s = self.clock.time_s
+        self.scheduler.obey({"close": 0, "settle_s": self.end_s + 1.2})
+        self.run(1.3)
+
+
+def read_result(directory, start_s, end_s, phases=()):
+    index = SpoolIndex(str(directory))
+    index.refresh()
+    profiles = {
+        board.uuid: choose_profile(board.name, source, None)
+        for board in index.boards
+        if (source := index.sources[board.uuid])
+    }
+    windows_s = window_array(start_s, end_s, phases)
+    readers = [TraceReader(index, b.uuid, profiles, start_s, windows_s) for b in index.boards]
+    return summarise(read_traces(readers, end_s + 2), start_s, end_s, phases)

@@ -1,0 +1,131 @@
+"""The sampler as a process."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.sampling import client
+from gpuenergy_magic.sampling.shared_sampler import shared_sampler
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(condition):
+    deadline_s = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline_s:
+        time.sleep(0.05)
+    return condition()
+
+
+@pytest.mark.parametrize("hung", [False, True])
+def test_it_ends_with_a_killed_parent_even_if_a_fork_holds_its_pipe(world, hung):
+    script = """if True:
+        import os, sys, gpuenergy_magic as ge
+        from gpuenergy_magic.sampling.shared_sampler import shared_sampler
+        ge.measure().start()
+        sampler = shared_sampler()
+        if os.fork():
+            print(sampler.process.pid, sampler.index.directory, flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as parent:
+        pid, directory = parent.stdout.readline().split()
+        if hung:
+            world.add_fault("hang")
+            time.sleep(0.3)
+        assert running(pid)
+        parent.kill()
+        assert eventually(lambda: not running(pid) and not os.path.exists(directory))
+
+
+def test_it_rests_when_nothing_is_measured(world):
+    with ge.measure() as m:
+        pass
+    assert m.complete
+    written = shared_sampler().spool_bytes()
+    time.sleep(0.6)
+    assert shared_sampler().spool_bytes() == written > 0
+
+
+def test_holding_the_gil_for_longer_than_the_drivers_ring_loses_no_samples(world):
+    with ge.measure() as m:
+        ctypes.PyDLL(None).usleep(3_000_000)
+    assert (m.complete, m.warnings) == (True, [])
+    assert np.diff(m.gpus[0].series.time_s).max() < 0.021
+
+
+def test_a_killed_sampler_leaves_a_lower_bound_and_is_replaced(world):
+    with ge.measure() as m:
+        ge.burn(0.8)
+        shared_sampler().process.send_signal(signal.SIGKILL)
+        ge.burn(1.0)
+    assert not m.complete
+    assert 0 < m.energy_j < 680
+    assert "sampler was ended" in m.warnings[0]
+    with ge.measure() as again:
+        pass
+    assert again.complete
+
+
+def test_a_full_disk_is_named_when_readings_are_missing(world, monkeypatch):
+    monkeypatch.setattr(client.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with ge.measure() as m:
+        shared_sampler().process.kill()
+        time.sleep(0.8)
+    assert any("is full" in warning for warning in m.warnings)
+
+
+def test_a_driver_that_hangs_at_the_start_lets_the_work_run(world, monkeypatch):
+    monkeypatch.setattr(client, "START_TIMEOUT_S", 0.5)
+    world.add_fault("hang")
+    with ge.measure() as m:
+        pass
+    assert m.energy_j is None
+    assert "did not answer" in m.warnings[0]
+
+
+def test_a_fork_neither_disturbs_the_measurement_nor_shares_it(world):
+    script = """if True:
+        import os, sys, gpuenergy_magic as ge
+        with ge.measure() as m:
+            if not os.fork():
+                ge.label("in the child")
+                with ge.measure() as own:
+                    ge.burn(0.1)
+                sys.exit(0 if own.complete else 1)
+            status = os.wait()[1]
+            ge.burn(0.1)
+        print(status, m.complete, m.phases, m.warnings)
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output == "0 True [] []\n"
+
+
+def test_the_users_modules_are_neither_run_nor_mistaken_for_ours(world, tmp_path):
+    (tmp_path / "select.py").write_text("raise SystemExit('shadowed')")
+    script = tmp_path / "main.py"
+    script.write_text(
+        "import sys, gpuenergy_magic as ge\n"
+        "print('main')\n"
+        "here = sys.path.pop(0); import select; sys.path.insert(0, here)\n"
+        "with ge.measure() as m: pass\n"
+        "print(m.complete, 'pynvml' in sys.modules)\n"
+    )
+    output = subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
+    assert output == "main\nTrue False\n"
