@@ -1,163 +1,203 @@
-"""Accuracy on a real GPU, with Zeus measuring the same bursts. Needs torch and zeus.
+"""Accuracy on a real GPU, as itself and passing for other cards, beside Zeus. Needs torch and zeus.
 
-Usage: python benchmarks/accuracy_live.py [DIRECTORY for the raw readings]
+Usage: python benchmarks/accuracy_live.py [--quick] [--save DIRECTORY] [itself] [others] [polled]
 
-A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside
-the burst. Under 35 ms we may use the counter too, so there the reference is the mean power of a
-long train of the same burst, times the duration. Back to back, the bursts are themselves the train.
+All of it takes about 7 minutes.
+
+A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside the
+burst. That is too coarse under 35 ms, so there it is the mean power of a long train of the same
+burst. Back to back, the bursts are themselves the train. With the buffer hidden, gpuenergy uses the
+counter, so a burst is scored against the hidden buffer. Zeus gets bursts of its own, since its reads
+disturb both the counter and the buffer, and is scored against their kind's median power.
 """
 
+import argparse
+import gzip
+import itertools
 import json
+import os
 import random
-import shutil
 import statistics
 import sys
+import tempfile
 import time
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
-import torch
+from loads import launches_per_s, make_loads, restless, run
+from references import TICK_S, buffered_j, counted_j, device, quiet_tick
 from scoring import print_table
 from zeus.monitor import ZeusMonitor
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.clock import now_s
-from gpuenergy_magic.estimate.sensor_profile import SHORT_BURST_S
-from gpuenergy_magic.measurement import window_of
-from gpuenergy_magic.meters.nvidia.nvml import Driver
-from gpuenergy_magic.sampling.shared_sampler import shared_sampler
+from gpuenergy_magic.sampling.shared_sampler import forget_sampler
 
-TICK_S = 0.1
-device = Driver("").by_index(0)
+OTHER_NAMES = ("NVIDIA A100-SXM4-80GB", "NVIDIA B200", "NVIDIA Z900")
+SHORT_BURST_S = 0.035
 zeus = ZeusMonitor(gpu_indices=[0], cpu_indices=[])
 chance = random.Random(0)
+loads = make_loads()
+rates = {kind: launches_per_s(launch) for kind, launch in loads.items()}
+# Only a new sampler imports it. This process has the real one already.
+sys.path.insert(0, str(Path(__file__).with_name("disguise")))
 
 
-def make_loads():
-    half = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
-    single = torch.randn(2048, 2048, device="cuda")
-    source = torch.randn(1 << 27, device="cuda")
-    target = torch.empty_like(source)
-    return {
-        "matmul": lambda: half @ half,
-        "copy": lambda: target.copy_(source),
-        "light": lambda: single @ single,
-    }
+def become(name="", hidden=""):
+    """Start afresh as a new user of a card with this name."""
+    os.environ.update(DISGUISE_NAME=name, DISGUISE_HIDE=hidden, XDG_STATE_HOME=tempfile.mkdtemp())
+    forget_sampler()
 
 
-def run(launch, count):
-    for _ in range(count):
-        launch()
-    torch.cuda.synchronize()
+def burst(kind, duration_s):
+    return partial(run, loads[kind], max(round(duration_s * rates[kind]), 1))
 
 
-def launches_per_s(launch):
-    run(launch, 20)
-    time.sleep(0.3)
-    start_s = now_s()
-    run(launch, 100)
-    return 100 / (now_s() - start_s)
-
-
-def next_tick():
-    before_j = device.counter_j()
-    while (energy_j := device.counter_j()) == before_j:
-        time.sleep(0.005)
-    return now_s(), energy_j
-
-
-def quiet_tick():
-    """The time and value of a tick, and idle power. A median, since a read can delay a tick."""
-    ticks = [next_tick() for _ in range(4)]
-    idle_w = statistics.median(b[1] - a[1] for a, b in pairwise(ticks)) / TICK_S
-    carried_j = [energy_j + idle_w * TICK_S * (3 - i) for i, (_, energy_j) in enumerate(ticks)]
-    return ticks[-1][0], statistics.median(carried_j), idle_w
-
-
-def counted_j(before, after, busy_s):
-    span_s = round((after[0] - before[0]) / TICK_S) * TICK_S
-    return after[1] - before[1] - (before[2] + after[2]) / 2 * (span_s - busy_s)
-
-
-def measured(launch, count):
-    zeus.begin_window("burst")
+def measured(work, **rest):
     with ge.measure() as measurement:
-        run(launch, count)
-    return measurement, zeus.end_window("burst").total_energy
-
-
-def row_of(measurement, zeus_j, **rest):
-    return {
-        "energy_j": measurement.energy_j,
-        "uncertainty_j": measurement.uncertainty_j,
-        "start_s": window_of(measurement).start_s,
-        "duration_s": measurement.duration_s,
-        "zeus_j": zeus_j,
-        **rest,
-    }
-
-
-def lone_bursts(name, launch, count, repeats, group):
-    before = quiet_tick()
-    for _ in range(repeats):
-        time.sleep(0.05 + chance.uniform(0, TICK_S))
-        measurement, zeus_j = measured(launch, count)
-        time.sleep(0.3)
-        after = quiet_tick()
-        reference_j = counted_j(before, after, measurement.duration_s)
-        yield row_of(measurement, zeus_j, group=group, load=name, reference_j=reference_j)
-        before = after
-
-
-def train_power_w(launch, count, bursts):
-    before, busy_s = quiet_tick(), 0.0
-    for _ in range(bursts):
         start_s = now_s()
-        run(launch, count)
-        busy_s += (burst_s := now_s() - start_s)
-        time.sleep(chance.uniform(0.03, 0.05) + burst_s)
-    time.sleep(0.2)
-    return counted_j(before, quiet_tick(), busy_s) / busy_s
+        work()
+    return {"measurement": measurement, "start_s": start_s, "duration_s": now_s() - start_s, **rest}
 
 
-def back_to_back(name, launch, count, repeats):
-    before, train = quiet_tick(), []
+def pause():
+    time.sleep(0.12 + chance.uniform(0, TICK_S))
+
+
+def against_counter(work, repeats, **rest):
+    before, rows = quiet_tick(), []
     for _ in range(repeats):
-        train.append(measured(launch, count))
+        pause()
+        row = measured(work, **rest)
+        time.sleep(0.2)
+        duration_s = row["measurement"].duration_s  # the sampler has finished by then
+        after = quiet_tick()
+        rows.append(row | {"reference_j": counted_j(before, after, duration_s)})
+        before = after
+    return rows
+
+
+def against_buffer(work, repeats, **rest):
+    rows = []
+    for _ in range(repeats):
+        time.sleep(0.3)
+        pause()
+        row = measured(work, **rest)
+        end_s = row["start_s"] + row["measurement"].duration_s
+        time.sleep(max(end_s + 0.25 - now_s(), 0))
+        rows.append(row | {"reference_j": buffered_j(row["start_s"], end_s)})
+    return rows
+
+
+def against_train(work, repeats, **rest):
+    rows = []
+    for _ in range(repeats):
+        time.sleep(0.15)
+        pause()
+        rows.append(measured(work, **rest))
+    time.sleep(0.2)
+    before, busy_s, end_s = quiet_tick(), 0.0, now_s() + 1.8
+    while (start_s := now_s()) < end_s:
+        work()
+        busy_s += now_s() - start_s
+        time.sleep(chance.uniform(0.04, 0.07))
+    time.sleep(0.2)
+    power_w = counted_j(before, quiet_tick(), busy_s) / busy_s
+    return [row | {"reference_j": power_w * row["measurement"].duration_s} for row in rows]
+
+
+def with_zeus(work, rows):
+    """The rows, the first with what Zeus makes of one more burst, scaled to that row's."""
+    pause()
+    zeus.begin_window("burst")
+    start_s = now_s()
+    work()
+    duration_s = now_s() - start_s
+    zeus_j = zeus.end_window("burst").total_energy
+    power_w = statistics.median(row["reference_j"] / row["duration_s"] for row in rows)
+    rows[0]["zeus_j"] = zeus_j / (power_w * duration_s) * rows[0]["reference_j"]
+    time.sleep(0.15)
+    return rows
+
+
+def back_to_back(kind, repeats):
+    before, rows, work = quiet_tick(), [], burst(kind, 0.1)
+    for _ in range(repeats):
+        rows.append(measured(work, group="Itself: 100 ms, back to back", load=kind))
         time.sleep(chance.uniform(0.002, 0.03))
     time.sleep(0.3)
-    after = quiet_tick()
-    busy_s = sum(measurement.duration_s for measurement, _ in train)
-    power_w = counted_j(before, after, busy_s) / busy_s
-    for measurement, zeus_j in train:
-        reference_j = power_w * measurement.duration_s
-        yield row_of(
-            measurement, zeus_j, group="100 ms, back to back", load=name, reference_j=reference_j
-        )
+    busy_s = sum(row["measurement"].duration_s for row in rows)
+    power_w = counted_j(before, quiet_tick(), busy_s) / busy_s
+    rows = [row | {"reference_j": power_w * row["measurement"].duration_s} for row in rows]
+    return with_zeus(work, rows)
+
+
+def itself(kinds):
+    become()
+    print(measured(burst("copy", 0.1))["measurement"], f"\nDriver {device.driver.version()}\n")
+    for duration_s, repeats in ((0.01, 4), (0.02, 4), (0.05, 2), (0.1, 4), (1.0, 1)):
+        score = against_train if duration_s < SHORT_BURST_S else against_counter
+        for kind in kinds:
+            work, group = burst(kind, duration_s), f"Itself: {duration_s * 1e3:g} ms"
+            yield from with_zeus(work, score(work, repeats, group=group, load=kind))
+    # Matrix products are left out: they meet the power limit, so no two of a train are alike.
+    for kind in ("copy", "light"):
+        yield from back_to_back(kind, 20)
+
+
+def others(kinds):
+    ordinary = itertools.cycle(loads)
+    for number, name in enumerate(OTHER_NAMES):
+        for kind in kinds[number % 2 :: 2]:
+            become(name)
+            work, group = burst(kind, 1.0), "Another card: the very first measurement, of 1 s"
+            rows = against_counter(work, 1, group=group, load=kind, name=name)
+            yield from with_zeus(work, rows) if kind in kinds[:2] else rows
+        become(name)
+        for kind in itertools.islice(ordinary, 20):
+            row = measured(burst(kind, chance.choice([0.05, 0.1, 0.2, 0.4])))
+            assert row["measurement"].energy_j
+            pause()
+        forget_sampler()
+        for kind in kinds:
+            work, group = burst(kind, 0.1), "Another card: 100 ms, after 20 measurements"
+            yield from with_zeus(work, against_counter(work, 2, group=group, load=kind, name=name))
+
+
+def polled(kinds):
+    become(hidden="buffer")
+    for kind in kinds:
+        work = burst(kind, 0.1)
+        yield from with_zeus(work, against_buffer(work, 3, group="No buffer: 100 ms", load=kind))
+    work = partial(restless, loads, rates, 3.0, chance)
+    group = "No buffer: 3 s of restless load"
+    yield from with_zeus(work, against_counter(work, len(kinds), group=group, load="restless"))
+
+
+def save(row, directory):
+    with tempfile.TemporaryDirectory() as scratch:
+        row["measurement"].save(path := Path(scratch, "one.json"))
+        line = json.dumps(row | {"measurement": json.loads(path.read_text())})
+    with gzip.open(Path(directory, "bursts.jsonl.gz"), "at", compresslevel=1) as file:
+        print(line, file=file)
 
 
 def main():
-    loads, rows = make_loads(), []
-    rates = {name: launches_per_s(launch) for name, launch in loads.items()}
-    print(measured(loads["copy"], 10)[0], f"\nDriver {device.driver.version()}\n")
-    time.sleep(1)
-    for duration_s, repeats in ((0.01, 8), (0.02, 8), (0.05, 7), (0.1, 10), (1.0, 6)):
-        for name, launch in loads.items():
-            count = round(duration_s * rates[name])
-            lone = list(lone_bursts(name, launch, count, repeats, f"{duration_s * 1e3:g} ms"))
-            if duration_s < SHORT_BURST_S:
-                power_w = train_power_w(launch, count, round(1.8 / (0.04 + 2 * duration_s)))
-                for row in lone:
-                    row["ticks_j"] = row["reference_j"]
-                    row["reference_j"] = power_w * row["duration_s"]
-            rows += lone
-    # Matrix products are left out: they meet the power limit, so no two of a train are alike.
-    for name in ("copy", "light"):
-        rows += back_to_back(name, loads[name], round(0.1 * rates[name]), 25)
-    if sys.argv[1:]:
-        Path(sys.argv[1], "bursts.json").write_text(json.dumps(rows))
-        shutil.make_archive(f"{sys.argv[1]}/readings", "gztar", shared_sampler().index.directory)
-    print_table(rows)
+    parts = {part.__name__: part for part in (itself, others, polled)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--quick", action="store_true", help="use half the kinds of load")
+    parser.add_argument("--save", metavar="DIRECTORY", help="keep every measurement")
+    options = parser.parse_args()
+    kinds = list(loads)[:: 2 if options.quick else 1]
+    for name in options.parts:
+        rows = []
+        for row in parts[name](kinds):
+            m = row["measurement"]
+            rows.append(row | {"energy_j": m.energy_j, "uncertainty_j": m.uncertainty_j})
+            if options.save:
+                save(rows[-1], options.save)
+        print_table(rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """What measuring costs the workload on a real GPU, beside Zeus. Needs torch and zeus."""
 
+import os
 import statistics
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import torch
 from zeus.monitor import ZeusMonitor
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.sampling.shared_sampler import shared_sampler
+from gpuenergy_magic.sampling.shared_sampler import forget_sampler, shared_sampler
 
 
 def median_s(action, repeats, pause_s=0.0):
@@ -37,6 +40,13 @@ def sampler_share(action):
 def empty_window():
     with ge.measure():
         pass
+
+
+def tenths():
+    for _ in range(50):
+        with ge.measure():
+            time.sleep(0.09)
+        time.sleep(0.01)
 
 
 def launch_loop_s(tensor):
@@ -81,7 +91,21 @@ def main():
             label_s = median_s(lambda sync=sync: ge.label("step", sync=sync), 2000)
             print(f"label(sync={sync}), nothing queued: {label_s * 1e6:.1f} µs")
     share = sampler_share(lambda: median_s(empty_window, 40, 0.1))
-    print(f"Sampler CPU at ten windows a second: {share:.2%}")
+    print(f"Sampler CPU at ten empty windows a second: {share:.2%}")
+    print(f"Sampler CPU at ten windows of 90 ms a second: {sampler_share(tenths):.2%}")
+    # Only a new sampler imports it.
+    sys.path.insert(0, str(Path(__file__).with_name("disguise")))
+    for name, hidden in (("NVIDIA Z900", ""), ("", "buffer")):
+        os.environ.update(
+            DISGUISE_NAME=name, DISGUISE_HIDE=hidden, XDG_STATE_HOME=tempfile.mkdtemp()
+        )
+        forget_sampler()
+        with ge.measure():
+            first, later = (sampler_share(lambda s=s: time.sleep(s)) for s in (3.2, 6))
+        print(
+            f"Sampler CPU {'with no buffer' if hidden else 'on an unknown card'}: {first:.2%} for 3 s, "
+            f"then {later:.2%}; {sampler_share(tenths):.2%} at ten windows a second"
+        )
 
 
 if __name__ == "__main__":

@@ -18,11 +18,12 @@ def print_table(rows):
             for key in ("energy_j", "uncertainty_j", "reference_j", "zeus_j")
         )
         error = np.abs(energy_j / reference_j - 1)
+        zeus = np.abs(zeus_j / reference_j - 1)[~np.isnan(zeus_j)]
         print(
             f"| {name} | {len(members)} | {np.median(error):.2%} | {np.percentile(error, 95):.2%} "
             f"| ±{np.median(width_j / reference_j):.1%} "
             f"| {np.mean(np.abs(energy_j - reference_j) <= width_j):.0%} "
-            f"| {np.nanmedian(np.abs(zeus_j / reference_j - 1)):.1%} |"
+            f"| {f'{np.median(zeus):.1%}' if len(zeus) else ''} |"
         )
     held = [abs(row["energy_j"] - row["reference_j"]) <= row["uncertainty_j"] for row in rows]
     print(f"\nThe interval held the reference in {sum(held)} of {len(held)} ({np.mean(held):.0%}).")

@@ -1,5 +1,6 @@
 """The time base that every process on a host shares. Tests can replace it with `use_clock`."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -38,6 +39,11 @@ def wall_s() -> float:
 def sleep(duration_s: float) -> None:
     """Wait this long. A negative duration is no wait."""
     _clock.sleep(max(duration_s, 0.0))
+
+
+def next_multiple_s(time_s: float, interval_s: float) -> float:
+    """The next multiple of an interval. Reads on one grid share their wake-ups."""
+    return (math.floor(time_s / interval_s + 1e-6) + 1) * interval_s
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ..estimate.correction import Correction, correct
 from ..estimate.counter_log import CounterLog
 from ..estimate.idle import Idle, find_idle
 from ..estimate.power_estimate import Estimate
-from ..estimate.sample_estimate import Effort
+from ..estimate.sample_estimate import FitOptions
 from ..estimate.status_log import COLUMNS, StatusLog
 from ..notices import Notice
 from .gpu_warnings import NEGLIGIBLE_S, gpu_warnings
@@ -38,17 +38,17 @@ class GpuSummary:
     notices: Sequence[Notice] = ()
 
 
-def summarise_gpu(trace: Trace, windows_s: Floats, effort: Effort) -> GpuSummary:
+def summarise_gpu(trace: Trace, windows_s: Floats, options: FitOptions) -> GpuSummary:
     """Work out the figures of windows, given as rows of (start, end). The first is the whole."""
-    return summary_of(trace, correct_trace(trace, windows_s, effort))
+    return summary_of(trace, correct_trace(trace, windows_s, options))
 
 
-def correct_trace(trace: Trace, windows_s: Floats, effort: Effort) -> Correction:
+def correct_trace(trace: Trace, windows_s: Floats, options: FitOptions) -> Correction:
     """Run the estimator on a trace."""
     counter = trace.counter if trace.counter_scope == "gpu" else CounterLog.empty()
     limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
     ceiling_w = _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
-    return correct(trace.channels, counter, trace.counter_evidence, windows_s, ceiling_w, effort)
+    return correct(trace.channels, counter, trace.status, windows_s, ceiling_w, options)
 
 
 def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
@@ -78,7 +78,7 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         counter=correction.check,
         counter_scope=trace.counter_scope,
         series=_series(estimate if channel else estimate.split_at(trace.status.time_s), trace),
-        trace=replace(trace, channels=[channel] if channel else []),
+        trace=trace,
     )
     return GpuSummary(gpu, figures, gpu_warnings(trace, correction, limit))
 

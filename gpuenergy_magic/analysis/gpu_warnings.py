@@ -9,6 +9,7 @@ from .usage import PowerLimit
 
 NEGLIGIBLE_S = 1e-5
 """A window that lacks less than this is complete."""
+_WIDE_SHARE = 0.05
 _MAX_LOSSES, _MAX_LISTED_CHANGES = 3, 4
 
 
@@ -38,11 +39,11 @@ class GpuWarning(WarningCode):
     )
     PROFILE_OVERRULED = (
         'The readings change too {pace} for the profile "{name}", so they were taken as a '
-        "{response_ms:.0f} ms mean instead."
+        "{model} instead."
     )
     UNKNOWN_SENSOR = (
-        "This card's sensor is not known, so a cautious profile and a wider interval were used. "
-        "`gpuenergy calibrate` measures it."
+        "This card's sensor is not known, and no clear step in power showed it, so a cautious "
+        "profile and a wider interval were used. `gpuenergy calibrate` measures it."
     )
     LIMIT_CHANGED = "The power limit changed during the measurement, from {steps}."
 
@@ -100,11 +101,12 @@ def _of_profile(correction: Correction) -> list[Notice]:
     if correction.overruled:
         pace = "quickly" if used.mean_lag_s < assumed.mean_lag_s else "slowly"
         notices.append(
-            GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, response_ms=response_ms)
+            GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.described)
         )
     if correction.estimate.restless:
         notices.append(GpuWarning.PART_TIME(response_ms=response_ms, period_ms=used.period_s * 1e3))
-    if assumed.cautious:
+    estimate = correction.estimate
+    if used.cautious and estimate.uncertainty_j[0] > _WIDE_SHARE * estimate.energy_j[0]:
         notices.append(GpuWarning.UNKNOWN_SENSOR())
     return notices
 

@@ -11,7 +11,7 @@ from ..estimate.counter_check import CounterEvidence
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.idle import Idle, idle_pieces
 from ..estimate.power_estimate import Estimate
-from ..estimate.sample_estimate import Effort
+from ..estimate.sample_estimate import FitOptions
 from ..meters.protocol import Source
 from ..notices import Notice, WarningCode, from_stored, one_of_each_kind, to_stored
 from .gpu_summary import correct_trace, summary_of
@@ -82,8 +82,9 @@ class RunningTotal:
         start_s = self.until_s
         cuts_s = [time_s for time_s, cut in ((start_s, start_s > 0), (until_s, not is_end)) if cut]
         windows_s = np.array([[start_s, until_s]])
-        trace = replace(trace, earlier_idle=self.idle, counter_evidence=self.counter_evidence)
-        correction = correct_trace(trace, windows_s, Effort(max_blocks, cuts_s))
+        channels = [replace(one, counter_evidence=self.counter_evidence) for one in trace.channels]
+        trace = replace(trace, earlier_idle=self.idle, channels=channels)
+        correction = correct_trace(trace, windows_s, FitOptions(max_blocks, cuts_s))
         summary, estimate = summary_of(trace, correction), correction.estimate
         gpu, watched_s = summary.gpu, float(trace.status.watched_s(windows_s)[0])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..estimate.arrays import Floats, range_maxima
 from ..estimate.fit_blocks import MAX_BLOCKS
-from ..estimate.sample_estimate import Effort
+from ..estimate.sample_estimate import FitOptions
 from ..notices import Notice
 from .gpu_summary import Figures, GpuSummary, rows_of, summarise_gpu
 from .result import SAME_TIME_S, Phase, PhaseGpu, Result
@@ -32,8 +32,8 @@ def summarise(
     The result's times count from `start_s`.
     """
     windows_s = window_array(start_s, end_s, phases) - start_s
-    effort = Effort(max_blocks)
-    gpus = [summarise_gpu(trace.counted_from(start_s), windows_s, effort) for trace in traces]
+    options = FitOptions(max_blocks)
+    gpus = [summarise_gpu(trace.counted_from(start_s), windows_s, options) for trace in traces]
     return combine(gpus, windows_s, [phase.label for phase in phases])
 
 

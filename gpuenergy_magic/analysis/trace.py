@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from ..estimate.correction import Channel
-from ..estimate.counter_check import CounterEvidence
 from ..estimate.counter_log import CounterLog
 from ..estimate.idle import Idle
 from ..estimate.status_log import StatusLog
@@ -40,8 +39,6 @@ class Trace:
     shared: bool = False
     earlier_idle: Idle | None = None
     """Used if the trace shows no idle level of its own."""
-    counter_evidence: CounterEvidence = field(default_factory=CounterEvidence)
-    """What earlier readings showed of the counter."""
 
     @property
     def counter_scope(self) -> Literal["gpu", "module"]:

@@ -14,6 +14,9 @@ from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
 from ..meters.protocol import Source
 from ..notices import Notice, WarningCode
+from .learnt_sensors import recall
+
+SITE_PROFILE_DIRECTORY = Path("/etc/gpuenergy/profiles")
 
 
 class ProfileWarning(WarningCode):
@@ -59,11 +62,11 @@ def built_in_rules() -> tuple[Rule, ...]:
     return read_rules(Path(__file__).with_name("profiles.json"))
 
 
-def installed_rules(directory: Path) -> tuple[list[Rule], list[Notice]]:
-    """The rules in a directory's files, and a warning for each file that is unfit."""
+def installed_rules(*directories: Path) -> tuple[list[Rule], list[Notice]]:
+    """The rules in some directories' files, and a warning for each file that is unfit."""
     rules: list[Rule] = []
     warnings = []
-    for path in sorted(directory.glob("*.json")):
+    for path in (path for directory in directories for path in sorted(directory.glob("*.json"))):
         try:
             rules += read_rules(path)
         except GpuEnergyError as error:
@@ -83,3 +86,14 @@ def choose_profile(
         and rule.driver in (None, major)
         and re.search(rule.gpu, gpu_name, re.IGNORECASE)
     )
+
+
+def best_profile(
+    gpu_name: str, source: Source, driver_version: str, installed: Sequence[Rule]
+) -> SensorProfile:
+    """The profile for a live measurement: an installed one, a measured one, or what was learnt."""
+    profile = choose_profile(gpu_name, source, driver_version, installed)
+    if profile.established or any(profile is rule.profile for rule in installed):
+        return profile
+    learnt = recall(gpu_name, driver_version, source)
+    return learnt.profile if learnt.settled and learnt.profile else profile

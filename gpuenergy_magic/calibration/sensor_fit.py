@@ -6,8 +6,9 @@ import numpy as np
 
 from ..errors import GpuEnergyError
 from ..estimate.arrays import Floats
-from ..estimate.sensor_profile import SensorKind, SensorProfile
+from ..estimate.sensor_profile import PART_TIME_SHARE, SensorKind, SensorProfile
 from ..estimate.step_fit import step_response
+from ..estimate.update_period import update_period_s
 from .bursts import Updates
 
 _SETTLE_S = 2.0
@@ -38,7 +39,7 @@ def fit_sensor(updates: Updates, bursts_s: Floats, name: str) -> SensorFit:
     recent = updates.time_s > bursts_s[0, 0] - _SETTLE_S
     if recent.sum() < _LEAST_UPDATES:
         raise GpuEnergyError(f"its reading changed only {recent.sum()} times")
-    period_s = _period_s(updates.time_s[recent])
+    period_s = update_period_s(updates.time_s[recent])
     # A poll that came late says too little about when the update was.
     usable = recent & (
         updates.time_error_s <= max(3 * np.median(updates.time_error_s), period_s / 20)
@@ -74,17 +75,10 @@ def fit_sensor(updates: Updates, bursts_s: Floats, name: str) -> SensorFit:
     )
 
 
-def _period_s(time_s: Floats) -> float:
-    """An update that repeats the last value goes unseen, so only the shortest intervals count."""
-    spans_s = np.diff(time_s)
-    guess_s = np.quantile(spans_s, 0.3, method="lower")
-    return float(spans_s[np.abs(spans_s / guess_s - 1) < 0.45].mean())
-
-
 def _as_estimator_takes_it(profile: SensorProfile) -> SensorProfile:
-    """A sensor that forgets most of a period before its next update is a part-time one."""
+    """The profile rounded, and made part-time if it forgets most of each period."""
     window_s = profile.response_s * (2 if profile.kind == "lag" else 1)
-    if window_s < 0.75 * profile.period_s:
+    if window_s < PART_TIME_SHARE * profile.period_s:
         profile = replace(profile, kind="part_time", response_s=window_s)
     return replace(
         profile,

@@ -92,7 +92,7 @@ class IdleWaits:
         sampler, start_s = self._host.sampler, now_s()
         assert sampler is not None
         readers = {
-            uuid: TraceReader(sampler.index, uuid, self._host.profiles, start_s) for uuid in uuids
+            uuid: TraceReader(sampler.index, uuid, self._host.sensors, start_s) for uuid in uuids
         }
         with progress(f"{description} (up to {timeout_s:g} s)", timeout_s) as update:
             while True:

@@ -142,7 +142,7 @@ class OneRun:
         assert end_s is not None
         traces = [
             TraceReader(
-                host.sampler.index, uuid, host.profiles, start_s, max_points=sys.maxsize
+                host.sampler.index, uuid, host.sensors, start_s, max_points=sys.maxsize
             ).read(end_s + window.settling_s)
             for uuid in uuids
         ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
@@ -11,16 +10,20 @@ from .arrays import Z95, Floats
 from .counter_check import CounterCheck, CounterEvidence
 from .counter_log import CounterLog
 from .counter_rule import bridge_gaps, weigh_counter
+from .idle import was_idle
 from .power_estimate import Estimate
 from .power_log import PowerLog
-from .profile_checks import believe_samples, leaps, moving_mean
-from .sample_estimate import Effort, estimate_from_samples
+from .profile_checks import leaps, moving_mean
+from .sample_estimate import FitOptions, estimate_from_samples
+from .sensor_choice import SensorChoice, choose_sensor
 from .sensor_profile import SensorProfile
-from .slow_sensor import refine_response
-from .unknown_sensor import among_rivals, is_guess
+from .status_log import StatusLog
+from .update_period import as_updates
 
 _CLEARLY_NARROWER = 2.0
 """A later channel is preferred only if it narrows the intervals this many times."""
+_RIVAL_BLOCKS = 8
+_SAME_COVERAGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Channel:
     source: Source
     profile: SensorProfile
     power: PowerLog
+    rivals: Sequence[SensorProfile] = ()
+    """The other models that a learnt profile has not ruled out."""
+    counter_evidence: CounterEvidence = field(default_factory=CounterEvidence)
+    """What earlier readings of this source showed of the counter."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,10 @@ class Correction:
 def correct(
     channels: Sequence[Channel],
     counter: CounterLog,
-    counter_evidence: CounterEvidence,
+    status: StatusLog,
     windows_s: Floats,
     ceiling_w: float,
-    effort: Effort,
+    options: FitOptions,
 ) -> Correction:
     """Estimate windows, given as rows of (start, end), of which the first is the whole.
 
@@ -60,13 +67,9 @@ def correct(
     """
     best: Correction | None = None
     for channel in (channel for channel in channels if len(channel.power.time_s)):
-        found = _from_samples(channel, windows_s, effort)
-        assert found.profile is not None
-        estimate, check, evidence = weigh_counter(
-            found.estimate, channel.power, found.profile, counter, counter_evidence
-        )
-        estimate = _within_physics(estimate, max(ceiling_w, float(channel.power.peak_w.max())))
-        found = replace(found, estimate=estimate, check=check, counter_evidence=evidence)
+        found = _correct_channel(channel, status, counter, windows_s, options)
+        ceiling_w = max(ceiling_w, float(channel.power.peak_w.max()))
+        found = replace(found, estimate=_within_physics(found.estimate, ceiling_w))
         if best is None or _is_clearly_better(found.estimate, best.estimate):
             best = found
     if best is None:
@@ -75,35 +78,53 @@ def correct(
     return best
 
 
+def _correct_channel(
+    channel: Channel, status: StatusLog, counter: CounterLog, windows_s: Floats, options: FitOptions
+) -> Correction:
+    log, profile = as_updates(channel.power, channel.profile)
+    options = replace(options, idle=was_idle(log, status, profile, windows_s[0]))
+    choice = SensorChoice(profile)
+    if profile.provenance == "learnt":  # these very steps have been taken into account
+        choice = SensorChoice(profile, () if options.idle else channel.rivals, checked=True)
+    elif options.max_blocks and not options.idle:
+        choice = choose_sensor(log, profile, np.setdiff1d(windows_s, options.cuts_s))
+    estimate, choice = _from_samples(log, choice, windows_s, options)
+    blind = any(one.misses_power for one in (choice.profile, *choice.rivals))
+    estimate, check, evidence = weigh_counter(
+        estimate, log, choice.profile, counter, channel.counter_evidence, blind
+    )
+    return Correction(estimate, channel, choice.profile, choice.overruled, check, evidence)
+
+
 def _is_clearly_better(new: Estimate, old: Estimate) -> bool:
-    if abs(new.known_s[0] - old.known_s[0]) > 0.05 * np.ptp(new.windows_s[0]):
+    if abs(new.known_s[0] - old.known_s[0]) > _SAME_COVERAGE * np.ptp(new.windows_s[0]):
         return bool(new.known_s[0] > old.known_s[0])
     return bool(_CLEARLY_NARROWER * np.nansum(new.uncertainty_j) < np.nansum(old.uncertainty_j))
 
 
-def _from_samples(channel: Channel, windows_s: Floats, effort: Effort) -> Correction:
-    log, edges_s = channel.power, np.setdiff1d(windows_s, effort.cuts_s)
-    profile = believe_samples(channel.profile, log)
-    overruled = profile is not channel.profile
-    fitting = bool(effort.max_blocks and len(edges_s))
-    if fitting and not is_guess(profile):
-        profile = refine_response(profile, log, edges_s)
-    estimate_with = partial(estimate_from_samples, log, windows_s=windows_s)
-    if fitting and is_guess(profile) and not overruled:
-        best, estimate = among_rivals(
-            profile,
-            log,
-            edges_s,
-            lambda model, blocks: estimate_with(model, effort=replace(effort, max_blocks=blocks)),
-            effort.max_blocks,
-        )
-        return Correction(estimate, channel, best, best is not profile)
-    estimate = estimate_with(profile, effort=effort)
+def _from_samples(
+    log: PowerLog, choice: SensorChoice, windows_s: Floats, options: FitOptions
+) -> tuple[Estimate, SensorChoice]:
+    """The estimate under the chosen model, with an interval that covers its rivals'."""
+    profile = choice.profile
+    estimate = estimate_from_samples(log, profile, windows_s, options)
     # A sensor slower than its profile fits badly too, but it never leaps.
-    if estimate.impossible and profile.slow and leaps(log, profile):
-        profile, overruled = moving_mean(profile, profile.period_s), True
-        estimate = estimate_with(profile, effort=effort)
-    return Correction(estimate, channel, profile, overruled)
+    if not choice.checked and estimate.impossible and profile.slow and leaps(log, profile):
+        quick = moving_mean(profile, profile.period_s)
+        choice = replace(choice, profile=quick, overruled=not profile.cautious)
+        slow_j2 = estimate.variance_j2 * profile.cautious
+        estimate = estimate_from_samples(log, quick, windows_s, options)
+        estimate = replace(estimate, variance_j2=np.maximum(estimate.variance_j2, slow_j2))
+    brief = replace(options, max_blocks=min(options.max_blocks, _RIVAL_BLOCKS))
+    apart_j, restless = np.zeros(len(windows_s)), estimate
+    for rival in choice.rivals:
+        other = estimate_from_samples(log, rival, windows_s, brief)
+        if not (other.impossible and rival.slow):
+            apart_j = np.fmax(apart_j, np.abs(other.energy_j - estimate.energy_j))
+        if other.restless and not restless.restless:
+            restless = other
+    variance_j2 = np.maximum(estimate.variance_j2, restless.variance_j2) + (apart_j / Z95) ** 2
+    return replace(estimate, variance_j2=variance_j2), choice
 
 
 def _within_physics(estimate: Estimate, ceiling_w: float) -> Estimate:

@@ -1,12 +1,12 @@
 """Comparing the energy counter with the samples: whether they agree, and what the counter sees."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from ..meters.protocol import COUNTER_TICK_S
-from .arrays import Z95, Flags, Floats, range_swings
+from .arrays import Z95, Flags, Floats, range_maxima, range_swings
 from .counter_log import CounterLog, tick_variance_j2
 from .power_log import PowerLog
 from .sensor_profile import SensorProfile
@@ -22,6 +22,8 @@ _ALIGNED_S = 0.01
 _MISSED_TICK = 0.25
 """A brief interval that is off by more than this share held one tick more or fewer."""
 _CLEAR_DEVIATIONS = 3.0
+_FLUKE_SHARE = 0.03
+"""A difference in fewer of the intervals than this may be a faulty reading."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,17 @@ class CounterEvidence:
     """The sum of those weights, each the inverse of its ratio's variance."""
     differences: float = 0.0
     """How often it differed from changing samples by more than a sum of them could."""
+    chances: float = 0.0
+    """How many intervals had changing samples."""
 
     def __add__(self, other: "CounterEvidence") -> "CounterEvidence":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        pairs = zip(astuple(self), astuple(other), strict=True)
         return CounterEvidence(*(mine + theirs for mine, theirs in pairs))
+
+    @property
+    def sees_more(self) -> bool:
+        """Whether it has shown that it is more than a sum of the sensor's readings."""
+        return self.differences >= max(1.0, _FLUKE_SHARE * self.chances)
 
     @property
     def gain_error(self) -> float | None:
@@ -106,12 +115,14 @@ class CounterComparison:
         gain_error = (earlier + scale).gain_error
         if gain_error is None:
             return scale
-        behind_j = (level_w + range_swings(log.power_w, first, stop)) * self._tick_or_period_s
+        until = np.maximum(np.searchsorted(log.time_s, read_s, "right"), first + 1)
+        behind_j = range_maxima(log.power_w, first, until) * self._tick_or_period_s
         polling_j2 = np.diff(np.interp(read_s, log.time_s, log.sampling_j2)) * self._polling_share
         allowed_j = np.maximum(behind_j[:-1], behind_j[1:]) + gain_error * self._sampled_j
         allowed_j += _CLEAR_DEVIATIONS * np.sqrt(polling_j2)
         differs = self._usable & ~steady & (np.abs(self._counted_j - self._sampled_j) > allowed_j)
-        return scale + CounterEvidence(differences=float(differs.sum()))
+        chances = float((self._usable & ~steady).sum())
+        return scale + CounterEvidence(differences=float(differs.sum()), chances=chances)
 
     def _scale(self, steady: Flags, level_w: Floats) -> CounterEvidence:
         apart_s = np.diff(self._counter.time_s)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..meters.protocol import COUNTER_TICK_S
+from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S
 from .arrays import Z95, Floats, range_swings, running_total
 from .counter_check import AGREEMENT, CounterCheck, CounterComparison, CounterEvidence
 from .counter_log import CounterLog, tick_variance_j2
@@ -22,10 +22,10 @@ from .power_estimate import Estimate
 from .power_log import INTEGRATION_ERROR, PowerLog
 from .sensor_profile import SensorProfile
 
-COUNTER_LAG_S = 0.02
-"""The counter integrates a signal that is about this late: 16 ms on an H100."""
 _EARLY_READ_S = 0.01
 """A read this soon after a window's start is taken to hold none of its work."""
+_READ_STALL_S = 0.002
+"""A read while power rises costs an H100's counter this much of the step."""
 _REACH_S = 2.0
 """With no samples, the counter's mean power is carried this far past its reads."""
 _CONTEXT_S = 0.25
@@ -49,8 +49,12 @@ def weigh_counter(
     profile: SensorProfile,
     counter: CounterLog,
     earlier: CounterEvidence,
+    blind: bool,
 ) -> Weighed:
-    """Apply the rule to an estimate that was made from the samples alone."""
+    """Apply the rule to an estimate that was made from the samples alone.
+
+    `blind` says that the sensor may miss some of the power between its updates.
+    """
     if len(counter.time_s) < 2:
         return Weighed(estimate, None, CounterEvidence())
     if len(log.time_s) < 2:
@@ -65,11 +69,21 @@ def weigh_counter(
 
     estimate, evidence = bridge_gaps(estimate, log, counter), comparison.evidence(earlier)
     known, measured = earlier + evidence, profile.counter_tick_s is not None
-    check = replace(check, sees_more=measured or known.differences >= 1)
+    check = replace(check, sees_more=measured or known.sees_more)
     if not check.restarted:
         gain_error = 0.0 if measured else known.gain_error
-        blind = profile.misses_power and not check.sees_more
-        estimate, weight = _average(estimate, log, profile, counter, gain_error, blind)
+        averaged, weight = _average(estimate, log, profile, counter, gain_error, blind)
+        if blind and not check.sees_more:  # so the counter may miss the same power
+            moved_j2 = (
+                (averaged.energy_j[0] - estimate.energy_j[0]) / Z95
+            ) ** 2 * estimate.is_whole
+            estimate = replace(
+                estimate,
+                corrected_w=averaged.corrected_w,
+                variance_j2=np.maximum(estimate.variance_j2, moved_j2),
+            )
+        else:
+            estimate = averaged
         check = replace(check, weight=weight)
     if not check.weight and apart_j > comparison.slack_j:
         estimate = _widened(estimate, (apart_j - comparison.slack_j) / check.sampled_j)
@@ -99,7 +113,7 @@ def _average(
     gain_error: float | None,
     blind: bool,
 ) -> tuple[Estimate, float]:
-    """Steps 3 and 4. `blind` means that the counter may miss what the sensor misses."""
+    """Step 3: the weighted mean of the two estimates, and the counter's weight in it."""
     start, end = (_counter_at(estimate, log, profile, counter, side) for side in (0, 1))
     complete = not np.isnan(estimate.corrected_w).any()
     if not (complete and start.read < end.read and counter.unbroken(start.read, end.read)):
@@ -107,21 +121,20 @@ def _average(
     counted_j, sampled_j = end.energy_j - start.energy_j, float(estimate.energy_j[0])
     read_s = counter.time_s[[start.read, end.read]]
     ticks_j2 = tick_variance_j2(np.diff(read_s), np.array(start.level_w), np.array(end.level_w))
-    random_j2 = start.variance_j2 + end.variance_j2 + float(ticks_j2[0])
+    stall_j = _READ_STALL_S * float(np.ptp(log.power_w))
+    random_j2 = start.variance_j2 + end.variance_j2 + float(ticks_j2[0]) + stall_j**2
     if gain_error is None:
         scale_j = max(abs(counted_j - sampled_j), AGREEMENT * counted_j)
     else:
         scale_j = gain_error * counted_j
     counter_j2, samples_j2 = random_j2 + (scale_j / Z95) ** 2, float(estimate.variance_j2[0])
-    if gain_error is not None and profile.misses_power:
+    if gain_error is not None and blind:
         # A load in step with the sensor puts the samples further off than their scatter shows.
         samples_j2 = max(samples_j2, (counted_j - sampled_j) ** 2 - Z95**2 * counter_j2)
     if counted_j <= 0 or counter_j2 >= samples_j2:
         return estimate, 0.0
     weight = samples_j2 / (samples_j2 + counter_j2)
     estimate = _with_more_energy(estimate, weight * (counted_j - sampled_j), profile)
-    if blind:
-        return estimate, weight
     variance_j2 = weight**2 * random_j2 + (1 - weight) ** 2 * samples_j2
     systematic_j = np.hypot(estimate.systematic_j[0], weight * scale_j)
     narrowed = replace(

@@ -11,6 +11,11 @@ from .step_fit import knot_spacing_s
 MAX_BLOCKS = 2000
 _BLOCK_KNOTS = 60
 _BLOCK_EDGES = 400
+"""These three bound the time that the fits take."""
+_LEVEL_PERIODS, _LEVEL_S = 3, 0.25
+"""A fit reads this much further than the sensor's response, for the level beside its block."""
+_LOOK_PERIODS = 1.5
+_IDLE_HISTORY_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ def plan_blocks(
     if not max_blocks:
         return []
     reach_s = profile.settle_s
-    margin_s = reach_s + 3 * profile.period_s + 2 * (profile.counter_tick_s or 0)
+    margin_s = reach_s + max(_LEVEL_PERIODS * profile.period_s, _LEVEL_S)
     length_s = max(_BLOCK_KNOTS * knot_spacing_s(profile), 2 * reach_s)
     first_s, last_s = float(edges_s[0]), float(edges_s[-1])
     breaks = np.flatnonzero(np.diff(edges_s) > 2 * reach_s)
@@ -58,7 +63,7 @@ def plan_blocks(
 
 def resolvable(profile: SensorProfile, edges_s: Floats) -> Flags:
     """Which edges may be jumps. Where four phases pass within one look of the sensor, none may."""
-    look_s = 1.5 * max(profile.period_s, profile.response_s)
+    look_s = _LOOK_PERIODS * max(profile.period_s, profile.response_s)
     crowded = edges_s[4:] - edges_s[:-4] < look_s
     flags = np.ones(len(edges_s), bool)
     for offset in (1, 2, 3):
@@ -75,7 +80,7 @@ def ranges_to_keep_s(
     fitted_s = [(b.start_s - b.margin_s, b.end_s + b.margin_s) for b in blocks]
     lagged_s = edges_s + profile.mean_lag_s
     plain_s = np.column_stack([lagged_s - profile.period_s, lagged_s + profile.period_s])
-    history_s = (edges_s[0] - 3.0, edges_s[0])  # where idle power is looked for
+    history_s = (edges_s[0] - _IDLE_HISTORY_S, edges_s[0])
     return np.vstack([np.reshape(fitted_s, (-1, 2)), plain_s, history_s])
 
 

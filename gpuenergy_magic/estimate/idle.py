@@ -8,7 +8,7 @@ import numpy as np
 from .arrays import Floats, range_maxima
 from .power_log import PowerLog
 from .sensor_profile import SensorProfile
-from .status_log import StatusLog
+from .status_log import COLUMNS, StatusLog
 
 # All of these were chosen on recordings of an H100, and on simulated cards of other sizes.
 _STEADY_S, _STEADY_READINGS = 0.25, 3
@@ -24,8 +24,8 @@ _LOAD_FACTOR = 1.3
 """With no utilisation to go by, a level is idle only if power elsewhere is this much higher."""
 _NEXT_LOOK_S = 1.0
 """No sampler looks at the status less often."""
-_UTILIZATION_S = 0.15
-"""A reading of utilisation covers at least this much of the past."""
+_UTILIZATION_S = 0.2
+"""A reading of utilisation covers this much of the past, and is renewed as often."""
 
 
 @dataclass(frozen=True)
@@ -100,3 +100,17 @@ def idle_pieces(status: StatusLog, level: Idle | None, time_s: Floats, power_w: 
         low = (power_w < _NEAR_FACTOR * level.power_w + _NEAR_W) & ((before == 0) | (after == 0))
         idle = np.where(idle, power_w < highest_idle_w(level.power_w), low)
     return np.where(np.isnan(before), np.nan, idle)
+
+
+def was_idle(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s: Floats) -> bool:
+    """Whether steady readings and a utilisation of 0 show that a window held no work."""
+    start_s, end_s = window_s
+    power_w = log.power_w[max(int(np.searchsorted(log.time_s, start_s)) - 1, 0) :]
+    if np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min()):
+        return False
+    utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
+    looks = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)
+    if not looks.any() or utilization_pct[looks].any():
+        return False
+    # Only utilisation tells of a burst between a part-time sensor's looks, and it does so late.
+    return not profile.misses_power or status.time_s[looks][-1] >= end_s + _UTILIZATION_S

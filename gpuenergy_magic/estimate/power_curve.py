@@ -1,6 +1,7 @@
 """Corrected power as pieces, each with its energy and variance."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,15 +9,27 @@ from .arrays import Flags, Floats, Indices, range_swings
 from .fit_blocks import Block, plan_blocks, resolvable, smear_s
 from .power_log import PowerLog
 from .profile_checks import without_spikes
+from .sample_times import SLOW_JITTER_PERIODS, timed_readings
 from .sensor_profile import SensorProfile
 from .step_fit import Fit, fit_power
 
+# Chosen on recordings of an H100, on metered logs of four other cards, and on simulated sensors.
 _IMPOSSIBLE_SHARE = 0.03
-_STRAY_PERIODS = 0.1
+"""A fit is impossible if this share of its energy is negative or unexplained."""
+_MOVED_SHARE = 0.3
+"""Readings that swing by this share of their lowest show a load."""
+_STRAY_REACH_PERIODS, _STRAY_PERIODS = 1.5, 0.1
+"""A step of the grid within the first of these of an edge may be off by the second."""
+_IDLE_OF_LOAD, _IDLE_OF_LOWEST = 1 / 15, 0.8
+"""Idle power is seldom under the first share of a load's, or far under the lowest reading."""
+_CROWDED_ROOM = 2.0
+"""Between two brief phases, the pause for a label doubles the variance of an edge's time."""
+_UNSEEN_DIP_PERIODS = 0.25
+"""A phase shorter than this cannot be told to dip below the lowest reading."""
 
 
 class Curve:
-    """Starts as the readings moved back by their mean lag; then fits replace parts of it."""
+    """The readings moved back by the sensor's mean lag, with fits in their place near edges."""
 
     def __init__(
         self,
@@ -25,8 +38,9 @@ class Curve:
         windows_s: Floats,
         max_blocks: int,
         cuts_s: Sequence[float],
+        idle: bool,
     ) -> None:
-        self._log, self._profile = log, profile
+        self._log, self._profile, self._idle = log, profile, idle
         self._windows_s = windows_s
         self._edges_s = edges_s = np.unique(windows_s)
         self._window_edges: Indices = np.searchsorted(edges_s, windows_s)
@@ -69,9 +83,9 @@ class Curve:
         for block in blocks:
             self._fit(block)
         if profile.slow:
-            self._doubt_handovers(np.ravel(bounds_s))
+            self._widen_handovers(np.ravel(bounds_s))
         level_w = np.interp(edges_s, log.time_s, log.power_w)
-        self._timing_j2 += ~resolved * (level_w * unfitted_s) ** 2
+        self._timing_j2 += (~resolved & (not idle)) * (level_w * unfitted_s) ** 2
         for start_s, end_s in gaps_s:
             self._mark_gap(start_s, end_s)
 
@@ -104,9 +118,11 @@ class Curve:
         nearby_s = self._jumps_s[slice(*np.searchsorted(self._jumps_s, span_s))]
         interval_s = max(profile.period_s, float(np.median(np.diff(time_s))))
         power_w = without_spikes(profile, log.power_w[readings])
-        # Undoing a slow sensor magnifies any unevenness of its updates, and real ones are uneven.
-        jitter_s = max(log.jitter_s, profile.period_s / 2 * profile.slow)
-        fit = fit_power(profile, time_s, power_w, nearby_s, span_s, jitter_s)
+        timed = replace(timed_readings(profile, log, readings), power_w=power_w)
+        if profile.slow:
+            uneven_s = np.maximum(timed.time_error_s, SLOW_JITTER_PERIODS * profile.period_s)
+            timed = replace(timed, time_error_s=uneven_s)
+        fit = fit_power(profile, timed, nearby_s, span_s, self._idle)
         whole_j2 = self._take_energy(block, fit, power_w)
         self._take_timing(block, fit, nearby_s, interval_s)
         self._take_edges(block, fit, whole_j2)
@@ -122,7 +138,7 @@ class Curve:
         unexplained_j = fit.unexplained_j * self._profile.slow
         # Lifting a dip to the floor must not create energy, so the rest gives that much back.
         self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
-        if np.ptp(power_w) > 0.3 * power_w.min():
+        if np.ptp(power_w) > _MOVED_SHARE * power_w.min():
             self._impossible.append(lacking_j + unexplained_j > _IMPOSSIBLE_SHARE * kept_j.sum())
         self.peak_w[pieces] = np.nan
         whole_j2 = float(fit.variance_j2(weights_s[-1:])[0])
@@ -131,8 +147,8 @@ class Curve:
         )
         return whole_j2
 
-    def _doubt_handovers(self, bounds_s: Floats) -> None:
-        """Where a fit ends, the plain integral takes over, which is exact only at steady power."""
+    def _widen_handovers(self, bounds_s: Floats) -> None:
+        """Add the error where a fit ends: the plain integral is exact only at steady power."""
         log, lag_s = self._log, self._profile.mean_lag_s
         times_s, blocks = np.unique(bounds_s, return_counts=True)
         times_s = times_s[(blocks == 1) & ~np.isin(times_s, self._edges_s)]
@@ -146,20 +162,25 @@ class Curve:
         return slice(first, np.searchsorted(self._edges_s, block.end_s, "right"))
 
     def _take_timing(self, block: Block, fit: Fit, nearby_s: Floats, interval_s: float) -> None:
-        """The doubt at each edge that comes from the model's timing, which the fit cannot see."""
+        """Note each edge's error from the shape of the load near it, which the fit cannot see."""
         profile, inside = self._profile, self._edges_in(block)
         away_s = np.abs(fit.knots_s - self._edges_s[inside, None])
         jump_w = np.abs((away_s < 1e-9) @ fit.steps_w)
         jump_w = np.maximum(jump_w, self._swing_w(self._edges_s[inside]))
+        # A real load ramps and overshoots. A brief burst beside a rest leaves it less room to.
+        apart = np.diff(self._edges_s, prepend=-np.inf, append=np.inf) / profile.settle_s
+        shorter, longer = np.sort([apart[:-1][inside], apart[1:][inside]], axis=0)
+        room = np.where(longer < 1, _CROWDED_ROOM, np.minimum(shorter, 1))
         # Readings further apart than the sensor's period hide when a change came.
-        timing_s = np.hypot(profile.timing_error_s, (interval_s - profile.period_s) / 4)
+        sparse_s = (interval_s - profile.period_s) / 4
+        timing_s = np.hypot(profile.timing_error_s * np.sqrt(room), sparse_s)
         # A step close to an edge, such as the end of earlier work, may be placed on its wrong side.
-        close = (away_s < 1.5 * profile.period_s) & ~np.isin(fit.knots_s, nearby_s)
+        close = (away_s < _STRAY_REACH_PERIODS * profile.period_s) & ~np.isin(fit.knots_s, nearby_s)
         stray_j = close @ np.abs(fit.steps_w) * _STRAY_PERIODS * profile.period_s
         self._timing_j2[inside] = (jump_w * timing_s) ** 2 + stray_j**2
 
     def _take_edges(self, block: Block, fit: Fit, whole_j2: float) -> None:
-        """The fit's variance on each side of each edge, less what the pieces already carry."""
+        """Note the fit's variance on each side of each edge, less what the pieces carry."""
         inside = self._edges_in(block)
         times_s = np.append(self._edges_s[inside], block.end_s)
         weights_s = fit.energy_weights_s(block.start_s, times_s)
@@ -176,11 +197,16 @@ class Curve:
         self._within_j2[windows] -= whole_j2 * (share[end] - share[start])
 
     def _floor_w(self, pieces: slice, power_w: Floats) -> Floats:
-        """Idle is seldom under a fifteenth of a load, and a dip far under a period is unseen."""
+        """The least power that each piece can have had."""
         after = np.searchsorted(self._edges_s, self.nodes_s[pieces], "right")
-        brief = self._edges_s[after] - self._edges_s[after - 1] < self._profile.period_s / 4
+        brief = (
+            self._edges_s[after] - self._edges_s[after - 1]
+            < _UNSEEN_DIP_PERIODS * self._profile.period_s
+        )
         lowest_w = float(power_w.min())
-        return np.where(brief, lowest_w, min(0.8 * lowest_w, float(power_w.max()) / 15))
+        return np.where(
+            brief, lowest_w, min(_IDLE_OF_LOWEST * lowest_w, _IDLE_OF_LOAD * float(power_w.max()))
+        )
 
     def _mark_gap(self, start_s: float, end_s: float) -> None:
         pieces = slice(*np.searchsorted(self.nodes_s[:-1], (start_s, end_s)))
@@ -197,6 +223,7 @@ class Curve:
         return 3 * sum(self._impossible) >= max(len(self._impossible), 1)
 
     def edge_variance_j2(self) -> Floats:
+        """Each window's variance, beyond that of its pieces."""
         start, end = self._window_edges.T
         after_j2, before_j2, timing_j2 = (
             np.where(self._is_cut, 0.0, edges_j2)

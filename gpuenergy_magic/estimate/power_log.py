@@ -1,6 +1,6 @@
 """Power readings, thinned to a bounded size without losing their integral."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class PowerLog:
     """The doubt that polling leaves in the time of each update, as a standard deviation."""
 
     def __post_init__(self) -> None:
-        shapes = {np.shape(array) for array in list(vars(self).values())[: _NUMBER + 1]}
+        shapes = {np.shape(getattr(self, one.name)) for one in fields(self)[: _NUMBER + 1]}
         if shapes != {(self.time_s.size,)}:
             raise ValueError("the arrays of a sensor's readings differ in length")
 

@@ -18,23 +18,25 @@ _MAX_CLOSE_EDGES = 6
 
 
 @dataclass(frozen=True)
-class Effort:
-    """How much to fit."""
+class FitOptions:
+    """How much to fit, and what is known besides the readings."""
 
     max_blocks: int = MAX_BLOCKS
     """The most fits. With 0, the readings are only moved back by the sensor's lag."""
     cuts_s: Sequence[float] = ()
     """Edges that only divide a longer span. Power does not jump there, and errors cancel."""
+    idle: bool = False
+    """The GPU did no work, so no burst hides between two readings."""
 
 
 def estimate_from_samples(
-    log: PowerLog, profile: SensorProfile, windows_s: Floats, effort: Effort
+    log: PowerLog, profile: SensorProfile, windows_s: Floats, options: FitOptions
 ) -> Estimate:
     """Estimate windows, given as rows of (start, end). The first row is the whole."""
-    estimate = _estimate(log, profile, windows_s, effort)
+    estimate = _estimate(log, profile, windows_s, options)
     close = np.diff(np.unique(windows_s)) < 2 * profile.settle_s
-    if effort.max_blocks and close.sum() > _MAX_CLOSE_EDGES:
-        return _scaled_to(estimate, _estimate(log, profile, windows_s[:1], effort))
+    if options.max_blocks and close.sum() > _MAX_CLOSE_EDGES:
+        return _scaled_to(estimate, _estimate(log, profile, windows_s[:1], options))
     return estimate
 
 
@@ -55,8 +57,10 @@ def _scaled_to(labelled: Estimate, whole: Estimate) -> Estimate:
     )
 
 
-def _estimate(log: PowerLog, profile: SensorProfile, windows_s: Floats, effort: Effort) -> Estimate:
-    curve = Curve(log, profile, windows_s, effort.max_blocks, effort.cuts_s)
+def _estimate(
+    log: PowerLog, profile: SensorProfile, windows_s: Floats, options: FitOptions
+) -> Estimate:
+    curve = Curve(log, profile, windows_s, options.max_blocks, options.cuts_s, options.idle)
     logged_j = log.total_at(log.logged_j, windows_s, profile.mean_lag_s)
     bare = Estimate(
         windows_s=windows_s,

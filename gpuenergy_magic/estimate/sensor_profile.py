@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 SensorKind = Literal["lag", "average", "part_time"]
-Provenance = Literal["measured", "published", "assumed", "calibrated"]
+Provenance = Literal["measured", "published", "assumed", "calibrated", "learnt"]
+
+PART_TIME_SHARE = 0.75
+"""A sensor whose window is under this share of its period is a part-time one."""
+_KIND_NAMES = {"lag": "lag", "average": "mean", "part_time": "look"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,7 @@ class SensorProfile:
     provenance: Provenance
     reference: str = ""
     counter_tick_s: float | None = None
-    """Set for a buffer on a strict grid whose signal the energy counter integrates, this often."""
+    """Set where the energy counter was measured to integrate all of the power, this often."""
     cautious: bool = False
     """It stands in for a card that is not known."""
 
@@ -39,9 +43,21 @@ class SensorProfile:
         return self.response_s > 2 * self.period_s
 
     @property
+    def established(self) -> bool:
+        """Whether it comes from readings of this very model of card."""
+        return self.provenance in ("measured", "calibrated", "learnt")
+
+    @property
+    def described(self) -> str:
+        """Its response in a few words, such as "13 ms lag"."""
+        return f"{self.response_s * 1e3:.0f} ms {_KIND_NAMES[self.kind]}"
+
+    @property
     def misses_power(self) -> bool:
         """Whether some of the power between two updates shows in neither."""
-        return self.cautious or self.mean_lag_s - self.delay_s < 0.45 * self.period_s
+        return (
+            self.cautious or 2 * (self.mean_lag_s - self.delay_s) < PART_TIME_SHARE * self.period_s
+        )
 
     @property
     def mean_lag_s(self) -> float:
@@ -56,5 +72,5 @@ class SensorProfile:
     @property
     def settle_s(self) -> float:
         """How long sampling goes on after a window ends."""
-        doubt_s = 2 * self.timing_error_s if self.provenance == "assumed" else 0.0
-        return self.memory_s + 1.5 * self.period_s + doubt_s
+        allowance_s = 2 * self.timing_error_s if self.provenance == "assumed" else 0.0
+        return self.memory_s + 1.5 * self.period_s + allowance_s

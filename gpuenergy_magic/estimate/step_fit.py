@@ -1,7 +1,9 @@
-"""True power over a short stretch, found by fitting the sensor's model to its readings.
+"""True power over a short stretch, by iteratively reweighted Bayesian least squares.
 
-Power is a sum of steps. Steps at the edges of windows are expected. Others, on a grid, start out
-unlikely, and each is allowed to grow as far as the readings ask for it.
+Power is a sum of steps `a` at knots, and the readings are `y = H a + U b + noise`. `H` holds the
+sensor's response to each step, and `U` the effect of an error `b` in its delay and response time.
+Steps at the edges of windows have a wide prior. The others, on a grid, start with a narrow one,
+which each round widens only where the readings ask for it. `docs/how-it-works.md` has the equations.
 """
 
 from dataclasses import dataclass
@@ -9,17 +11,47 @@ from dataclasses import dataclass
 import numpy as np
 
 from .arrays import Floats
-from .sample_times import reading_times
 from .sensor_profile import SensorProfile
 
 _ROUNDS = 5
-_NOISE_W, _NOISE_FRACTION = 0.5, 0.004
-_DRIFT_FRACTION = 0.01
-"""Steps of this fraction of the power level may happen anywhere."""
-_FIRST_GUESS = 0.05
-"""The size first allowed to a step on the grid, as a fraction of the readings' swing."""
-_BLIND = 0.01
+"""More change a 100 ms burst on an H100 by under 0.1%."""
+_NOISE_W, _NOISE_SHARE = 0.5, 0.004
+"""A reading's standard deviation, from an H100's buffer at idle and under steady loads."""
+_QUIET_DEVIATIONS, _MOST_NOISE_W = 0.45, 2.0
+"""A quarter of the differences between noisy readings are under this many deviations. Anything
+noisier than the second is taken to be the load."""
+_DRIFT_SHARE, _DRIFT_W = 0.01, 0.1
+"""Steps of this size may happen anywhere, as a card warms or its clocks move."""
+_FIRST_GRID_SHARE = 0.05
+"""The prior of a step on the grid in the first round, as a share of the readings' swing."""
+_SHARED_WITH_NEIGHBOURS = (0.25, 0.5, 0.25)
+"""A step between two knots needs both, so neighbours share what they are allowed."""
+_EDGE_SWINGS = 3.0
+"""The prior of a step at an edge is at least this many swings, which leaves it to the readings."""
+_BLIND_SHARE = 0.01
+"""A phase of which no reading shows more than this share was not seen at all."""
+_BLIND_LEVELS = 5.0
+"""Such a phase may have drawn this many times the lowest reading: idle is seldom less of a load."""
+_MOVED_VARIANCES = 30.0
+"""Readings whose squared swing is under this many times the noise's variance did not move."""
+MOST_STEP_W = 1500.0
+"""No board's power steps by much more than this."""
+_FREE_W2 = 1e8
+"""The prior of the first step, which sets the level."""
+_MAX_RESPONSE_ERROR = 0.4
+"""As a share of the response time. Cards of one generation differ by less."""
 _MAX_EDGE_STEPS = 80
+_KNOTS_PER_PERIOD, _KNOTS_PER_RESPONSE = 2, 10
+_CLEARANCE = 0.55
+"""A grid knot that is this close to an edge, in spacings, is left out."""
+
+
+@dataclass(frozen=True)
+class Readings:
+    time_s: Floats
+    time_error_s: Floats
+    """The standard deviation of each time."""
+    power_w: Floats
 
 
 @dataclass(frozen=True)
@@ -29,8 +61,6 @@ class Fit:
     knots_s: Floats
     steps_w: Floats
     covariance_w2: Floats
-    log_likelihood: float
-    """How well the sensor's model explains the readings, with few steps. For comparing models."""
     unexplained_j: float
     """How far the readings' integral is from the one that the fit would give."""
 
@@ -41,6 +71,7 @@ class Fit:
         return weights_s
 
     def variance_j2(self, weights_s: Floats) -> Floats:
+        """The variance of the energy that each row of weights gives."""
         variance_j2: Floats = ((weights_s @ self.covariance_w2) * weights_s).sum(axis=1)
         return np.maximum(variance_j2, 0)
 
@@ -52,65 +83,95 @@ def step_response(profile: SensorProfile, since_s: Floats) -> Floats:
 
 
 def knot_spacing_s(profile: SensorProfile) -> float:
-    return max(profile.period_s / 2, profile.response_s / 10)
+    """The time between grid knots: as fine as the sensor can tell apart."""
+    return max(profile.period_s / _KNOTS_PER_PERIOD, profile.response_s / _KNOTS_PER_RESPONSE)
+
+
+def noise_w2(power_w: Floats) -> Floats:
+    """The variance of each reading of steady power. The quietest changes show a noisy sensor."""
+    quiet_w = float(np.sort(np.abs(np.diff(power_w)))[len(power_w) // 4]) / _QUIET_DEVIATIONS
+    return min(max(quiet_w, _NOISE_W), _MOST_NOISE_W) ** 2 + (_NOISE_SHARE * power_w) ** 2
 
 
 def fit_power(
     profile: SensorProfile,
-    time_s: Floats,
-    power_w: Floats,
+    readings: Readings,
     edges_s: Floats,
     span_s: tuple[float, float],
-    polling_jitter_s: float = 0.0,
+    idle: bool = False,
 ) -> Fit:
-    """Fit the readings, with knots over `span_s`."""
-    first_slope = np.gradient(power_w, time_s)
-    time_s, jitter_s = reading_times(profile, time_s)
-    jitter_s = np.hypot(jitter_s, polling_jitter_s)
-    spacing_s = knot_spacing_s(profile)
+    """Fit steps at the edges, and on a grid over `span_s`, to the readings.
+
+    `idle` says that the GPU is known to have done no work, so that nothing hides between readings.
+    """
+    time_s, power_w = readings.time_s, readings.power_w
     edges_s = edges_s[:: len(edges_s) // _MAX_EDGE_STEPS + 1]
-    grid_s = np.arange(span_s[0], span_s[1], spacing_s)
-    if len(edges_s):
-        grid_s = grid_s[np.abs(grid_s[:, None] - edges_s).min(axis=1) > spacing_s / 2]
-    knots_s = np.concatenate([[span_s[0] - 10 * profile.memory_s], edges_s, grid_s])
-    on_grid = np.arange(len(knots_s)) > len(edges_s)
-
+    knots_s = _knots_s(profile, edges_s, span_s)
+    at_edges, on_grid = slice(1, len(edges_s) + 1), slice(len(edges_s) + 1, len(knots_s))
     since_s = time_s[:, None] - knots_s
-    design = step_response(profile, since_s)
-    slopes = step_response(profile, since_s + jitter_s[:, None])
-    slopes -= step_response(profile, since_s - jitter_s[:, None])
-    noise_w2 = _NOISE_W**2 + (_NOISE_FRACTION * power_w) ** 2
-    swing_w = float(np.ptp(power_w))
-    floor_w2 = (_DRIFT_FRACTION * float(power_w.min()) + 0.1) ** 2
+    responses = step_response(profile, since_s)
+    early, late = (since_s + side * readings.time_error_s[:, None] for side in (-1, 1))
+    by_time = (step_response(profile, late) - step_response(profile, early)) / 2
+    by_model = _model_errors(profile, since_s)
 
-    prior_w2 = np.full(len(knots_s), (_FIRST_GUESS * swing_w) ** 2 + floor_w2)
-    at_edges = slice(1, len(edges_s) + 1)
-    prior_w2[at_edges] = _edge_steps_w(design[:, at_edges], power_w, noise_w2) ** 2 + floor_w2
-    prior_w2[0] = 1e8
-
-    error_w2 = noise_w2 + (first_slope * jitter_s) ** 2
+    steady_w2 = noise_w2(power_w)
+    drift_w2 = (_DRIFT_SHARE * float(power_w.min()) + _DRIFT_W) ** 2
+    prior_w2 = np.ones(len(knots_s) + len(by_model))
+    prior_w2[0] = _FREE_W2
+    edge_steps_w = _edge_steps_w(responses[:, at_edges], power_w, steady_w2, idle)
+    prior_w2[at_edges] = edge_steps_w**2 + drift_w2
+    prior_w2[on_grid] = (_FIRST_GRID_SHARE * float(np.ptp(power_w))) ** 2 + drift_w2
+    slopes_w_s = np.diff(power_w) / np.maximum(np.diff(time_s), profile.period_s / 2)
+    steepest_w_s = (np.append(slopes_w_s, 0) + np.append(0, slopes_w_s)) / 2
+    error_w2 = steady_w2 + (steepest_w_s * readings.time_error_s) ** 2
+    design = np.hstack([responses, np.zeros((len(time_s), len(by_model)))])
     for _ in range(_ROUNDS):
         weighted = design.T / error_w2
-        covariance_w2 = np.linalg.inv(weighted @ design + np.diag(1 / prior_w2)).astype(float)
-        steps_w = covariance_w2 @ (weighted @ power_w)
-        error_w2 = noise_w2 + (slopes @ steps_w / 2) ** 2
-        wanted_w2 = (steps_w**2 + np.diag(covariance_w2) / 2)[on_grid]
-        # A step between two knots needs both, so neighbours share what they are allowed.
-        prior_w2[on_grid] = np.convolve(wanted_w2, [0.25, 0.5, 0.25])[1:-1] + floor_w2
-    expected_w2 = (design * prior_w2) @ design.T + np.diag(error_w2)
-    misfit = np.linalg.slogdet(expected_w2)[1] + power_w @ np.linalg.solve(expected_w2, power_w)
-    unexplained_j = np.gradient(time_s) @ (power_w - design @ steps_w)
-    return Fit(knots_s, steps_w, covariance_w2, -float(misfit) / 2, abs(float(unexplained_j)))
+        precision = weighted @ design + np.diag(1 / prior_w2)
+        covariance_w2 = np.linalg.inv(precision).astype(float)
+        solution = covariance_w2 @ (weighted @ power_w)
+        residual_w, steps_w = power_w - design @ solution, solution[: len(knots_s)]
+        error_w2 = steady_w2 + (by_time @ steps_w) ** 2
+        design[:, len(knots_s) :] = (by_model @ steps_w).T
+        wanted_w2 = (solution**2 + np.diag(covariance_w2) / 2)[on_grid]
+        prior_w2[on_grid] = np.convolve(wanted_w2, _SHARED_WITH_NEIGHBOURS)[1:-1] + drift_w2
+    return Fit(
+        knots_s,
+        steps_w,
+        covariance_w2[: len(knots_s), : len(knots_s)],
+        unexplained_j=abs(float(np.gradient(time_s) @ residual_w)),
+    )
 
 
-def _edge_steps_w(responses: Floats, power_w: Floats, noise_w2: Floats) -> Floats:
+def _knots_s(profile: SensorProfile, edges_s: Floats, span_s: tuple[float, float]) -> Floats:
+    """The knot that sets the level, then the edges, then the grid."""
+    spacing_s = knot_spacing_s(profile)
+    grid_s = np.arange(span_s[0], span_s[1], spacing_s)
+    if len(edges_s):
+        grid_s = grid_s[np.abs(grid_s[:, None] - edges_s).min(axis=1) > _CLEARANCE * spacing_s]
+    return np.concatenate([[span_s[0] - 10 * profile.memory_s], edges_s, grid_s])
+
+
+def _model_errors(profile: SensorProfile, since_s: Floats) -> Floats:
+    """How the responses change for one standard deviation of the delay, and of the response."""
+    error_s = profile.timing_error_s
+    by_delay = step_response(profile, since_s - error_s) - step_response(profile, since_s + error_s)
+    share = min(error_s / (profile.mean_lag_s - profile.delay_s), _MAX_RESPONSE_ERROR)
+    seen_s = since_s - profile.delay_s
+    slower, faster = (seen_s / (1 + side * share) + profile.delay_s for side in (1, -1))
+    by_response = step_response(profile, slower) - step_response(profile, faster)
+    return np.array([by_delay, by_response]) / 2
+
+
+def _edge_steps_w(responses: Floats, power_w: Floats, steady_w2: Floats, idle: bool) -> Floats:
     """How large a step to expect at each edge. `responses` has a column for each, in order."""
     swing_w = float(np.ptp(power_w))
     # The most that any reading shows of the phase between two edges, and so of those by an edge.
     shown = np.abs(np.diff(responses, axis=1)).max(axis=0, initial=0)
     shown = np.minimum(np.append(shown, 1), np.append(1, shown))[: responses.shape[1]]
-    moved = swing_w**2 > 30 * noise_w2.min()
-    seen_w = swing_w * (3 + moved / np.maximum(shown, _BLIND))
+    moved = swing_w**2 > _MOVED_VARIANCES * steady_w2.min() and not idle
+    seen_w = swing_w * (_EDGE_SWINGS + moved / np.maximum(shown, _BLIND_SHARE))
     # Of a phase that falls between the sensor's looks, quiet readings prove nothing.
-    steps_w: Floats = np.where(shown < _BLIND, np.maximum(seen_w, 5 * power_w.min()), seen_w)
-    return steps_w
+    blind = (shown < _BLIND_SHARE) & (not idle)
+    steps_w: Floats = np.where(blind, np.maximum(seen_w, _BLIND_LEVELS * power_w.min()), seen_w)
+    return np.minimum(steps_w, max(MOST_STEP_W, _EDGE_SWINGS * swing_w))

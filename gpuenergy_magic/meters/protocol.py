@@ -12,6 +12,8 @@ from ..errors import GpuEnergyError
 
 COUNTER_TICK_S = 0.1
 """An energy counter rises in steps this far apart, as measured on an H100."""
+COUNTER_LAG_S = 0.02
+"""It integrates a signal that is about this late: 16 ms on an H100."""
 
 Source = Literal["buffer", "instant", "average"]
 """Where power comes from: timestamped samples that the driver keeps, or a value that is polled."""
@@ -75,7 +77,7 @@ class LimitState:
 class Pace:
     """Seconds between reads. NVIDIA's buffer holds 2.4 s, so `drain_s` must stay under that."""
 
-    drain_s: float = 0.25
+    drain_s: float = 0.4
     poll_s: float = 0.025
     status_s: float = 0.2
     counter_s: float = 5.0
@@ -102,16 +104,32 @@ class Sink(Protocol):
 class Meter(Protocol):
     """Reads one device at a steady pace."""
 
-    source: Source | None
-    """Its best source of power. With none, its counter may still give an energy."""
+    sources: tuple[Source, ...]
+    """Its sources of power, best first. With none, its counter may still give an energy."""
     stamp_skew_s: float
     """How far the driver's time stamps were moved to match the host's clock."""
+
+    @property
+    def source(self) -> Source | None:
+        """The first of its sources."""
 
     def step(self, sink: Sink) -> float:
         """Take the readings that are due, and return the time at which to step again."""
 
     def hurry(self, *readings: Reading) -> None:
         """Make the next step take these, due or not."""
+
+    def poll_until(self, time_s: float) -> None:
+        """Read its second source of power too, until then."""
+
+    def postpone_counter(self, time_s: float) -> None:
+        """Make no regular read of the counter before then."""
+
+    def plan_counter(self, time_s: float) -> float:
+        """Plan a read of the counter, and return its time.
+
+        That is the first from `time_s` on that is a whole number of ticks after the last read.
+        """
 
     def has_counter(self) -> bool: ...
 

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from ..analysis.gpu_summary import GpuSummary, summarise_gpu
+from ..analysis.gpu_summary import GpuSummary
 from ..analysis.result import Result, Work
 from ..analysis.summary import combine, summarise, window_array
 from ..analysis.trace import Span, Trace
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.idle import Idle
-from ..estimate.sample_estimate import Effort
+from ..estimate.sample_estimate import FitOptions
 from ..limits.journal import Found, left_over
 from ..meters.protocol import Board
 from ..notices import Notice
 from ..sampling.client import Event, Sampler
 from .counted_gpus import THIS_NODE_ONLY, count_gpus, is_distributed
 from .phases import phases_of
+from .sensor_learning import summarise_and_learn
 from .trace_reader import TraceReader, read_traces
 from .watch import Watch
 from .window_warnings import WindowWarning
@@ -68,13 +69,13 @@ def final_result(ended: Ended) -> Result:
 
 def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     watch, index = ended.watch, sampler.index
-    host, start_s = watch.host, watch.start_s
+    host, start_s, version = watch.host, watch.start_s, index.hello["driver_version"]
     settled, problems = _wait(ended, sampler)
     counted = count_gpus(host.boards, len(index.boards), settled["owners"], host.choice is not None)
     windows_s = window_array(start_s, ended.end_s, phases)
-    effort = Effort(MAX_BLOCKS // len(counted.boards))
+    options = FitOptions(MAX_BLOCKS // len(counted.boards))
     readers = [
-        TraceReader(index, board.uuid, host.profiles, start_s, windows_s, effort.max_blocks)
+        TraceReader(index, board.uuid, host.sensors, start_s, windows_s, options.max_blocks)
         for board in counted.boards
     ]
 
@@ -82,7 +83,9 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
         sharing = [WindowWarning.MIG()] if board.mig_uuids else []
         sharing += counted.strangers.get(board.uuid, ())
         trace = replace(trace, shared=bool(sharing), earlier_idle=_last_idle.get(board.uuid))
-        found = summarise_gpu(trace.counted_from(start_s), windows_s - start_s, effort)
+        found = summarise_and_learn(
+            trace.counted_from(start_s), version, windows_s - start_s, options
+        )
         if skew_s := index.hello["stamp_skews_s"].get(board.uuid):
             sharing.append(WindowWarning.STAMPS_MOVED(skew_ms=abs(skew_s) * 1e3))
         return replace(found, notices=[*sharing, *found.notices])
@@ -101,7 +104,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     return replace(
         result,
         simulated=bool(sampler.simulate),
-        driver_version=index.hello["driver_version"],
+        driver_version=version,
         notices=[*left_limits, *watch.notices, *ended.notices, *problems, *result.notices],
         coverage=f"{counted.coverage} {THIS_NODE_ONLY if distributed else ''}".strip(),
     )

@@ -1,18 +1,29 @@
 """The GPUs that a choice means on this machine, with their sampler and their sensor profiles."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..calibration.profile_rules import choose_profile, installed_rules, user_profile_directory
+from ..calibration.learnt_sensors import recall
+from ..calibration.profile_rules import (
+    SITE_PROFILE_DIRECTORY,
+    best_profile,
+    installed_rules,
+    user_profile_directory,
+)
 from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
-from ..meters.protocol import Board
+from ..meters.protocol import Board, Source
 from ..meters.selection import GpuChoice, parse_choice, select_boards
 from ..notices import Notice
-from ..sampling.client import Sampler
+from ..sampling.client import Need, Sampler
 from ..sampling.shared_sampler import shared_sampler
 from .window_warnings import WindowWarning
+
+Sensors = Mapping[Source, SensorProfile]
+"""The profile of each of a board's sources, best first."""
+_SHARP_S = 0.004
+"""A sensor whose timing is known this well does better alone than with the counter's ticks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +34,26 @@ class Host:
     failure: str | None = None
     sampler: Sampler | None = None
     boards: Sequence[Board] = ()
-    profiles: Mapping[str, SensorProfile] = field(default_factory=dict)
+    sensors: Mapping[str, Sensors] = field(default_factory=dict)
     """For the UUID of each board that reports power."""
+    untested_counters: Collection[str] = ()
+    """The UUIDs of the boards whose counter has yet to show that it has the samples' scale."""
     notices: Sequence[Notice] = ()
+
+    @property
+    def profiles(self) -> dict[str, SensorProfile]:
+        """The profile of each board's best source."""
+        return {uuid: next(iter(sensors.values())) for uuid, sensors in self.sensors.items()}
+
+    def needs(self, uuid: str) -> list[Need]:
+        """The extra readings that would narrow the interval of a window on one board."""
+        profile = self.profiles.get(uuid)
+        if profile is None:
+            return ["ticks"]
+        needs: list[Need] = ["sensor"] if profile.provenance == "assumed" else []
+        if profile.misses_power or profile.timing_error_s > _SHARP_S:
+            needs += ["ticks", "scale"] if uuid in self.untested_counters else ["ticks"]
+        return needs
 
 
 def find_host(gpus: GpuChoice = None) -> Host:
@@ -46,15 +74,25 @@ def find_host(gpus: GpuChoice = None) -> Host:
             'GPU. Choose "all" GPUs to measure the host\'s anyway.'
         )
         return Host(choice=choice, failure=failure)
-    rules, notices = installed_rules(user_profile_directory())
+    rules, notices = installed_rules(user_profile_directory(), SITE_PROFILE_DIRECTORY)
+    version = index.hello["driver_version"]
+    sensors = {
+        board.uuid: {source: best_profile(board.name, source, version, rules) for source in sources}
+        for board in boards
+        if (sources := index.sources.get(board.uuid))
+    }
+    untested = [
+        board.uuid
+        for board in boards
+        for source, profile in list(sensors.get(board.uuid, {}).items())[:1]
+        if not (profile.counter_tick_s or recall(board.name, version, source).counter_tested)
+    ]
+    notices += [WindowWarning.GPU_REFUSED(reason=reason) for reason in refused]
     return Host(
         choice=choice,
         sampler=sampler,
         boards=boards,
-        profiles={
-            board.uuid: choose_profile(board.name, source, index.hello["driver_version"], rules)
-            for board in boards
-            if (source := index.sources.get(board.uuid))
-        },
-        notices=[*notices, *(WindowWarning.GPU_REFUSED(reason=reason) for reason in refused)],
+        sensors=sensors,
+        untested_counters=untested,
+        notices=notices,
     )

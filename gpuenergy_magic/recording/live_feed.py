@@ -23,7 +23,7 @@ class LiveFeed:
         self._index.refresh()
         self._readers = {
             board.uuid: TraceReader(
-                self._index, board.uuid, address.profiles, address.start_s, max_points=_MAX_POINTS
+                self._index, board.uuid, address.sensors, address.start_s, max_points=_MAX_POINTS
             )
             for board in address.boards
         }

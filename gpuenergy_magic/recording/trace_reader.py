@@ -13,18 +13,18 @@ from ..analysis.trace_builder import TraceBuilder
 from ..estimate.arrays import Floats
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.power_log import DEFAULT_MAX_POINTS, MIN_GAP_S
-from ..estimate.sensor_profile import SensorProfile
 from ..estimate.status_log import COLUMNS
-from ..meters.protocol import LimitState, Pace
+from ..meters.protocol import COUNTER_TICK_S, LimitState, Pace
 from ..sampling.client import SpoolIndex
 from ..sampling.spool import stream_path
+from .host import Sensors
 
 HISTORY_S = 2.5
 _LEAST_STATUS_ROWS = 250
 _PIECE_RECORDS = 1 << 16
 _LONG_S, _THREADS = 3600.0, 2
+_POWER = np.dtype([("time_s", "<f8"), ("values", "<f4")])
 _LAYOUTS = {
-    "power": np.dtype([("time_s", "<f8"), ("values", "<f4")]),
     "status": np.dtype([("time_s", "<f8"), ("values", "<f4", len(COLUMNS))]),
     "counter": np.dtype([("time_s", "<f8"), ("values", "<f8", 2)]),
 }
@@ -34,7 +34,7 @@ class _Stream:
     """A place in one file of records that are in order of time."""
 
     def __init__(self, directory: str, uuid: str, name: str, from_s: float) -> None:
-        self._path, self._layout = stream_path(directory, uuid, name), _LAYOUTS[name]
+        self._path, self._layout = stream_path(directory, uuid, name), _LAYOUTS.get(name, _POWER)
         self._from_s = from_s
         self._position: int | None = None
 
@@ -74,14 +74,14 @@ class TraceReader:
         self,
         index: SpoolIndex,
         uuid: str,
-        profiles: Mapping[str, SensorProfile],
+        sensors: Mapping[str, Sensors],
         start_s: float,
         windows_s: Floats | None = None,
         max_blocks: int = MAX_BLOCKS,
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
         self._index, self._uuid, self.start_s = index, uuid, start_s
-        self._source, self._events_read = index.sources.get(uuid), 0
+        self._sensors, self._events_read = sensors.get(uuid, {}), 0
         self._builder = TraceBuilder(
             uuid,
             next(board.name for board in index.boards if board.uuid == uuid),
@@ -91,11 +91,11 @@ class TraceReader:
             max_points=max_points,
             max_status_rows=max(max_points // 4, _LEAST_STATUS_ROWS),
         )
-        if self._source is not None:
-            profile = profiles[uuid]
-            poll_s = profile.period_s if self._source == "buffer" else Pace.poll_s
-            self._builder.open_channel(self._source, profile, poll_s)
-        history_s = {"power": HISTORY_S, "status": 0.0, "counter": 0.1}
+        for source, profile in self._sensors.items():
+            poll_s = profile.period_s if source == "buffer" else Pace.poll_s
+            self._builder.open_channel(source, profile, poll_s)
+        history_s = {"status": Pace.status_s, "counter": 2 * COUNTER_TICK_S}
+        history_s |= dict.fromkeys(self._sensors, HISTORY_S)
         self._streams = {
             name: _Stream(index.directory, uuid, name, start_s - before_s)
             for name, before_s in history_s.items()
@@ -104,12 +104,12 @@ class TraceReader:
     def read(self, until_s: float) -> Trace:
         """The trace from the start until a time."""
         builder = self._builder
-        for time_s, power_w in self._streams["power"].read_until(until_s):
-            # What came before a rest is no history of this window, and the rest is no gap in it.
-            rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self.start_s))
-            first = rests[-1] + 1 if len(rests) else 0
-            assert self._source is not None
-            builder.add_power(self._source, time_s[first:], power_w[first:])
+        for source in self._sensors:
+            for time_s, power_w in self._streams[source].read_until(until_s):
+                # What came before a rest is no history of this window, and the rest is no gap.
+                rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self.start_s))
+                first = rests[-1] + 1 if len(rests) else 0
+                builder.add_power(source, time_s[first:], power_w[first:])
         for time_s, values in self._streams["status"].read_until(until_s):
             builder.add_status(time_s, values)
         for time_s, values in self._streams["counter"].read_until(until_s):

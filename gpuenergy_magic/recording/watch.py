@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from ..clock import now_s, wall_s
 from ..errors import GpuEnergyError
-from ..estimate.sensor_profile import SensorProfile
 from ..limits.hold import Hold
 from ..meters.protocol import Board
 from ..sampling.client import Sampler
-from .host import Host
+from .host import Host, Sensors
 from .window_warnings import WindowWarning
 
 
@@ -24,7 +23,7 @@ class WatchAddress:
     key: int
     start_s: float
     boards: Sequence[Board]
-    profiles: Mapping[str, SensorProfile]
+    sensors: Mapping[str, Sensors]
     chosen: bool
     """All the boards count, whether or not this process uses them."""
 
@@ -32,7 +31,11 @@ class WatchAddress:
 class Watch:
     """Open from when it is made until `close`. It takes no labels and gives no figures."""
 
-    def __init__(self, host: Host, power_limit_w: float | None = None) -> None:
+    def __init__(
+        self, host: Host, power_limit_w: float | None = None, *, edges: bool = False
+    ) -> None:
+        """`edges` asks for the extra readings that sharpen the figures at its start and end."""
+        needs = {board.uuid: host.needs(board.uuid) if edges else [] for board in host.boards}
         self.host = host
         self.notices = list(host.notices)
         self.pid = os.getpid()
@@ -41,7 +44,7 @@ class Watch:
             if power_limit_w is not None:
                 self._hold_limit(power_limit_w)
             self.started_wall_s, self.start_s = wall_s(), now_s()
-            self.key = self._open(host.sampler) if host.sampler else -1
+            self.key = host.sampler.open_window(needs) if host.sampler else -1
         except BaseException:
             self._release_limit()
             raise
@@ -58,18 +61,16 @@ class Watch:
             key=self.key,
             start_s=self.start_s,
             boards=host.boards,
-            profiles=host.profiles,
+            sensors=host.sensors,
             chosen=host.choice is not None,
         )
 
-    def close(self, until_s: float | None = None) -> None:
-        """Put the limit back, and let the sampler rest from a time on. By default that is now."""
+    def close(self, end_s: float | None = None, settling_s: float = 0.0) -> None:
+        """Put the limit back, and let the sampler rest a while after the end, by default now."""
         if self.host.sampler is not None and os.getpid() == self.pid:
-            self.host.sampler.close_window(self.key, now_s() if until_s is None else until_s)
+            end_s = now_s() if end_s is None else end_s
+            self.host.sampler.close_window(self.key, end_s, end_s + settling_s)
             self._release_limit()
-
-    def _open(self, sampler: Sampler) -> int:
-        return sampler.open_window([board.uuid for board in self.host.boards])
 
     def _hold_limit(self, limit_w: float) -> None:
         host = self.host
@@ -89,7 +90,7 @@ class Watch:
 
     def _show_limit_to(self, sampler: Sampler) -> None:
         """Have the sampler look now, or it would date our change within the next window."""
-        key = self._open(sampler)
-        sampler.close_window(key, now_s())
+        key = sampler.open_window({board.uuid: ["limit"] for board in self.host.boards})
+        sampler.close_window(key, now_s(), now_s())
         sampler.wait_until_settled(key, 0.0)
         sampler.index.window_events.pop(key, None)

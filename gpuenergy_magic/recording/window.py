@@ -9,7 +9,6 @@ from ..clock import now_s
 from ..errors import GpuEnergyError
 from ..limits.hold import checked_watts
 from ..limits.journal import Found, Journal
-from ..meters.protocol import COUNTER_TICK_S
 from ..meters.selection import GpuChoice, parse_choice
 from ..notices import Notice
 from . import marks_file
@@ -111,7 +110,7 @@ class Window:
                 wait_for_gpu()
             if self._power_limit_w is None and host.sampler is not None:
                 self._journalled = Journal(host.sampler.simulate).read()
-            self._watch = Watch(host, self._power_limit_w)
+            self._watch = Watch(host, self._power_limit_w, edges=True)
             self._start_s = self._watch.start_s
             with _open_lock:
                 _open += (self,)
@@ -136,8 +135,8 @@ class Window:
             _open = tuple(other for other in _open if other is not self)
         assert self._watch is not None
         profiles = self._watch.host.profiles.values()
-        self._settle_s = max((profile.settle_s for profile in profiles), default=2 * COUNTER_TICK_S)
-        self._watch.close(end_s + self._settle_s)
+        self._settle_s = max((profile.settle_s for profile in profiles), default=0.0)
+        self._watch.close(end_s, self._settle_s)
 
     def mark(self, time_s: float, text: str) -> None:
         """Start a phase in this window alone. A time before the start means the start."""

@@ -9,8 +9,9 @@ import tempfile
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from ..clock import now_s, sleep
 from ..errors import GpuEnergyError
@@ -22,6 +23,14 @@ START_TIMEOUT_S = 20.0
 SETTLE_TIMEOUT_S = 5.0
 
 Event = dict[str, Any]
+Need = Literal["ticks", "scale", "sensor", "limit"]
+"""What a window needs of a GPU besides the regular readings:
+
+ticks: the counter, a whole number of ticks apart around its edges.
+scale: one more read of the counter, to test it against the samples.
+sensor: a second source, and readings until power is at rest, since the sensor is not known.
+limit: a look at once, since the power limit has just changed.
+"""
 
 
 class SpoolIndex:
@@ -32,7 +41,7 @@ class SpoolIndex:
         self.hello: Event = {}
         self.failure: str | None = None
         self.boards: list[Board] = []
-        self.sources: dict[str, Source | None] = {}
+        self.sources: dict[str, list[Source]] = {}
         self.gpu_events: defaultdict[str, list[Event]] = defaultdict(list)
         self.window_events: dict[int, Event] = {}
         self._read_bytes = 0
@@ -110,16 +119,18 @@ class Sampler:
                 )
             sleep(0.002)
 
-    def open_window(self, uuids: list[str]) -> int:
+    def open_window(self, needs: Mapping[str, Sequence[Need]]) -> int:
+        """Start reading the GPUs with these UUIDs, and return the window's key."""
         key = next(self._keys)
-        self._send({"open": key, "uuids": uuids, "start_s": now_s()})
+        self._send({"open": key, "needs": needs, "start_s": now_s()})
         return key
 
-    def close_window(self, key: int, settle_s: float) -> None:
-        self._send({"close": key, "settle_s": settle_s})
+    def close_window(self, key: int, end_s: float, settle_s: float) -> None:
+        self._send({"close": key, "end_s": end_s, "settle_s": settle_s})
 
     def wait_until_settled(self, key: int, settle_s: float) -> Event | None:
         """The sampler's last word on a closed window, or None if it died or hangs."""
+        self._send({"await": key})
         sleep(settle_s - now_s())
         deadline_s = now_s() + SETTLE_TIMEOUT_S
         while True:

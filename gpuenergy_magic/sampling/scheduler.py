@@ -5,32 +5,50 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .. import clock
-from ..meters.protocol import Backend, Meter, MeterError, Pace, Reading
+from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S, Backend, MeterError, Pace
 from .process_owners import Owners
 from .spool import EventLog, SpoolSink
+from .watched_gpu import WatchedGpu
 
-_OWNERS_S, _EARLY_OWNERS_S = 0.5, 0.2
-_COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 1.0, 120.0
-"""A budget for reads at windows' edges, so that in a flood of windows they stay cheap."""
+_OWNERS_S, _EARLY_OWNERS_S, _EARLY_OWNERS_FOR_S = 0.4, 0.2, 5.0
+"""Processes are looked for often at first, or a short-lived child would come and go unseen."""
 _EARLY_LOOKS_S = (0.015, 0.05, 0.12)
-_ALONE_S = 0.1
-_CHECKABLE_S = 0.3
+"""The look at a window's start still sees the time before the work, so more follow soon."""
+_CROWDED_S = 0.15
+"""A window that opens this soon after another is one of a flood, and gets no reads of its own."""
+_FIRST_CHECK_S = 0.3
 """Over less than this, the counter's ticks are too coarse to check the samples by."""
+_UTILIZATION_S = 0.21
+"""Utilisation shows a window's last work after this long."""
+_SECOND_SOURCE_S = 3.0
+"""A second source of power helps short windows only, so it is polled for no longer than this."""
+_LONGEST_SETTLE_S, _SETTLE_AGAIN_S = 1.3, 0.1
+"""No card is known to average for more than a second."""
 
 
 @dataclass
 class _Window:
     start_s: float
     owners: dict[str, Owners]
+    needs: dict[str, list[str]]
+    """For each UUID, the client's `Need`s."""
+    crowded: bool
     owners_due_s: float = 0.0
-    settle_s: float = math.inf
     looks: int = 0
+    end_s: float = math.inf
+    settle_s: float = math.inf
+    awaited: bool = False
+    """The client is waiting for it, so it does not wait for the next regular read."""
 
     @property
     def next_look_s(self) -> float:
-        """The look at the start still sees the time before the work, so more follow soon."""
-        early = self.looks < len(_EARLY_LOOKS_S) and self.settle_s == math.inf
+        early = self.looks < len(_EARLY_LOOKS_S) and self.end_s == math.inf and not self.crowded
         return self.start_s + _EARLY_LOOKS_S[self.looks] if early else math.inf
+
+    @property
+    def due_s(self) -> float:
+        lazy = self.crowded and not self.awaited
+        return min(math.inf if lazy else self.settle_s, self.owners_due_s, self.next_look_s)
 
 
 class Scheduler:
@@ -39,100 +57,119 @@ class Scheduler:
     def __init__(self, backend: Backend, directory: str, events: EventLog, root_pid: int) -> None:
         self._events, self._root_pid = events, root_pid
         self._windows: dict[int, _Window] = {}
-        self._meters: dict[str, Meter] = {}
-        self._sinks: dict[str, SpoolSink] = {}
-        self._counter_credit, self._credited_s = _COUNTER_READS_SAVED, clock.now_s()
-        self._rested_s = -math.inf
+        self._gpus: dict[str, WatchedGpu] = {}
+        self._opened_s = -math.inf
         boards, refused = backend.inventory()
         for board in boards:
-            self._sinks[board.uuid] = SpoolSink(directory, board.uuid, events)
             try:
-                self._meters[board.uuid] = backend.open_meter(board.uuid, Pace())
+                meter = backend.open_meter(board.uuid, Pace())
             except MeterError as error:
                 refused.append(f"GPU {board.index} could not be read. {error}")
+            else:
+                sink = SpoolSink(directory, board.uuid, meter.sources, events)
+                self._gpus[board.uuid] = WatchedGpu(meter, sink)
         events.write(
             "hello",
             driver_version=backend.version(),
             boards=[asdict(board) for board in boards],
             refused=refused,
-            sources={uuid: meter.source for uuid, meter in self._meters.items()},
-            stamp_skews_s={uuid: meter.stamp_skew_s for uuid, meter in self._meters.items()},
+            sources={uuid: gpu.meter.sources for uuid, gpu in self._gpus.items()},
+            stamp_skews_s={uuid: gpu.meter.stamp_skew_s for uuid, gpu in self._gpus.items()},
         )
 
     def obey(self, command: dict[str, Any]) -> None:
+        """Open a window, close one, or learn that the client is waiting for one."""
         if "open" in command:
-            uuids = [uuid for uuid in command["uuids"] if uuid in self._meters]
-            window = _Window(command["start_s"], {uuid: Owners() for uuid in uuids})
-            # Only a burst that stands alone can be told from the counter's ticks.
-            alone = not self._windows and window.start_s > self._rested_s + _ALONE_S
-            self._windows[command["open"]] = window
-            self._hurry(window, "status", counter=alone)
-        elif closing := self._windows.get(command["close"]):
-            closing.settle_s = command["settle_s"]
-            closing.owners_due_s = 0.0
-            for uuid in closing.owners:
-                self._meters[uuid].hurry("status")
+            self._open(command["open"], command["start_s"], command["needs"])
+        elif window := self._windows.get(command.get("close", -1)):
+            self._close(window, command["end_s"], command["settle_s"])
+        elif window := self._windows.get(command.get("await", -1)):
+            window.awaited = True
 
-    def _hurry(self, window: _Window, *readings: Reading, counter: bool) -> None:
-        now_s = clock.now_s()
-        earned = (now_s - self._credited_s) * _COUNTER_READS_PER_S
-        self._counter_credit = min(self._counter_credit + earned, _COUNTER_READS_SAVED)
-        self._credited_s = now_s
-        if counter and self._counter_credit >= 1:
-            self._counter_credit -= 1
-            readings += ("counter",)
-        for uuid in window.owners:
-            self._meters[uuid].hurry(*readings)
+    def _open(self, key: int, start_s: float, needs: dict[str, list[str]]) -> None:
+        needs = {uuid: own for uuid, own in needs.items() if uuid in self._gpus}
+        crowded = start_s < self._opened_s + _CROWDED_S
+        for uuid, own in needs.items():
+            gpu = self._gpus[uuid]
+            gpu.look(unless_within_s=Pace.status_s if crowded and "limit" not in own else 0.0)
+            if "ticks" in own and not crowded:
+                gpu.count_now()
+            elif not any(uuid in other.needs for other in self._windows.values()):
+                # A read while power rises makes the driver stamp its samples late.
+                gpu.meter.postpone_counter(start_s + _FIRST_CHECK_S)
+            if "sensor" in own and not crowded:
+                gpu.meter.poll_until(start_s + _SECOND_SOURCE_S)
+        self._windows[key] = _Window(start_s, {uuid: Owners() for uuid in needs}, needs, crowded)
+        self._opened_s = start_s
+
+    def _close(self, window: _Window, end_s: float, settle_s: float) -> None:
+        window.end_s, window.settle_s, window.owners_due_s = end_s, settle_s, 0.0
+        for uuid, needs in window.needs.items():
+            gpu = self._gpus[uuid]
+            gpu.look(unless_within_s=Pace.status_s if window.crowded else 0.0)
+            counted = gpu.sink.counted_s > window.start_s - _CROWDED_S
+            if "ticks" in needs and (counted or not window.crowded):
+                # A second read, at rest, shows the counter's scale.
+                reads = 2 if "scale" in needs else 1
+                read_s = gpu.count_after(end_s + COUNTER_TICK_S + COUNTER_LAG_S, reads)
+                window.settle_s = max(window.settle_s, read_s, end_s + _UTILIZATION_S)
 
     def step(self) -> float:
         """Do what is due. Infinity means that nothing is being measured."""
         now_s = clock.now_s()
         settling = {key: one for key, one in self._windows.items() if now_s >= one.settle_s}
-        for window in settling.values():
-            for uuid in window.owners:
-                self._meters[uuid].hurry("power")
         for window in self._windows.values():
             if now_s >= window.next_look_s:
                 window.looks += 1
-                self._hurry(window, "status", counter=False)
-        wanted = {uuid for window in self._windows.values() for uuid in window.owners}
-        due_s = [
-            self._meters[uuid].step(self._sinks[uuid]) for uuid in self._meters if uuid in wanted
-        ]
-        self._watch_owners(now_s)
+                for uuid in window.needs:
+                    self._gpus[uuid].look()
+        for window in settling.values():
+            if window.awaited or not window.crowded:
+                self._hurry_last_reads(window)
+        wanted = {uuid for window in self._windows.values() for uuid in window.needs}
+        due_s = [gpu.step() for uuid, gpu in self._gpus.items() if uuid in wanted]
+        for key, window in self._windows.items():
+            if now_s >= window.owners_due_s:
+                self._watch_owners(key, window, now_s)
         for key, window in settling.items():
-            self._settle(key, window)
-        due_s += [
-            min(one.settle_s, one.owners_due_s, one.next_look_s) for one in self._windows.values()
-        ]
+            self._settle(key, window, now_s)
+        due_s += [window.due_s for window in self._windows.values()]
         return min(due_s) if self._windows else math.inf
 
-    def _watch_owners(self, now_s: float) -> None:
-        pids: dict[str, list[int]] = {}
-        for key, window in self._windows.items():
-            if now_s < window.owners_due_s:
-                continue
-            known = [uuid for uuid, owners in window.owners.items() if owners.ours]
-            for uuid, owners in window.owners.items():
-                if uuid not in pids:
-                    pids[uuid] = self._meters[uuid].process_ids()
-                owners.note(pids[uuid], self._root_pid)
-            ours = [uuid for uuid, owners in window.owners.items() if owners.ours]
-            if ours != known:
-                self._events.write("ours", window=key, uuids=ours)
-            # Look often at first, or a short-lived child would come and go unseen.
-            early = not ours and now_s < window.start_s + 5
-            window.owners_due_s = now_s + (_EARLY_OWNERS_S if early else _OWNERS_S)
-            if window.settle_s < math.inf:
-                window.owners_due_s = math.inf
+    def _hurry_last_reads(self, window: _Window) -> None:
+        for uuid, needs in window.needs.items():
+            gpu = self._gpus[uuid]
+            gpu.meter.hurry("power")
+            if "ticks" in needs:
+                gpu.look()  # utilisation has caught up with the window by now
+            elif window.end_s > window.start_s + _FIRST_CHECK_S:
+                gpu.count_now()
 
-    def _settle(self, key: int, window: _Window) -> None:
-        long_enough = window.settle_s - window.start_s > _CHECKABLE_S
-        self._hurry(window, counter=long_enough)
-        for uuid in window.owners:
-            self._meters[uuid].step(self._sinks[uuid])
+    def _watch_owners(self, key: int, window: _Window, now_s: float) -> None:
+        known = [uuid for uuid, owners in window.owners.items() if owners.ours]
+        for uuid, owners in window.owners.items():
+            oldest_s = now_s - _OWNERS_S if window.crowded else now_s
+            owners.note(self._gpus[uuid].process_ids(oldest_s), self._root_pid)
+        ours = [uuid for uuid, owners in window.owners.items() if owners.ours]
+        if ours != known:
+            self._events.write("ours", window=key, uuids=ours)
+        early = not ours and now_s < window.start_s + _EARLY_OWNERS_FOR_S
+        interval_s = _EARLY_OWNERS_S if early else _OWNERS_S
+        window.owners_due_s = clock.next_multiple_s(now_s + interval_s / 2, interval_s)
+        if window.end_s < math.inf:
+            window.owners_due_s = math.inf
+
+    def _settle(self, key: int, window: _Window, now_s: float) -> None:
+        gpus = {uuid: self._gpus[uuid] for uuid in window.needs}
+        lazy = window.crowded and not window.awaited
+        if lazy and any(gpu.sink.newest_s < window.settle_s for gpu in gpus.values()):
+            window.awaited = now_s > window.settle_s + Pace.drain_s
+            return
+        unknown = (gpu for uuid, gpu in gpus.items() if "sensor" in window.needs[uuid])
+        if now_s < window.end_s + _LONGEST_SETTLE_S and not all(gpu.at_rest() for gpu in unknown):
+            window.settle_s = now_s + _SETTLE_AGAIN_S
+            return
         del self._windows[key]
-        self._rested_s = clock.now_s()
         owners = {
             uuid: {kind: sorted(pids) for kind, pids in vars(seen).items()}
             for uuid, seen in window.owners.items()

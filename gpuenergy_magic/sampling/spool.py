@@ -1,8 +1,11 @@
 """The files that the sampler appends to. They last only as long as the measuring process."""
 
 import json
+import math
 import os
 import struct
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..meters.protocol import LimitState, Source, Status
@@ -11,6 +14,7 @@ EVENTS = "events.jsonl"
 POWER = struct.Struct("<df")
 STATUS = struct.Struct(f"<d{len(Status._fields)}f")
 COUNTER = struct.Struct("<ddd")
+_RECENT_SAMPLES = 200
 
 
 def stream_path(directory: str, uuid: str, stream: str) -> str:
@@ -46,20 +50,32 @@ class EventLog:
 class SpoolSink:
     """One GPU's readings, on their way to disk."""
 
-    def __init__(self, directory: str, uuid: str, events: EventLog) -> None:
-        self._uuid, self._events = uuid, events
-        self._power, self._status, self._counter = (
-            Appender(stream_path(directory, uuid, name)) for name in ("power", "status", "counter")
-        )
+    def __init__(
+        self, directory: str, uuid: str, sources: Sequence[Source], events: EventLog
+    ) -> None:
+        self._uuid, self._events, self._best = uuid, events, sources[:1]
+        self._files = {
+            name: Appender(stream_path(directory, uuid, name))
+            for name in (*sources, "status", "counter")
+        }
+        self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
+        """The last readings of the best source."""
+        self.newest_s = self.looked_s = self.counted_s = -math.inf
+        """The times of the last power, status and counter readings."""
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
-        self._power.write(b"".join([POWER.pack(*sample) for sample in samples]))
+        self._files[source].write(b"".join([POWER.pack(*sample) for sample in samples]))
+        if source in self._best:
+            self.recent += samples
+            self.newest_s = samples[-1][0]
 
     def status(self, time_s: float, status: Status) -> None:
-        self._status.write(STATUS.pack(time_s, *status))
+        self._files["status"].write(STATUS.pack(time_s, *status))
+        self.looked_s = time_s
 
     def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
-        self._counter.write(COUNTER.pack(time_s, energy_j, epoch))
+        self._files["counter"].write(COUNTER.pack(time_s, energy_j, epoch))
+        self.counted_s = time_s
 
     def limit(self, time_s: float, state: LimitState) -> None:
         self._events.write("limit", uuid=self._uuid, time_s=time_s, state=asdict(state))

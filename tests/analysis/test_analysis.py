@@ -120,7 +120,7 @@ def test_a_burst_on_an_unnamed_card_is_inside_its_interval(model, source, length
         trace = rig.trace(cautious)
         result = summarise([trace], 4, 4 + length_s)
         assert abs(result.energy_j - rig.true_j(4, 4 + length_s)) < result.uncertainty_j
-        assert "sensor is not known" in result.warnings[-1]
+        assert result.gpus[0].profile.provenance == "assumed"
 
 
 def test_a_warning_is_given_once_with_the_gpus_that_it_concerns():

@@ -146,7 +146,9 @@ def test_a_shift_in_time_changes_nothing(measure, card):
     )
 
 
-@pytest.mark.parametrize("card", [Card(), Card("rtx4090")], ids=["h100", "rtx4090"])
+@pytest.mark.parametrize(
+    "card", [Card(), Card("rtx4090", unsupported=["Samples"])], ids=["h100", "rtx4090"]
+)
 def test_a_window_chosen_later_is_as_good_as_one_given_first(fake_time, simulate, tmp_path, card):
     simulate(card)
     with ge.measure() as plain, ge.measure() as labelled:

@@ -11,7 +11,7 @@ from gpuenergy_magic.estimate.counter_check import CounterEvidence
 from gpuenergy_magic.estimate.counter_rule import weigh_counter
 from gpuenergy_magic.estimate.fit_blocks import ranges_to_keep_s
 from gpuenergy_magic.estimate.power_log import PowerReducer
-from gpuenergy_magic.estimate.sample_estimate import Effort, estimate_from_samples
+from gpuenergy_magic.estimate.sample_estimate import FitOptions, estimate_from_samples
 from gpuenergy_magic.meters.simulated.cards import MODELS
 from gpuenergy_magic.meters.simulated.waveform import Waveform
 
@@ -66,11 +66,11 @@ class Rig:
         bounds_s = np.array(windows, float)
         whole_s = [[bounds_s.min(), bounds_s.max()]]
         estimate = estimate_from_samples(
-            log, self.profile, np.vstack([whole_s, bounds_s]), Effort()
+            log, self.profile, np.vstack([whole_s, bounds_s]), FitOptions()
         )
         if counter is not None:
             estimate = weigh_counter(
-                estimate, log, self.profile, counter, CounterEvidence()
+                estimate, log, self.profile, counter, CounterEvidence(), self.profile.misses_power
             ).estimate
         return _without_whole(estimate)
 

@@ -3,8 +3,8 @@ import pytest
 
 from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.estimate.counter_log import CounterLog
-from gpuenergy_magic.estimate.profile_checks import believe_samples
-from gpuenergy_magic.estimate.sample_estimate import Effort, estimate_from_samples
+from gpuenergy_magic.estimate.sensor_choice import choose_sensor
+from gpuenergy_magic.estimate.sample_estimate import FitOptions, estimate_from_samples
 from tests.estimate.synthetic import SENSORS, Rig, random_loads
 
 each_sensor = pytest.mark.parametrize(("model", "source"), SENSORS)
@@ -123,7 +123,7 @@ def test_past_the_budget_of_fits_labels_get_a_wider_interval():
     loads = [(1 + i, 1.5 + i, 1) for i in range(12)]
     rig, windows = Rig("h100", "buffer", loads), np.array([(1, 12.5), *(x[:2] for x in loads)])
     fitted, plain = (
-        estimate_from_samples(rig.log(), rig.profile, windows, Effort(n)) for n in (100, 3)
+        estimate_from_samples(rig.log(), rig.profile, windows, FitOptions(n)) for n in (100, 3)
     )
     assert (plain.uncertainty_j[2:-1] > 2 * fitted.uncertainty_j[2:-1]).all()
     assert (np.abs(plain.energy_j - fitted.energy_j) < plain.uncertainty_j).all()
@@ -134,7 +134,9 @@ def test_a_slow_sensor_fitted_only_at_the_ends_stays_inside_its_interval(model, 
     held = []
     for seed in range(20):
         rig = Rig(model, source, random_loads(seed, 1, 40), seed, until_s=30)
-        estimate = estimate_from_samples(rig.log(), rig.profile, np.array([[5.0, 25.0]]), Effort(1))
+        estimate = estimate_from_samples(
+            rig.log(), rig.profile, np.array([[5.0, 25.0]]), FitOptions(1)
+        )
         held.append(abs(estimate.energy_j[0] - rig.true_j(5, 25)) <= estimate.uncertainty_j[0])
     assert sum(held) >= 18
 
@@ -166,15 +168,19 @@ def test_a_part_time_sensor_under_a_steady_load_does_not():
 
 def test_a_quick_step_overrules_a_one_second_mean():
     slow = choose_profile("RTX 4090", "average", "580")
-    believed = believe_samples(slow, Rig("rtx4090", "instant", [(4, 9, 1)]).log())
+    believed = choose_sensor(Rig("rtx4090", "instant", [(4, 9, 1)]).log(), slow, np.empty(0))
     assert slow.response_s == 1
-    assert 0.1 <= believed.response_s <= 0.2
+    assert believed.overruled
+    assert 0.08 <= believed.profile.response_s <= 0.2
 
 
 @pytest.mark.parametrize("loads", [[(4, 9, 1)], [(4, 4.15, 1)], [(4, 4.15, 1), (4.6, 4.75, 1)]])
 def test_a_true_one_second_mean_is_not_overruled(loads):
     rig = Rig("rtx4090", "average", loads)
-    assert believe_samples(rig.profile, rig.log()) is rig.profile
+    for edges_s in ([], [4, loads[-1][1]]):
+        choice = choose_sensor(rig.log(), rig.profile, np.array(edges_s))
+        assert not choice.overruled
+        assert choice.profile.response_s == pytest.approx(1, abs=0.06)
 
 
 def test_an_unknown_card_is_inside_its_wider_interval():

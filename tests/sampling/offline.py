@@ -24,14 +24,14 @@ class Offline:
         clock.workers.add(self.scheduler)
         self.start_s = clock.time_s
         uuids = [self.world.uuid(gpu) for gpu in range(len(cards))]
-        self.scheduler.obey({"open": 0, "uuids": uuids, "start_s": self.start_s})
+        self.scheduler.obey({"open": 0, "needs": dict.fromkeys(uuids, ()), "start_s": self.start_s})
 
     def run(self, duration_s):
         self.clock.sleep(duration_s)
 
     def stop(self):
         self.end_s = self.clock.time_s
-        self.scheduler.obey({"close": 0, "settle_s": self.end_s + 1.2})
+        self.scheduler.obey({"close": 0, "end_s": self.end_s, "settle_s": self.end_s + 1.2})
         self.run(1.3)
 
 
@@ -39,9 +39,10 @@ def read_result(directory, start_s, end_s, phases=()):
     index = SpoolIndex(str(directory))
     index.refresh()
     profiles = {
-        board.uuid: choose_profile(board.name, source, None)
+        board.uuid: {
+            one: choose_profile(board.name, one, None) for one in index.sources[board.uuid]
+        }
         for board in index.boards
-        if (source := index.sources[board.uuid])
     }
     windows_s = window_array(start_s, end_s, phases)
     readers = [TraceReader(index, b.uuid, profiles, start_s, windows_s) for b in index.boards]

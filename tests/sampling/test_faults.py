@@ -34,7 +34,7 @@ def finish(host, after_s):
         (Card(unsupported=["TotalEnergyConsumption"]), "buffer"),
         (Card(unsupported=["Samples"]), "instant"),
         (Card(missing=["Samples", "FieldValues", "TotalEnergyConsumption"]), "average"),
-        (Card("t4"), "average"),
+        (Card("t4", unsupported=["Samples"]), "average"),
         (Card("k20"), "average"),
         (Card(bad_stamps=True), "buffer"),
         (Card(stamp_offset_s=-600), "instant"),

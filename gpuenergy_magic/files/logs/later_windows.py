@@ -12,7 +12,7 @@ from ...analysis.usage import ADDING, Usage
 from ...calibration.profile_rules import choose_profile
 from ...estimate.arrays import Floats
 from ...estimate.correction import Correction
-from ...estimate.sample_estimate import Effort
+from ...estimate.sample_estimate import FitOptions
 from ...estimate.series_estimate import estimate_from_series
 from ...estimate.status_log import COLUMNS, StatusLog
 from .load_options import LoadOptions, chosen_places
@@ -57,7 +57,7 @@ def _anew(gpu: GpuResult, windows_s: Floats) -> GpuSummary:
     if gpu.trace is None:
         new = summarise_series(gpu, windows_s)
     else:
-        new = summarise_gpu(gpu.trace, windows_s, Effort())
+        new = summarise_gpu(gpu.trace, windows_s, FitOptions())
     saved = figures_of([gpu])
     return GpuSummary(gpu, {name: np.append(saved[name], new.figures[name][1:]) for name in saved})
 

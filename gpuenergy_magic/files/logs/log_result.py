@@ -11,7 +11,7 @@ from ...analysis.summary import combine, window_array
 from ...analysis.trace import Span
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
-from ...estimate.sample_estimate import Effort
+from ...estimate.sample_estimate import FitOptions
 from ...notices import Notice
 from . import k20power_formula, k20power_trace
 from .clock_repair import usual_interval_s
@@ -61,7 +61,7 @@ def log_result(rows: LogRows, options: LoadOptions, windows: list[Span]) -> Resu
 
 def _summary(gpu: LoggedGpu, windows_s: Floats, rows: LogRows, by_formula: bool) -> GpuSummary:
     trace = gpu.trace(windows_s)
-    correction = correct_trace(trace, windows_s, Effort())
+    correction = correct_trace(trace, windows_s, FitOptions())
     summary = summary_of(trace, correction)
     column = gpu.column(summary.gpu.source)
     # The column's own warning says why it has no readings.

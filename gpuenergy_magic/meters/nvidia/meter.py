@@ -1,6 +1,7 @@
 """Reading one NVIDIA GPU at a steady pace, through whatever it supports and whatever befalls it."""
 
 import math
+from bisect import insort
 from contextlib import suppress
 from itertools import pairwise
 
@@ -24,11 +25,36 @@ class NvidiaMeter:
         self.stamp_skew_s = 0.0
         self._newest_s, self._newest_us = -math.inf, 0
         self._wall_offset_s = clock.wall_s() - clock.now_s()
-        self._epoch, self._counted = 0, False
+        self._epoch = 0
+        self._counted_s: float | None = None
+        self._planned_s: list[float] = []
+        self._poll_due_s, self._poll_until_s = 0.0, -math.inf
         self._limit: LimitState | None = None
         self._due_s: dict[Reading, float] = {"power": 0.0, "status": 0.0, "counter": 0.0}
         self._retry_s = 0.0
-        self.source = self._probe(self._device)
+        self.sources = self._probe(self._device)
+
+    @property
+    def source(self) -> Source | None:
+        return self.sources[0] if self.sources else None
+
+    def poll_until(self, time_s: float) -> None:
+        if len(self.sources) > 1:
+            self._poll_until_s = time_s
+
+    def postpone_counter(self, time_s: float) -> None:
+        self._due_s["counter"] = time_s
+
+    def plan_counter(self, time_s: float) -> float:
+        insort(self._planned_s, read_s := self._on_ticks_s(time_s))
+        return read_s
+
+    def _on_ticks_s(self, time_s: float) -> float:
+        """Reads that are a whole number of ticks apart hold a known number of them."""
+        last_s = self._counted_s
+        if last_s is None or self._due_s["counter"] <= clock.now_s():
+            last_s = clock.now_s()  # the next step will read it
+        return last_s + math.ceil((time_s - last_s) / COUNTER_TICK_S) * COUNTER_TICK_S
 
     def has_counter(self) -> bool:
         return bool(self._device and self._device.counter_j())
@@ -38,11 +64,16 @@ class NvidiaMeter:
             return (self._device and self._device.process_ids()) or []
         return []
 
-    def _probe(self, device: Device) -> Source | None:
+    def _probe(self, device: Device) -> tuple[Source, ...]:
+        polled: tuple[Source, ...] = ()
+        if device.instant_w():
+            polled = ("instant",)
+        elif device.average_w():
+            polled = ("average",)
         if self._buffer_works(device):
-            return "buffer"
+            return ("buffer", *polled)
         self.stamp_skew_s = 0.0
-        return "instant" if device.instant_w() else "average" if device.average_w() else None
+        return polled
 
     def _buffer_works(self, device: Device) -> bool:
         """Some cards fill it with zeros, too seldom to be of use, or not any more."""
@@ -77,23 +108,25 @@ class NvidiaMeter:
         try:
             device = self._device or self._reconnect()
             # The counter goes first: at a window's start it should not yet hold any of the work.
-            if now_s >= due_s["counter"]:
-                later_s = _next_multiple(now_s + pace.counter_s / 2, pace.counter_s)
-                # Two reads a tick apart, before the work begins, show the counter's scale.
-                due_s["counter"] = later_s if self._counted else now_s + COUNTER_TICK_S
-                self._counted = True
+            if now_s >= min([due_s["counter"], *self._planned_s[:1]]):
                 self._read_counter(device, sink)
             if now_s >= due_s["status"]:
-                due_s["status"] = _next_multiple(now_s, pace.status_s)
+                due_s["status"] = clock.next_multiple_s(now_s + pace.status_s / 2, pace.status_s)
                 self._read_status(device, sink)
-            if now_s >= due_s["power"]:
-                polled = self.source in ("instant", "average")
-                due_s["power"] = _next_multiple(now_s, pace.poll_s if polled else pace.drain_s)
-                self._read_power(device, sink)
+            if now_s >= due_s["power"] and self.sources:
+                interval_s = pace.drain_s if self.sources[0] == "buffer" else pace.poll_s
+                due_s["power"] = clock.next_multiple_s(now_s, interval_s)
+                self._read_power(self.sources[0], device, sink)
+            elif not self.sources:
+                due_s["power"] = math.inf
+            if self._poll_due_s <= now_s < self._poll_until_s:
+                self._poll_due_s = clock.next_multiple_s(now_s, pace.poll_s)
+                self._read_power(self.sources[1], device, sink)
         except NvmlError as error:
             self._lose(error, sink)
             return self._retry_s
-        return min(due_s.values())
+        poll_s = self._poll_due_s if max(now_s, self._poll_due_s) < self._poll_until_s else math.inf
+        return min(*due_s.values(), *self._planned_s[:1], poll_s)
 
     def _lose(self, error: NvmlError, sink: Sink) -> None:
         now_s = clock.now_s()
@@ -109,7 +142,11 @@ class NvidiaMeter:
         return device
 
     def _read_counter(self, device: Device, sink: Sink) -> None:
-        before_s = clock.now_s()
+        first, before_s = self._counted_s is None, clock.now_s()
+        self._counted_s = before_s
+        self._planned_s = [time_s for time_s in self._planned_s if time_s > before_s]
+        # Two reads a tick apart, before a job's work begins, show the counter's scale.
+        self._due_s["counter"] = before_s + (COUNTER_TICK_S if first else self._pace.counter_s)
         if energy_j := device.counter_j():
             sink.counter((before_s + clock.now_s()) / 2, energy_j, self._epoch)
         if self._limit is None or device.requested_limit_w() != self._limit.requested_w:
@@ -126,17 +163,15 @@ class NvidiaMeter:
         if self._limit is None or enforced_w != self._limit.enforced_w:
             self._read_limit(device, sink)
 
-    def _read_power(self, device: Device, sink: Sink) -> None:
-        if self.source is None:
-            return
-        if self.source == "buffer":
+    def _read_power(self, source: Source, device: Device, sink: Sink) -> None:
+        if source == "buffer":
             samples = self._drain(device)
+            self._newest_s = samples[-1][0] if samples else self._newest_s
         else:
-            power_w = device.instant_w() if self.source == "instant" else device.average_w()
+            power_w = device.instant_w() if source == "instant" else device.average_w()
             samples = [(clock.now_s(), power_w)] if power_w else []
         if samples:
-            self._newest_s = samples[-1][0]
-            sink.power(self.source, samples)
+            sink.power(source, samples)
 
     def _drain(self, device: Device) -> list[tuple[float, float]]:
         offsets_s = [clock.wall_s() - clock.now_s()]
@@ -158,8 +193,3 @@ class NvidiaMeter:
                 samples.append((time_s, power_w))
                 ceiling_s = time_s - 1e-4
         return samples[::-1]
-
-
-def _next_multiple(time_s: float, interval_s: float) -> float:
-    """Reads fall on one grid, so that several GPUs and kinds of read share a wake-up."""
-    return (math.floor(time_s / interval_s + 1e-6) + 1) * interval_s

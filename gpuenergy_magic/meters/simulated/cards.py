@@ -1,8 +1,11 @@
 """What a simulated card is made of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+Counter = Literal["true", "readings", "absent"]
+"""Whether the energy counter integrates true power, or only adds up the sensor's readings."""
 
 
 class Sensor(NamedTuple):
@@ -12,6 +15,8 @@ class Sensor(NamedTuple):
     period_s: float
     response_s: float
     delay_s: float = 0.0
+    stamp_s: float | None = None
+    """The time between a buffer's samples, if it is not that between updates."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Model:
     average: Sensor | None
     instant: Sensor | None = None
     buffer: Sensor | None = None
-    has_counter: bool = True
+    counter: Counter = "true"
     module_w: float = 0.0
     """Power of the rest of the module, which only the counter sees."""
 
@@ -41,26 +46,66 @@ def _hopper(name: str, module_w: float = 0.0) -> Model:
     )
 
 
-_QUARTER_TIME = Sensor("mean", 0.101, 0.025)
+def _repeating(sensor: Sensor) -> Sensor:
+    """A buffer that takes the polled value every 20 ms, and so holds each update several times."""
+    return sensor._replace(stamp_s=0.02)
 
+
+_QUARTER_TIME = Sensor("mean", 0.101, 0.025)
+_TENTH = Sensor("mean", 0.1, 0.1)
+_SECOND = Sensor("mean", 0.1, 1.0)
+
+# Nobody has published what the buffers of these cards hold, other than Hopper's. So they differ on
+# purpose, and none matches a profile.
 MODELS = {
     "h100": _hopper("NVIDIA H100 80GB HBM3"),
     "h200": _hopper("NVIDIA H200"),
     "gh200": _hopper("NVIDIA GH200 480GB", module_w=110),
-    "a100": Model("NVIDIA A100-SXM4-80GB", 60, 400, 100, 390, 1410, _QUARTER_TIME, _QUARTER_TIME),
+    "b200": Model(
+        "NVIDIA B200",
+        *(140, 1000, 200, 970, 1965),
+        average=_SECOND,
+        instant=Sensor("lag", 0.1, 0.022, 0.006),
+        buffer=Sensor("lag", 0.02, 0.022, 0.006),
+    ),
+    "a100": Model(
+        "NVIDIA A100-SXM4-80GB",
+        *(60, 400, 100, 390, 1410),
+        average=_QUARTER_TIME,
+        instant=_QUARTER_TIME,
+        buffer=_repeating(_QUARTER_TIME),
+    ),
     "rtx4090": Model(
         "NVIDIA GeForce RTX 4090",
         *(25, 450, 150, 430, 2520),
-        average=Sensor("mean", 0.1, 1.0),
-        instant=Sensor("mean", 0.1, 0.1),
+        average=_SECOND,
+        instant=_TENTH,
+        buffer=Sensor("mean", 0.02, 0.02, 0.002),
     ),
-    "t4": Model("Tesla T4", 12, 70, 60, 68, 1590, Sensor("mean", 0.1, 0.1)),
-    "v100": Model("Tesla V100-SXM2-32GB", 40, 300, 150, 290, 1530, Sensor("mean", 0.02, 0.01)),
+    "l4": Model(
+        "NVIDIA L4",
+        *(16, 72, 40, 71, 2040),
+        average=_SECOND,
+        instant=_TENTH,
+        buffer=Sensor("mean", 0.02, 0.1),
+    ),
+    "t4": Model("Tesla T4", 12, 70, 60, 68, 1590, _TENTH, buffer=_repeating(_TENTH)),
+    "v100": Model(
+        "Tesla V100-SXM2-32GB",
+        *(40, 300, 150, 290, 1530),
+        average=Sensor("mean", 0.02, 0.01),
+        buffer=Sensor("mean", 0.02, 0.01),
+    ),
     "k20": Model(
-        "Tesla K20c", 48, 225, 150, 160, 705, Sensor("lag", 0.014, 0.84), has_counter=False
+        "Tesla K20c", 48, 225, 150, 160, 705, Sensor("lag", 0.014, 0.84), counter="absent"
     ),
-    "unknown": Model("NVIDIA Z900", 30, 300, 100, 290, 2000, Sensor("mean", 0.1, 0.6, 0.05)),
-    "jetson": Model("Orin (nvgpu)", 5, 40, 15, 35, 1300, None, has_counter=False),
+    "unknown": Model(
+        "NVIDIA Z900",
+        *(30, 300, 100, 290, 2000),
+        average=Sensor("mean", 0.1, 0.6, 0.05),
+        buffer=Sensor("mean", 0.02, 0.3, 0.02),
+    ),
+    "jetson": Model("Orin (nvgpu)", 5, 40, 15, 35, 1300, None, counter="absent"),
 }
 
 
@@ -80,9 +125,19 @@ class Card:
     """NVML getters that the driver lacks."""
     refuses_handle: bool = False
     refuses_limit: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """Fields in which it differs from its model, such as {"buffer": Sensor(...)}."""
     counter_gain: float = 1.0
     stamp_offset_s: float = 0.0
     bad_stamps: bool = False
     """The buffer also holds zero and repeated stamps."""
     pid_offset: int = 0
     """Added to process ids, as the host's differ from a container's."""
+
+    def built(self) -> Model:
+        """Its model, with its changes."""
+        changes: dict[str, Any] = {
+            name: Sensor(*value) if isinstance(value, list) else value  # as JSON gives it
+            for name, value in self.changes.items()
+        }
+        return replace(MODELS[self.model], **changes)

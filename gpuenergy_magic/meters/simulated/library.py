@@ -16,6 +16,8 @@ _NOT_LOADED, _NO_LIBRARY, _NO_FUNCTION, _LOST = 9, 12, 13, 15
 _UNSIGNED_INT = 1
 _RING_SAMPLES = 119
 _COUNTER_TICK_S = 0.1
+_UTILIZATION_S = 0.2
+"""An H100 gives the busy share of each such period."""
 _HEAT = Sensor("mean", 1.0, 20.0)
 
 
@@ -167,15 +169,17 @@ class SimulatedDevice:
         if sensor is None:
             return None
         offset_s = round(clock.wall_s() - clock.now_s(), 4) + self.card.stamp_offset_s
-        newest = self._tick(sensor.period_s)
+        stamp_s = sensor.stamp_s or sensor.period_s
+        newest = self._tick(stamp_s)
         samples = []
         for tick in range(newest, newest - _RING_SAMPLES, -1):
-            stamp_us = round((tick * sensor.period_s + offset_s) * 1e6)
+            stamp_us = round((tick * stamp_s + offset_s) * 1e6)
             if stamp_us <= after_us:
                 break
-            if self.world.has_fault("silent_buffer", self.gpu, tick * sensor.period_s):
+            if self.world.has_fault("silent_buffer", self.gpu, tick * stamp_s):
                 continue
-            value = SimpleNamespace(uiVal=self._reading_mw(sensor, tick))
+            update = math.floor(tick * stamp_s / sensor.period_s + 1e-6)
+            value = SimpleNamespace(uiVal=self._reading_mw(sensor, update))
             samples.append(SimpleNamespace(timeStamp=stamp_us, sampleValue=value))
             if self.card.bad_stamps and tick % 7 == 0:
                 zero = SimpleNamespace(timeStamp=0, sampleValue=SimpleNamespace(uiVal=0))
@@ -199,15 +203,21 @@ class SimulatedDevice:
         ]
 
     def TotalEnergyConsumption(self) -> int | None:
-        if not self._model.has_counter:
+        if self._model.counter == "absent":
             return None
-        waveform, sensor = self.world.waveforms[self.gpu], self._model.buffer
         tick_s = self._tick(_COUNTER_TICK_S) * _COUNTER_TICK_S
         loaded_s = min(tick_s, max(0.0, self.world.last_reload_s(clock.now_s())))
-        energy_j = waveform.sensed_energy_j(sensor, tick_s)
+        energy_j = self._counted_j(tick_s) - self._counted_j(loaded_s)
         energy_j += self._model.module_w * (tick_s - loaded_s)
-        energy_j -= waveform.sensed_energy_j(sensor, loaded_s)
         return round(energy_j * self.card.counter_gain * 1e3)
+
+    def _counted_j(self, time_s: float) -> float:
+        waveform, model = self.world.waveforms[self.gpu], self._model
+        sensor = model.buffer or model.instant or model.average
+        if model.counter == "readings" and sensor is not None:
+            return waveform.summed_readings_j(sensor, time_s)
+        quick = sensor is not None and sensor.kind == "lag" and sensor.response_s < 0.02
+        return waveform.sensed_energy_j(sensor if quick else None, time_s)
 
     def ClockInfo(self, domain: int) -> int:
         demand_w, speed = self._load()
@@ -223,9 +233,9 @@ class SimulatedDevice:
         return round(30 + 45 * recent_w / self._model.limit_w)
 
     def UtilizationRates(self) -> SimpleNamespace:
-        waveform, now_s = self.world.waveforms[self.gpu], clock.now_s()
-        busy = [waveform.demand_and_limit_w(now_s - ago_s)[0] > 0 for ago_s in (0, 0.08, 0.16)]
-        return SimpleNamespace(gpu=round(100 * sum(busy) / len(busy)), memory=0)
+        end_s = self._tick(_UTILIZATION_S) * _UTILIZATION_S
+        busy_s = self.world.waveforms[self.gpu].busy_s(end_s - _UTILIZATION_S, end_s)
+        return SimpleNamespace(gpu=math.ceil(100 * busy_s / _UTILIZATION_S - 1e-6), memory=0)
 
     def MemoryInfo(self) -> SimpleNamespace:
         return SimpleNamespace(total=80 << 30, used=(4 << 30) if self._load()[0] else (1 << 29))

@@ -61,3 +61,22 @@ class Waveform:
             return self.energy_j(time_s)
         held_back_j = sensor.response_s * self.reading_w(sensor, time_s)
         return self.energy_j(time_s - sensor.delay_s) - held_back_j
+
+    def busy_s(self, start_s: float, end_s: float) -> float:
+        """For how long between two times there was a load."""
+        busy_s = 0.0
+        for step in range(self._step_at(end_s), self._step_at(start_s) - 1, -1):
+            begun_s = max(self._times_s[step], start_s)
+            if self._states[step][0] > 0:
+                busy_s += end_s - begun_s
+            end_s = begun_s
+        return busy_s
+
+    def summed_readings_j(self, sensor: Sensor, time_s: float) -> float:
+        """What a counter holds that takes each of a sensor's readings to last for a period."""
+        period_s, last = sensor.period_s, math.floor(time_s / sensor.period_s)
+        first = min(math.floor(self._changes[0][0] / period_s), last) if self._changes else last
+        updates = range(first, last)
+        above_w = sum(self.reading_w(sensor, n * period_s) - self._idle_w for n in updates)
+        held_w = self.reading_w(sensor, last * period_s) - self._idle_w
+        return self._idle_w * time_s + above_w * period_s + held_w * (time_s - last * period_s)

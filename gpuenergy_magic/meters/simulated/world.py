@@ -30,7 +30,7 @@ class World:
     def __init__(self, log: Path, cards: Sequence[Card]) -> None:
         self.directory = log.parent
         self.cards = cards
-        self.models = [MODELS[card.model] for card in cards]
+        self.models = [card.built() for card in cards]
         self.lock = threading.RLock()
         """Held to read a waveform too, since that extends it."""
         self._log = str(log)
@@ -47,7 +47,7 @@ class World:
     def create(cls, directory: Path, cards: Sequence[Card]) -> "World":
         """Make a world that GPUENERGY_SIMULATE=<directory> selects."""
         directory.mkdir(parents=True, exist_ok=True)
-        (directory / "cards.json").write_text(json.dumps([asdict(card) for card in cards]))
+        (directory / "cards.json").write_text(json.dumps(list(map(_unusual, cards))))
         (directory / "events.jsonl").touch()
         return cls(directory / "events.jsonl", cards)
 
@@ -146,6 +146,12 @@ class World:
     def _append(self, **event: object) -> None:
         with open(self._log, "ab", buffering=0) as log:
             log.write(json.dumps(event).encode() + b"\n")
+
+
+def _unusual(card: Card) -> dict[str, Any]:
+    """The fields that are not at their default, so that an earlier release can read most worlds."""
+    usual = asdict(Card())
+    return {name: value for name, value in asdict(card).items() if value != usual[name]}
 
 
 def _user_log(name: str) -> Path:

@@ -1,0 +1,108 @@
+"""What ordinary measurements have shown of each model's sensors, kept from one process to the next.
+
+A file holds the steps that were seen, and the profile that follows from them. It needs no numpy to
+be read. Where it cannot be written, what was learnt lasts as long as the process.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import platformdirs
+
+from ..estimate.sensor_profile import SensorProfile
+from ..meters.protocol import Source
+
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learnt:
+    """Of one source, on one model of card and one major version of the driver."""
+
+    format: Literal["gpuenergy-learnt-sensor"] = "gpuenergy-learnt-sensor"
+    version: Literal[1] = 1
+    gpu: str
+    driver: str
+    source: Source
+    profile: SensorProfile | None = None
+    rivals: list[SensorProfile] = field(default_factory=list)
+    """The other models that the steps have not ruled out."""
+    settled: bool = False
+    """The profile rests on enough steps to take the place of a published one."""
+    counter_tested: bool = False
+    """The energy counter's scale is known well enough that more reads would add nothing."""
+    counter: dict[str, float] = field(default_factory=dict)
+    """The fields of a `CounterEvidence`."""
+    verdicts: list[bool] = field(default_factory=list)
+    """Whether each of the latest steps contradicted the profile."""
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each `SeenStep`, oldest first."""
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+_known: dict[Path, tuple[int | None, Learnt]] = {}
+"""For each file, its time of change when we last read or wrote it, and what we hold."""
+_foreign: set[Path] = set()
+"""The files of later releases, which we must not replace."""
+
+
+def learnt_directory() -> Path:
+    return platformdirs.user_state_path("gpuenergy") / "sensors"
+
+
+def recall(gpu: str, driver_version: str, source: Source) -> Learnt:
+    """What is known so far. A damaged file counts as nothing, since it can be learnt again."""
+    blank = Learnt(gpu=gpu, driver=driver_version.partition(".")[0], source=source)
+    path = _path(blank)
+    changed_ns = _changed_ns(path)
+    if path not in _known or _known[path][0] != changed_ns:
+        _known[path] = changed_ns, _read(path, blank)
+    return _known[path][1]
+
+
+def keep(learnt: Learnt) -> None:
+    """Remember for this process and, if the file can be written, for later ones."""
+    path = _path(learnt)
+    draft = path.with_suffix(f".{os.urandom(6).hex()}.tmp")
+    if path not in _foreign:
+        with suppress(OSError):
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(msgspec.json.encode(learnt))
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    _known[path] = _changed_ns(path), learnt
+
+
+def _path(learnt: Learnt) -> Path:
+    name = f"{learnt.gpu} driver {learnt.driver} {learnt.source}"
+    return learnt_directory() / f"{re.sub(r'[^a-z0-9]+', '-', name.lower()).strip('-')}.json"
+
+
+def _changed_ns(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None
+
+
+def _read(path: Path, blank: Learnt) -> Learnt:
+    with (
+        suppress(OSError, ValueError, msgspec.DecodeError, RecursionError),
+        path.open("rb") as file,
+    ):
+        content = file.read(_MAX_BYTES)
+        if msgspec.json.decode(content, type=_Header).version > blank.version:
+            _foreign.add(path)
+        learnt = msgspec.json.decode(content, type=Learnt)
+        if (learnt.gpu, learnt.driver, learnt.source) == (blank.gpu, blank.driver, blank.source):
+            return learnt
+    return blank

@@ -1,0 +1,68 @@
+"""One GPU in the sampler: its meter, its files, and the reads that windows ask for besides."""
+
+import math
+
+from ..clock import now_s
+from ..meters.protocol import COUNTER_TICK_S, Meter
+from .spool import SpoolSink
+
+_COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 3.0, 30.0
+"""A budget for reads at windows' edges. Each costs 3.5 ms of CPU, so this is 1% of a core."""
+_FRESH_COUNT_S = 0.12
+"""A read of the counter that is this recent serves the next window too."""
+_FLAT_S = 0.15
+_FLAT_SHARE, _NEAR_SHARE, _NOISE_W = 0.02, 0.05, 2.0
+"""At rest, readings move by less than the first share of their range, and are within the second
+of the lowest."""
+
+
+class WatchedGpu:
+    def __init__(self, meter: Meter, sink: SpoolSink) -> None:
+        self.meter, self.sink = meter, sink
+        self._credit, self._credited_s = _COUNTER_READS_SAVED, now_s()
+        self._pids: tuple[float, list[int]] = (-math.inf, [])
+
+    def step(self) -> float:
+        return self.meter.step(self.sink)
+
+    def look(self, unless_within_s: float = 0.0) -> None:
+        """Have the next step read the status, unless one has just done so."""
+        if now_s() >= self.sink.looked_s + unless_within_s:
+            self.meter.hurry("status")
+
+    def count_now(self) -> None:
+        """Have the next step read the counter, if that is needed and the budget allows."""
+        if now_s() > self.sink.counted_s + _FRESH_COUNT_S and self._spend():
+            self.meter.hurry("counter")
+
+    def count_after(self, time_s: float, reads: int) -> float:
+        """Plan reads a tick apart, as far as the budget allows, and return when the last is."""
+        last_s = -math.inf
+        for _ in range(reads):
+            if self._spend():
+                last_s = self.meter.plan_counter(max(time_s, last_s + COUNTER_TICK_S / 2))
+        return last_s
+
+    def _spend(self) -> bool:
+        earned = (now_s() - self._credited_s) * _COUNTER_READS_PER_S
+        self._credit, self._credited_s = min(self._credit + earned, _COUNTER_READS_SAVED), now_s()
+        if self._credit < 1:
+            return False
+        self._credit -= 1
+        return True
+
+    def process_ids(self, oldest_s: float) -> list[int]:
+        """The processes on the GPU, as seen no earlier than a time."""
+        if self._pids[0] < oldest_s:
+            self._pids = (now_s(), self.meter.process_ids())
+        return self._pids[1]
+
+    def at_rest(self) -> bool:
+        """Whether the readings have come back down and stopped moving."""
+        recent = self.sink.recent
+        if not recent:
+            return True
+        lowest_w, highest_w = min(w for _, w in recent), max(w for _, w in recent)
+        last_w = [watts for time_s, watts in recent if time_s >= recent[-1][0] - _FLAT_S]
+        flat = max(last_w) - min(last_w) < _FLAT_SHARE * (highest_w - lowest_w) + _NOISE_W
+        return flat and last_w[-1] < lowest_w + _NEAR_SHARE * (highest_w - lowest_w) + _NOISE_W
