@@ -10,38 +10,38 @@ In IPython, `%load_ext gpuenergy_magic` gives `%%gpuenergy`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .errors import GpuEnergyError
+    from .loading import load
     from .measurement import Measurement, measure
     from .meters.nvidia.burn import burn
     from .notebook.monitor import monitor
-    from .opening import load
     from .recording.window import count, label
-    from .study.compare import Comparison, compare
-    from .study.repeat import Repeated, repeat
-    from .study.session import Session
-    from .study.sweep import Sweep, sweep
+    from .study.comparisons.compare import Comparison, compare
+    from .study.repeats.repeat import Repeated, repeat
+    from .study.sessions.session import Session
+    from .study.sweeps.sweep import Sweep, sweep
 
 # Each name is imported on first use, so that importing the package costs nothing.
 _HOMES = {
-    "Comparison": "study.compare",
-    "Repeated": "study.repeat",
-    "Session": "study.session",
+    "Comparison": "study.comparisons.compare",
+    "Repeated": "study.repeats.repeat",
+    "Session": "study.sessions.session",
     "monitor": "notebook.monitor",
-    "Sweep": "study.sweep",
-    "compare": "study.compare",
-    "repeat": "study.repeat",
-    "sweep": "study.sweep",
+    "Sweep": "study.sweeps.sweep",
+    "compare": "study.comparisons.compare",
+    "repeat": "study.repeats.repeat",
+    "sweep": "study.sweeps.sweep",
     "GpuEnergyError": "errors",
     "Measurement": "measurement",
     "burn": "meters.nvidia.burn",
     "count": "recording.window",
     "label": "recording.window",
-    "load": "opening",
+    "load": "loading",
     "measure": "measurement",
 }
 

@@ -59,19 +59,19 @@ class Measurement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
-        from .files import files
+        from .files import saving
 
-        files.save(result_of(self), Path(path))
+        saving.save(result_of(self), Path(path))
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
-        from .render.figure import plotly_figure
+        from .render.renderers.plotly import plotly_figure
 
         return plotly_figure(result_of(self), raw=raw)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """The series of every GPU, with the columns of the CSV export. It needs pandas."""
-        from .files.table import data_frame
+        from .files.series_table import data_frame
 
         return data_frame(result_of(self))
 
@@ -101,12 +101,12 @@ class Measurement:
     def __repr__(self) -> str:
         if state := self._unfinished():
             return f"<Measurement, {state}>"
-        from .render import text
+        from .render.renderers import text
 
         return text.summary(result_of(self))
 
     def _repr_html_(self) -> str | None:
-        from .render import html
+        from .render.renderers import html
 
         return None if self._unfinished() else html.summary(result_of(self))
 

@@ -9,6 +9,6 @@ __all__: list[str] = []
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
-    from .reports.magic import JobMagics
+    from .reports.job_magic import JobMagics
 
     shell.register_magics(JobMagics)

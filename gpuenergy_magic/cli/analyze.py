@@ -8,11 +8,11 @@ from typing import Any, get_args
 import click
 
 from ..errors import GpuEnergyError
-from ..files import files, loading, saved
+from ..files import measurement_json, result_reader, saving
+from ..loading import open_file
 from ..measurement import Measurement, result_of
 from ..meters.protocol import Source
-from ..opening import open_file
-from . import output
+from . import terminal
 from .options import gpus_option, positive
 
 _QUICK_BYTES = 10 << 20
@@ -49,24 +49,24 @@ def command(
     time_s,power_w table, one reading in watts on each line, W:<unix µs>:<mW> lines, or
     gpuenergy's own JSON or CSV. "-" is standard input.
     """
-    options = loading.LoadOptions(windows=() if windows is None else windows, **flags)
+    options = result_reader.LoadOptions(windows=() if windows is None else windows, **flags)
     file = Path("/dev/stdin") if str(file) == "-" else file
     for target in targets:
-        files.check_target(target)
+        saving.check_target(target)
         for source in (file, windows, options.profile):
             if source and os.path.exists(source) and target.exists() and target.samefile(source):
                 raise GpuEnergyError(
                     f"--save {target} would replace an input. Choose another name."
                 )
     long = file.is_file() and file.stat().st_size > _QUICK_BYTES
-    with output.progress(f"Reading {file.name}", 1.0) if long else nullcontext() as update:
+    with terminal.progress(f"Reading {file.name}", 1.0) if long else nullcontext() as update:
         found = open_file(file, options, update)
     if not as_json:
         click.echo(repr(found))
     elif isinstance(found, Measurement):
-        click.echo(saved.encode(result_of(found)))
+        click.echo(measurement_json.encode(result_of(found)))
     else:
         click.echo(found.to_json())
     for target in targets:
         found.save(target)
-        output.note(f"Saved {target}")
+        terminal.note(f"Saved {target}")

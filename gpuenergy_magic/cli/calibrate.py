@@ -17,7 +17,7 @@ from ..meters.backends import simulation_setting
 from ..meters.nvidia.nvml import Driver
 from ..meters.protocol import Board
 from ..render.units import printable
-from . import output
+from . import terminal
 from .options import gpus_option
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -48,7 +48,7 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
 
     reports, unfit = [], []
     for board, load in zip(boards, loads, strict=True):
-        with output.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
+        with terminal.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
             found = procedure.calibrate(driver, board, load, update)
         path = None
         if any(outcome.profile for outcome in found):
@@ -59,7 +59,7 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
         if not as_json:
             click.echo(_describe(driver, board, found, path))
     if as_json:
-        output.print_json(
+        terminal.print_json(
             {"simulated": driver.simulated, "driver_version": driver.version(), "gpus": reports}
         )
     if unfit:

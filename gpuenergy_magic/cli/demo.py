@@ -17,7 +17,7 @@ from ..errors import GpuEnergyError
 from ..meters.backends import SIMULATE_VARIABLE, simulation_setting
 from ..recording.host import find_host
 from ..recording.window import Window, label
-from .output import note
+from .terminal import note
 
 TOUR = "tour.ipynb"
 _PACKAGE = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ def _choose_gpu() -> None:
 
 def _measure_loads() -> None:
     from ..meters.nvidia.burn import burn
-    from ..render import text
+    from ..render.renderers import text
 
     burn(0.0)  # making the CUDA context is not part of the show
     window = Window(label="demo")

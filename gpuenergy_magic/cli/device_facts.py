@@ -8,7 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
 from ..calibration.profile_rules import (
     Rule,
     choose_profile,
@@ -24,6 +23,7 @@ from ..meters.nvidia.nvml import Device, Driver, NvmlError
 from ..meters.protocol import Board, Inventory, Pace
 from ..meters.selection import select_boards
 from ..meters.selection import visible_boards as predicted_boards
+from ..version import __version__
 
 Facts = dict[str, Any]
 

@@ -4,9 +4,9 @@ import click
 
 from ..render.units import printable
 from .device_facts import Facts, collect
+from .device_words import UNSUPPORTED, allowed_range, reading, switch
 from .options import GPUS_HELP, gpus_option
-from .output import ClearError, print_json
-from .readings import UNSUPPORTED, allowed_range, reading, switch
+from .terminal import ClearError, print_json
 
 Rows = list[tuple[str, object]]
 _KINDS = {"lag": "a lag of", "average": "a mean over", "part_time": "a look of"}

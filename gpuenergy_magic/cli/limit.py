@@ -13,9 +13,9 @@ from ..limits.journal import left_over, near
 from ..meters.backends import simulation_setting
 from ..meters.protocol import Board
 from ..meters.selection import select_boards
+from .device_words import allowed_range, reading, switch
 from .options import GPUS_HELP, gpus_option, positive
-from .output import note, print_json
-from .readings import allowed_range, reading, switch
+from .terminal import note, print_json
 
 _TEST_STEP_W = 10.0
 

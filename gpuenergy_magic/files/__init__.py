@@ -1,1 +1,1 @@
-"""One module for each file format."""
+"""Saving a result by suffix, and reading any file that holds one."""

@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from . import flags
-from .measured import Measured
+from .measured_cell import MeasuredCell
 
 _MAGIC_LINE = re.compile(r"%%gpuenergy(?:\s+(.*))?")
 _ENTRY = "gpuenergy"
@@ -22,7 +22,7 @@ class _Open(NamedTuple):
     execution: ExecutionResult | None
     """Tells this cell's end from that of a cell run inside it."""
     line: str
-    measured: Measured
+    measured: MeasuredCell
 
 
 class CellHooks:
@@ -80,7 +80,7 @@ class CellHooks:
         # Under %%timeit the line runs in every loop, and one measurement covers them all.
         if any(one.execution is execution and one.line == line for one in self._open):
             return
-        measured = Measured(shell, flags.parse_cell_line(line, flags.expander(shell.user_ns)))
+        measured = MeasuredCell(shell, flags.parse_cell_line(line, flags.expander(shell.user_ns)))
         self._open.append(_Open(execution, line, measured))
         if not isinstance(shell.showtraceback, _BeforeTraceback):
             shell.showtraceback = _BeforeTraceback(self, shell)  # type: ignore[method-assign]

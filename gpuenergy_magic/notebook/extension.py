@@ -15,7 +15,7 @@ from IPython.core.magic import (
     output_can_be_silenced,
 )
 
-from . import flags, measured, study_magics
+from . import flag_actions, flags, measured_cell, study_magics
 from .cell_hooks import CellHooks
 from .monitor import Monitor, monitor
 from .statement import Statement
@@ -65,7 +65,7 @@ class GpuEnergyMagics(Magics):
             _repeat(shell, chosen, source)
             return None
         statement = Statement(shell, source)
-        measuring = measured.Measured(shell, chosen)
+        measuring = measured_cell.MeasuredCell(shell, chosen)
         try:
             return statement.run(local_ns)
         finally:
@@ -85,13 +85,21 @@ class GpuEnergyMagics(Magics):
             case ["--stop"]:
                 started = None
             case [] | ["--gpus", _]:
-                with measured.usage_errors():
+                with flag_actions.usage_errors():
                     started = monitor(words[1] if words else None)
             case _:
                 raise UsageError("%gpuenergy_monitor takes --gpus LIST, or --stop.")
+        self._replace_monitor(started)
+
+    def _replace_monitor(self, started: Monitor | None) -> None:
         if self.monitor is not None:
             self.monitor.stop()
         self.monitor = started
+
+    def suspend(self) -> None:
+        """Stop whatever outlasts a cell, as the extension is unloaded."""
+        self._replace_monitor(None)
+        self.hooks.remove()
 
 
 GpuEnergyMagics.gpuenergy.__doc__ = (
@@ -101,8 +109,8 @@ GpuEnergyMagics.gpuenergy.__doc__ = (
 
 def _repeat(shell: InteractiveShell, chosen: flags.Flags, source: str) -> None:
     __tracebackhide__ = True
-    with measured.usage_errors():
-        measured.check_target(chosen)
+    with flag_actions.usage_errors():
+        flag_actions.check_target(chosen)
         repeated = study_magics.run_repeated(
             shell,
             source,
@@ -117,8 +125,8 @@ def _repeat(shell: InteractiveShell, chosen: flags.Flags, source: str) -> None:
             per=chosen.per,
             quiet=chosen.quiet,
         )
-    measured.store(shell, chosen, repeated)
-    measured.save(chosen, repeated)
+    flag_actions.store(shell, chosen, repeated)
+    flag_actions.save(chosen, repeated)
     if repeated.stopped == "interrupt":
         raise KeyboardInterrupt
 
@@ -126,19 +134,18 @@ def _repeat(shell: InteractiveShell, chosen: flags.Flags, source: str) -> None:
 def load(shell: InteractiveShell) -> None:
     unload(shell)
     magics = GpuEnergyMagics(shell)
-    shell.register_magics(magics)
+    shell.register_magics(magics, studies := study_magics.GpuEnergyStudyMagics(shell))
     magics.hooks.install()
-    study_magics.load(shell)
+    studies.resume()
 
 
 def unload(shell: InteractiveShell) -> None:
     manager = shell.magics_manager
     assert manager is not None
-    if (magics := manager.registry.pop(GpuEnergyMagics.__name__, None)) is None:
-        return
-    study_magics.unload(shell)
-    magics.gpuenergy_monitor("--stop")
-    magics.hooks.remove()
-    for kind, table in magics.magics.items():
-        for name in table:
-            manager.magics[kind].pop(name, None)
+    # By name, since a reload may have made the classes anew.
+    for name in (study_magics.GpuEnergyStudyMagics.__name__, GpuEnergyMagics.__name__):
+        if (magics := manager.registry.pop(name, None)) is not None:
+            magics.suspend()
+            for kind, table in magics.magics.items():
+                for magic in table:
+                    manager.magics[kind].pop(magic, None)

@@ -10,14 +10,14 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..clock import now_s
 from ..errors import GpuEnergyError
-from . import output
+from . import cell_output
 
 if TYPE_CHECKING:
     from ..meters.selection import GpuChoice
     from ..recording.host import Host
     from ..recording.watch import Watch
-    from .live import LivePlot
-    from .relay import Request, Subject
+    from .live_plot import LivePlot
+    from .relay import FrameRequest, Subject
 
 SPAN_S = 60.0
 _RENEW_S = 30.0
@@ -33,13 +33,13 @@ class Monitor:
         self._unsent: Subject | None = None
         host, self._checked_s = self._find_host(), now_s()
         if host.failure:
-            output.complain(f"there is nothing to monitor. {host.failure}")
-        elif shell is None or not output.is_watched(shell):
-            output.complain("the monitor shows only in a notebook that is open in a browser.")
+            cell_output.complain(f"there is nothing to monitor. {host.failure}")
+        elif shell is None or not cell_output.is_watched(shell):
+            cell_output.complain("the monitor shows only in a notebook that is open in a browser.")
         else:
-            from . import live
+            from . import live_plot
 
-            self._plot = live.LivePlot(shell, on_stop=self.stop)
+            self._plot = live_plot.LivePlot(shell, on_stop=self.stop)
             self._watch_host(host)
             self._plot.run(self._ask)
 
@@ -75,15 +75,15 @@ class Monitor:
         if watch is not None:
             watch.close()
 
-    def _ask(self) -> "Request":
-        from .relay import Request
+    def _ask(self) -> "FrameRequest":
+        from .relay import FrameRequest
 
         with self._lock:
             if self._plot is not None and now_s() > self._checked_s + _RENEW_S:
                 with suppress(GpuEnergyError):  # the GPUs on show say that their power is unknown
                     self._follow_sampler()
             subject, self._unsent = self._unsent, None
-            return Request(subject)
+            return FrameRequest(subject)
 
     def _follow_sampler(self) -> None:
         """Move to a new sampler, if there is one. Holding on to the old would keep its files."""

@@ -12,10 +12,11 @@ import numpy as np
 from ..analysis.result import Result
 from ..clock import now_s
 from ..recording.live_feed import LiveFeed
-from ..render import digest, figure, html, units
-from ..render.chart import Chart
+from ..render import result_view, units
+from ..render.plots import Chart
+from ..render.renderers import html, plotly
 from ..render.timeline import NOTEBOOK_POINTS, timeline
-from .relay import MAX_LABELS, Request, Subject
+from .relay import MAX_LABELS, FrameRequest, Subject
 
 _FASTEST_S, _SLOWEST_S = 0.25, 5.0
 _SHARE_OF_A_CORE = 0.1
@@ -47,9 +48,9 @@ class Painter:
         else:
             lead = _running_total(result)
             context = [power, f"peak {units.quantity(result.peak_power_w, 'W')}"]
-        context.append(digest.hardware(result.gpus))
+        context.append(result_view.hardware(result.gpus))
         banner = html.banner(lead, context, simulated=result.simulated, label=subject.label)
-        frame = {"html": html.block(banner), "figure": figure.packed(figure.figure_dict(chart))}
+        frame = {"html": html.block(banner), "figure": plotly.packed(plotly.figure_dict(chart))}
         return frame, subject.rolling_s or result.duration_s
 
 
@@ -97,7 +98,7 @@ def main() -> None:
     cost_s = 0.0
     for line in sys.stdin.buffer:
         began_s = time.process_time()
-        request = msgspec.json.decode(line, type=Request)
+        request = msgspec.json.decode(line, type=FrameRequest)
         if request.subject is not None:
             painter = Painter(request.subject)
         frame, span_s = painter.paint(request.labels)

@@ -33,7 +33,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Request:
+class FrameRequest:
     """One line of JSON. The answer is a line too: seconds to wait, a space, and the frame."""
 
     subject: Subject | None = None
@@ -45,7 +45,7 @@ class Request:
 class Relay:
     """`ask` gives None while there is nothing to show yet."""
 
-    def __init__(self, ask: Callable[[], Request | None], show: Callable[[str], None]) -> None:
+    def __init__(self, ask: Callable[[], FrameRequest | None], show: Callable[[str], None]) -> None:
         self._ask, self._show = ask, show
         self._stopped, self._showing = threading.Event(), threading.Lock()
         self._painter: subprocess.Popen[bytes] | None = None

@@ -12,14 +12,15 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..analysis.result import Result
 from ..recording.window import Window
-from ..render import digest, html, units
-from ..study.session_report import supports_a_mean
+from ..render import result_view, units
+from ..render.renderers import html
+from ..study.sessions.session_view import supports_a_mean
 
 _NEGLIGIBLE_WAIT = 0.05
 
 
 def _footer(result: Result) -> str:
-    parts = [digest.lead(result)]
+    parts = [result_view.lead(result)]
     if result.mean_power_w is not None and supports_a_mean(result):
         parts.append(f"mean {units.quantity(result.mean_power_w, 'W')}")
     if work := result.work:

@@ -7,12 +7,12 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from . import flags, measured, output, study_lines
+from . import cell_output, flag_actions, flags, study_flags
 from .statement import Statement, users_part
 
 if TYPE_CHECKING:
-    from ..study.finding import Finding
-    from ..study.repeat import Repeated
+    from ..study.base import Study
+    from ..study.repeats.repeat import Repeated
 
 _EVERY_CELL = "gpuenergy_every_cell"
 """A key of `shell.meta`, where a session outlasts %reload_ext."""
@@ -21,7 +21,7 @@ _EVERY_CELL = "gpuenergy_every_cell"
 def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repeated":
     """Repeat a cell's body and show the result. The options are those of `repeat`."""
     __tracebackhide__ = True
-    from ..study.repeat import repeat
+    from ..study.repeats.repeat import repeat
 
     try:
         repeated = repeat(partial(Statement(shell, source).run, None), **options)
@@ -33,11 +33,11 @@ def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repea
     return repeated
 
 
-def _show(shell: InteractiveShell, finding: "Finding") -> None:
+def _show(shell: InteractiveShell, study: "Study") -> None:
     if getattr(shell, "kernel", None) is None:
-        print(finding)
+        print(study)
     else:
-        finding._ipython_display_()
+        study._ipython_display_()
 
 
 @magics_class
@@ -53,11 +53,11 @@ class GpuEnergyStudyMagics(Magics):
 
         Store them with %%gpuenergy -v. Add --precision 1% there, to tell a difference from noise.
         """
-        from ..study.compare import compare_named
+        from ..study.comparisons.compare import compare_named
 
-        with measured.usage_errors():
-            chosen, names = study_lines.words(self.shell, "%gpuenergy_compare", line)
-            results = [(name, study_lines.evaluate(self.shell, name)) for name in names]
+        with flag_actions.usage_errors():
+            chosen, names = study_flags.words(self.shell, "%gpuenergy_compare", line)
+            results = [(name, study_flags.evaluate(self.shell, name)) for name in names]
             self._hand_over(chosen, compare_named(results))
 
     @no_var_expand
@@ -72,11 +72,11 @@ class GpuEnergyStudyMagics(Magics):
         once before each point, unmeasured. Setting a power limit takes root.
         """
         __tracebackhide__ = True
-        from ..study.sweep import sweep
+        from ..study.sweeps.sweep import sweep
 
         shell = self.shell
-        with measured.usage_errors():
-            chosen, over, setup_source = study_lines.sweep_line(shell, line)
+        with flag_actions.usage_errors():
+            chosen, over, setup_source = study_flags.sweep_line(shell, line)
             body, setup = Statement(shell, f"\n{cell}"), Statement(shell, setup_source)
             held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
             limits_w = over.pop("power_limits_w", held_w)
@@ -115,11 +115,11 @@ class GpuEnergyStudyMagics(Magics):
         mode = self.shell.meta.get(_EVERY_CELL) or EveryCell(self.shell)
         self.shell.meta[_EVERY_CELL] = mode
         more = ("--gpus", "--no-sync")
-        with measured.usage_errors():
-            chosen, action = study_lines.words(self.shell, "%gpuenergy_session", line, more)
+        with flag_actions.usage_errors():
+            chosen, action = study_flags.words(self.shell, "%gpuenergy_session", line, more)
             if action == ["on"] and not (chosen.save or chosen.variable):
                 if failure := mode.switch_on(chosen.gpus, sync=chosen.sync, quiet=chosen.quiet):
-                    output.complain(f"cells will not be measured. {failure}")
+                    cell_output.complain(f"cells will not be measured. {failure}")
             elif action in (["report"], []):
                 mode.catch_up()
                 self._hand_over(chosen, mode.ledger.report())
@@ -131,25 +131,18 @@ class GpuEnergyStudyMagics(Magics):
                     "-v and --save go with report."
                 )
 
-    def _hand_over(self, chosen: flags.Flags, finding: "Finding") -> None:
-        measured.store(self.shell, chosen, finding)
+    def _hand_over(self, chosen: flags.Flags, study: "Study") -> None:
+        flag_actions.store(self.shell, chosen, study)
         if not chosen.quiet:
-            _show(self.shell, finding)
-        measured.save(chosen, finding)
+            _show(self.shell, study)
+        flag_actions.save(chosen, study)
 
+    def resume(self) -> None:
+        """Carry on with a session that was on when the extension was unloaded."""
+        if mode := self.shell.meta.get(_EVERY_CELL):
+            mode.resume()
 
-def load(shell: InteractiveShell) -> None:
-    shell.register_magics(GpuEnergyStudyMagics(shell))
-    if mode := shell.meta.get(_EVERY_CELL):
-        mode.resume()
-
-
-def unload(shell: InteractiveShell) -> None:
-    manager = shell.magics_manager
-    assert manager is not None
-    if magics := manager.registry.pop(GpuEnergyStudyMagics.__name__, None):
-        if mode := shell.meta.get(_EVERY_CELL):
+    def suspend(self) -> None:
+        """Stop measuring cells, as the extension is unloaded."""
+        if mode := self.shell.meta.get(_EVERY_CELL):
             mode.suspend()
-        for kind, table in magics.magics.items():
-            for name in table:
-                manager.magics[kind].pop(name, None)

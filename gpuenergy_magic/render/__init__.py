@@ -1,1 +1,1 @@
-"""A result as text, HTML, SVG or a plotly figure."""
+"""Showing results: the report model, what fills it for a measurement, and its renderers."""

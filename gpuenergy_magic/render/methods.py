@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from .. import __version__
 from ..analysis.result import GpuResult, Result
 from ..analysis.usage import known_sum
 from ..estimate.sensor_profile import SensorProfile
 from ..recording.marks_file import LEAD, TAIL
+from ..version import __version__
 from . import units
 
 GAIN = (

@@ -1,7 +1,8 @@
 """A result as one HTML page that needs no other file, no script and no network."""
 
 from ..analysis.result import Result
-from . import chart_svg, html, methods
+from . import methods
+from .renderers import html, svg_lines
 from .timeline import timeline
 
 _STYLE = """
@@ -28,7 +29,7 @@ def document(title: str, body: str) -> str:
 def page(result: Result) -> str:
     parts = [html.summary(result, unfolded=True)]
     if result.gpus:
-        parts.append(chart_svg.draw(timeline(result), width_px=900, ink="currentColor"))
+        parts.append(svg_lines.draw(timeline(result), width_px=900, ink="currentColor"))
     if result.energy_j is not None:
         parts.append(f"<h2>Method</h2><p>{html.escape(methods.paragraph(result))}</p>")
     title = f"GPU energy{' (simulated)' * result.simulated}"

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import html, report, text, units
-from .digest import Table
+from . import report, units
+from .renderers import html, text
+from .result_view import Table
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ import heapq
 import numpy as np
 
 from ..analysis.result import GpuResult, Result
-from . import decimate, digest, units
-from .chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
+from . import decimate, result_view, units
+from .plots import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
 
 NOTEBOOK_POINTS, FILE_POINTS = 600, 3000
 LIMIT_COLOUR = "#e5484d"
@@ -29,7 +29,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
 
     power, limits, clocks, utilisation = [], {}, [], []
     for number, gpu in enumerate(result.gpus):
-        name, colour = digest.gpu_name(gpu), COLOURS[number % len(COLOURS)]
+        name, colour = result_view.gpu_name(gpu), COLOURS[number % len(COLOURS)]
         power.append(line(gpu, "corrected_w", "Corrected power" if alone else name, colour))
         if raw:
             power.append(line(gpu, "raw_w", "Raw readings", NEUTRAL_INK))
@@ -54,7 +54,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
         x_range=(0.0, result.duration_s / unit_s),
         bands=bands,
         mark="SIMULATED" if result.simulated else "",
-        description=f"GPU power against time. {digest.lead(result)}.",
+        description=f"GPU power against time. {result_view.lead(result)}.",
     )
 
 

@@ -1,1 +1,5 @@
-"""From a number to a decision: repeats, comparisons and sweeps."""
+"""Studies: repeats, comparisons, sweeps and sessions.
+
+Each has a folder with three main files. `*_figures` holds what was found and is saved, `*_view`
+puts that into the report model, and the third runs the study and has its public class.
+"""

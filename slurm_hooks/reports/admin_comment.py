@@ -15,8 +15,8 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.render import units
 
 from . import sacct
-from .ids import Rows, by_job, row_of
-from .jobs import Job
+from .figures.job_ids import Rows, by_job, row_of
+from .figures.jobs import Job
 
 _LIMIT_S = 60.0
 _JOBS_AT_ONCE = 100

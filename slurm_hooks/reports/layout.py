@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from gpuenergy_magic.render import html, report, units
+from gpuenergy_magic.render import report, units
+from gpuenergy_magic.render.renderers import html
 
-from .sheet import Sheet
+from .views.job_tables import Sheet
 
 _LONGEST_CELL = 48
 _MOST_WARNINGS = 20

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
-from gpuenergy_magic.files import loading
+from gpuenergy_magic.files import result_reader
 from gpuenergy_magic.files.logs import log_text as text_module
 from tests.files.logs.made_up import HEADER, query_rows, text
 
@@ -59,7 +59,7 @@ def test_progress_runs_to_the_end(tmp_path, monkeypatch):
     monkeypatch.setattr(text_module, "PIECE_CHARACTERS", 10_000)
     (path := tmp_path / "log.csv").write_text(text(HEADER, *query_rows(rows=2000)))
     shares = []
-    loading.load(path, loading.LoadOptions(), shares.append)
+    result_reader.load(path, result_reader.LoadOptions(), shares.append)
     assert shares == sorted(shares)
     assert (shares[0] < 0.5, shares[-1]) == (True, 1)
 

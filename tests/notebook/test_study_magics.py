@@ -143,4 +143,4 @@ def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys)
     shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
     assert re.search(r"(In\[2\], line |input-2-\w+>:)3\b", shown)
     assert "ZeroDivisionError" in shown
-    assert "train.py" not in shown
+    assert "pacing.py" not in shown

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gpuenergy_magic.analysis.result import Result
-from gpuenergy_magic.render import decimate, figure, svg
+from gpuenergy_magic.render import decimate
+from gpuenergy_magic.render.renderers import plotly, svg
 from gpuenergy_magic.render.timeline import timeline
 from tests.render.made_up import HOSTILE, gpu, phase, result
 
@@ -41,7 +42,7 @@ def test_a_gap_is_not_drawn_over():
     gappy = result(gpus=[gpu(power_w=[100, np.nan, 300, 300])])
     paths = ElementTree.fromstring(svg.plot(gappy)).findall("{*}path[@stroke='#2f80ed']")
     assert paths[0].get("d").count("M") == 2
-    assert "fill" not in figure.figure_dict(timeline(gappy))["data"][0]
+    assert "fill" not in plotly.figure_dict(timeline(gappy))["data"][0]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_a_gap_is_not_drawn_over():
 def test_odd_results_still_draw(odd):
     assert "Power (W)" in texts(svg.plot(odd))
     assert "nan" not in svg.plot(odd)
-    json.dumps(figure.packed(figure.figure_dict(timeline(odd))), allow_nan=False)
+    json.dumps(plotly.packed(plotly.figure_dict(timeline(odd))), allow_nan=False)
 
 
 def test_a_long_run_is_in_hours_with_bounded_bands():
@@ -74,14 +75,14 @@ def test_narrow_phases_are_named_in_the_legend():
 
 def test_plotly_accepts_the_figure():
     made = result(simulated=True, phases=[phase("<b>$1</b>", 0, 0.82)])
-    drawn = figure.plotly_figure(made, raw=True)
+    drawn = plotly.plotly_figure(made, raw=True)
     corrected, raw, limit, *_ = drawn.data
     assert (max(corrected.y), max(raw.y), max(limit.y)) == (700, 630, 700)
     notes = [note.text for note in drawn.layout.annotations]
     assert notes == ["&lt;b&gt;&#36;1&lt;/b&gt;", "<b>SIMULATED</b>"]
-    assert "Raw readings" not in [trace.name for trace in figure.plotly_figure(made).data]
+    assert "Raw readings" not in [trace.name for trace in plotly.plotly_figure(made).data]
 
 
 def test_packed_arrays_hold_the_series():
-    packed = figure.packed(figure.figure_dict(timeline(result())))["data"][0]["y"]
+    packed = plotly.packed(plotly.figure_dict(timeline(result())))["data"][0]["y"]
     assert np.frombuffer(base64.b64decode(packed["bdata"]), "<f4").tolist() == [100, 700, 300, 300]

@@ -2,7 +2,8 @@ import pytest
 
 from gpuenergy_magic.analysis.result import Active, Result, Work
 from gpuenergy_magic.notices import from_stored
-from gpuenergy_magic.render import html, report, svg, text, units
+from gpuenergy_magic.render import report, units
+from gpuenergy_magic.render.renderers import html, svg, text
 from tests.render.made_up import HOSTILE, gpu, phase, result
 
 SUMMARIES = [text.summary, html.summary, report.page]

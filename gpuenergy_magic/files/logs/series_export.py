@@ -14,7 +14,7 @@ from ...analysis.usage import EnergySource
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
 from ...meters.protocol import Source
-from .. import table
+from .. import series_table
 from .cells import NumberStyle, as_cells
 from .later_windows import summarise_series
 from .log_text import Text
@@ -43,9 +43,9 @@ def read(text: Text) -> Result | None:
         for own in by_gpu.values()
     ]
     formats = {cell for board in boards for cell in board.get("format", ())}
-    if other := [name for name in formats if not table.FORMAT.startswith(name)]:
+    if other := [name for name in formats if not series_table.FORMAT.startswith(name)]:
         raise GpuEnergyError(
-            f"{text.name} has format {other[0]!r}, and this gpuenergy reads {table.FORMAT}."
+            f"{text.name} has format {other[0]!r}, and this gpuenergy reads {series_table.FORMAT}."
         )
     style = NumberStyle.of([cell.strip() for row in rows[:500] for cell in row], delimiter)
     return _result(boards, style, text)
@@ -103,11 +103,13 @@ def _gpu(board: _Columns, style: NumberStyle) -> GpuResult:
     source = board.get("source", [""])[0]
     uncertainty_j = float(_numbers(board, "uncertainty_j", style)[0])
     return GpuResult(
-        uuid=table.unguard(board["gpu_uuid"][0]),
-        name=table.unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
+        uuid=series_table.unguard(board["gpu_uuid"][0]),
+        name=series_table.unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
         source=cast(EnergySource, source) if source in (*get_args(Source), "counter") else None,
         uncertainty_j=None if np.isnan(uncertainty_j) else uncertainty_j,
-        series=Series(**{name: _numbers(board, name, style) for name in table.SERIES_COLUMNS}),
+        series=Series(
+            **{name: _numbers(board, name, style) for name in series_table.SERIES_COLUMNS}
+        ),
     )
 
 
@@ -116,7 +118,7 @@ def _phases(board: _Columns, time_s: Floats) -> list[Span]:
     numbers, labels = (board.get(name) or [""] * len(time_s) for name in ("phase", "label"))
     firsts = [row for row in range(len(numbers)) if row == 0 or numbers[row] != numbers[row - 1]]
     return [
-        Span(table.unguard(labels[first]), float(time_s[first]), float(time_s[stop]))
+        Span(series_table.unguard(labels[first]), float(time_s[first]), float(time_s[stop]))
         for first, stop in zip(firsts, [*firsts[1:], len(time_s) - 1], strict=True)
         if numbers[first] and stop > first
     ]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_hooks.reports import lookup
+from slurm_hooks.reports.figures import job_lookup
 from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
 
 DAY = 86400
@@ -130,7 +130,7 @@ def test_bad_arguments(run, arguments, status, message):
 
 
 def test_too_long_a_list_is_refused(accounts, run, report, monkeypatch):
-    monkeypatch.setattr(lookup, "MOST_RECORDS", 2)
+    monkeypatch.setattr(job_lookup, "MOST_RECORDS", 2)
     deliver(accounts, record(1), record(2))
     assert len(report()) == 2
     deliver(accounts, record(3))

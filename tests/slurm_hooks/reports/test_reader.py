@@ -10,7 +10,7 @@ from dataclasses import fields
 import pytest
 
 from slurm_hooks.record import GpuRecord, Record
-from slurm_hooks.reports import files, reader
+from slurm_hooks.reports.reading import record_files, record_lines
 from tests.slurm_hooks.reports.records import KWH, deliver, line, record
 
 VIEWS = [("--job", 7), (), ("--by", "user")]
@@ -116,12 +116,12 @@ def test_one_job_costs_only_its_own_folder(accounts, run):
 def test_a_job_that_ends_during_the_report_is_not_missed(accounts):
     running = deliver(accounts, record(running=True))
     (accounts / "jobs").mkdir()
-    skipped = files.Skipped()
-    paths = files.record_files(accounts, skipped)
+    skipped = record_files.Skipped()
+    paths = record_files.record_files(accounts, skipped)
     assert next(paths) == running
     final = deliver(accounts, record())
     running.unlink()
-    assert list(reader.briefs(running, skipped)) == []
+    assert list(record_lines.briefs(running, skipped)) == []
     assert (list(paths), skipped.count) == ([final], 0)
 
 
@@ -131,7 +131,9 @@ def test_many_bad_lines_are_counted(accounts, run):
     assert (len(notes), notes[-1]) == (21, "gpuenergy: Skipped 480 more lines or files.")
 
 
-@pytest.mark.parametrize(("brief", "full"), [(reader.Brief, Record), (reader.BriefGpu, GpuRecord)])
+@pytest.mark.parametrize(
+    ("brief", "full"), [(record_lines.Brief, Record), (record_lines.BriefGpu, GpuRecord)]
+)
 def test_the_quick_form_names_only_fields_of_the_record(brief, full):
     assert set(brief.__struct_fields__) <= {field.name for field in fields(full)}
 

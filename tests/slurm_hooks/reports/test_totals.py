@@ -4,7 +4,8 @@ from collections import defaultdict
 import duckdb
 import pytest
 
-from slurm_hooks.reports import columns, totals
+from slurm_hooks.reports.figures import totals
+from slurm_hooks.reports.reading import record_columns
 from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
 
 
@@ -103,7 +104,7 @@ def messy_records(rng):
 @pytest.mark.parametrize(("seed", "batch_bytes"), [(1, 1 << 30), (2, 1 << 30), (3, 1)])
 def test_totals_agree_with_the_jobs_that_they_add(accounts, report, monkeypatch, seed, batch_bytes):
     """Small batches bring in the worker processes."""
-    monkeypatch.setattr(columns, "_BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(record_columns, "_BATCH_BYTES", batch_bytes)
     monkeypatch.setattr(totals, "_ROWS_PER_INSERT", 50)
     deliver(accounts, *messy_records(random.Random(seed)))
     by_user = defaultdict(list)

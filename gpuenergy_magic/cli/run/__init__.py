@@ -1,0 +1,1 @@
+"""`gpuenergy run`: measuring any program."""

@@ -1,0 +1,114 @@
+"""Waiting for a GPU to rest, before a command and after it."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from ...analysis import activity
+from ...clock import now_s, sleep
+from ...estimate.idle import Idle
+from ...notices import Notice, short_id
+from ...recording.host import Host
+from ...recording.trace_reader import HISTORY_S, TraceReader
+from ..terminal import progress
+from .run_warnings import RunWarning
+
+_LOOK_S = 0.1
+
+
+@dataclass(frozen=True)
+class WaitRules:
+    stable_s: int
+    """Power must hold this long before the start. An H100 lingers for 2 s after a program."""
+    timeout_s: float
+    lead_s: float
+    """Idle time that is recorded before the command."""
+    quiet_s: int
+    """The tail ends once power has been back at idle for this long."""
+    longest_tail_s: float
+
+
+WAIT_IDLE = WaitRules(stable_s=3, timeout_s=30, lead_s=0, quiet_s=1, longest_tail_s=10)
+K20POWER = WaitRules(stable_s=6, timeout_s=30, lead_s=4, quiet_s=30, longest_tail_s=60)
+
+Levels = dict[str, activity.Recent]
+
+
+class IdleWaits:
+    """Each wait ends early when `stopped()` is true. `notices` say which ones timed out."""
+
+    def __init__(self, host: Host, rules: WaitRules, stopped: Callable[[], object]) -> None:
+        self._host, self._rules, self._stopped = host, rules, stopped
+        self.idle: Mapping[str, Idle] = {}
+        self.notices: list[Notice] = []
+
+    def before(self) -> None:
+        rules, uuids = self._rules, self._host.profiles.keys()
+        levels = self._wait(
+            "Waiting for stable idle power",
+            uuids,
+            seconds=rules.stable_s,
+            after_s=now_s() - HISTORY_S,
+            timeout_s=rules.timeout_s,
+            done=lambda _uuid, recent: recent.stable,
+        )
+        self.idle = {uuid: recent.idle() for uuid, recent in levels.items()}
+        if restless := [short_id(uuid) for uuid in uuids if uuid not in levels]:
+            self.notices.append(
+                RunWarning.NO_STABLE_IDLE(gpus=", ".join(restless), timeout_s=rules.timeout_s)
+            )
+
+    def lead(self) -> None:
+        start_s, lead_s = now_s(), self._rules.lead_s
+        with progress("Recording idle power", lead_s) as update:
+            while (waited_s := now_s() - start_s) < lead_s and not self._stopped():
+                update(waited_s)
+                sleep(min(_LOOK_S, lead_s - waited_s))
+
+    def tail(self) -> None:
+        """A GPU that was never seen idle has no level to come back to, and is not waited for."""
+        longest_s = self._rules.longest_tail_s
+        levels = self._wait(
+            "Recording the tail",
+            self.idle.keys(),
+            seconds=self._rules.quiet_s,
+            after_s=now_s(),
+            timeout_s=longest_s,
+            done=lambda uuid, recent: recent.back_to(self.idle[uuid]),
+        )
+        if len(levels) < len(self.idle):
+            self.notices.append(RunWarning.TAIL_CUT_SHORT())
+
+    def _wait(
+        self,
+        description: str,
+        uuids: Collection[str],
+        *,
+        seconds: int,
+        after_s: float,
+        timeout_s: float,
+        done: Callable[[str, activity.Recent], bool],
+    ) -> Levels:
+        """Until every GPU is `done` at once. It returns those that were at the last look."""
+        sampler, start_s = self._host.sampler, now_s()
+        assert sampler is not None
+        readers = {
+            uuid: TraceReader(sampler.index, uuid, self._host.profiles, start_s) for uuid in uuids
+        }
+        with progress(f"{description} (up to {timeout_s:g} s)", timeout_s) as update:
+            while True:
+                traces = [reader.read(now_s()) for reader in readers.values()]
+                levels = {
+                    trace.uuid: recent
+                    for trace in traces
+                    if (recent := activity.recent(trace, seconds, after_s))
+                    and done(trace.uuid, recent)
+                }
+                waited_s = now_s() - start_s
+                if len(levels) == len(uuids) or waited_s >= timeout_s or self._stopped():
+                    return levels
+                now_w = [
+                    watts for trace in traces for watts in trace.channels[0].power.power_w[-1:]
+                ]
+                mark = " (simulated)" if sampler.simulate else ""
+                update(waited_s, f"{sum(now_w):.1f} W{mark}" if now_w else "")
+                sleep(_LOOK_S)

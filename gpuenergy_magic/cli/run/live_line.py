@@ -1,0 +1,86 @@
+"""`run --live`: power and energy on the terminal's last row, which the command cannot reach."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from types import FrameType
+
+from ...clock import now_s
+from ...recording.window import Window
+from ...render import units
+from ..terminal import note
+
+_STDERR = 2
+_REDRAW_S, _FIRST_LOG_S, _LOG_S = 0.25, 1.0, 5.0
+_SAVE, _RESTORE, _DOWN, _UP, _ERASE = "\x1b7", "\x1b8", "\x1bD", "\x1b[A", "\x1b[2K"
+
+
+class LiveLine:
+    """Off a terminal it writes a plain line every few seconds instead."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._terminal = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
+        self._rows = 0
+        """The terminal's height while we hold its last row."""
+        self._closed = threading.Event()
+        self._drawing = threading.RLock()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def __enter__(self) -> None:
+        self._on_suspend = signal.getsignal(signal.SIGTSTP)
+        if self._terminal and self._on_suspend == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, self._suspend)
+        self._thread.start()
+
+    def __exit__(self, *_exception: object) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._give_back()
+        signal.signal(signal.SIGTSTP, self._on_suspend)
+
+    def _suspend(self, number: int, _frame: FrameType | None) -> None:
+        with self._drawing:
+            self._give_back()
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.signal(number, self._suspend)
+
+    def _follow(self) -> None:
+        wait_s = _REDRAW_S if self._terminal else _FIRST_LOG_S
+        while not self._closed.wait(wait_s):
+            result = self._window.snapshot()
+            powers_w = [gpu.series.raw_w[-1] for gpu in result.gpus if len(gpu.series.raw_w)]
+            known_w = [watts for watts in powers_w if watts == watts]
+            parts = [
+                units.quantity(sum(known_w) if known_w else None, "W"),
+                f"{units.energy(result.energy_j, complete=result.complete)} so far",
+                units.duration(now_s() - (self._window.start_s or 0)),
+                result.phases[-1].label if result.phases else "",
+            ]
+            text = " · ".join(filter(None, parts))
+            if result.simulated:
+                text = f"SIMULATED: {text}"
+            if self._terminal:
+                self._draw(units.printable(text))
+            else:
+                note(text)
+                wait_s = _LOG_S
+
+    def _draw(self, text: str) -> None:
+        with self._drawing, suppress(OSError):
+            columns, rows = os.get_terminal_size(_STDERR)
+            if rows < 3 or os.tcgetpgrp(_STDERR) != os.getpgrp():
+                return
+            # Make room below the cursor, then let only the rows above the last one scroll.
+            room = "" if rows == self._rows else f"{_DOWN}{_SAVE}\x1b[1;{rows - 1}r{_RESTORE}{_UP}"
+            self._rows = rows
+            line = f"\x1b[{rows};1H{_ERASE}\x1b[?7l{text[: columns - 1]}\x1b[?7h"
+            os.write(_STDERR, f"{room}{_SAVE}{line}{_RESTORE}".encode())
+
+    def _give_back(self) -> None:
+        rows, self._rows = self._rows, 0
+        if rows:
+            with suppress(OSError):
+                os.write(_STDERR, f"{_SAVE}\x1b[r\x1b[{rows};1H{_ERASE}{_RESTORE}".encode())

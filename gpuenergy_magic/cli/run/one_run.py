@@ -1,0 +1,161 @@
+"""One measured run of a command: the waits around it, its phases and its active stretches."""
+
+import math
+import os
+import socket
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ...clock import now_s
+from ...errors import GpuEnergyError
+from ...recording import marks_file
+from ...recording.marks_file import COMMAND, LEAD, TAIL
+from ...recording.watch import Watch
+from ...recording.window import Window
+from ..terminal import note
+from .child_process import Runner
+from .live_line import LiveLine
+from .run_warnings import RunWarning
+
+if TYPE_CHECKING:
+    from ...analysis.result import Result
+    from .idle_waits import IdleWaits
+
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "srun", "mpirun", "mpiexec", "deepspeed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    words: Sequence[str]
+    environment: Mapping[str, str]
+    label: str
+    active_above_w: float | None
+    wait_idle: bool
+    idle_timeout_s: float | None
+    k20power: bool
+    live: bool
+
+
+class OneRun:
+    """`watch` is open around all the runs. It holds the power limit, and sees between them."""
+
+    def __init__(self, plan: RunOptions, watch: Watch, runner: Runner) -> None:
+        self._plan, self._watch, self._runner = plan, watch, runner
+        # A launcher below us sets its variables for its own children, so only its name tells.
+        distributed = bool(_LAUNCHERS.intersection(map(os.path.basename, plan.words)))
+        self._window = Window(
+            watch.host.choice, label=plan.label, sync=False, distributed=distributed
+        )
+        self._tail_s, self._marking = math.inf, threading.Lock()
+        self._waits: IdleWaits | None = None
+        self.trace_failed = False
+
+    def wait_for_idle(self) -> None:
+        from .idle_waits import K20POWER, WAIT_IDLE, IdleWaits
+
+        rules = K20POWER if self._plan.k20power else WAIT_IDLE
+        if (limit_s := self._plan.idle_timeout_s) is not None:
+            rules = replace(rules, timeout_s=limit_s, longest_tail_s=limit_s)
+        self._waits = IdleWaits(self._watch.host, rules, lambda: self._runner.ended_by)
+        self._waits.before()
+
+    def execute(self) -> int:
+        """Run the command, and return its status."""
+        plan, window, waits = self._plan, self._window, self._waits
+        environment = dict(plan.environment)
+        with ExitStack() as stack:
+            if self._watch.host.sampler is not None:
+                listener = stack.enter_context(
+                    closing(marks_file.Listener(self._label, self._count))
+                )
+                environment[marks_file.VARIABLE] = listener.path
+            window.start()
+            stack.callback(window.stop)
+            if waits and plan.k20power:
+                window.mark(0.0, LEAD)
+                waits.lead()
+            if waits:
+                window.mark(now_s() if plan.k20power else 0.0, COMMAND)
+            with ExitStack() as showing:
+                if plan.live and window.failure is None:
+                    showing.enter_context(LiveLine(window))
+                status = self._runner.run(plan.words, environment)
+                with self._marking:
+                    end_s = now_s()
+                    self._tail_s = end_s if waits else math.inf
+            if waits and not self._runner.ended_by:
+                window.mark(end_s, TAIL)
+                waits.tail()
+            else:
+                window.stop(end_s)
+        return status
+
+    def _label(self, time_s: float, text: str) -> None:
+        with self._marking:
+            if time_s < self._tail_s:  # a last mark may be read just after the command's end
+                self._window.mark(time_s, text)
+        if enclosing := os.environ.get(marks_file.VARIABLE):
+            marks_file.send(enclosing, time_s, text)
+
+    def _count(self, amount: float, unit: str) -> None:
+        self._window.count(amount, unit)
+        if enclosing := os.environ.get(marks_file.VARIABLE):
+            marks_file.send_count(enclosing, amount, unit)
+
+    def result(self) -> "Result":
+        from ...analysis import activity
+
+        result, waits = self._window.result(), self._waits
+        notices = [*self._watch.notices, *result.notices, *(waits.notices if waits else ())]
+        known = [gpu for gpu in result.gpus if gpu.energy_j is not None and gpu.profile]
+        above_w = activity.thresholds_w(
+            known, waits.idle if waits else {}, self._plan.active_above_w
+        )
+        if known and above_w is None:
+            flags = "--active-above WATTS" if waits else "--active-above WATTS or --wait-idle"
+            notices.append(RunWarning.ACTIVE_UNKNOWN(flags=flags))
+        active = activity.active(known, above_w) if above_w else None
+        result = replace(result, active=active, notices=list(dict.fromkeys(notices)))
+        if self._plan.k20power and known:
+            try:
+                return self._write_trace(result, [gpu.uuid for gpu in known], above_w)
+            except GpuEnergyError as error:
+                note(str(error))
+                self.trace_failed = True
+        return result
+
+    def _write_trace(
+        self, result: "Result", uuids: list[str], above_w: list[float] | None
+    ) -> "Result":
+        """Write K20Power's file, from the sampler's own files, as a long trace is thinned."""
+        from ...files import k20power_writer, saving
+        from ...recording.trace_reader import TraceReader
+
+        window, host = self._window, self._watch.host
+        start_s, end_s = window.start_s, window.end_s
+        assert host.sampler is not None
+        assert start_s is not None
+        assert end_s is not None
+        traces = [
+            TraceReader(
+                host.sampler.index, uuid, host.profiles, start_s, max_points=sys.maxsize
+            ).read(end_s + window.settling_s)
+            for uuid in uuids
+        ]
+        rows = k20power_writer.rows(traces, start_s, end_s)
+        if len(rows.time_s) < 2:
+            raise GpuEnergyError("There are too few readings for a K20Power trace.")
+        # The header needs figures. With no idle level, every row counts as active.
+        active = rows.active(sum(above_w or ()))
+        name = socket.gethostname()
+        path = k20power_writer.file_name(
+            name, self._watch.started_wall_s + start_s - self._watch.start_s
+        )
+        prefix = ["GPUENERGY_SIMULATE=1"] if result.simulated else []
+        saving.write(path, k20power_writer.encode(rows, active, name, [*prefix, *self._plan.words]))
+        note(f"Wrote {path}")
+        return replace(result, active=active) if above_w else result

@@ -1,0 +1,178 @@
+"""`gpuenergy run`: measure any program."""
+
+import gc
+import os
+import signal
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ...errors import GpuEnergyError
+from ...sampling.shared_sampler import launch_sampler
+from ..options import GPUS_HELP, gpus_option, positive
+from ..terminal import ClearError, note, to_stderr
+from .child_process import Runner, find_program, inherited_environment
+from .run_output import report, show_run
+
+if TYPE_CHECKING:
+    from ...analysis.result import Result
+    from ...recording.host import Host
+    from .one_run import RunOptions
+
+OUR_FAILURE = 125
+"""As `env` and `timeout` have it, so that a script can tell our failure from the command's."""
+_NEEDED_AFTERWARDS = (
+    "...recording.final_result",
+    "...analysis.activity",
+    "...render.renderers.text",
+    "numpy.ma",
+)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("words", metavar="[--] COMMAND...", nargs=-1, required=True)
+@gpus_option(f"{GPUS_HELP} By default, those that the command uses.")
+@click.option("--label", default="", help="A name for the measurement.")
+@click.option(
+    "--save",
+    "targets",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="Write .json, .csv, .html or .svg. May be repeated.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON after the command's output.")
+@click.option("--live", is_flag=True, help="Show power and energy meanwhile.")
+@click.option(
+    "--repeat",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Run N times, and give the mean and its interval.",
+)
+@click.option("--wait-idle", is_flag=True, help="Wait for idle power first, and record the tail.")
+@click.option(
+    "--idle-timeout",
+    "idle_timeout_s",
+    type=positive,
+    metavar="SECONDS",
+    help="The longest that the wait, and the tail, may take.",
+)
+@click.option(
+    "--active-above",
+    "active_above_w",
+    type=positive,
+    metavar="WATTS",
+    help="Count a GPU as active above this power. By default, just clear of idle.",
+)
+@click.option(
+    "--power-limit",
+    "limit_w",
+    type=positive,
+    metavar="WATTS",
+    help="Hold the GPUs to this limit meanwhile. It takes root.",
+)
+@click.option("--k20power", is_flag=True, help="Follow K20Power's protocol, and write its .trace.")
+def command(
+    words: tuple[str, ...],
+    gpus: str | None,
+    targets: tuple[Path, ...],
+    as_json: bool,
+    repeat: int,
+    limit_w: float | None,
+    **options: Any,
+) -> None:
+    """Measure the GPU energy of any program, as `time` measures its time.
+
+    The summary goes to standard error, and the exit status is the command's. To start a phase, the
+    command calls gpuenergy_magic.label(NAME), or appends a line to the file $GPUENERGY_MARKS.
+    """
+    if options["idle_timeout_s"] and not (options["wait_idle"] or options["k20power"]):
+        raise click.UsageError("--idle-timeout needs --wait-idle or --k20power.")
+    find_program(words[0])
+    environment = inherited_environment()
+    with suppress(GpuEnergyError):  # finding the host meets it again, and says why
+        launch_sampler()
+    from .one_run import RunOptions
+
+    plan = RunOptions(words=words, environment=environment, **options)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the cores are the command's
+    try:
+        _check_targets(targets, plan.k20power)
+        with Runner() as runner:
+            results, status, saved, host = _measure(plan, gpus, limit_w, runner, repeat)
+            if results:
+                saved &= report(results, targets, as_json, quiet=bool(host.failure))
+    except GpuEnergyError as error:
+        raise ClearError(str(error), OUR_FAILURE) from None
+    gc.freeze()  # spares the interpreter 50 ms of tidying up
+    raise SystemExit(status or (0 if saved else OUR_FAILURE))
+
+
+def _check_targets(targets: tuple[Path, ...], k20power: bool) -> None:
+    if targets or k20power:
+        from ...files.saving import check_target
+
+        for path in targets:
+            check_target(path)
+        if k20power:
+            check_target(Path("K20Power.trace"), [".trace"])
+
+
+def _import_for_later() -> None:
+    for name in _NEEDED_AFTERWARDS:
+        import_module(name, __package__)
+
+
+def _measure(
+    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: Runner, repeat: int
+) -> "tuple[list[Result], int, bool, Host]":
+    """The results, the last status, whether every trace file was written, and the host."""
+    from ...limits.hold import ENCLOSING_VARIABLE, enclosing_ids
+    from ...recording.host import find_host
+    from ...recording.watch import Watch
+    from .one_run import OneRun
+
+    imports = threading.Thread(target=_import_for_later)
+    imports.start()
+    results: list[Result] = []
+    status, written = 0, True
+    watch = Watch(host := find_host(gpus), limit_w)
+    try:
+        if host.failure:
+            note(f"Nothing is being measured. {host.failure}")
+        if ids := enclosing_ids():
+            plan = replace(
+                plan, environment={**plan.environment, ENCLOSING_VARIABLE: " ".join(ids)}
+            )
+        while len(results) < repeat and not status:
+            run = OneRun(plan, watch, runner)
+            if plan.live or plan.wait_idle or plan.k20power:
+                imports.join()
+            if (plan.wait_idle or plan.k20power) and host.profiles:
+                run.wait_for_idle()
+            if number := runner.ended_by:
+                return results, 128 + number, written, host
+            status = run.execute()
+            _leave_interrupted_line(runner)
+            imports.join()
+            results.append(run.result())
+            written &= not run.trace_failed
+            if repeat > 1 and not host.failure:
+                show_run(results[-1], len(results), repeat, status)
+        if len(results) > 1 and status:
+            results.pop()
+        return results, status, written, host
+    finally:
+        watch.close()
+
+
+def _leave_interrupted_line(runner: Runner) -> None:
+    """The terminal has written "^C" where the summary would begin."""
+    if runner.ended_by == signal.SIGINT and os.isatty(2):
+        to_stderr("")

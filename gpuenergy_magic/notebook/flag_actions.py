@@ -1,0 +1,42 @@
+"""What every magic does about `--save` and `-v`, and about flags that cannot be met."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from ..errors import GpuEnergyError
+from . import cell_output
+from .flags import Flags
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """IPython shows a `UsageError` as one line, and counts the cell as failed."""
+    try:
+        yield
+    except GpuEnergyError as error:
+        raise UsageError(str(error)) from None
+
+
+def check_target(flags: Flags) -> None:
+    if flags.save is not None:
+        from ..files import saving
+
+        saving.check_target(flags.save)
+
+
+def store(shell: InteractiveShell, flags: Flags, outcome: object) -> None:
+    if flags.variable is not None:
+        shell.user_ns[flags.variable] = outcome
+
+
+def save(flags: Flags, outcome: Any) -> None:
+    """The work is done by now, so a failure to save is reported and does not fail the cell."""
+    if flags.save is not None:
+        try:
+            outcome.save(flags.save)
+        except GpuEnergyError as error:
+            cell_output.complain(str(error))

@@ -1,0 +1,1 @@
+"""One renderer for each format. They know the report model, and nothing of what filled it."""

@@ -1,0 +1,172 @@
+"""Drawing a `Chart` with plotly. Importing plotly takes seconds, so most of this does not."""
+
+import base64
+import html
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...analysis.result import Result
+from ..plots import NEUTRAL_INK, Band, Chart, Line, Panel
+from ..timeline import timeline
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+Json = dict[str, Any]
+
+CONFIG = {
+    "displaylogo": False,
+    # JupyterLab resizes the plot itself. A responsive one is 0 px high once a long name redraws it.
+    "responsive": False,
+    "modeBarButtonsToRemove": ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"],
+}
+_CLEAR, _GRID = "rgba(0,0,0,0)", "rgba(128,134,142,0.18)"
+_GAP_PX, _TOP_PX, _BOTTOM_PX = 16, 50, 42
+
+
+def plotly_figure(result: Result, *, raw: bool = False) -> "go.Figure":
+    import plotly.graph_objects as go
+
+    return go.Figure(figure_dict(timeline(result, raw=raw)))
+
+
+def figure_dict(chart: Chart) -> Json:
+    """A figure with numpy arrays in it. It has no background, so it suits any theme."""
+    plot_px = sum(panel.height_px + _GAP_PX for panel in chart.panels) - _GAP_PX
+    layout = _layout(chart, plot_px)
+    data, listed, top_px = [], {""}, plot_px
+    for number, panel in enumerate(chart.panels, 1):
+        suffix = str(number) if number > 1 else ""
+        domain = [(top_px - panel.height_px) / plot_px, top_px / plot_px]
+        layout[f"yaxis{suffix}"] = _y_axis(panel) | {"domain": domain}
+        layout["xaxis"]["anchor"] = f"y{suffix}"
+        top_px -= panel.height_px + _GAP_PX
+        for line in panel.lines:
+            placing = {"yaxis": f"y{suffix}", "showlegend": line.name not in listed}
+            data.append(_trace(line, panel.unit) | placing)
+            listed.add(line.name)
+    return {"data": data, "layout": layout}
+
+
+def packed(figure: Json) -> Json:
+    """The figure as JSON values, with its arrays in plotly's compact binary form."""
+
+    def pack(values: Any) -> Json:
+        return {"dtype": "f4", "bdata": base64.b64encode(np.asarray(values, "<f4").data).decode()}
+
+    data = [trace | {"x": pack(trace["x"]), "y": pack(trace["y"])} for trace in figure["data"]]
+    return {"data": data, "layout": figure["layout"], "config": CONFIG}
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags, and TeX between dollars, in any text."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def _layout(chart: Chart, plot_px: int) -> Json:
+    return {
+        "template": {},
+        "height": plot_px + _TOP_PX + _BOTTOM_PX,
+        "margin": {"l": 62, "r": 16, "t": _TOP_PX, "b": _BOTTOM_PX},
+        "paper_bgcolor": _CLEAR,
+        "plot_bgcolor": _CLEAR,
+        "font": {"color": NEUTRAL_INK, "size": 11, "family": "system-ui, Helvetica, sans-serif"},
+        "hovermode": "x",
+        "modebar": {"bgcolor": _CLEAR, "color": NEUTRAL_INK, "activecolor": "#2f80ed"},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1 + 20 / plot_px,
+            "yanchor": "bottom",
+            "tracegroupgap": 0,
+            "traceorder": "normal",
+        },
+        "xaxis": {
+            "title": {"text": plain(chart.x_title), "standoff": 6, "font": {"size": 11}},
+            "range": list(chart.x_range),
+            "showgrid": False,
+            "zeroline": False,
+            "ticks": "outside",
+            "tickcolor": NEUTRAL_INK,
+            "hoverformat": ".3f",
+        },
+        "shapes": _shapes(chart),
+        "annotations": _annotations(chart),
+    }
+
+
+def _y_axis(panel: Panel) -> Json:
+    title = f"{panel.title} ({panel.unit})" if panel.unit else panel.title
+    return {
+        "title": {"text": plain(title), "font": {"size": 11}},
+        "range": [0, round(panel.highest() * 1.08, 3)],
+        "fixedrange": True,
+        "gridcolor": _GRID,
+        "zerolinecolor": NEUTRAL_INK,
+        "tickformat": "~f",
+        "ticksuffix": " ",
+    }
+
+
+def _trace(line: Line, unit: str) -> Json:
+    trace: Json = {
+        "type": "scatter",
+        "mode": "lines",
+        "x": line.x,
+        "y": line.y,
+        "name": plain(line.name),
+        "legendgroup": plain(line.name),
+        "hovertemplate": f"%{{y:.0f}} {unit}<extra></extra>",
+        "line": {
+            "color": line.colour,
+            "width": 1 if line.dashed else 1.8,
+            "dash": "5px,3px" if line.dashed else "solid",
+            "shape": "hv" if line.steps else "linear",
+        },
+    }
+    # Plotly would fill straight across a gap, as if its energy were known.
+    if line.filled and not np.isnan(line.y).any():
+        trace |= {"fill": "tozeroy", "fillcolor": _translucent(line.colour, 0.13)}
+    return trace
+
+
+def _translucent(colour: str, opacity: float) -> str:
+    return "rgba({},{},{},{})".format(*bytes.fromhex(colour[1:]), opacity)
+
+
+def _shapes(chart: Chart) -> list[Json]:
+    """One shape for all the bands of a colour, which keeps a notebook small."""
+    by_colour: dict[str, list[Band]] = {}
+    for band in chart.bands:
+        by_colour.setdefault(band.colour, []).append(band)
+    listed = {band.colour for band in chart.legend_bands()}
+    return [
+        {
+            "type": "path",
+            "path": "".join(f"M{b.start:.4f},0H{b.end:.4f}V1H{b.start:.4f}Z" for b in bands),
+            "yref": "paper",
+            "layer": "below",
+            "fillcolor": _translucent(colour, 0.1),
+            "line": {"width": 0},
+            "name": plain(bands[0].name),
+            "showlegend": colour in listed,
+        }
+        for colour, bands in by_colour.items()
+    ]
+
+
+def _annotations(chart: Chart) -> list[Json]:
+    above = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
+    notes = [
+        above
+        | {"x": band.start, "xanchor": "left", "text": plain(band.name)}
+        | {"font": {"color": band.colour}}
+        for band in chart.titled_bands()
+    ]
+    if chart.mark:
+        corner = {"xref": "paper", "x": 1, "xanchor": "right", "y": 0, "yshift": -_BOTTOM_PX}
+        notes.append(
+            above | corner | {"text": f"<b>{chart.mark}</b>", "font": {"color": "#c98500"}}
+        )
+    return notes

@@ -1,0 +1,134 @@
+"""Drawing a `Chart` as SVG, with real text and no script, style sheet or outside file."""
+
+from dataclasses import dataclass
+from xml.sax.saxutils import escape
+
+import numpy as np
+
+from ...estimate.arrays import Floats
+from .. import units
+from ..plots import PRINT_INK, Chart, Line, Panel, ticks
+
+_LEFT_PX, _RIGHT_PX, _BOTTOM_PX, _GAP_PX, _ROW_PX = 62, 16, 40, 16, 18
+_CHARACTER_PX = 6.6
+_HEADROOM = 1.08
+
+
+@dataclass(frozen=True)
+class _Scale:
+    low: float
+    high: float
+    low_px: float
+    high_px: float
+
+    def many(self, values: Floats) -> Floats:
+        share = (values - self.low) / (self.high - self.low or 1.0)
+        return self.low_px + share * (self.high_px - self.low_px)
+
+    def __call__(self, value: float) -> float:
+        return round(float(self.many(np.array(value))), 1)
+
+
+def draw(chart: Chart, *, width_px: int = 760, ink: str = PRINT_INK) -> str:
+    x = _Scale(*chart.x_range, _LEFT_PX, width_px - _RIGHT_PX)
+    legend, top_px = _legend(chart, width_px)
+    top_px += _ROW_PX if chart.titled_bands() else 4
+    parts, bottom_px = [], top_px - _GAP_PX
+    for panel in chart.panels:
+        bottom_px += _GAP_PX + panel.height_px
+        y = _Scale(0, panel.highest() * _HEADROOM, bottom_px, bottom_px - panel.height_px)
+        parts += _panel(panel, x, y, ink)
+    for value in ticks(x.low, x.high, 9):
+        parts.append(f'<path d="M{x(value)} {bottom_px}v4" stroke="{ink}"/>')
+        parts.append(_text(x(value), bottom_px + 17, f"{value:g}"))
+    parts.append(_text((x.low_px + x.high_px) / 2, bottom_px + 34, chart.x_title))
+    height_px = bottom_px + _BOTTOM_PX
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width_px}" height="{height_px}" '
+        f'viewBox="0 0 {width_px} {height_px}" role="img" font-size="11.5" fill="{ink}" '
+        'font-family="Helvetica,Arial,sans-serif" text-anchor="middle">'
+        f"<title>{escape(units.printable(chart.description))}</title>"
+        f"{''.join([*_bands(chart, x, top_px, bottom_px), *parts, *legend])}</svg>"
+    )
+
+
+def _text(x_px: float, y_px: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x_px:g}" y="{y_px:g}"{attributes}>{escape(units.printable(text))}</text>'
+
+
+def _stroke(line: Line) -> str:
+    style = ' stroke-width="1" stroke-dasharray="5 3"' if line.dashed else ' stroke-width="1.4"'
+    return f'fill="none" stroke="{line.colour}" stroke-linejoin="round"{style}'
+
+
+def _legend(chart: Chart, width_px: int) -> tuple[list[str], int]:
+    """Its elements and its height."""
+    keys: dict[str, str] = {}
+    for line in (line for panel in chart.panels for line in panel.lines if line.name):
+        keys.setdefault(line.name, f'h16" {_stroke(line)}')
+    entries = list(keys.items()) + [
+        (band.name, f'h16" stroke="{band.colour}" stroke-width="10" opacity="0.3"')
+        for band in chart.legend_bands()
+    ]
+    parts, x_px, y_px = [], float(_LEFT_PX), 13
+    room_px = width_px - _RIGHT_PX - 9 * len(chart.mark)
+    for name, key in entries:
+        length_px = 32 + _CHARACTER_PX * len(name)
+        if x_px + length_px > room_px and x_px > _LEFT_PX:
+            x_px, y_px = _LEFT_PX, y_px + _ROW_PX
+        parts.append(f'<path d="M{x_px:g} {y_px - 4}{key}/>')
+        parts.append(_text(x_px + 21, y_px, name, ' text-anchor="start"'))
+        x_px += length_px
+    if chart.mark:
+        style = ' text-anchor="end" font-weight="bold" fill="#c98500"'
+        parts.append(_text(width_px - _RIGHT_PX, 13, chart.mark, style))
+    return parts, y_px + 7 if parts else 4
+
+
+def _bands(chart: Chart, x: _Scale, top_px: int, bottom_px: int) -> list[str]:
+    outlines: dict[str, str] = {}
+    for band in chart.bands:
+        outline = f"M{x(band.start):g} {top_px}H{x(band.end):g}V{bottom_px}H{x(band.start):g}z"
+        outlines[band.colour] = outlines.get(band.colour, "") + outline
+    shades = [f'<path d="{d}" fill="{colour}" opacity="0.1"/>' for colour, d in outlines.items()]
+    return shades + [
+        _text(x(band.start) + 3, top_px - 5, band.name, ' text-anchor="start"')
+        for band in chart.titled_bands()
+    ]
+
+
+def _panel(panel: Panel, x: _Scale, y: _Scale, ink: str) -> list[str]:
+    parts = []
+    for value in ticks(0, y.high, max(panel.height_px // 22, 3)):
+        rule = f"M{x.low_px} {y(value)}H{x.high_px}"
+        parts.append(f'<path d="{rule}" stroke="{ink}" opacity="{0.14 if value else 0.8}"/>')
+        parts.append(_text(x.low_px - 6, y(value) + 4, f"{value:g}", ' text-anchor="end"'))
+    title = f"{panel.title} ({panel.unit})" if panel.unit else panel.title
+    parts.append(_text(-(y.low_px + y.high_px) / 2, 15, title, ' transform="rotate(-90)"'))
+    for line in panel.lines:
+        runs = _runs(line, x, y)
+        if line.filled and runs:
+            area = "".join(f"M{start:g} {y.low_px}V{d}V{y.low_px}z" for start, d in runs)
+            parts.append(f'<path d="{area}" fill="{line.colour}" opacity="0.13"/>')
+        if runs:
+            outline = "".join(f"M{start:g} {d}" for start, d in runs)
+            parts.append(f'<path d="{outline}" {_stroke(line)}/>')
+    return parts
+
+
+def _runs(line: Line, x: _Scale, y: _Scale) -> list[tuple[float, str]]:
+    """For each unbroken stretch, its first x and the rest of its path, from its first y on."""
+    runs: list[tuple[float, list[str]]] = []
+    drawing = False
+    for x_px, y_px in zip(
+        *(a.round(1).tolist() for a in (x.many(line.x), y.many(line.y))), strict=True
+    ):
+        known = y_px == y_px
+        if drawing and line.steps:
+            runs[-1][1].append(f"H{x_px:g}V{y_px:g}" if known else f"H{x_px:g}")
+        elif drawing and known:
+            runs[-1][1].append(f"L{x_px:g} {y_px:g}")
+        elif known:
+            runs.append((x_px, [f"{y_px:g}"]))
+        drawing = known
+    return [(start, "".join(path)) for start, path in runs]

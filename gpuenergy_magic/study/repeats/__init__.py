@@ -1,0 +1,1 @@
+"""Repeating a body, for the energy of one execution."""

@@ -1,0 +1,125 @@
+"""From the results of several runs to the figures for one execution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from ...analysis.gpu_warnings import GpuWarning
+from ...analysis.result import GpuResult, Result, Work
+from ...estimate.arrays import Z95
+from ...notices import one_of_each_kind
+from ...render import methods, units
+from ..statistics import Spread, spread_of
+
+STARTS_TO_COVER_A_CYCLE = 5
+_INTEGRAL_SHARE = 0.003
+_NOTABLE_DRIFT, _NOTABLE_HEATING_C = 0.01, 2.0
+_SLOW_FIRST_RUN = 1.5
+_MAX_WARNINGS = 8
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Figures for a whole run."""
+
+    used: list[Result]
+    energy_j: Spread | None
+    duration_s: Spread
+    sensor_j: float
+    """The part of the sensor's error that every run may share, and so does not average out."""
+    lasting_j: float
+    """What that part would be with enough shifted starts."""
+    covered: bool = False
+    """There were enough."""
+
+    @property
+    def uncertainty_j(self) -> float | None:
+        return math.hypot(self.energy_j.half_width, self.sensor_j) if self.energy_j else None
+
+    def reaches(self, precision: float) -> bool:
+        if self.energy_j is None or len(self.used) < 2:
+            return False
+        return (self.uncertainty_j or 0.0) <= precision * self.energy_j.mean
+
+
+def pool(results: Sequence[Result], shifted: bool) -> Pool:
+    """Runs with readings missing would drag the mean down, so they count only if all are so."""
+    known = [result for result in results if result.energy_j is not None]
+    used = [result for result in known if result.complete] or known or list(results)
+    duration_s = spread_of([result.duration_s for result in used])
+    if not known:
+        return Pool(used, None, duration_s, 0.0, 0.0)
+    energy_j = spread_of([result.energy_j or 0.0 for result in used])
+    lasting_j = fmean(sum(map(_lasting_error_j, result.gpus)) for result in used)
+    sensor_j = fmean(result.uncertainty_j or 0.0 for result in used)
+    covered = shifted and len(used) >= STARTS_TO_COVER_A_CYCLE
+    return Pool(used, energy_j, duration_s, lasting_j if covered else sensor_j, lasting_j, covered)
+
+
+def _lasting_error_j(gpu: GpuResult) -> float:
+    """What a quick sensor misses between its readings shows as scatter once the starts have been
+    shifted through a cycle. Its error at a run's edges, and in its integral, stays."""
+    error_j, profile = gpu.uncertainty_j or 0.0, gpu.profile
+    if not (profile and gpu.complete and (gpu.counter is None or gpu.counter.agrees)):
+        return error_j
+    if profile.response_s >= profile.period_s:
+        return error_j
+    swing_w = float(np.nanmax(gpu.series.raw_w) - np.nanmin(gpu.series.raw_w))
+    edge_s = math.hypot(profile.timing_error_s, profile.period_s / 8)
+    edges_j = Z95 * math.sqrt(2) * edge_s * swing_w
+    return min(error_j, math.hypot(edges_j, _INTEGRAL_SHARE * (gpu.energy_j or 0.0)))
+
+
+def work_of(results: Sequence[Result], number: int) -> Work | None:
+    """The mean for one execution, if every run counted the same unit."""
+    works = [result.work for result in results if result.work]
+    if len(works) < len(results) or len({work.unit for work in works}) != 1:
+        return None
+    return Work(count=fmean(work.count for work in works) / number, unit=works[0].unit)
+
+
+def warnings_of(results: Sequence[Result], pooled: Pool) -> list[str]:
+    warnings = []
+    if left_out := len(results) - len(pooled.used):
+        warnings.append(f"Readings were missing in {left_out} of {len(results)} runs, left out.")
+    durations_s = [result.duration_s for result in pooled.used]
+    if len(durations_s) > 2 and durations_s[0] > _SLOW_FIRST_RUN * max(durations_s[1:]):
+        warnings.append(
+            f"The first run took {durations_s[0] / fmean(durations_s[1:]):.1f} times as long as "
+            "the others, perhaps to compile or fill a cache. It is in the mean: warm up first."
+        )
+    elif drift := _drift(pooled):
+        warnings.append(drift)
+    if len({tuple(gpu.uuid for gpu in result.gpus) for result in pooled.used}) > 1:
+        warnings.append("The runs did not all count the same GPUs. Choose the GPUs to measure.")
+    if len({tuple(methods.limits_w(result.gpus)) for result in pooled.used}) > 1:
+        warnings.append("The power limit was not the same in all runs.")
+    notices = one_of_each_kind(notice for run in results for notice in run.notices)
+    needless = GpuWarning.PART_TIME.code if pooled.covered else None
+    of_runs = [str(notice) for notice in notices if notice.code != needless]
+    if len(of_runs) > _MAX_WARNINGS:
+        of_runs[_MAX_WARNINGS:] = [f"The runs hold {len(of_runs) - _MAX_WARNINGS} more warnings."]
+    return warnings + of_runs
+
+
+def _drift(pooled: Pool) -> str | None:
+    energy_j = pooled.energy_j
+    if not energy_j or not energy_j.drift_is_clear:
+        return None
+    if abs(energy_j.drift) <= _NOTABLE_DRIFT * energy_j.mean:
+        return None
+    change = (
+        f"The runs drift: energy {'rose' if energy_j.drift > 0 else 'fell'} by "
+        f"{abs(energy_j.drift) / energy_j.mean:.1%} from the first to the last"
+    )
+    first_c, last_c = (pooled.used[end].peak_temperature_c for end in (0, -1))
+    # A hotter card leaks more, so heating cannot explain a fall.
+    if energy_j.drift < 0 or not (first_c and last_c) or last_c - first_c < _NOTABLE_HEATING_C:
+        return f"{change}. The interval includes this. Check that each run does the same work."
+    return (
+        f"{change}, as the GPU heated from {units.quantity(first_c, '°C')} to "
+        f"{units.quantity(last_c, '°C')}. The interval includes this. Repeat now that it is warm."
+    )

@@ -1,0 +1,54 @@
+"""A repeat's power over time, for all its GPUs together. Each value holds until the next."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...analysis.result import Result
+from ...estimate.arrays import Floats, running_total
+from ...measurement import result_of
+
+if TYPE_CHECKING:
+    from .repeat import Repeated
+
+_CURVE_POINTS = 400
+
+
+def end_to_end(runs: list[Result]) -> tuple[Floats, Floats]:
+    """The runs one after another, without the pauses between them."""
+    times_s, powers_w, start_s = [], [], 0.0
+    for run in runs:
+        steps = max(min(_readings(run), _CURVE_POINTS // len(runs)), 1)
+        times_s.append(start_s + np.linspace(0, run.duration_s, steps, endpoint=False))
+        powers_w.append(_mean_powers_w(run, steps) if run.energy_j else np.full(steps, np.nan))
+        start_s += run.duration_s
+    return np.concatenate([*times_s, [start_s]]), np.concatenate([*powers_w, [np.nan]])
+
+
+def one_execution(repeated: "Repeated") -> tuple[Floats, Floats]:
+    """The most typical run, averaged over its executions, in steps that the sensor can resolve."""
+    known = [result_of(run) for run in repeated.runs if run.energy_j is not None]
+    typical_j = (repeated.energy_j or 0.0) * repeated.number
+    run = min(known, key=lambda run: abs((run.energy_j or 0.0) - typical_j))
+    steps = min(max(_readings(run) // repeated.number, 1), _CURVE_POINTS)
+    loops = repeated.number if steps > 1 else 1
+    power_w = _mean_powers_w(run, steps * loops).reshape(loops, steps).mean(axis=0)
+    return np.linspace(0, run.duration_s / repeated.number, steps + 1), np.append(power_w, 0.0)
+
+
+def _mean_powers_w(run: Result, steps: int) -> Floats:
+    """All the GPUs together, in equal steps. A step that touches a gap is unknown."""
+    edges_s, total_j = np.linspace(0, run.duration_s, steps + 1), np.zeros(steps)
+    for series in (gpu.series for gpu in run.gpus if gpu.energy_j and len(gpu.series.time_s)):
+        pieces_j = series.corrected_w[:-1] * np.diff(series.time_s)
+        known_j, unknown = (
+            np.diff(np.interp(edges_s, series.time_s, running_total(pieces)))
+            for pieces in (np.nan_to_num(pieces_j), 1.0 * np.isnan(pieces_j))
+        )
+        total_j += np.where(unknown > 1e-9, np.nan, known_j)
+    powers_w: Floats = total_j * steps / run.duration_s
+    return powers_w
+
+
+def _readings(run: Result) -> int:
+    return max((len(gpu.series.time_s) - 1 for gpu in run.gpus), default=1)

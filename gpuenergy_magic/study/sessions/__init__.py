@@ -1,0 +1,1 @@
+"""Measuring every cell of a notebook, or every step of a script."""

@@ -1,0 +1,61 @@
+"""Opening a saved repeat, comparison, sweep or session."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..errors import GpuEnergyError
+from ..files import measurement_json
+from ..measurement import Measurement
+from .base import VERSION
+from .comparisons.compare import Comparison
+from .repeats.repeat import Repeated
+from .sessions.session_view import SessionReport
+from .sweeps.sweep import Sweep
+
+Saved = Repeated | Comparison | Sweep | SessionReport
+
+_TYPES: dict[str, type[Saved]] = {
+    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport)
+}
+_FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
+
+
+def is_study(path: Path) -> bool:
+    """False too for a file that cannot be read, which the other readers then explain."""
+    try:
+        if not path.is_file():  # what is read from a pipe is gone
+            return False
+        with path.open("rb") as file:
+            # The field comes first, unless some tool has sorted the keys.
+            start = file.read(4096)
+            is_object = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+            if not is_object or measurement_json.FORMAT.encode() in start:
+                return False
+            return bool(_FORMAT_FIELD.search(start) or _FORMAT_FIELD.search(start + file.read()))
+    except OSError:
+        return False
+
+
+def load(path: Path) -> Saved:
+    try:
+        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+        kind, version = _TYPES.get(str(document.get("format"))), document.get("version")
+        if kind is None:
+            raise GpuEnergyError(f'{path} is not a saved study: "format" is not one of ours.')
+        if version != VERSION:
+            raise GpuEnergyError(
+                f"{path} has format version {version!r}, and this gpuenergy reads version "
+                f"{VERSION}. Update gpuenergy."
+            )
+        return msgspec.convert(document, kind, dec_hook=_measurement)
+    except OSError as error:
+        raise GpuEnergyError(f"Cannot read {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise GpuEnergyError(f"{path} is not a valid saved study: {error}.") from None
+
+
+def _measurement(_type: object, value: object) -> Measurement:
+    return Measurement(measurement_json.result_from(value))

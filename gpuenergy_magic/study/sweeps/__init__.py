@@ -1,0 +1,1 @@
+"""Repeating a body over settings."""

@@ -1,0 +1,163 @@
+"""Records into jobs: each counted once, and merged across nodes and attempts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+from typing import Protocol, TypeVar
+
+from gpuenergy_magic.analysis.usage import known_sum
+
+from ...record import REUSE_GAP_S, Record
+from .consumption import Consumption
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Consumption):
+    records: Sequence[Record]
+    """In order of their starts."""
+    lacks_records: bool
+    """A node or an attempt has no record."""
+    warnings: list[str]
+    may_lack_records: bool = False
+    """Something that could not be read may hold a later attempt."""
+    # From sacct, where it answers.
+    slurm_id: str | None = None
+    name: str | None = None
+    state: str | None = None
+
+    @property
+    def last(self) -> Record:
+        return self.records[-1]
+
+    @property
+    def label(self) -> str:
+        return self.slurm_id or str(self.last.job_id)
+
+    @property
+    def start_s(self) -> float:
+        return self.records[0].start
+
+    @property
+    def end_s(self) -> float:
+        return max(record.end for record in self.records)
+
+    @property
+    def nodes(self) -> list[str]:
+        return sorted({record.node for record in self.records})
+
+    @property
+    def attempts(self) -> int:
+        return self.last.attempt + 1
+
+    @property
+    def duration_s(self) -> float:
+        """Without the waits between attempts."""
+        attempts = (list(group) for _, group in groupby(self.records, lambda r: r.attempt))
+        return sum(max(0, max(r.end for r in group) - group[0].start) for group in attempts)
+
+    @property
+    def gpu_count(self) -> int | None:
+        """A record lists no GPU only if none could be identified."""
+        return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt) or None
+
+
+class Stay(Protocol):
+    """A job on one node."""
+
+    @property
+    def uid(self) -> int | None: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def node(self) -> object: ...
+    @property
+    def start(self) -> float: ...
+    @property
+    def end(self) -> float: ...
+
+
+AnyStay = TypeVar("AnyStay", bound=Stay)
+
+
+def split_reused(stays: Iterable[AnyStay]) -> Iterator[list[AnyStay]]:
+    """The separate jobs that had one id on one cluster."""
+    job: list[AnyStay] = []
+    places: set[tuple[int, object]] = set()
+    end_s = 0.0
+    for stay in sorted(stays, key=lambda stay: (stay.start, stay.attempt)):
+        if job and _begins_another(stay, job[-1], places, end_s):
+            yield job
+            job, places, end_s = [], set(), 0.0
+        job.append(stay)
+        if stay.attempt and stay.start == stay.end:  # it may be the attempt before: see `record`
+            end_s = math.inf
+        else:
+            places.add((stay.attempt, stay.node))
+            end_s = stay.end if end_s == math.inf else max(end_s, stay.end)
+    yield job
+
+
+def _begins_another(stay: Stay, last: Stay, places: set[tuple[int, object]], end_s: float) -> bool:
+    if stay.uid != last.uid or stay.attempt < last.attempt:
+        return True
+    late = stay.attempt == last.attempt and stay.start > end_s + REUSE_GAP_S
+    return late or (stay.attempt, stay.node) in places
+
+
+def merge(records: Iterable[Record]) -> list[Job]:
+    """The jobs, in order of their starts."""
+    once = {r.id: r for r in sorted(records, key=lambda r: (not r.running, r.complete, r.end))}
+    by_id = defaultdict(list)
+    for record in once.values():
+        by_id[record.cluster, record.job_id].append(record)
+    jobs = [_job(stays) for same_id in by_id.values() for stays in split_reused(same_id)]
+    return sorted(jobs, key=lambda job: (job.start_s, job.last.job_id))
+
+
+def _job(records: list[Record]) -> Job:
+    gaps = list(_gaps(records))
+    gpus = [gpu for record in records for gpu in record.gpus]
+    complete = not gaps and all(r.complete and r.energy_j is not None for r in records)
+    return Job(
+        records=records,
+        lacks_records=bool(gaps),
+        warnings=[*gaps, *_running(records), *dict.fromkeys(_warnings(records))],
+        energy_j=known_sum(record.energy_j for record in records),
+        uncertainty_j=known_sum(record.uncertainty_j for record in records),
+        complete=complete,
+        idle_energy_j=known_sum(gpu.idle_energy_j for gpu in gpus),
+        idle_complete=complete and all(gpu.idle_energy_j is not None for gpu in gpus),
+        gpu_time_s=known_sum(len(r.gpus) * max(r.end - r.start, 0) for r in records if r.gpus),
+        running=any(record.running for record in records),
+        shared=any(gpu.shared for gpu in gpus),
+        mapping_doubtful=any(gpu.mapping_doubtful for gpu in gpus),
+        simulated=any(record.simulated for record in records),
+    )
+
+
+def _gaps(records: list[Record]) -> Iterator[str]:
+    attempts = {number: list(group) for number, group in groupby(records, lambda r: r.attempt)}
+    if len(attempts) < (total := max(attempts) + 1):
+        yield f"This report has records of only {len(attempts)} of the job's {total} attempts."
+    for number, group in attempts.items():
+        if len(group) < (node_count := max(record.node_count or 0 for record in group)):
+            which = f" in attempt {number}" if total > 1 else ""
+            yield (
+                f"This report has records from only {len(group)} of {node_count} nodes{which}. "
+                "The rest have not delivered theirs, or gave the job no GPU."
+            )
+
+
+def _running(records: list[Record]) -> Iterator[str]:
+    if ends_s := [record.end for record in records if record.running]:
+        as_of = datetime.fromtimestamp(min(ends_s))
+        yield f"The job's record is not final: these are its figures at {as_of:%Y-%m-%d %H:%M:%S}."
+
+
+def _warnings(records: list[Record]) -> Iterator[str]:
+    for record in records:
+        texts = [*record.warnings, *(text for gpu in record.gpus for text in gpu.warnings)]
+        yield from (f"{record.node}: {text}" for text in texts)

@@ -1,0 +1,61 @@
+"""`%gpuenergy_job`: a Slurm job's summary and power curve."""
+
+# IPython's decorators and `display` have no annotations.
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
+import os
+import shlex
+from pathlib import Path
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
+
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.render.units import printable
+
+from . import layout
+from .figures.job_lookup import find_jobs
+from .figures.site_prices import factors_of
+from .reading.record_files import DIRECTORY_VARIABLE
+from .reading.record_filter import Selection
+from .views import report_contents
+
+_WIDTH_PX = 760
+
+
+@magics_class
+class JobMagics(Magics):
+    @magic_arguments()
+    @argument("id", nargs="?", help="Such as 123, 123_4 or 123+1. By default, the notebook's job.")
+    @argument("--accounting-dir", metavar="DIR", help=f"By default, ${DIRECTORY_VARIABLE}.")
+    @argument("--cluster", metavar="NAME", help="Only this cluster's job.")
+    @argument("--no-sacct", action="store_true", help="Do not ask sacct for the job's name.")
+    @line_magic
+    def gpuenergy_job(self, line: str) -> None:
+        """Show the GPU energy and the power curve of a Slurm job, running or ended."""
+        try:
+            options = self.gpuenergy_job.parser.parse_args(shlex.split(line, comments=True))
+        except ValueError as error:
+            raise UsageError(f"{error}.") from None
+        job_id = options.id or os.environ.get("SLURM_JOB_ID")
+        place = options.accounting_dir or os.environ.get(DIRECTORY_VARIABLE)
+        if not job_id:
+            raise UsageError("Give a job's id, as in %gpuenergy_job 123.")
+        if not place:
+            raise UsageError(f"Give --accounting-dir DIR, or set {DIRECTORY_VARIABLE}.")
+        directory, selection = Path(os.path.expanduser(place)), Selection(cluster=options.cluster)
+        try:
+            listing = find_jobs(directory, selection, [job_id], ask_sacct=not options.no_sacct)
+        except GpuEnergyError as error:
+            raise UsageError(" ".join(map(printable, str(error).split("\n")))) from None
+        sheet = report_contents.sheet_of(
+            listing, factors_of(directory, listing, options.cluster), selection.describe()
+        )
+        plots = report_contents.job_plots(listing, _WIDTH_PX)
+        shown = {
+            "text/plain": layout.text(sheet) + "\n".join(map(printable, listing.notes)),
+            "text/html": layout.fragment(sheet, plots, listing.notes, titled=True),
+        }
+        display(shown, raw=True)

@@ -1,0 +1,1 @@
+"""Finding the files of an accounting directory, and decoding their records."""

@@ -1,0 +1,1 @@
+"""Jobs and totals in the report model, and as rows for programs."""
