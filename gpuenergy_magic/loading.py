@@ -56,7 +56,7 @@ def load(
 
 def open_file(
     path: Path, options: result_reader.LoadOptions, progress: Progress | None = None
-) -> Measurement | study_reader.Saved:
+) -> Measurement | study_reader.AnyStudy:
     if not study_reader.is_study(path):
         return Measurement(result_reader.load(path, options, progress))
     if options != result_reader.LoadOptions():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
     from .analysis.result import GpuResult, Phase, Result
+    from .render.report import Report
 
 
 class Measurement:
@@ -59,15 +60,17 @@ class Measurement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
-        from .files import saving
+        from .files.result_contents import result_contents
+        from .files.saving import save
 
-        saving.save(result_of(self), Path(path))
+        save(result_contents(result_of(self)), Path(path))
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
-        from .render.renderers.plotly import plotly_figure
+        from .render.renderers import plotly
+        from .render.timeline import timeline
 
-        return plotly_figure(result_of(self), raw=raw)
+        return plotly.figure(timeline(result_of(self), raw=raw))
 
     def to_dataframe(self) -> "pd.DataFrame":
         """The series of every GPU, with the columns of the CSV export. It needs pandas."""
@@ -98,17 +101,22 @@ class Measurement:
             return "not started" if self._source.start_s is None else "running"
         return None
 
+    def _summary(self) -> "Report":
+        from .render.result_view import summary
+
+        return summary(result_of(self))
+
     def __repr__(self) -> str:
         if state := self._unfinished():
             return f"<Measurement, {state}>"
         from .render.renderers import text
 
-        return text.summary(result_of(self))
+        return text.render(self._summary())
 
     def _repr_html_(self) -> str | None:
         from .render.renderers import html
 
-        return None if self._unfinished() else html.summary(result_of(self))
+        return None if self._unfinished() else html.fragment(self._summary())
 
 
 def result_of(measurement: Measurement) -> "Result":

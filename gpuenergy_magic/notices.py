@@ -67,6 +67,11 @@ def from_stored(warnings: Sequence[str], warning_codes: Sequence[str] = ()) -> l
     ]
 
 
+def prefixed(subject: str, notice: Notice) -> Notice:
+    """The same warning, said of one of several things, such as a node or a point of a sweep."""
+    return Notice(notice.code, "{subject}: {notice}", (("subject", subject), ("notice", notice)))
+
+
 def one_of_each_kind(notices: Iterable[Notice]) -> list[Notice]:
     """The first of the notices that differ only in their details."""
     kinds: dict[object, Notice] = {}

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.factors import Factors
 from gpuenergy_magic.meters.backends import simulation_setting
 
 if sys.version_info >= (3, 11):
@@ -22,15 +23,11 @@ else:
 CONFIG_NAME, SITE_NAMES = "gpuenergy.toml", "site*.json"
 
 _Absolute = Annotated[str, Meta(pattern="^/")]
-_Factor = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-class Factors(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """None means that the site has given none."""
+class SiteFactors(Factors, frozen=True, kw_only=True):
+    """`site.json` always holds a number for the PUE, since older readers refuse a null."""
 
-    price_per_kwh: _Factor | None = None
-    currency: str = ""
-    co2_g_per_kwh: _Factor | None = None
     pue: Annotated[float, Meta(ge=1, le=10)] = 1.0
 
 
@@ -46,7 +43,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     profile_dir: _Absolute = "/etc/gpuenergy/profiles"
     squeue: str = ""
     simulate: str | int = ""
-    factors: Factors = Factors()
+    factors: SiteFactors = SiteFactors()
     gpu_map: dict[str, list[str | int]] = {}
 
     def simulation(self, node: str) -> str:
@@ -60,7 +57,7 @@ class Site(msgspec.Struct, frozen=True):
 
     version: Literal[1]
     config: str
-    factors: Factors
+    factors: SiteFactors
 
 
 def load_config(path: Path) -> Config:
@@ -71,12 +68,12 @@ def load_config(path: Path) -> Config:
 
 
 def site_name(cluster: str = "") -> str:
-    """Each cluster keeps a copy of its own, as several may share the accounting directory."""
+    """The name of `site.json`, or of the copy for one of the clusters that share a directory."""
     return f"site.{quote(cluster, safe='')}.json" if cluster else "site.json"
 
 
-def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> Factors:
-    """From the configuration if this host has it, or else from the copy that the hooks left.
+def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> SiteFactors:
+    """Read the factors from the configuration if this host has it, or else from the hooks' copy.
 
     If clusters differ, this host's configuration may be another's, so only the copies count.
     """
@@ -87,7 +84,7 @@ def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> Factor
             raise GpuEnergyError("The clusters have different factors. --cluster picks one.")
         return factors
     if not os.path.exists(path := accounting_dir / site_name()):
-        return Factors()
+        return SiteFactors()
     site = _read_site(path)
     with suppress(GpuEnergyError):
         return load_config(Path(site.config)).factors

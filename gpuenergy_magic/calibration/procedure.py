@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..atomic_write import write_atomically
 from ..clock import sleep
 from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
@@ -140,7 +141,10 @@ def _agrees(fitted: SensorProfile, known: SensorProfile) -> bool:
 def save_profiles(
     found: Sequence[SourceOutcome], gpu_name: str, driver_version: str, directory: Path
 ) -> Path:
-    """The rules match the whole name. A simulated card's says so, and so fits no real card."""
+    """Write a profile file for this model and driver, and return its path.
+
+    The rules match the whole name. A simulated card's name says so, and so fits no real card.
+    """
     major = driver_version.partition(".")[0]
     pattern = "^" + re.escape(gpu_name).replace("\\ ", " ") + "$"
     rules = tuple(
@@ -150,8 +154,6 @@ def save_profiles(
     )
     stem = re.sub(r"[^a-z0-9]+", "-", f"{gpu_name} driver {major}".lower()).strip("-")
     path = directory / f"{stem}.json"
-    # A measurement that starts meanwhile must not find half a file.
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
     text = msgspec.json.format(msgspec.json.encode(ProfileFile(version=1, rules=rules)))
-    draft.write_bytes(text + b"\n")
-    return draft.replace(path)
+    write_atomically(path, [text, b"\n"])
+    return path

@@ -16,12 +16,12 @@ from ..estimate.sensor_profile import SensorProfile
 from ..meters.backends import simulation_setting
 from ..meters.nvidia.nvml import Driver
 from ..meters.protocol import Board
+from ..render.sensor_words import sensor_model
 from ..render.units import printable
 from . import terminal
 from .options import gpus_option
 
 _BARS = "▁▂▃▄▅▆▇█"
-_KINDS = {"lag": "first-order lag of", "average": "mean over", "part_time": "part-time, sees"}
 
 
 @click.command()
@@ -113,7 +113,7 @@ def _describe(
 
 def _model(profile: SensorProfile) -> str:
     return (
-        f"every {_ms(profile.period_s)}, {_KINDS[profile.kind]} {_ms(profile.response_s)}, "
+        f"every {_ms(profile.period_s)}, {sensor_model(profile.kind, _ms(profile.response_s))}, "
         f"delay {_ms(profile.delay_s)}"
     )
 

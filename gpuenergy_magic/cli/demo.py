@@ -61,8 +61,8 @@ def _choose_gpu() -> None:
 
 
 def _measure_loads() -> None:
+    from ..measurement import Measurement
     from ..meters.nvidia.burn import burn
-    from ..render.renderers import text
 
     burn(0.0)  # making the CUDA context is not part of the show
     window = Window(label="demo")
@@ -75,7 +75,7 @@ def _measure_loads() -> None:
             burn(duration_s, level)
     finally:
         window.stop()
-    click.echo(text.summary(window.result()))
+    click.echo(repr(Measurement(window)))
 
 
 def copy_notebooks(source: Path, directory: Path) -> list[str]:

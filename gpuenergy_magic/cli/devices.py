@@ -2,6 +2,7 @@
 
 import click
 
+from ..render.sensor_words import sensor_model
 from ..render.units import printable
 from .device_facts import Facts, collect
 from .device_words import UNSUPPORTED, allowed_range, reading, switch
@@ -9,7 +10,6 @@ from .options import GPUS_HELP, gpus_option
 from .terminal import ClearError, print_json
 
 Rows = list[tuple[str, object]]
-_KINDS = {"lag": "a lag of", "average": "a mean over", "part_time": "a look of"}
 
 
 @click.command()
@@ -102,7 +102,6 @@ def _gpu_rows(gpu: Facts) -> Rows:
 
 
 def _profile(profile: Facts) -> str:
-    return (
-        f"{profile['name']} ({profile['provenance']}): {_KINDS[profile['kind']]} "
-        f"{profile['response_s'] * 1e3:.4g} ms, every {profile['period_s'] * 1e3:.4g} ms"
-    )
+    model = sensor_model(profile["kind"], f"{profile['response_s'] * 1e3:.4g} ms")
+    period = f"{profile['period_s'] * 1e3:.4g} ms"
+    return f"{profile['name']} ({profile['provenance']}): {model}, every {period}"

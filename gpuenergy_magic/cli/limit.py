@@ -13,6 +13,9 @@ from ..limits.journal import left_over, near
 from ..meters.backends import simulation_setting
 from ..meters.protocol import Board
 from ..meters.selection import select_boards
+from ..notices import short_id
+from ..render.renderers.text import table_lines
+from ..render.report import Table
 from .device_words import allowed_range, reading, switch
 from .options import GPUS_HELP, gpus_option, positive
 from .terminal import note, print_json
@@ -43,7 +46,7 @@ def command(
         done = [_self_test(limits, board) for board in boards]
     elif restore:
         done = [
-            f"{left.uuid[:12]}: restored from {left.limit_w:g} W to {left.earlier_w:g} W."
+            f"{short_id(left.uuid)}: restored from {left.limit_w:g} W to {left.earlier_w:g} W."
             for left in limits.restore([board.uuid for board in boards])
         ] or ["No limit needs restoring."]
     states, warnings = _states(limits, boards)
@@ -74,20 +77,20 @@ def _set(limits: Limits, boards: list[Board], limit_w: float) -> list[str]:
     before_w = [_requested_w(limits, board) for board in boards]
     change = Change(limits_w={board.uuid: limit_w for board in boards}, pid=os.getpid())
     replaced = [
-        f"{left.uuid[:12]}: a killed measurement had left {left.limit_w:g} W in place of "
+        f"{short_id(left.uuid)}: a killed measurement had left {left.limit_w:g} W in place of "
         f"{left.earlier_w:g} W."
         for left in limits.apply(change, keep=True)
     ]
     return replaced + [
-        f"{board.uuid[:12]}: set from {reading(watts, 'W')}, and reads back as "
+        f"{short_id(board.uuid)}: set from {reading(watts, 'W')}, and reads back as "
         f"{reading(_requested_w(limits, board), 'W')}."
         for board, watts in zip(boards, before_w, strict=True)
     ]
 
 
 def _self_test(limits: Limits, board: Board) -> str:
-    """It takes the same path as a measurement, guardian and all."""
-    state, name = limits.backend.limit(board.uuid), board.uuid[:12]
+    """Lower the limit and put it back, by the same path as a measurement, guardian and all."""
+    state, name = limits.backend.limit(board.uuid), short_id(board.uuid)
     before_w, least_w = state.requested_w, state.allowed_min_w
     if before_w is None or least_w is None:
         raise GpuEnergyError(f"{name} does not support setting a power limit.")
@@ -124,12 +127,13 @@ def _states(limits: Limits, boards: list[Board]) -> tuple[list[dict[str, Any]], 
 
 
 def _table(states: list[dict[str, Any]]) -> list[str]:
-    rows = [["GPU", "Name", "Requested", "Enforced", "Default", "Allowed", "Management", ""]]
+    header = ["GPU", "Name", "Requested", "Enforced", "Default", "Allowed", "Management", ""]
+    rows = []
     for state in states:
         holders = ", ".join(map(str, dict.fromkeys(state["held_by_pids"])))
         rows.append(
             [
-                state["uuid"][:12],
+                short_id(state["uuid"]),
                 state["name"],
                 *(
                     reading(state[f"{name}_w"], "W")
@@ -140,5 +144,4 @@ def _table(states: list[dict[str, Any]]) -> list[str]:
                 holders and f"held by process {holders}",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return table_lines(Table(header, rows, name_columns=len(header)))

@@ -1,44 +1,54 @@
-"""Saving a result in the format that a file's suffix names."""
+"""Saving anything in the format that a file's suffix names."""
 
 import os
-import secrets
-import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..atomic_write import real_path, write_atomically
 from ..errors import GpuEnergyError
 
 if TYPE_CHECKING:
-    from ..analysis.result import Result
+    from ..render.plots import Plot
+    from ..render.report import Report, Rows
 
 SUFFIXES = (".json", ".csv", ".html", ".svg")
 
 
-def _encode(result: "Result", suffix: str) -> bytes:
-    # Imported here, so that a command waits for no format but its own, and only at its end.
-    if suffix == ".json":
-        from . import measurement_json
+class Contents(NamedTuple):
+    """What goes into each format. Only the one that is asked for is worked out."""
 
-        return measurement_json.encode(result)
-    if suffix == ".csv":
-        from . import series_table
-
-        return series_table.encode(result)
-    from ..render import report
-    from ..render.renderers import svg
-
-    return (report.page(result) if suffix == ".html" else svg.plot(result)).encode()
+    json: Callable[[], Iterable[bytes]]
+    rows: "Callable[[], Rows]"
+    page: "Callable[[], Report]"
+    plot: "Callable[[], Plot | None]" = lambda: None
 
 
-def save(result: "Result", path: Path) -> None:
+def save(contents: Contents, path: Path) -> None:
+    """Write a file whole, or leave it as it was."""
     check_target(path)
     try:
-        content = _encode(result, path.suffix.lower())
+        write_atomically(path, encode(contents, path.suffix.lower()))
     except UnicodeEncodeError as error:
         raise GpuEnergyError(f"Cannot write {path}: {error.object!r} is not valid text.") from None
-    write(path, content)
+
+
+def encode(contents: Contents, suffix: str) -> Iterable[bytes]:
+    """The file for one of `SUFFIXES`, in pieces, since a long list is large."""
+    if suffix == ".json":
+        return contents.json()
+    # Imported here, so that a command waits for no format but its own.
+    if suffix == ".csv":
+        from ..render.renderers import csv
+
+        return (line.encode(errors="backslashreplace") for line in csv.render(contents.rows()))
+    from ..render.renderers import html, svg
+
+    if suffix == ".html":
+        return [html.page(contents.page()).encode()]
+    if (plot := contents.plot()) is None:
+        raise GpuEnergyError("No energy was measured, so there is no figure to save.")
+    return [svg.render(plot).encode()]
 
 
 def check_target(path: Path, suffixes: Collection[str] = SUFFIXES) -> None:
@@ -47,7 +57,7 @@ def check_target(path: Path, suffixes: Collection[str] = SUFFIXES) -> None:
         raise GpuEnergyError(
             f"Cannot tell which format to write {path} in. End its name in {', '.join(suffixes)}."
         )
-    target = _real(path)
+    target = real_path(path)
     if os.path.isdir(target):
         problem = "it is a directory"
     elif not os.path.isdir(target.parent):
@@ -59,27 +69,3 @@ def check_target(path: Path, suffixes: Collection[str] = SUFFIXES) -> None:
     else:
         return
     raise GpuEnergyError(f"Cannot write {path}: {problem}.")
-
-
-def write(path: Path, content: bytes) -> None:
-    """Replace a file whole, or leave it as it was."""
-    target = _real(path)
-    draft = target.with_name(f".gpuenergy-{secrets.token_hex(6)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with suppress(OSError):
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        raise GpuEnergyError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-def _real(path: Path) -> Path:
-    """Saving to a link writes the file that it points to."""
-    return Path(os.path.realpath(os.path.expanduser(path)))

@@ -1,7 +1,6 @@
 """The series of a result as a table: a row for each GPU and moment."""
 
-import csv
-import io
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..analysis.result import SAME_TIME_S, GpuResult, Result, Series
 from ..errors import GpuEnergyError
+from ..render.report import Rows, Value
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,28 +21,23 @@ COLUMNS = (
     *("phase", "label", "gpu_uuid", "gpu_name", "source"),
     *("uncertainty_j", "simulated", "complete", "format"),
 )
-_GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
-def guard(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula. `unguard` gives it back."""
-    risky = text.startswith(_GUARDED_STARTS) or text.lstrip().startswith(_GUARDED_STARTS)
-    return f"'{text}" if risky else text
+def series_rows(result: Result) -> Rows:
+    """The rows of the CSV export."""
+    return Rows(COLUMNS, _values(result), ".15g")
 
 
-def unguard(cell: str) -> str:
-    return cell.removeprefix("'")
-
-
-def encode(result: Result) -> bytes:
-    """CSV. An empty cell is unknown."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
+def _values(result: Result) -> Iterator[tuple[Value, ...]]:
     for gpu in result.gpus:
-        cells = [_cells(name, column) for name, column in _columns(result, gpu).items()]
-        writer.writerows(zip(*cells, strict=True))
-    return text.getvalue().encode(errors="backslashreplace")
+        columns = [_rounded(name, column) for name, column in _columns(result, gpu).items()]
+        yield from zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _rounded(name: str, column: NDArray[Any]) -> NDArray[Any]:
+    if column.dtype != float:
+        return column
+    return column.round(7 if name in ("time_s", "uncertainty_j") else 3)
 
 
 def data_frame(result: Result) -> "pd.DataFrame":
@@ -78,13 +73,3 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
         "complete": np.full(len(time_s), gpu.complete),
         "format": np.full(len(time_s), FORMAT, object),
     }
-
-
-def _cells(name: str, column: NDArray[Any]) -> list[str]:
-    if column.dtype == object:
-        guarded = {text: guard(text) for text in set(column)}
-        return [guarded[text] for text in column]
-    if column.dtype == bool:
-        return ["true" if flag else "false" for flag in column]
-    rounded = column.round(7 if name in ("time_s", "uncertainty_j") else 3).tolist()
-    return [f"{value:.15g}" if value == value else "" for value in rounded]

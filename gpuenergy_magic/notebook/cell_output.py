@@ -1,7 +1,7 @@
 """What a finished cell shows: outputs that need no kernel, widget or network."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
@@ -22,26 +22,17 @@ def complain(message: str) -> None:
 
 
 def show(shell: InteractiveShell, result: "Result", *, raw: bool = False) -> None:
-    from ..render.renderers import html, text
-
-    if getattr(shell, "kernel", None) is None:
-        print(text.summary(result))
-        return
-    # A viewer shows one type from each output, so the summary and the plot are two.
-    summary = {"text/html": html.summary(result), "text/plain": text.summary(result)}
-    shell.display_pub.publish(summary)
-    if result.gpus:
-        shell.display_pub.publish(_plot(result, raw))
-
-
-def _plot(result: "Result", raw: bool) -> dict[str, Any]:
-    from ..render.plots import NEUTRAL_INK
-    from ..render.renderers import plotly, svg_lines
+    """Print the summary in a terminal, or display it with its plot in a notebook."""
+    from ..render import result_view
+    from ..render.renderers import mime, text
     from ..render.timeline import NOTEBOOK_POINTS, timeline
 
-    chart = timeline(result, raw=raw, max_points=NOTEBOOK_POINTS)
-    return {
-        "application/vnd.plotly.v1+json": plotly.packed(plotly.figure_dict(chart)),
-        "image/svg+xml": svg_lines.draw(chart, ink=NEUTRAL_INK),
-        "text/plain": "<Plot of GPU power, clocks and utilisation>",
-    }
+    report = result_view.summary(result)
+    if getattr(shell, "kernel", None) is None:
+        print(text.render(report))
+        return
+    shell.display_pub.publish(mime.summary(report))
+    if result.gpus:
+        chart = timeline(result, raw=raw, max_points=NOTEBOOK_POINTS)
+        description = "Plot of GPU power, clocks and utilisation"
+        shell.display_pub.publish(mime.interactive(chart, description))

@@ -12,9 +12,10 @@ import numpy as np
 from ..analysis.result import Result
 from ..clock import now_s
 from ..recording.live_feed import LiveFeed
-from ..render import result_view, units
+from ..render import phrases, units
 from ..render.plots import Chart
 from ..render.renderers import html, plotly
+from ..render.report import Report
 from ..render.timeline import NOTEBOOK_POINTS, timeline
 from .relay import MAX_LABELS, FrameRequest, Subject
 
@@ -32,7 +33,7 @@ class Painter:
         self._feed = LiveFeed(subject.address)
 
     def paint(self, labels: list[tuple[float, str]]) -> tuple[dict[str, Any], float]:
-        """A frame, and the time that it spans."""
+        """Draw a frame, and return it with the time that it spans."""
         subject = self._subject
         self._labels[:] = [*self._labels, *labels][-MAX_LABELS:]
         start_s, asked_s = subject.address.start_s, now_s()
@@ -48,9 +49,9 @@ class Painter:
         else:
             lead = _running_total(result)
             context = [power, f"peak {units.quantity(result.peak_power_w, 'W')}"]
-        context.append(result_view.hardware(result.gpus))
-        banner = html.banner(lead, context, simulated=result.simulated, label=subject.label)
-        frame = {"html": html.block(banner), "figure": plotly.packed(plotly.figure_dict(chart))}
+        context.append(phrases.hardware(result.gpus))
+        report = Report(label=subject.label, simulated=result.simulated, lead=lead, context=context)
+        frame = {"html": html.fragment(report), "figure": plotly.packed(chart)}
         return frame, subject.rolling_s or result.duration_s
 
 
@@ -64,8 +65,8 @@ def _power_now(result: Result, age_s: float) -> str:
         return f"no reading for {units.duration(age_s)}"
     if not (powers_w := _latest(result, "corrected_w")):
         return "power unknown"
-    floor = "at least " if len(powers_w) < len(result.gpus) else ""
-    return f"{floor}{units.quantity(sum(powers_w), 'W')} now"
+    bound = units.at_least(len(powers_w) == len(result.gpus))
+    return f"{bound}{units.quantity(sum(powers_w), 'W')} now"
 
 
 def _running_total(result: Result) -> str:

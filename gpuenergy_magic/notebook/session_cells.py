@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 from ..analysis.result import Result
 from ..meters.selection import GpuChoice, parse_choice
 from ..recording.window import Window
-from ..study.sessions.session import Ledger
+from ..study.sessions.ledger import Ledger
 from .session_footers import NotebookFooters, TerminalFooters
 
 _OWN_SUMMARY = re.compile(r"\s*%%gpuenergy(_sweep)?\b")

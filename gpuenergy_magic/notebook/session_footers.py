@@ -12,15 +12,15 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..analysis.result import Result
 from ..recording.window import Window
-from ..render import result_view, units
+from ..render import phrases, units
 from ..render.renderers import html
-from ..study.sessions.session_view import supports_a_mean
+from ..study.sessions.session_figures import supports_a_mean
 
 _NEGLIGIBLE_WAIT = 0.05
 
 
 def _footer(result: Result) -> str:
-    parts = [result_view.lead(result)]
+    parts = [phrases.energy_and_time(result)]
     if result.mean_power_w is not None and supports_a_mean(result):
         parts.append(f"mean {units.quantity(result.mean_power_w, 'W')}")
     if work := result.work:
@@ -28,7 +28,8 @@ def _footer(result: Result) -> str:
         each = units.energy(result.energy_per_unit_j, half_j, result.complete)
         parts.append(f"{units.count(work.count)} {work.unit}, {each} each")
     parts += [units.shortened(warning, 120) for warning in result.warnings[:1]]
-    return units.printable(f"{'SIMULATED ' * result.simulated}GPU: {' · '.join(parts)}")
+    name = "SIMULATED GPU" if result.simulated else "GPU"
+    return units.printable(f"{name}: {' · '.join(parts)}")
 
 
 class NotebookFooters:
@@ -70,8 +71,7 @@ class NotebookFooters:
     cell_ended = flush
 
     def _publish(self, key: str, text: str, *, update: bool) -> None:
-        line = f'<div style="font-size:11px;opacity:0.7">{html.escape(text)}</div>'
-        bundle = {"text/plain": text, "text/html": html.block(line)}
+        bundle = {"text/plain": text, "text/html": html.footer(text)}
         self._publisher.publish(bundle, transient={"display_id": key}, update=update)
 
 

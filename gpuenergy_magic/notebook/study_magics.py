@@ -11,8 +11,8 @@ from . import cell_output, flag_actions, flags, study_flags
 from .statement import Statement, users_part
 
 if TYPE_CHECKING:
-    from ..study.base import Study
     from ..study.repeats.repeat import Repeated
+    from ..study.study_base import Study
 
 _EVERY_CELL = "gpuenergy_every_cell"
 """A key of `shell.meta`, where a session outlasts %reload_ext."""

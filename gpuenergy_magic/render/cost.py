@@ -1,32 +1,26 @@
 """Cost and carbon, always with the factors that they came from."""
 
-from typing import Protocol
-
+from ..analysis.usage import HasEnergy
 from ..errors import GpuEnergyError
-from ..factors import Factors, configured_factors
+from ..factor_settings import configured_factors
+from ..factors import Factors
 from . import units
 
 
-class HasEnergy(Protocol):
-    @property
-    def energy_j(self) -> float | None: ...
-    @property
-    def complete(self) -> bool: ...
-
-
 def line(result: HasEnergy) -> str:
-    """One line of plain text, empty where nothing is configured. It never raises."""
+    """Describe cost and carbon by the user's factors. It is empty with none, and never raises."""
     try:
         factors = configured_factors()
     except GpuEnergyError as error:
         return units.printable(f"Cost and carbon are left out. {error}")
-    return describe(result.energy_j, result.complete, factors)
+    return describe(result, factors)
 
 
-def describe(energy_j: float | None, complete: bool, factors: Factors) -> str:
-    if energy_j is None:
+def describe(result: HasEnergy, factors: Factors) -> str:
+    """One line on cost and carbon, or "" if the energy or every factor is unknown."""
+    if (energy_j := result.energy_j) is None:
         return ""
-    bound = "" if complete else "at least "
+    bound = units.at_least(result.complete)
     currency = f" {units.printable(factors.currency)}".rstrip()
     parts = []
     if (cost := factors.cost(energy_j)) is not None:

@@ -9,6 +9,7 @@ from ..estimate.sensor_profile import SensorProfile
 from ..recording.marks_file import LEAD, TAIL
 from ..version import __version__
 from . import units
+from .sensor_words import sensor_model
 
 GAIN = (
     "The interval leaves out the sensor's gain error, which is typically about 5% against an "
@@ -31,9 +32,10 @@ _PROVENANCE = {
 
 
 def paragraph(result: Result) -> str:
+    """Write the paragraph for a single measurement."""
     if result.energy_j is None:
         return " ".join(["No GPU energy was measured.", *map(units.printable, result.warnings)])
-    figure = units.energy(result.energy_j, result.uncertainty_j, result.complete)
+    figure = units.energy_of(result)
     work = result.work
     done = f" for {work.count:.12g} {work.unit}" if work else ""
     finding = f"A single run used {figure} in {units.duration(result.duration_s)}{done}."
@@ -46,7 +48,7 @@ def paragraph(result: Result) -> str:
 
 
 def compose(results: list[Result], finding: str) -> str:
-    """The apparatus of one or more runs, then what was found, then what the figure leaves out."""
+    """Write a paragraph: the apparatus of some runs, what was found, and what it leaves out."""
     gpus = [gpu for result in results for gpu in result.gpus]
     drivers = _distinct(result.driver_version for result in results)
     driver = f", driver {' and '.join(drivers)}" if drivers else ""
@@ -68,17 +70,18 @@ def compose(results: list[Result], finding: str) -> str:
 
 
 def waits(results: list[Result]) -> list[str]:
-    """A sentence, if `gpuenergy run` watched before or after its command."""
+    """Say how much of the energy `gpuenergy run` saw before and after its command, if any."""
     phases = [p for result in results for p in result.phases if p.label in (LEAD, TAIL)]
     if (total_j := known_sum(phase.energy_j for phase in phases)) is None:
         return []
     energy = units.energy(total_j / len(results), complete=all(p.complete for p in phases))
     duration = units.duration(sum(phase.duration_s for phase in phases) / len(results))
-    mean = " on average" * (len(results) > 1)
+    mean = " on average" if len(results) > 1 else ""
     return [f"This includes {energy} in {duration}{mean} of idling outside the command."]
 
 
 def hardware(result: Result) -> str:
+    """Name each model with its count, as in "2 × NVIDIA H100 and 1 × NVIDIA L4"."""
     names = Counter(gpu.name or "unnamed GPU" for gpu in result.gpus)
     return " and ".join(f"{count} × {name}" for name, count in names.items())
 
@@ -102,12 +105,7 @@ def _limit(gpus: list[GpuResult]) -> str:
 
 
 def _correction(gpu: GpuResult, profile: SensorProfile) -> str:
-    response = f"{profile.response_s * 1e3:.4g} ms"
-    model = {
-        "lag": f"a first-order lag of {response}",
-        "average": f"a moving mean over {response}",
-        "part_time": f"a mean over {response} of each period",
-    }[profile.kind]
+    model = sensor_model(profile.kind, f"{profile.response_s * 1e3:.4g} ms")
     delay = f" and a delay of {profile.delay_s * 1e3:.3g} ms" if profile.delay_s else ""
     return (
         f"Power came from {_SOURCES[gpu.source]}, updated every {profile.period_s * 1e3:.4g} ms, "

@@ -4,17 +4,22 @@ import math
 from collections import defaultdict
 
 from ..analysis.result import Phase, Result
-from ..analysis.usage import known_sum
+from ..analysis.usage import add_energies
 from . import units
-from .result_view import Table, is_blurred
+from .report import Table
 
-MAX_ROWS = 12
 UNNAMED = "(unnamed)"
 _NO_SHARE = 0.005
+_BLURRED_INTERVAL = 0.5
 
 
-def table(result: Result, max_rows: int = MAX_ROWS) -> Table:
-    """Past `max_rows`, the labels that used least share the last row."""
+def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
+    """Whether the interval is so wide that figures shown without one would mislead."""
+    return (uncertainty_j or 0.0) > _BLURRED_INTERVAL * (energy_j or 0.0)
+
+
+def phase_table(result: Result, max_rows: int) -> Table:
+    """A row for each label. Past `max_rows`, the labels that used least share the last row."""
     groups: defaultdict[str, list[Phase]] = defaultdict(list)
     for phase in result.phases:
         if not _is_preamble(phase, result):
@@ -28,36 +33,35 @@ def table(result: Result, max_rows: int = MAX_ROWS) -> Table:
     ]
     if rest:
         named.append((f"{len(rest)} other labels", [p for p in result.phases if p.label in rest]))
-    all_doubt_j = _all_doubt_j(result)
-    rows = [_row(name, own, result, all_doubt_j) for name, own in named]
+    summed_intervals_j = _summed_intervals_j(result)
+    rows = [_row(name, own, result, summed_intervals_j) for name, own in named]
     return Table(("Phase", "Energy", "Share", "Time", "Mean", "Peak"), rows)
 
 
 def _is_preamble(phase: Phase, result: Result) -> bool:
-    """The moment before a first label, where it would show as 0% of both time and energy."""
+    """Whether this is the moment before a first label, and 0% of both time and energy."""
     brief = phase.duration_s < _NO_SHARE * result.duration_s
     slight = (phase.energy_j or 0) < _NO_SHARE * (result.energy_j or 0)
     return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
 
 
-def _all_doubt_j(result: Result) -> float:
-    """The intervals of the whole and of every phase, added. Endless unless the phases make up
-    the whole, which windows need not."""
+def _summed_intervals_j(result: Result) -> float:
+    """Add the intervals of the whole and of every phase.
+
+    The sum is infinite unless the phases make up the whole, which windows need not.
+    """
     parts_j = sum(phase.energy_j or 0.0 for phase in result.phases)
     if result.uncertainty_j is None or not math.isclose(parts_j, result.energy_j or 0.0):
         return math.inf
     return result.uncertainty_j + sum(phase.uncertainty_j or 0.0 for phase in result.phases)
 
 
-def _row(name: str, phases: list[Phase], result: Result, all_doubt_j: float) -> list[str]:
-    energy_j = known_sum(phase.energy_j for phase in phases)
-    # Repeats of a phase share the sensor model's error, so their intervals add.
-    uncertainty_j = known_sum(phase.uncertainty_j for phase in phases)
+def _row(name: str, phases: list[Phase], result: Result, summed_intervals_j: float) -> list[str]:
+    energy_j, uncertainty_j, complete = add_energies(phases)
     if uncertainty_j and len(phases) > 1:
-        # They are also the whole less the other phases, which may be better known.
-        uncertainty_j = min(uncertainty_j, all_doubt_j - uncertainty_j)
+        # Repeats of a phase are also the whole less the other phases, which may be better known.
+        uncertainty_j = min(uncertainty_j, summed_intervals_j - uncertainty_j)
     duration_s = sum(phase.duration_s for phase in phases)
-    complete = all(phase.complete for phase in phases)
     energy, duration = units.energy(energy_j, uncertainty_j, complete), units.duration(duration_s)
     if is_blurred(energy_j, uncertainty_j):
         return [name, energy, "", duration, "", ""]

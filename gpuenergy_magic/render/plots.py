@@ -1,4 +1,4 @@
-"""A line chart as data: panels over one x axis. `chart_svg` and `figure` draw it."""
+"""The plots of the report model, as data. The SVG renderer draws all, and plotly a `Chart`."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from ..estimate.arrays import Floats
 # Mid tones, which stand out from both white and near-black.
 COLOURS = ("#2f80ed", "#e8790c", "#1fa971", "#b05ce0", "#e0508c", "#14a8c2", "#b39a12", "#a0705a")
 NEUTRAL_INK, PRINT_INK = "#7d838c", "#24292f"
+LIMIT_COLOUR, SIMULATED_COLOUR = "#e5484d", "#c98500"
 _CHARACTER_SHARE = 0.0095
 """Of the plot's width, for one character of a band's name."""
 
 
 @dataclass(frozen=True)
 class Line:
-    """NaN leaves a gap. Lines of one name share an entry in the legend, and "" has none."""
+    """One curve. NaN leaves a gap. Lines of one name share a legend entry, and "" has none."""
 
     x: Floats
     y: Floats
@@ -32,13 +33,17 @@ class Line:
 
 @dataclass(frozen=True)
 class Panel:
-    """Its axis starts at zero."""
+    """Lines that share a y axis, which starts at zero."""
 
     title: str
     unit: str
     lines: Sequence[Line]
     height_px: int = 170
     top: float | None = None
+
+    @property
+    def axis_title(self) -> str:
+        return f"{self.title} ({self.unit})" if self.unit else self.title
 
     def highest(self) -> float:
         tops = [np.fmax.reduce(line.y, initial=0.0) for line in self.lines]
@@ -56,12 +61,13 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """Panels of lines over one x axis."""
+
     panels: Sequence[Panel]
     x_title: str
     x_range: tuple[float, float]
     bands: Sequence[Band] = ()
-    mark: str = ""
-    """A word that must travel with the picture, such as SIMULATED."""
+    simulated: bool = False
     description: str = ""
 
     def titled_bands(self) -> list[Band]:
@@ -81,6 +87,48 @@ class Chart:
             return []
         written = {band.name for band in self.titled_bands()}
         return [band for name, band in named.items() if name not in written]
+
+
+class Dot(NamedTuple):
+    """A point with the half-widths of its two intervals."""
+
+    name: str
+    x: float
+    x_half: float
+    y: float
+    y_half: float
+    best: bool
+
+
+class Scatter(NamedTuple):
+    """Dots, of which the best are filled and joined. Their values must be above zero."""
+
+    dots: Sequence[Dot]
+    x_title: str
+    y_title: str
+    best_name: str
+    simulated: bool
+
+
+class Bar(NamedTuple):
+    name: str
+    length: float
+    caption: str = ""
+    part: float = 0.0
+    """So much of its length is set off in a second colour."""
+
+
+class Bars(NamedTuple):
+    """Bars in rows, each with its name and caption, or upright along an axis of lengths."""
+
+    title: str
+    bars: Sequence[Bar]
+    simulated: bool
+    part_name: str = ""
+    upright: bool = False
+
+
+Plot = Chart | Scatter | Bars
 
 
 def ticks(low: float, high: float, most: int) -> list[float]:

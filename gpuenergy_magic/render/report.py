@@ -1,36 +1,81 @@
-"""A result as one HTML page that needs no other file, no script and no network."""
+"""The report model: what a result says, in words and table cells, with no layout.
 
-from ..analysis.result import Result
-from . import methods
-from .renderers import html, svg_lines
-from .timeline import timeline
-
-_STYLE = """
-:root { color-scheme: light dark; font-family: system-ui, sans-serif; }
-body { max-width: 900px; margin: 2rem auto; padding: 0 1rem; line-height: 1.5; }
-h1 { font-size: 1.3rem; } h2 { font-size: 1rem; margin-top: 1.5rem; }
-p { font-size: 13px; }
-svg { max-width: 100%; height: auto; margin-top: 1rem; }
-th { border-bottom: 1px solid #8888; } td { border-bottom: 1px solid #8883; }
-td { font-variant-numeric: tabular-nums; }
+Measurements, studies and Slurm reports fill it, and `renderers` set it out. All its text is plain,
+and the renderers escape it.
 """
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-def document(title: str, body: str) -> str:
-    """A whole page around a fragment of HTML."""
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{html.escape(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{html.escape(title)}</h1>\n{body}</body></html>\n"
-    )
+if TYPE_CHECKING:
+    from .plots import Plot
+
+Value = str | float | bool | None
+Row = dict[str, Value]
 
 
-def page(result: Result) -> str:
-    parts = [html.summary(result, unfolded=True)]
-    if result.gpus:
-        parts.append(svg_lines.draw(timeline(result), width_px=900, ink="currentColor"))
-    if result.energy_j is not None:
-        parts.append(f"<h2>Method</h2><p>{html.escape(methods.paragraph(result))}</p>")
-    title = f"GPU energy{' (simulated)' * result.simulated}"
-    return document(f"{title}: {result.label}" if result.label else title, "\n".join(parts))
+class Table(NamedTuple):
+    """A table for people. Columns of names come first, and then columns of figures."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    name_columns: int = 1
+    remarks: bool = False
+    """The last column holds free text, which may wrap."""
+
+    def holds_figures(self, column: int) -> bool:
+        return column >= self.name_columns and not self.holds_remarks(column)
+
+    def holds_remarks(self, column: int) -> bool:
+        return self.remarks and column == len(self.header) - 1
+
+
+class Details(NamedTuple):
+    """What HTML folds away, and text leaves out."""
+
+    table: Table
+    facts: Sequence[str] = ()
+    unfolded: bool = False
+    table_in_text: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Its parts are in the order that HTML shows them. An empty sentence is left out."""
+
+    title: str = "GPU energy"
+    """The heading of a saved page."""
+    label: str = ""
+    """The user's name for the result."""
+    simulated: bool
+    lead: str
+    """What was found, in a few words."""
+    context: Sequence[str] = ()
+    """Short phrases that follow the lead."""
+    lead_table: Table | None = None
+    """A table that is itself what was found, and so comes before the notes."""
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    details: Details | None = None
+    footnotes: Sequence[str] = ()
+    plots: "Sequence[Plot]" = ()
+    methods: str = ""
+    """A paragraph for a paper, which only a saved page shows."""
+    listing: bool = False
+    """Its tables may be long, so they stand apart, after the plots. It goes by its title."""
+
+    @property
+    def name(self) -> str:
+        """What is written before the lead."""
+        return self.title if self.listing else self.label
+
+
+class Rows(NamedTuple):
+    """A table for programs, with values in place of words. None and NaN are unknown."""
+
+    columns: Sequence[str]
+    values: Iterable[Iterable[Value]]
+    number_format: str = ""
+    """As for `format`. By default a number keeps all its digits."""

@@ -1,123 +1,91 @@
-"""What a summary says, in words and table cells. The text and HTML views lay it out."""
-
-from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+"""One measurement in the report model."""
 
 from ..analysis.result import GpuResult, Result
-from ..analysis.usage import Usage
-from . import cost, units
+from ..notices import short_id
+from . import cost, phrases, units
+from .phase_table import is_blurred, phase_table
+from .report import Details, Report, Table
 
-INTERVAL_NOTE = (
-    "± is a 95% interval for timing and sampling. "
-    "The sensor's gain error, typically about 5%, comes on top."
-)
+_PHASE_ROWS, _PHASE_ROWS_IN_FULL = 12, 200
 _WIDE_INTERVAL = 0.02
 _FEW_UPDATES = 3
 _SHORT_S, _SHORT_RESPONSES = 2.0, 20
-_NOTABLE_THROTTLING = 0.01
 _FEW_POLLS_S = 0.6
-_BLURRED_INTERVAL, _NOTABLE_BLUR = 0.5, 0.1
+_NOTABLE_BLUR = 0.1
+_IDLE_SEEN = {
+    "before": "just before the start",
+    "during": "during the measurement",
+    "after": "just after the end",
+    "earlier": "in an earlier measurement",
+}
 
 
-class Table(NamedTuple):
-    """The first column names the row, and the others hold figures."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-def total(usage: Usage) -> str:
-    return units.energy(usage.energy_j, usage.uncertainty_j, usage.complete)
-
-
-def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
-    """The interval is so wide that figures shown without one would mislead."""
-    return (uncertainty_j or 0.0) > _BLURRED_INTERVAL * (energy_j or 0.0)
-
-
-def lead(result: Result) -> str:
-    """The energy and the time."""
-    duration = units.duration(result.duration_s)
-    if result.energy_j is None:
-        return f"Energy unknown, in {duration}"
-    return f"{total(result)} in {duration}"
-
-
-def context(result: Result) -> list[str]:
-    """The short phrases that follow the lead."""
-    parts = []
-    if result.mean_power_w is not None:
-        floor = "at least " * any(gpu.energy_j is None for gpu in result.gpus)
-        parts.append(
-            f"mean {floor}{units.quantity(result.mean_power_w, 'W')}, "
-            f"peak {floor}{units.quantity(result.peak_power_w, 'W')}"
-        )
-    blurred = is_blurred(result.energy_j, result.uncertainty_j)
-    if result.above_idle_energy_j is not None and not blurred:
-        above = units.rounded_energy(result.above_idle_energy_j, result.uncertainty_j)
-        idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
-        parts.append(f"{_floor(result)}{above} above idle ({units.quantity(idle_w, 'W')})")
-    return parts + ([hardware(result.gpus)] if result.gpus else [])
-
-
-def hardware(gpus: Sequence[GpuResult]) -> str:
-    kinds = Counter((gpu.name, limit(gpu)) for gpu in gpus)
-    return "; ".join(
-        (name if count == 1 else f"{count} × {name}")
-        + (f", limit {watts}{' each' * (count > 1)}" if watts else "")
-        for (name, watts), count in kinds.items()
+def summary(result: Result, *, in_full: bool = False) -> Report:
+    """The words and tables, without the plot. `in_full` lists more phases and folds nothing."""
+    several_gpus = len(result.gpus) > 1
+    throttling = phrases.held_back(
+        [(result, result.duration_s)],
+        several_gpus=several_gpus,
+        with_share=result.duration_s >= _FEW_POLLS_S,
+    )
+    notes = [_work(result), _active(result), *throttling, cost.line(result), result.coverage]
+    phase_rows = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
+    details = Details(
+        _gpu_table(result), _facts(result), unfolded=in_full, table_in_text=several_gpus
+    )
+    return Report(
+        label=result.label,
+        simulated=result.simulated,
+        lead=phrases.energy_and_time(result),
+        context=[_power(result), _above_idle(result), phrases.hardware(result.gpus)],
+        notes=[*notes, _advice(result)],
+        warnings=result.warnings,
+        tables=[phase_table(result, phase_rows)] if result.phases else [],
+        details=details if result.gpus else None,
+        footnotes=[phrases.INTERVAL_NOTE] if result.uncertainty_j else [],
     )
 
 
-def limit(gpu: GpuResult) -> str:
-    ends_w = dict.fromkeys((gpu.power_limit_w.start, gpu.power_limit_w.end))
-    return " to ".join(units.quantity(watts, "W") for watts in ends_w if watts is not None)
+def _power(result: Result) -> str:
+    if result.mean_power_w is None:
+        return ""
+    bound = units.at_least(all(gpu.energy_j is not None for gpu in result.gpus))
+    return (
+        f"mean {bound}{units.quantity(result.mean_power_w, 'W')}, "
+        f"peak {bound}{units.quantity(result.peak_power_w, 'W')}"
+    )
 
 
-def notes(result: Result) -> list[str]:
-    """Sentences that the reader should see without unfolding anything."""
-    sentences = [_work(result), _active(result), *_throttling(result), cost.line(result)]
-    return [line for line in (*sentences, result.coverage, _advice(result)) if line]
+def _above_idle(result: Result) -> str:
+    if result.above_idle_energy_j is None or is_blurred(result.energy_j, result.uncertainty_j):
+        return ""
+    idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
+    energy = _rounded(result.above_idle_energy_j, result)
+    return f"{energy} above idle ({units.quantity(idle_w, 'W')})"
 
 
-def _floor(usage: Usage) -> str:
-    return "" if usage.complete else "at least "
+def _rounded(part_j: float, result: Result) -> str:
+    """Write a part of the energy with the digits that the whole supports."""
+    return units.at_least(result.complete) + units.rounded_energy(part_j, result.uncertainty_j)
 
 
 def _work(result: Result) -> str:
-    work, each_j, per_j = result.work, result.energy_per_unit_j, result.units_per_j
-    if work is None:
+    if (work := result.work) is None:
         return ""
-    done = f"{units.count(work.count)} {work.unit}"
-    if each_j is None or per_j is None:
-        return f"Work done: {done}."
-    each = units.energy(each_j, (result.uncertainty_j or 0) / work.count, result.complete)
-    ceiling = "" if result.complete else "at most "
-    return f"{done}: {each} each, {ceiling}{units.significant(per_j)} {work.unit} per joule."
+    return phrases.work_rate(result, work) or f"Work done: {units.count(work.count)} {work.unit}."
 
 
 def _active(result: Result) -> str:
     if (active := result.active) is None:
         return ""
-    threshold = units.quantity(active.threshold_w, "W") + " on any GPU" * (len(result.gpus) > 1)
+    threshold = units.quantity(active.threshold_w, "W")
+    if len(result.gpus) > 1:
+        threshold += " on any GPU"
     if not active.duration_s:
         return f"Never active (above {threshold})."
-    energy = units.rounded_energy(active.energy_j, result.uncertainty_j)
+    energy = _rounded(active.energy_j, result)
     duration = units.duration(active.duration_s)
-    return f"Active (above {threshold}) for {duration}, using {_floor(result)}{energy}."
-
-
-def _throttling(result: Result) -> list[str]:
-    causes = {"the power limit": result.power_throttled_s, "heat": result.thermal_throttled_s}
-    where = " on the GPU most affected" if len(result.gpus) > 1 else ""
-    return [
-        f"Held back by {cause} for {min(held_s / result.duration_s, 1):.0%} of the time{where}."
-        if result.duration_s >= _FEW_POLLS_S
-        else f"Held back by {cause}."
-        for cause, held_s in causes.items()
-        if held_s and held_s >= _NOTABLE_THROTTLING * result.duration_s > 0
-    ]
+    return f"Active (above {threshold}) for {duration}, using {energy}."
 
 
 def _advice(result: Result) -> str:
@@ -133,7 +101,7 @@ def _advice(result: Result) -> str:
 
 
 def _is_too_short(result: Result) -> bool:
-    """So that repeating would help. A log cannot be run again."""
+    """Whether repeating would help. A log cannot be run again."""
     if not (
         result.energy_j and result.uncertainty_j and result.complete and result.origin == "live"
     ):
@@ -145,17 +113,12 @@ def _is_too_short(result: Result) -> bool:
     return result.duration_s < short_s and result.uncertainty_j > _WIDE_INTERVAL * result.energy_j
 
 
-def gpu_name(gpu: GpuResult) -> str:
-    """The start of the UUID, which is what `--gpus` takes and `nvidia-smi -L` shows."""
-    return gpu.uuid[:12]
-
-
-def gpu_table(result: Result) -> Table:
+def _gpu_table(result: Result) -> Table:
     header = ("GPU", "Energy", "Mean", "Peak", "SM clock", "Utilisation", "Hottest")
     rows = [
         (
-            gpu_name(gpu),
-            total(gpu),
+            short_id(gpu.uuid),
+            units.energy_of(gpu),
             units.quantity(gpu.mean_power_w, "W"),
             units.quantity(gpu.peak_power_w, "W"),
             units.quantity(gpu.sm_clock_mhz, "MHz"),
@@ -165,3 +128,35 @@ def gpu_table(result: Result) -> Table:
         for gpu in result.gpus
     ]
     return Table(header, rows)
+
+
+def _facts(result: Result) -> list[str]:
+    facts = []
+    if result.uncorrected_energy_j is not None:
+        uncorrected = units.energy(result.uncorrected_energy_j, complete=result.complete)
+        facts.append(f"Without the correction for the sensor: {uncorrected}.")
+    alike: dict[str, list[str]] = {}
+    for gpu in result.gpus:
+        name = gpu.uuid if len(result.gpus) == 1 else short_id(gpu.uuid)
+        alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
+    facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
+    origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
+    if known := [f"{name} {value}" for name, value in origin.items() if value]:
+        facts.append(", ".join(known) + ".")
+    return facts
+
+
+def _gpu_facts(gpu: GpuResult) -> list[str]:
+    facts = []
+    if gpu.profile:
+        facts.append(
+            f'{gpu.source} readings, profile "{gpu.profile.name}" ({gpu.profile.provenance})'
+        )
+    if idle := gpu.idle:
+        clock = f" at {units.quantity(idle.sm_clock_mhz, 'MHz')}" if idle.sm_clock_mhz else ""
+        facts.append(f"idle {idle.power_w:.0f} W{clock}, seen {_IDLE_SEEN[idle.seen]}")
+    if gpu.counter:
+        facts.append(f"the energy counter {'agrees' if gpu.counter.agrees else 'disagrees'}")
+    if gpu.peak_memory_mib is not None:
+        facts.append(f"up to {gpu.peak_memory_mib:,.0f} MiB in use")
+    return facts

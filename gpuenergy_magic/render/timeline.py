@@ -5,18 +5,18 @@ import heapq
 import numpy as np
 
 from ..analysis.result import GpuResult, Result
-from . import decimate, result_view, units
-from .plots import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
+from ..notices import short_id
+from . import decimate, phrases, units
+from .plots import COLOURS, LIMIT_COLOUR, NEUTRAL_INK, Band, Chart, Line, Panel
 
 NOTEBOOK_POINTS, FILE_POINTS = 600, 3000
-LIMIT_COLOUR = "#e5484d"
 _BAND_COLOURS = (COLOURS[2], COLOURS[1], COLOURS[3], COLOURS[5], COLOURS[4], COLOURS[6])
 _MAX_BANDS = 200
 
 
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
-    """`max_points` is for one GPU's power. `raw` adds the sensor's own readings."""
-    unit, unit_s = time_unit(result.duration_s)
+    """Chart a result. `max_points` is for one GPU's power. `raw` adds the sensor's own readings."""
+    unit, unit_s = units.time_unit(result.duration_s, timeline=True)
     bands = _bands(result, unit_s)
     alone = len(result.gpus) == 1
     power_points = max_points if alone else max_points // 2
@@ -29,7 +29,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
 
     power, limits, clocks, utilisation = [], {}, [], []
     for number, gpu in enumerate(result.gpus):
-        name, colour = result_view.gpu_name(gpu), COLOURS[number % len(COLOURS)]
+        name, colour = short_id(gpu.uuid), COLOURS[number % len(COLOURS)]
         power.append(line(gpu, "corrected_w", "Corrected power" if alone else name, colour))
         if raw:
             power.append(line(gpu, "raw_w", "Raw readings", NEUTRAL_INK))
@@ -53,17 +53,9 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
         x_title=f"Time ({unit})",
         x_range=(0.0, result.duration_s / unit_s),
         bands=bands,
-        mark="SIMULATED" if result.simulated else "",
-        description=f"GPU power against time. {result_view.lead(result)}.",
+        simulated=result.simulated,
+        description=f"GPU power against time. {phrases.energy_and_time(result)}.",
     )
-
-
-def time_unit(duration_s: float) -> tuple[str, float]:
-    if duration_s > 3 * 3600:
-        return "h", 3600.0
-    if duration_s > 600:
-        return "min", 60.0
-    return ("s", 1.0) if duration_s >= 0.1 else ("ms", 1e-3)
 
 
 def _known(lines: list[Line]) -> list[Line]:

@@ -1,7 +1,14 @@
 """Numbers as people read them, with no more digits than the uncertainty supports."""
 
 import math
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from ..analysis.usage import HasEnergy
+
+# A unit is used from its least value on: (least value, name, size).
+_TIME_UNITS = ((1.0, "s", 1.0), (1e-3, "ms", 1e-3), (1e-6, "µs", 1e-6), (0.0, "ns", 1e-9))
+_TIMELINE_UNITS = ((10800.0, "h", 3600.0), (600.0, "min", 60.0), (0.1, "s", 1.0), (0.0, "ms", 1e-3))
 _ENERGY_UNITS = ((3.6e6, "kWh", 3.6e6), (1e5, "Wh", 3600.0), (1e4, "kJ", 1e3), (1.0, "J", 1.0))
 
 
@@ -15,8 +22,20 @@ def energy_unit(energy_j: float) -> tuple[str, float]:
     return ("mJ", 1e-3) if abs(energy_j) >= 1e-3 else ("µJ", 1e-6)
 
 
+def time_unit(duration_s: float, *, timeline: bool = False) -> tuple[str, float]:
+    """The unit to show a time in, and its size in seconds. A timeline runs to minutes and hours."""
+    choices = _TIMELINE_UNITS if timeline else _TIME_UNITS
+    _, name, size_s = next((one for one in choices if duration_s >= one[0]), choices[-1])
+    return name, size_s
+
+
+def at_least(complete: bool) -> str:
+    """The words that mark a lower bound, to go before its figure."""
+    return "" if complete else "at least "
+
+
 def with_interval(value: float, half_width: float | None) -> str:
-    """ "412.6 ± 0.9". The interval has one digit, or two if the first is 1 or 2, rounded up."""
+    """Write "412.6 ± 0.9". The interval is rounded up to one digit, or two if it starts 1 or 2."""
     if not half_width:
         return significant(value)
     places = -math.floor(math.log10(half_width))
@@ -28,7 +47,7 @@ def with_interval(value: float, half_width: float | None) -> str:
 
 
 def significant(value: float, digits: int = 3) -> str:
-    """At least this many digits, and never an exponent."""
+    """Write a number with at least this many digits, and never an exponent."""
     places = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:.{max(places, 0)}f}"
 
@@ -40,7 +59,13 @@ def energy(
         return "unknown"
     unit, size_j = energy_unit(max(energy_j, uncertainty_j or 0.0))
     figure = with_interval(energy_j / size_j, uncertainty_j and uncertainty_j / size_j)
-    return f"{'' if complete else 'at least '}{figure} {unit}"
+    return f"{at_least(complete)}{figure} {unit}"
+
+
+def energy_of(figures: "HasEnergy", shares: float = 1.0) -> str:
+    """Write an energy with its interval, or that of one of several equal shares of it."""
+    energy_j, half_j = (j and j / shares for j in (figures.energy_j, figures.uncertainty_j))
+    return energy(energy_j, half_j, figures.complete)
 
 
 def duration(duration_s: float) -> str:
@@ -61,7 +86,7 @@ def quantity(value: float | None, unit: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text on one line, unable to steer a terminal."""
+    """Escape control characters, so that text keeps to one line and cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -78,7 +103,12 @@ def count(amount: float) -> str:
     return f"{amount:,.0f}" if amount == round(amount) else significant(amount)
 
 
+def counted(number: int, noun: str) -> str:
+    """Write "1 run" or "1,200 runs"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def shortened(text: str, length: int) -> str:
-    """`printable`, and no longer than this."""
+    """Make text `printable`, and cut it to this length with an ellipsis."""
     text = printable(text)
     return text if len(text) <= length else text[: length - 1] + "…"

@@ -1,4 +1,4 @@
-"""Opening a saved repeat, comparison, sweep or session."""
+"""Reading a saved repeat, comparison, sweep or session."""
 
 import re
 from pathlib import Path
@@ -9,22 +9,22 @@ import msgspec
 from ..errors import GpuEnergyError
 from ..files import measurement_json
 from ..measurement import Measurement
-from .base import VERSION
 from .comparisons.compare import Comparison
 from .repeats.repeat import Repeated
-from .sessions.session_view import SessionReport
+from .sessions.session_report import SessionReport
+from .study_base import VERSION
 from .sweeps.sweep import Sweep
 
-Saved = Repeated | Comparison | Sweep | SessionReport
+AnyStudy = Repeated | Comparison | Sweep | SessionReport
 
-_TYPES: dict[str, type[Saved]] = {
+_TYPES: dict[str, type[AnyStudy]] = {
     kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport)
 }
 _FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
 
 
 def is_study(path: Path) -> bool:
-    """False too for a file that cannot be read, which the other readers then explain."""
+    """Whether a file is a saved study. If it cannot be read, the other readers say why."""
     try:
         if not path.is_file():  # what is read from a pipe is gone
             return False
@@ -39,7 +39,7 @@ def is_study(path: Path) -> bool:
         return False
 
 
-def load(path: Path) -> Saved:
+def load(path: Path) -> AnyStudy:
     try:
         document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
         kind, version = _TYPES.get(str(document.get("format"))), document.get("version")

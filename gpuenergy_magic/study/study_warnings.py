@@ -4,6 +4,42 @@ from ..notices import WarningCode
 
 
 class StudyWarning(WarningCode):
+    # Repeats
+    RUNS_LEFT_OUT = "Readings were missing in {left_out} of {runs} runs, left out."
+    SLOW_FIRST_RUN = (
+        "The first run took {ratio:.1f} times as long as the others, perhaps to compile or fill a "
+        "cache. It is in the mean: warm up first."
+    )
+    RUNS_DRIFT = (
+        "The runs drift: energy {direction} by {share:.1%} from the first to the last. The "
+        "interval includes this. Check that each run does the same work."
+    )
+    RUNS_HEAT_UP = (
+        "The runs drift: energy rose by {share:.1%} from the first to the last, as the GPU heated "
+        "from {first_c:.0f} °C to {last_c:.0f} °C. The interval includes this. Repeat now that it "
+        "is warm."
+    )
+    RUN_GPUS_DIFFER = "The runs did not all count the same GPUs. Choose the GPUs to measure."
+    RUN_LIMITS_DIFFER = "The power limit was not the same in all runs."
+    MORE_RUN_WARNINGS = "The runs hold {count} more warnings."
+    REPEAT_INTERRUPTED = "Interrupted. The figures are from the {runs} that had finished."
+    BUDGET_SPENT = (
+        "The budget of {budget_s:g} s ran out {when}. Allow more with --budget, or budget_s."
+    )
+    # Comparisons
+    SIMULATED_AND_REAL = "Some of these are simulated and some are real."
+    GPUS_DIFFER = (
+        "The GPUs differed: {values}. Each sensor has a gain error of about {gain:.0%}, which the "
+        "ratios allow for."
+    )
+    LIMITS_DIFFER = "The power limits differed: {values}."
+    DRIVERS_DIFFER = "The drivers differed: {values}."
+    ENTRY_UNITS_DIFFER = "Not all counted work in one unit, so the ratios are for one execution."
+    # Sweeps
+    POINT_FAILED = "{names} failed. {error}"
+    SWEEP_INTERRUPTED = "Interrupted after {done} of {planned} points."
+    POINT_UNITS_DIFFER = "Not all counted work in one unit, so they are judged for one execution."
+    # Sessions
     BLOCKS_OVERLAP = (
         "Some blocks overlapped. That time counts once, for the block that began first."
     )

@@ -36,7 +36,8 @@ def summary(job: Job) -> str:
     """One word in lower case, such as gpuenergy:at-least-1.250kwh,simulated."""
     energy = "unknown"
     if job.energy_kwh is not None:
-        energy = f"{'at-least-' * (not job.complete)}{units.significant(job.energy_kwh, 4)}kwh"
+        bound = "" if job.complete else "at-least-"
+        energy = f"{bound}{units.significant(job.energy_kwh, 4)}kwh"
     return "gpuenergy:" + ",".join([energy, *(mark.replace(" ", "-") for mark in job.marks())])
 
 

@@ -4,17 +4,18 @@ import math
 import time
 from collections import Counter
 from datetime import date, datetime, timedelta
-from functools import partial
 from pathlib import Path
 
 import click
 
 from gpuenergy_magic.cli.terminal import ClearError, note
+from gpuenergy_magic.files import saving
+from gpuenergy_magic.render.renderers.text import render as render_text
 from gpuenergy_magic.render.units import printable
 
+from .figures.applied_factors import factors_of
 from .figures.consumption import Totals
 from .figures.job_lookup import Listing, find_jobs, recent_jobs
-from .figures.site_prices import factors_of
 from .reading.record_files import DIRECTORY_VARIABLE
 from .reading.record_filter import Selection
 from .views import report_contents
@@ -23,7 +24,7 @@ _COMMENT_DAYS = 7
 
 
 def _moment(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    """A day on its own means its start for --since, and its end for --until."""
+    """Parse a date or a time. A day means its start for --since, and its end for --until."""
     if text is None:
         return None
     try:
@@ -103,8 +104,6 @@ def report(
     if since_s >= until_s:
         raise click.UsageError("--since must come before --until.")
     if save:
-        from gpuenergy_magic.files import saving
-
         saving.check_target(save, report_contents.SUFFIXES)
     selection = Selection(since_s=since_s, until_s=until_s, **names)
     found: Totals | Listing
@@ -119,13 +118,15 @@ def report(
         note(printable(text))
     if not (found.overall.jobs or found.overall.complete):
         raise ClearError("No job was found, but some records could not be read.")
-    render = partial(report_contents.render, found, factors=factors, scope=selection.describe())
+    contents = report_contents.contents(found, factors, selection.describe())
     if save:
-        saving.write(save, "".join(render(save.suffix.lower())).encode())
+        saving.save(contents, save)
         note(f"Saved {save}.")
-    if as_json or as_csv or not save:
-        for piece in render(".json" if as_json else ".csv" if as_csv else report_contents.TEXT):
+    if as_json or as_csv:
+        for piece in saving.encode(contents, ".json" if as_json else ".csv"):
             click.echo(piece, nl=False)
+    elif not save:
+        click.echo(render_text(report_contents.summary(found, factors, selection.describe())))
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 # IPython's decorators and `display` have no annotations.
 # mypy: allow-untyped-calls, allow-untyped-decorators
-
 import os
 import shlex
 from pathlib import Path
@@ -13,16 +12,14 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.render.renderers import html, text
 from gpuenergy_magic.render.units import printable
 
-from . import layout
+from .figures.applied_factors import factors_of
 from .figures.job_lookup import find_jobs
-from .figures.site_prices import factors_of
 from .reading.record_files import DIRECTORY_VARIABLE
 from .reading.record_filter import Selection
 from .views import report_contents
-
-_WIDTH_PX = 760
 
 
 @magics_class
@@ -50,12 +47,10 @@ class JobMagics(Magics):
             listing = find_jobs(directory, selection, [job_id], ask_sacct=not options.no_sacct)
         except GpuEnergyError as error:
             raise UsageError(" ".join(map(printable, str(error).split("\n")))) from None
-        sheet = report_contents.sheet_of(
-            listing, factors_of(directory, listing, options.cluster), selection.describe()
-        )
-        plots = report_contents.job_plots(listing, _WIDTH_PX)
+        factors = factors_of(directory, listing, options.cluster)
+        report = report_contents.summary(listing, factors, selection.describe())
         shown = {
-            "text/plain": layout.text(sheet) + "\n".join(map(printable, listing.notes)),
-            "text/html": layout.fragment(sheet, plots, listing.notes, titled=True),
+            "text/plain": text.render(report) + "\n" + "\n".join(map(printable, listing.notes)),
+            "text/html": html.fragment(report_contents.with_plots(report, listing)),
         }
         display(shown, raw=True)

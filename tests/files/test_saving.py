@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuenergy_magic import Measurement
 from gpuenergy_magic.analysis.result import Result
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.files import saving, series_table
+from gpuenergy_magic.render.renderers.csv import unguard
 from tests.render.made_up import gpu, phase, result
+from tests.render.views import saved
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "series-1.csv"
 
@@ -22,7 +25,7 @@ def two_gpus():
 
 
 def rows_of(made):
-    return list(csv.DictReader(io.StringIO(series_table.encode(made).decode(), newline="")))
+    return list(csv.DictReader(io.StringIO(saved(made, ".csv"), newline="")))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ def rows_of(made):
     [("a.json", b"{"), ("a.CSV", b"time_s,"), ("a.html", b"<!doctype"), ("a.svg", b"<svg")],
 )
 def test_the_suffix_picks_the_format(tmp_path, name, start):
-    saving.save(result(), tmp_path / name)
+    Measurement(result()).save(tmp_path / name)
     assert (tmp_path / name).read_bytes().startswith(start)
     assert os.listdir(tmp_path) == [name]
 
@@ -52,7 +55,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     (path := tmp_path / "a.json").write_text("precious")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(GpuEnergyError, match="No space left"):
-        saving.save(result(), path)
+        Measurement(result()).save(path)
     assert path.read_text() == "precious"
     assert os.listdir(tmp_path) == ["a.json"]
 
@@ -60,14 +63,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_replacing_keeps_links_and_permissions(tmp_path):
     (real := tmp_path / "real.json").touch(mode=0o600)
     (link := tmp_path / "link.json").symlink_to(real)
-    saving.save(result(), link)
+    Measurement(result()).save(link)
     assert link.is_symlink()
     assert real.read_text().startswith("{")
     assert real.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_export_is_as_its_sample():
-    assert series_table.encode(two_gpus()).decode().splitlines() == SAMPLE.read_text().splitlines()
+    assert saved(two_gpus(), ".csv").splitlines() == SAMPLE.read_text().splitlines()
 
 
 def test_rows_carry_their_phase_gpu_and_marks():
@@ -81,7 +84,7 @@ def test_rows_carry_their_phase_gpu_and_marks():
 @pytest.mark.parametrize("label", ["=1+1", " @x", "-3", "+3", "\t=1", "'quoted", 'a,"b"\r\nc', "é"])
 def test_labels_come_back_and_are_never_formulas(label):
     cell = rows_of(result(phases=[phase(label, 0, 0.82)]))[0]["label"]
-    assert series_table.unguard(cell) == label
+    assert unguard(cell) == label
     assert not cell.lstrip().startswith(tuple("=+-@"))
 
 

@@ -5,11 +5,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from gpuenergy_magic import Measurement
 from gpuenergy_magic.analysis.result import Result
 from gpuenergy_magic.render import decimate
-from gpuenergy_magic.render.renderers import plotly, svg
+from gpuenergy_magic.render.renderers import plotly
 from gpuenergy_magic.render.timeline import timeline
 from tests.render.made_up import HOSTILE, gpu, phase, result
+from tests.render.views import as_svg
 
 
 def texts(picture):
@@ -33,14 +35,14 @@ def test_a_level_that_holds_is_two_points():
 
 
 def test_the_svg_has_axes_a_legend_and_phases():
-    shown = texts(svg.plot(result(phases=[phase("load", 0, 0.3), phase(HOSTILE, 0.3, 0.82)])))
+    shown = texts(as_svg(result(phases=[phase("load", 0, 0.3), phase(HOSTILE, 0.3, 0.82)])))
     wanted = {"Power (W)", "Time (s)", "600", "0.8", "Power limit", "Utilisation", "load"}
     assert wanted <= set(shown)
 
 
 def test_a_gap_is_not_drawn_over():
     gappy = result(gpus=[gpu(power_w=[100, np.nan, 300, 300])])
-    paths = ElementTree.fromstring(svg.plot(gappy)).findall("{*}path[@stroke='#2f80ed']")
+    paths = ElementTree.fromstring(as_svg(gappy)).findall("{*}path[@stroke='#2f80ed']")
     assert paths[0].get("d").count("M") == 2
     assert "fill" not in plotly.figure_dict(timeline(gappy))["data"][0]
 
@@ -56,9 +58,9 @@ def test_a_gap_is_not_drawn_over():
     ],
 )
 def test_odd_results_still_draw(odd):
-    assert "Power (W)" in texts(svg.plot(odd))
-    assert "nan" not in svg.plot(odd)
-    json.dumps(plotly.packed(plotly.figure_dict(timeline(odd))), allow_nan=False)
+    assert "Power (W)" in texts(as_svg(odd))
+    assert "nan" not in as_svg(odd)
+    json.dumps(plotly.packed(timeline(odd)), allow_nan=False)
 
 
 def test_a_long_run_is_in_hours_with_bounded_bands():
@@ -70,19 +72,19 @@ def test_a_long_run_is_in_hours_with_bounded_bands():
 
 def test_narrow_phases_are_named_in_the_legend():
     phases = [phase("ab"[n % 2] * 9, n * 0.02, n * 0.02 + 0.02) for n in range(41)]
-    assert texts(svg.plot(result(phases=phases))).count("bbbbbbbbb") == 1
+    assert texts(as_svg(result(phases=phases))).count("bbbbbbbbb") == 1
 
 
 def test_plotly_accepts_the_figure():
     made = result(simulated=True, phases=[phase("<b>$1</b>", 0, 0.82)])
-    drawn = plotly.plotly_figure(made, raw=True)
+    drawn = Measurement(made).figure(raw=True)
     corrected, raw, limit, *_ = drawn.data
     assert (max(corrected.y), max(raw.y), max(limit.y)) == (700, 630, 700)
     notes = [note.text for note in drawn.layout.annotations]
     assert notes == ["&lt;b&gt;&#36;1&lt;/b&gt;", "<b>SIMULATED</b>"]
-    assert "Raw readings" not in [trace.name for trace in plotly.plotly_figure(made).data]
+    assert "Raw readings" not in [trace.name for trace in Measurement(made).figure().data]
 
 
 def test_packed_arrays_hold_the_series():
-    packed = plotly.packed(plotly.figure_dict(timeline(result())))["data"][0]["y"]
+    packed = plotly.packed(timeline(result()))["data"][0]["y"]
     assert np.frombuffer(base64.b64decode(packed["bdata"]), "<f4").tolist() == [100, 700, 300, 300]

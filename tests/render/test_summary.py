@@ -2,15 +2,15 @@ import pytest
 
 from gpuenergy_magic.analysis.result import Active, Result, Work
 from gpuenergy_magic.notices import from_stored
-from gpuenergy_magic.render import report, units
-from gpuenergy_magic.render.renderers import html, svg, text
+from gpuenergy_magic.render import units
 from tests.render.made_up import HOSTILE, gpu, phase, result
+from tests.render.views import as_html, as_page, as_svg, as_text, headline
 
-SUMMARIES = [text.summary, html.summary, report.page]
+SUMMARIES = [as_text, as_html, as_page]
 
 
 def test_reads_at_a_glance():
-    lines = text.summary(result(power_throttled_s=0.31)).splitlines()
+    lines = as_text(result(power_throttled_s=0.31)).splitlines()
     assert lines[:2] == [
         "412.6 ± 0.9 J in 820 ms · mean 503 W, peak 712 W · 311.0 J above idle (124 W) · "
         "NVIDIA H100, limit 700 W",
@@ -19,7 +19,7 @@ def test_reads_at_a_glance():
     assert "gain error" in lines[-1]
 
 
-@pytest.mark.parametrize("view", [*SUMMARIES, text.headline, svg.plot])
+@pytest.mark.parametrize("view", [*SUMMARIES, headline, as_svg])
 @pytest.mark.parametrize(
     ("changes", "words"),
     [({"simulated": True}, "SIMULATED"), ({"complete": False}, "at least 412")],
@@ -48,15 +48,15 @@ def test_every_summary_has_the_notes(view, monkeypatch):
 
 
 def test_incomplete_work_figures_are_bounds():
-    shown = text.summary(result(complete=False, work=Work(count=10, unit="images")))
+    shown = as_text(result(complete=False, work=Work(count=10, unit="images")))
     assert "at least 41.26 ± 0.09 J each, at most 0.0242 images per joule" in shown
 
 
 def test_only_a_loose_live_measurement_is_told_to_repeat():
-    assert "--precision 1%" in text.summary(result(uncertainty_j=40.0))
-    assert "--precision" not in text.summary(result())
-    assert "--precision" not in text.summary(result(uncertainty_j=40.0, origin="log"))
-    assert "Too short" not in text.summary(result(uncertainty_j=40.0, duration_s=60.0))
+    assert "--precision 1%" in as_text(result(uncertainty_j=40.0))
+    assert "--precision" not in as_text(result())
+    assert "--precision" not in as_text(result(uncertainty_j=40.0, origin="log"))
+    assert "Too short" not in as_text(result(uncertainty_j=40.0, duration_s=60.0))
 
 
 def rows_of(shown):
@@ -65,7 +65,7 @@ def rows_of(shown):
 
 def test_phases_that_the_sensor_blurs_get_no_share():
     phases = [phase("ab"[n % 2], n / 10, (n + 1) / 10, 3.0, uncertainty_j=20.0) for n in range(100)]
-    shown = text.summary(result(phases=phases, energy_j=300.0, duration_s=10.0))
+    shown = as_text(result(phases=phases, energy_j=300.0, duration_s=10.0))
     assert rows_of(shown)["a"] == ["×50", "200", "±", "1000", "J", "5.00", "s"]
     assert "too short for this sensor to tell apart" in shown
 
@@ -73,17 +73,17 @@ def test_phases_that_the_sensor_blurs_get_no_share():
 def test_a_label_on_every_step_is_known_as_well_as_the_whole():
     phases = [phase("step", n, n + 1, 3.0, uncertainty_j=1.0) for n in range(100)]
     whole = {"duration_s": 100.0, "phases": phases, "uncertainty_j": 4.0}
-    tiled, with_gaps = (text.summary(result(energy_j=j, **whole)) for j in (300.0, 900.0))
+    tiled, with_gaps = (as_text(result(energy_j=j, **whole)) for j in (300.0, 900.0))
     assert rows_of(tiled)["step"][1:4] == ["300", "±", "4"]
     assert rows_of(with_gaps)["step"][1:4] == ["300", "±", "100"]
 
 
 def test_a_blurred_total_gives_no_energy_above_idle():
-    assert "above idle" not in text.headline(result(uncertainty_j=14000.0))
+    assert "above idle" not in headline(result(uncertainty_j=14000.0))
 
 
 def test_a_few_polls_give_no_share_of_throttled_time():
-    shown = text.summary(result(duration_s=0.3, power_throttled_s=0.13))
+    shown = as_text(result(duration_s=0.3, power_throttled_s=0.13))
     assert "Held back by the power limit.\n" in shown
 
 
@@ -96,7 +96,7 @@ def test_unknown_is_not_zero(view):
 
 def test_repeated_labels_share_a_row_and_rows_are_bounded():
     phases = [phase("step" if n % 2 else f"epoch {n}", n, n + 1, 1.0 + n % 2) for n in range(2000)]
-    lines = text.summary(result(phases=phases, energy_j=3000.0, duration_s=2000.0)).splitlines()
+    lines = as_text(result(phases=phases, energy_j=3000.0, duration_s=2000.0)).splitlines()
     assert len(lines) < 17
     (step,) = (line.split() for line in lines if "step" in line)
     assert step[:7] == ["step", "×1000", "2000", "±", "500", "J", "67%"]
@@ -104,13 +104,13 @@ def test_repeated_labels_share_a_row_and_rows_are_bounded():
 
 
 def test_several_gpus_get_a_row_each():
-    shown = text.summary(result(gpus=[gpu(0), gpu(1), gpu(2, energy_j=None)]))
+    shown = as_text(result(gpus=[gpu(0), gpu(1), gpu(2, energy_j=None)]))
     assert "3 × NVIDIA H100, limit 700 W each" in shown
     assert "mean at least 503 W, peak at least 712 W" in shown
     assert shown.splitlines()[-2].split()[:2] == ["GPU-2bcdef01", "unknown"]
 
 
-@pytest.mark.parametrize("view", [*SUMMARIES, svg.plot])
+@pytest.mark.parametrize("view", [*SUMMARIES, as_svg])
 def test_users_text_stays_text(view):
     shown = view(
         result(
@@ -122,11 +122,11 @@ def test_users_text_stays_text(view):
         )
     )
     assert b"\x1b" not in shown.encode()
-    assert view is text.summary or "<script" not in shown
+    assert view is as_text or "<script" not in shown
 
 
 def test_the_report_needs_nothing_else():
-    page = report.page(result()).replace('xmlns="http://www.w3.org/2000/svg"', "")
+    page = as_page(result()).replace('xmlns="http://www.w3.org/2000/svg"', "")
     assert "<svg" in page
     assert "<details open" in page
     assert not any(word in page for word in ("http", "<script", "<link", "src="))

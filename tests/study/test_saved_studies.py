@@ -6,8 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.study.sessions.session import Ledger
-from gpuenergy_magic.study.sweeps.sweep import Point, _judged
+from gpuenergy_magic.analysis.gpu_warnings import GpuWarning
+from gpuenergy_magic.study.sessions.ledger import Ledger
+from gpuenergy_magic.study.sweeps.sweep import _judged
+from gpuenergy_magic.study.sweeps.sweep_figures import Point
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 KINDS = ["repeat", "comparison", "sweep", "session"]
@@ -54,8 +56,35 @@ def test_text_stays_text_and_simulated_stays_marked(study, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_version_1_still_opens(kind):
+def test_version_1_still_opens(kind, tmp_path):
     assert repr(ge.load(SAMPLES / f"{kind}-1.json")).startswith("SIMULATED")
+    document = json.loads((SAMPLES / f"{kind}-1.json").read_text()) | {"warnings": ["a", "b"]}
+    (tmp_path / "x.json").write_text(json.dumps(document))
+    study = ge.load(tmp_path / "x.json")
+    assert (study.warnings, study.warning_codes) == (["a", "b"], ["uncoded"] * 2)
+
+
+def test_warnings_keep_their_codes_through_a_file_and_a_larger_study(repeated, run, tmp_path):
+    drifting, steady = repeated(100, 102, 104, 106), repeated(50, 50, simulated=True)
+    ledger = Ledger()
+    ledger.note(run(1, notices=[GpuWarning.NO_READINGS()]), 0.0)
+    points = [Point(name="a", values={}, result=drifting), Point(name="b", values={}, error="{")]
+    for study, codes in (
+        (drifting, ["runs_drift"]),
+        (ge.compare(a=drifting, b=steady), ["simulated_and_real", "runs_drift"]),
+        (_judged(points, "", 3), ["sweep_interrupted", "point_failed", "runs_drift"]),
+        (ledger.report(), ["no_readings"]),
+    ):
+        study.save(tmp_path / "x.json")
+        again = ge.load(tmp_path / "x.json")
+        assert (again.warnings, again.warning_codes) == (study.warnings, codes)
+        assert len(again.warnings) == len(codes)
+
+
+def test_a_study_can_be_made_without_codes(repeated):
+    fields = vars(repeated(100)) | {"warnings": ["mine"]}
+    del fields["warning_codes"]
+    assert ge.Repeated(**fields).warning_codes == ["uncoded"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import gpuenergy_magic as ge
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.recording.window import Window
-from gpuenergy_magic.study.sessions.session import Ledger
+from gpuenergy_magic.study.sessions.ledger import Ledger
 
 
 def test_steps_are_ranked_and_the_time_between_them_is_shown(world):

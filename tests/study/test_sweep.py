@@ -5,7 +5,8 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.result import Work
-from gpuenergy_magic.study.sweeps.sweep import Point, _judged
+from gpuenergy_magic.study.sweeps.sweep import _judged
+from gpuenergy_magic.study.sweeps.sweep_figures import Point
 
 ONCE = {"number": 1, "runs": 1}
 

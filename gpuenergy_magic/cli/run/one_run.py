@@ -132,7 +132,8 @@ class OneRun:
         self, result: "Result", uuids: list[str], above_w: list[float] | None
     ) -> "Result":
         """Write K20Power's file, from the sampler's own files, as a long trace is thinned."""
-        from ...files import k20power_writer, saving
+        from ...atomic_write import write_atomically
+        from ...files import k20power_writer
         from ...recording.trace_reader import TraceReader
 
         window, host = self._window, self._watch.host
@@ -156,6 +157,7 @@ class OneRun:
             name, self._watch.started_wall_s + start_s - self._watch.start_s
         )
         prefix = ["GPUENERGY_SIMULATE=1"] if result.simulated else []
-        saving.write(path, k20power_writer.encode(rows, active, name, [*prefix, *self._plan.words]))
+        words = [*prefix, *self._plan.words]
+        write_atomically(path, [k20power_writer.encode(rows, active, name, words)])
         note(f"Wrote {path}")
         return replace(result, active=active) if above_w else result

@@ -29,6 +29,7 @@ OUR_FAILURE = 125
 _NEEDED_AFTERWARDS = (
     "...recording.final_result",
     "...analysis.activity",
+    "...render.result_view",
     "...render.renderers.text",
     "numpy.ma",
 )

@@ -23,9 +23,11 @@ class _Outcome(NamedTuple):
 
 
 def show_run(result: "Result", number: int, repeat: int, status: int) -> None:
-    from ...render import result_view
+    from ...render.phrases import energy_and_time
 
-    figure = "SIMULATED: " * result.simulated + result_view.lead(result)
+    figure = energy_and_time(result)
+    if result.simulated:
+        figure = f"SIMULATED: {figure}"
     ending = f". It ended with status {status}, so no mean includes it." if status else ""
     note(f"Run {number} of {repeat}: {figure}{ending}")
 
@@ -50,14 +52,10 @@ def report(results: "list[Result]", targets: Sequence[Path], as_json: bool, *, q
 
 def _single(result: "Result") -> _Outcome:
     from ...files import measurement_json
-    from ...render.renderers import text
+    from ...measurement import Measurement
 
-    def save(path: Path) -> None:
-        from ...files import saving
-
-        saving.save(result, path)
-
-    return _Outcome(text.summary(result), save, partial(measurement_json.encode, result))
+    measurement = Measurement(result)
+    return _Outcome(repr(measurement), measurement.save, partial(measurement_json.encode, result))
 
 
 def _repeated(results: "list[Result]") -> _Outcome:

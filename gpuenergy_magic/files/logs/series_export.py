@@ -14,6 +14,7 @@ from ...analysis.usage import EnergySource
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
 from ...meters.protocol import Source
+from ...render.renderers.csv import unguard
 from .. import series_table
 from .cells import NumberStyle, as_cells
 from .later_windows import summarise_series
@@ -103,8 +104,8 @@ def _gpu(board: _Columns, style: NumberStyle) -> GpuResult:
     source = board.get("source", [""])[0]
     uncertainty_j = float(_numbers(board, "uncertainty_j", style)[0])
     return GpuResult(
-        uuid=series_table.unguard(board["gpu_uuid"][0]),
-        name=series_table.unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
+        uuid=unguard(board["gpu_uuid"][0]),
+        name=unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
         source=cast(EnergySource, source) if source in (*get_args(Source), "counter") else None,
         uncertainty_j=None if np.isnan(uncertainty_j) else uncertainty_j,
         series=Series(
@@ -118,7 +119,7 @@ def _phases(board: _Columns, time_s: Floats) -> list[Span]:
     numbers, labels = (board.get(name) or [""] * len(time_s) for name in ("phase", "label"))
     firsts = [row for row in range(len(numbers)) if row == 0 or numbers[row] != numbers[row - 1]]
     return [
-        Span(series_table.unguard(labels[first]), float(time_s[first]), float(time_s[stop]))
+        Span(unguard(labels[first]), float(time_s[first]), float(time_s[stop]))
         for first, stop in zip(firsts, [*firsts[1:], len(time_s) - 1], strict=True)
         if numbers[first] and stop > first
     ]

@@ -1,108 +1,135 @@
-"""A result as a fragment of HTML. It takes its colours from the page, light or dark."""
+"""A report as HTML that needs no other file, no script and no network.
+
+It takes its colours from the page around it, light or dark.
+"""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ...analysis.result import GpuResult, Result
-from .. import phase_table, result_view, units
+from .. import units
+from ..report import Report, Table
+from . import svg
 
+_PAGE_WIDTH_PX = 900
+_MOST_ROWS, _LONGEST_CELL = 2000, 80
+_WARNING = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
+_SMALL = "font-size:12px;opacity:0.75"
 _BADGE = (
     '<span style="background-color:#f5b83d;color:#2b2100;border-radius:4px;padding:2px 6px;'
     'font-size:11px;font-weight:700;margin-right:8px">SIMULATED</span> '
 )
-WARNING_STYLE = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
-_CELL = "padding:3px 10px;white-space:nowrap;text-align:"
-_IDLE_SEEN = {
-    "before": "just before the start",
-    "during": "during the measurement",
-    "after": "just after the end",
-    "earlier": "in an earlier measurement",
-}
+_PAGE_STYLE = """
+:root { color-scheme: light dark; font-family: system-ui, sans-serif; }
+body { max-width: 900px; margin: 2rem auto; padding: 0 1rem; line-height: 1.5; }
+h1 { font-size: 1.3rem; } h2 { font-size: 1rem; margin-top: 1.5rem; }
+p { font-size: 13px; }
+svg { max-width: 100%; height: auto; margin-top: 1rem; }
+th { border-bottom: 1px solid #8888; } td { border-bottom: 1px solid #8883; }
+td { font-variant-numeric: tabular-nums; }
+"""
 
 
-def escape(text: str) -> str:
-    return html.escape(units.printable(text))
+def fragment(report: Report) -> str:
+    """The report as a notebook's output. Only a listing's plots are part of it."""
+    return _body(report, report.name, svg.WIDTH_PX)
 
 
-def banner(lead: str, context: list[str], *, simulated: bool, label: str = "") -> str:
-    """A figure in large type, with short phrases under it."""
-    name = f'<span style="opacity:0.7">{escape(label)}:</span> ' if label else ""
+def page(report: Report) -> str:
+    """The report as a whole page, with its plots and methods."""
+    title = f"{report.title} (simulated)" if report.simulated else report.title
+    title = _escape(f"{title}: {report.label}" if report.label else title)
+    parts = [f"<h1>{title}</h1>", _body(report, report.label, _PAGE_WIDTH_PX)]
+    if not report.listing:
+        parts += _plots(report, _PAGE_WIDTH_PX)
+    if report.methods:
+        parts.append(f"<h2>Method</h2><p>{_escape(report.methods)}</p>")
+    body = "\n".join(parts)
     return (
-        f'<div>{_BADGE if simulated else ""}<span style="font-size:17px">{name}'
-        f"<b>{escape(lead)}</b></span></div>"
-        f'<div style="opacity:0.75">{escape(" · ".join(context))}</div>'
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_PAGE_STYLE}</style></head>\n<body>{body}</body></html>\n"
     )
 
 
-def block(content: str) -> str:
-    """The classes keep MathJax from reading two prices as a formula."""
+def footer(text: str) -> str:
+    """One faint line, to stand under a cell."""
+    return _block(_lines([text], "font-size:11px;opacity:0.7"))
+
+
+def _body(report: Report, name: str, plot_width_px: int) -> str:
+    parts = [_banner(report, name)]
+    if report.lead_table:
+        parts.append(_table(report.lead_table))
+    parts += [_lines(report.notes), _lines(report.warnings, _WARNING)]
+    if report.listing:
+        parts += _plots(report, plot_width_px)
+    parts += map(_table, report.tables)
+    if details := report.details:
+        parts += [
+            "<details open>" if details.unfolded else "<details>",
+            '<summary style="cursor:pointer;opacity:0.75">Details</summary>',
+            _table(details.table),
+            _lines([*report.footnotes, *details.facts], _SMALL),
+            "</details>",
+        ]
+    else:
+        parts.append(_lines(report.footnotes, _SMALL))
+    return _block("".join(parts))
+
+
+def _block(content: str) -> str:
+    # The classes keep MathJax from reading two prices as a formula.
     return (
         '<div class="gpuenergy tex2jax_ignore mathjax_ignore" '
         f'style="font-size:13px;line-height:1.6">{content}</div>'
     )
 
 
-def summary(result: Result, *, unfolded: bool = False) -> str:
-    lead, context = result_view.lead(result), result_view.context(result)
-    parts = [banner(lead, context, simulated=result.simulated, label=result.label)]
-    parts += [f"<div>{escape(note)}</div>" for note in result_view.notes(result)]
-    parts += [
-        f'<div style="{WARNING_STYLE}">{escape(warning)}</div>' for warning in result.warnings
-    ]
-    if result.phases:
-        parts.append(table(phase_table.table(result, 200 if unfolded else phase_table.MAX_ROWS)))
-    if result.gpus:
-        parts.append(
-            f'<details{" open" * unfolded}><summary style="cursor:pointer;opacity:0.75">Details'
-            f"</summary>{table(result_view.gpu_table(result))}{_facts(result)}</details>"
-        )
-    return block("".join(parts))
+def _banner(report: Report, name: str) -> str:
+    """The lead in large type, with its context under it."""
+    badge = _BADGE if report.simulated else ""
+    name = f'<span style="opacity:0.7">{_escape(name)}:</span> ' if name else ""
+    lead = f'<span style="font-size:17px">{name}<b>{_escape(report.lead)}</b></span>'
+    context = " · ".join(filter(None, report.context))
+    return f"<div>{badge}{lead}</div>{_lines([context], 'opacity:0.75')}"
 
 
-def table(content: result_view.Table) -> str:
+def _lines(sentences: Iterable[str], style: str = "") -> str:
+    tag = f'<div style="{style}">' if style else "<div>"
+    return "".join(f"{tag}{_escape(sentence)}</div>" for sentence in sentences if sentence)
+
+
+def _plots(report: Report, width_px: int) -> list[str]:
+    return [svg.render(plot, width_px=width_px, ink="currentColor") for plot in report.plots]
+
+
+def _table(table: Table) -> str:
+    styles = [_cell_style(table, column) for column in range(len(table.header))]
+
     def row(tag: str, cells: Sequence[str]) -> str:
         inner = "".join(
-            f'<{tag} style="{_CELL}{"right" if place else "left"}">'
-            f"{escape(units.shortened(cell, 80))}</{tag}>"
-            for place, cell in enumerate(cells)
+            f'<{tag} style="{style}">{_escape(units.shortened(cell, _LONGEST_CELL))}</{tag}>'
+            for style, cell in zip(styles, cells, strict=True)
         )
         return f"<tr>{inner}</tr>"
 
-    body = "".join(row("td", cells) for cells in content.rows)
+    body = "".join(row("td", cells) for cells in table.rows[:_MOST_ROWS])
+    rest = len(table.rows) - _MOST_ROWS
+    left_out = [f"{rest:,} more rows are in the total, and in the CSV."] if rest > 0 else []
     return (
+        '<div style="overflow-x:auto">'
         '<table style="margin:6px 0;font-size:12px;border-collapse:collapse">'
-        f"<thead>{row('th', content.header)}</thead><tbody>{body}</tbody></table>"
+        f"<thead>{row('th', table.header)}</thead><tbody>{body}</tbody></table></div>"
+        f"{_lines(left_out, _SMALL)}"
     )
 
 
-def _facts(result: Result) -> str:
-    facts = [result_view.INTERVAL_NOTE] if result.uncertainty_j else []
-    if result.uncorrected_energy_j is not None:
-        uncorrected = units.energy(result.uncorrected_energy_j, complete=result.complete)
-        facts.append(f"Without the correction for the sensor: {uncorrected}.")
-    alike: dict[str, list[str]] = {}
-    for gpu in result.gpus:
-        name = gpu.uuid if len(result.gpus) == 1 else result_view.gpu_name(gpu)
-        alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
-    facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
-    origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
-    if known := [f"{name} {value}" for name, value in origin.items() if value]:
-        facts.append(", ".join(known) + ".")
-    lines = "".join(f"<div>{escape(fact)}</div>" for fact in facts)
-    return f'<div style="font-size:12px;opacity:0.75">{lines}</div>'
+def _cell_style(table: Table, column: int) -> str:
+    padding_px = 7 if table.remarks else 10  # remarks need what room there is
+    side = "right" if table.holds_figures(column) else "left"
+    style = f"padding:3px {padding_px}px;text-align:{side}"
+    return style if table.holds_remarks(column) else f"{style};white-space:nowrap"
 
 
-def _gpu_facts(gpu: GpuResult) -> list[str]:
-    facts = []
-    if gpu.profile:
-        facts.append(
-            f'{gpu.source} readings, profile "{gpu.profile.name}" ({gpu.profile.provenance})'
-        )
-    if idle := gpu.idle:
-        clock = f" at {units.quantity(idle.sm_clock_mhz, 'MHz')}" if idle.sm_clock_mhz else ""
-        facts.append(f"idle {idle.power_w:.0f} W{clock}, seen {_IDLE_SEEN[idle.seen]}")
-    if gpu.counter:
-        facts.append(f"the energy counter {'agrees' if gpu.counter.agrees else 'disagrees'}")
-    if gpu.peak_memory_mib is not None:
-        facts.append(f"up to {gpu.peak_memory_mib:,.0f} MiB in use")
-    return facts
+def _escape(text: str) -> str:
+    return html.escape(units.printable(text))

@@ -1,4 +1,4 @@
-"""Drawing a `Chart` with plotly. Importing plotly takes seconds, so most of this does not."""
+"""A `Chart` as a plotly figure. Importing plotly takes seconds, so only `figure` does."""
 
 import base64
 import html
@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...analysis.result import Result
-from ..plots import NEUTRAL_INK, Band, Chart, Line, Panel
-from ..timeline import timeline
+from ..plots import NEUTRAL_INK, SIMULATED_COLOUR, Band, Chart, Line, Panel
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -25,10 +23,10 @@ _CLEAR, _GRID = "rgba(0,0,0,0)", "rgba(128,134,142,0.18)"
 _GAP_PX, _TOP_PX, _BOTTOM_PX = 16, 50, 42
 
 
-def plotly_figure(result: Result, *, raw: bool = False) -> "go.Figure":
+def figure(chart: Chart) -> "go.Figure":
     import plotly.graph_objects as go
 
-    return go.Figure(figure_dict(timeline(result, raw=raw)))
+    return go.Figure(figure_dict(chart))
 
 
 def figure_dict(chart: Chart) -> Json:
@@ -49,18 +47,19 @@ def figure_dict(chart: Chart) -> Json:
     return {"data": data, "layout": layout}
 
 
-def packed(figure: Json) -> Json:
+def packed(chart: Chart) -> Json:
     """The figure as JSON values, with its arrays in plotly's compact binary form."""
 
     def pack(values: Any) -> Json:
         return {"dtype": "f4", "bdata": base64.b64encode(np.asarray(values, "<f4").data).decode()}
 
-    data = [trace | {"x": pack(trace["x"]), "y": pack(trace["y"])} for trace in figure["data"]]
-    return {"data": data, "layout": figure["layout"], "config": CONFIG}
+    drawn = figure_dict(chart)
+    data = [trace | {"x": pack(trace["x"]), "y": pack(trace["y"])} for trace in drawn["data"]]
+    return {"data": data, "layout": drawn["layout"], "config": CONFIG}
 
 
 def plain(text: str) -> str:
-    """Plotly reads tags, and TeX between dollars, in any text."""
+    """Escape text, in which plotly would read tags, and TeX between dollars."""
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
@@ -97,9 +96,8 @@ def _layout(chart: Chart, plot_px: int) -> Json:
 
 
 def _y_axis(panel: Panel) -> Json:
-    title = f"{panel.title} ({panel.unit})" if panel.unit else panel.title
     return {
-        "title": {"text": plain(title), "font": {"size": 11}},
+        "title": {"text": plain(panel.axis_title), "font": {"size": 11}},
         "range": [0, round(panel.highest() * 1.08, 3)],
         "fixedrange": True,
         "gridcolor": _GRID,
@@ -164,9 +162,9 @@ def _annotations(chart: Chart) -> list[Json]:
         | {"font": {"color": band.colour}}
         for band in chart.titled_bands()
     ]
-    if chart.mark:
+    if chart.simulated:
         corner = {"xref": "paper", "x": 1, "xanchor": "right", "y": 0, "yshift": -_BOTTOM_PX}
         notes.append(
-            above | corner | {"text": f"<b>{chart.mark}</b>", "font": {"color": "#c98500"}}
+            above | corner | {"text": "<b>SIMULATED</b>", "font": {"color": SIMULATED_COLOUR}}
         )
     return notes

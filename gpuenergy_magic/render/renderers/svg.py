@@ -1,10 +1,17 @@
-"""A result as a vector figure."""
+"""A plot as SVG, with real text and no script, style sheet or outside file."""
 
-from ...analysis.result import Result
-from ..timeline import timeline
-from . import svg_lines
+from ..plots import PRINT_INK, Chart, Plot, Scatter
+from . import svg_bars, svg_canvas, svg_lines, svg_scatter
+
+WIDTH_PX = 760
 
 
-def plot(result: Result, *, raw: bool = False) -> str:
-    """Power, clocks and utilisation, in dark ink on no background, as a paper wants them."""
-    return svg_lines.draw(timeline(result, raw=raw))
+def render(plot: Plot, *, width_px: int = WIDTH_PX, ink: str = PRINT_INK) -> str:
+    """Draw on no background. The default ink is dark, as a paper wants it."""
+    if isinstance(plot, Chart):
+        drawing = svg_lines.draw(plot, width_px, ink)
+    elif isinstance(plot, Scatter):
+        drawing = svg_scatter.draw(plot, width_px, ink)
+    else:
+        drawing = svg_bars.draw(plot, width_px)
+    return svg_canvas.document(drawing, width_px, ink, simulated=plot.simulated)

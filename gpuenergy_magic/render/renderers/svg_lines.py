@@ -1,15 +1,14 @@
-"""Drawing a `Chart` as SVG, with real text and no script, style sheet or outside file."""
+"""Drawing a `Chart` of lines in SVG."""
 
 from dataclasses import dataclass
-from xml.sax.saxutils import escape
 
 import numpy as np
 
 from ...estimate.arrays import Floats
-from .. import units
-from ..plots import PRINT_INK, Chart, Line, Panel, ticks
+from ..plots import Chart, Line, Panel, ticks
+from .svg_canvas import RIGHT_MARGIN_PX, STAMP_PX, Drawing, text, upright_text
 
-_LEFT_PX, _RIGHT_PX, _BOTTOM_PX, _GAP_PX, _ROW_PX = 62, 16, 40, 16, 18
+_LEFT_PX, _BOTTOM_PX, _GAP_PX, _ROW_PX = 62, 40, 16, 18
 _CHARACTER_PX = 6.6
 _HEADROOM = 1.08
 
@@ -29,8 +28,8 @@ class _Scale:
         return round(float(self.many(np.array(value))), 1)
 
 
-def draw(chart: Chart, *, width_px: int = 760, ink: str = PRINT_INK) -> str:
-    x = _Scale(*chart.x_range, _LEFT_PX, width_px - _RIGHT_PX)
+def draw(chart: Chart, width_px: int, ink: str) -> Drawing:
+    x = _Scale(*chart.x_range, _LEFT_PX, width_px - RIGHT_MARGIN_PX)
     legend, top_px = _legend(chart, width_px)
     top_px += _ROW_PX if chart.titled_bands() else 4
     parts, bottom_px = [], top_px - _GAP_PX
@@ -40,20 +39,10 @@ def draw(chart: Chart, *, width_px: int = 760, ink: str = PRINT_INK) -> str:
         parts += _panel(panel, x, y, ink)
     for value in ticks(x.low, x.high, 9):
         parts.append(f'<path d="M{x(value)} {bottom_px}v4" stroke="{ink}"/>')
-        parts.append(_text(x(value), bottom_px + 17, f"{value:g}"))
-    parts.append(_text((x.low_px + x.high_px) / 2, bottom_px + 34, chart.x_title))
-    height_px = bottom_px + _BOTTOM_PX
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width_px}" height="{height_px}" '
-        f'viewBox="0 0 {width_px} {height_px}" role="img" font-size="11.5" fill="{ink}" '
-        'font-family="Helvetica,Arial,sans-serif" text-anchor="middle">'
-        f"<title>{escape(units.printable(chart.description))}</title>"
-        f"{''.join([*_bands(chart, x, top_px, bottom_px), *parts, *legend])}</svg>"
-    )
-
-
-def _text(x_px: float, y_px: float, text: str, attributes: str = "") -> str:
-    return f'<text x="{x_px:g}" y="{y_px:g}"{attributes}>{escape(units.printable(text))}</text>'
+        parts.append(text(x(value), bottom_px + 17, f"{value:g}"))
+    parts.append(text((x.low_px + x.high_px) / 2, bottom_px + 34, chart.x_title))
+    bands = _bands(chart, x, top_px, bottom_px)
+    return Drawing(chart.description, [*bands, *parts, *legend], bottom_px + _BOTTOM_PX)
 
 
 def _stroke(line: Line) -> str:
@@ -62,7 +51,7 @@ def _stroke(line: Line) -> str:
 
 
 def _legend(chart: Chart, width_px: int) -> tuple[list[str], int]:
-    """Its elements and its height."""
+    """Draw the legend, and return its elements and its height."""
     keys: dict[str, str] = {}
     for line in (line for panel in chart.panels for line in panel.lines if line.name):
         keys.setdefault(line.name, f'h16" {_stroke(line)}')
@@ -71,18 +60,15 @@ def _legend(chart: Chart, width_px: int) -> tuple[list[str], int]:
         for band in chart.legend_bands()
     ]
     parts, x_px, y_px = [], float(_LEFT_PX), 13
-    room_px = width_px - _RIGHT_PX - 9 * len(chart.mark)
+    room_px = width_px - RIGHT_MARGIN_PX - (STAMP_PX if chart.simulated else 0)
     for name, key in entries:
         length_px = 32 + _CHARACTER_PX * len(name)
         if x_px + length_px > room_px and x_px > _LEFT_PX:
             x_px, y_px = _LEFT_PX, y_px + _ROW_PX
         parts.append(f'<path d="M{x_px:g} {y_px - 4}{key}/>')
-        parts.append(_text(x_px + 21, y_px, name, ' text-anchor="start"'))
+        parts.append(text(x_px + 21, y_px, name, "start"))
         x_px += length_px
-    if chart.mark:
-        style = ' text-anchor="end" font-weight="bold" fill="#c98500"'
-        parts.append(_text(width_px - _RIGHT_PX, 13, chart.mark, style))
-    return parts, y_px + 7 if parts else 4
+    return parts, y_px + 7 if parts or chart.simulated else 4
 
 
 def _bands(chart: Chart, x: _Scale, top_px: int, bottom_px: int) -> list[str]:
@@ -92,8 +78,7 @@ def _bands(chart: Chart, x: _Scale, top_px: int, bottom_px: int) -> list[str]:
         outlines[band.colour] = outlines.get(band.colour, "") + outline
     shades = [f'<path d="{d}" fill="{colour}" opacity="0.1"/>' for colour, d in outlines.items()]
     return shades + [
-        _text(x(band.start) + 3, top_px - 5, band.name, ' text-anchor="start"')
-        for band in chart.titled_bands()
+        text(x(band.start) + 3, top_px - 5, band.name, "start") for band in chart.titled_bands()
     ]
 
 
@@ -102,9 +87,8 @@ def _panel(panel: Panel, x: _Scale, y: _Scale, ink: str) -> list[str]:
     for value in ticks(0, y.high, max(panel.height_px // 22, 3)):
         rule = f"M{x.low_px} {y(value)}H{x.high_px}"
         parts.append(f'<path d="{rule}" stroke="{ink}" opacity="{0.14 if value else 0.8}"/>')
-        parts.append(_text(x.low_px - 6, y(value) + 4, f"{value:g}", ' text-anchor="end"'))
-    title = f"{panel.title} ({panel.unit})" if panel.unit else panel.title
-    parts.append(_text(-(y.low_px + y.high_px) / 2, 15, title, ' transform="rotate(-90)"'))
+        parts.append(text(x.low_px - 6, y(value) + 4, f"{value:g}", "end"))
+    parts.append(upright_text(15, (y.low_px + y.high_px) / 2, panel.axis_title))
     for line in panel.lines:
         runs = _runs(line, x, y)
         if line.filled and runs:

@@ -1,38 +1,65 @@
-"""A result as plain text."""
+"""A report as plain text."""
 
-from ...analysis.result import Result
-from .. import phase_table, result_view, units
+import unicodedata
+from collections.abc import Sequence
 
-_NAME_LENGTH = 40
+from .. import units
+from ..report import Report, Table
 
-
-def headline(result: Result) -> str:
-    """The one line that says what was found."""
-    line = " · ".join([result_view.lead(result), *result_view.context(result)])
-    name = f"{result.label}: " if result.label else ""
-    return units.printable(("SIMULATED: " if result.simulated else "") + name + line)
+_LONGEST_NAME = 40
 
 
-def summary(result: Result) -> str:
-    lines = [headline(result), *result_view.notes(result)]
-    if result.phases:
-        lines += columns(phase_table.table(result))
-    if len(result.gpus) > 1:
-        lines += columns(result_view.gpu_table(result))
-    lines += [f"Warning: {warning}" for warning in result.warnings]
-    if result.uncertainty_j:
-        lines.append(result_view.INTERVAL_NOTE)
-    return "\n".join(map(units.printable, lines))
+def render(report: Report) -> str:
+    """The report's lines, with no line break after the last."""
+    lines = _heading(report)
+    if report.lead_table:
+        lines += _placed(report.lead_table, report)
+    lines += filter(None, report.notes)
+    for table in report.tables:
+        lines += _placed(table, report)
+    if report.details and report.details.table_in_text:
+        lines += _placed(report.details.table, report)
+    lines += [f"Warning: {warning}" for warning in report.warnings]
+    lines += filter(None, report.footnotes)
+    return "\n".join(map(units.printable, lines)).rstrip()
 
 
-def columns(table: result_view.Table) -> list[str]:
-    """A table's lines, with names to the left and figures to the right."""
-    rows = [
-        [units.shortened(name, _NAME_LENGTH), *figures]
-        for name, *figures in (table.header, *table.rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
-        for name, *figures in rows
-    ]
+def _heading(report: Report) -> list[str]:
+    lead = f"{report.name}: {report.lead}" if report.name else report.lead
+    if report.simulated:
+        lead = f"SIMULATED: {lead}"
+    if not (context := " · ".join(filter(None, report.context))):
+        return [lead]
+    return [lead, context] if report.listing else [f"{lead} · {context}"]
+
+
+def _placed(table: Table, report: Report) -> list[str]:
+    """A listing's table stands between blank lines. A summary's is indented, with short names."""
+    if report.listing:
+        return ["", *table_lines(table), ""]
+    rows = [[units.shortened(name, _LONGEST_NAME), *rest] for name, *rest in table.rows]
+    return [f"  {line}" for line in table_lines(table._replace(rows=rows))]
+
+
+def table_lines(table: Table) -> list[str]:
+    """Line a table up in columns, with figures to the right and the rest to the left."""
+    rows = [list(map(units.printable, row)) for row in (table.header, *table.rows)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    to_right = [table.holds_figures(column) for column in range(len(widths))]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = []
+        for cell, width, right in zip(cells, widths, to_right, strict=True):
+            room = " " * (width - _width(cell))
+            padded.append(room + cell if right else cell + room)
+        return "  ".join(padded).rstrip()
+
+    return list(map(line, rows))
+
+
+def _width(text: str) -> int:
+    """The columns that text takes in a terminal. rich knows this too, but is slow to import."""
+    if text.isascii():
+        return len(text)
+    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me")]
+    return len(spacing) + sum(unicodedata.east_asian_width(c) in ("W", "F") for c in spacing)

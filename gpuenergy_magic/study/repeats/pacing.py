@@ -1,10 +1,13 @@
-"""Executing a body in runs that follow each other closely, so that the GPU stays as it would be
-in a long loop. Figures are worked out only between batches of runs, since that leaves it idle."""
+"""Pacing a repeat: the warm-up, the length of a run, and when to stop.
+
+Runs follow each other closely, so that the GPU stays as it would be in a long loop. Figures are
+worked out only between batches of runs, since that leaves it idle.
+"""
 
 import itertools
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ...clock import now_s, sleep
 from ...recording.host import Host
@@ -12,8 +15,7 @@ from ...recording.queued_work import wait_for_gpu
 from ...recording.window import Window
 from .plan import MAX_NUMBER, MAX_RUNS, Plan
 from .pooling import STARTS_TO_COVER_A_CYCLE, Pool, pool
-
-Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
+from .repeat_figures import Stopped
 
 _RUN_S = 1.0
 """A card holds its limit only as a mean over about a second, and overshoots in the first one."""
@@ -32,6 +34,8 @@ class RunProgress(NamedTuple):
 
 
 class Pacer:
+    """Executes a body by a plan. After `run`, `runs` holds a window for each run."""
+
     def __init__(
         self,
         body: Callable[[], object],
@@ -84,7 +88,10 @@ class Pacer:
                 planned = min(planned + max(2, planned // 2), MAX_RUNS)
 
     def _longer_number(self, pooled: Pool, precision: float, least: int) -> int | None:
-        """The sensor's error lies mostly at a run's edges: longer runs help where more do not."""
+        """More executions for each run, if that would help.
+
+        The sensor's error lies mostly at a run's edges, so longer runs help where more do not.
+        """
         assert pooled.energy_j is not None
         wanted = pooled.lasting_j / (0.6 * precision * pooled.energy_j.mean)
         affordable = (self._deadline_s - now_s()) / (1.1 * least * pooled.duration_s.mean)
@@ -95,7 +102,7 @@ class Pacer:
         return number if number > self.number else None
 
     def _start_afresh(self, number: int) -> None:
-        """The shorter runs are given up only once a longer one has finished."""
+        """Make a longer run, and only then give up the shorter ones."""
         run = self._record(number)
         self.warm_up_s += sum(one.duration_s for one in self.runs)
         self.runs, self.number = [run], number
@@ -121,7 +128,10 @@ class Pacer:
         return None
 
     def _loop_for(self, duration_s: float) -> None:
-        """In growing batches, each waited for, since launching says nothing of the GPU's time."""
+        """Execute the body for a time, in growing batches.
+
+        Each is waited for, since launching says nothing of the GPU's time.
+        """
         started_s, done = now_s(), 0
         while (spent_s := now_s() - started_s) < duration_s:
             fitting = math.ceil((duration_s - spent_s) / self._execution_s) if done else 1
@@ -133,7 +143,7 @@ class Pacer:
             self._execution_s = (now_s() - started_s) / done
 
     def _run_up_to(self, planned: int) -> bool:
-        """False if the budget ran out first. There is always one run."""
+        """Make the planned runs, and at least one. It returns False if the budget ran out."""
         while len(self.runs) < planned:
             if self.runs and not self._has_time():
                 return False

@@ -10,9 +10,10 @@ import numpy as np
 from ...analysis.gpu_warnings import GpuWarning
 from ...analysis.result import GpuResult, Result, Work
 from ...estimate.arrays import Z95
-from ...notices import one_of_each_kind
-from ...render import methods, units
+from ...notices import Notice, one_of_each_kind
+from ...render import methods
 from ..statistics import Spread, spread_of
+from ..study_warnings import StudyWarning
 
 STARTS_TO_COVER_A_CYCLE = 5
 _INTEGRAL_SHARE = 0.003
@@ -33,7 +34,7 @@ class Pool:
     lasting_j: float
     """What that part would be with enough shifted starts."""
     covered: bool = False
-    """There were enough."""
+    """There were enough shifted starts."""
 
     @property
     def uncertainty_j(self) -> float | None:
@@ -46,7 +47,10 @@ class Pool:
 
 
 def pool(results: Sequence[Result], shifted: bool) -> Pool:
-    """Runs with readings missing would drag the mean down, so they count only if all are so."""
+    """Work out the mean of some runs, and its interval. `shifted` says that their starts were.
+
+    Runs with readings missing would drag the mean down, so they count only if all are so.
+    """
     known = [result for result in results if result.energy_j is not None]
     used = [result for result in known if result.complete] or known or list(results)
     duration_s = spread_of([result.duration_s for result in used])
@@ -60,8 +64,11 @@ def pool(results: Sequence[Result], shifted: bool) -> Pool:
 
 
 def _lasting_error_j(gpu: GpuResult) -> float:
-    """What a quick sensor misses between its readings shows as scatter once the starts have been
-    shifted through a cycle. Its error at a run's edges, and in its integral, stays."""
+    """The part of a run's interval that shifted starts do not turn into scatter.
+
+    What a quick sensor misses between its readings shows as scatter once the starts have been
+    shifted through a cycle. Its error at a run's edges, and in its integral, stays.
+    """
     error_j, profile = gpu.uncertainty_j or 0.0, gpu.profile
     if not (profile and gpu.complete and (gpu.counter is None or gpu.counter.agrees)):
         return error_j
@@ -81,45 +88,38 @@ def work_of(results: Sequence[Result], number: int) -> Work | None:
     return Work(count=fmean(work.count for work in works) / number, unit=works[0].unit)
 
 
-def warnings_of(results: Sequence[Result], pooled: Pool) -> list[str]:
-    warnings = []
+def notices_of_runs(results: Sequence[Result], pooled: Pool) -> list[Notice]:
+    """Warn of how the runs differ, and then pass on each kind of their own warnings."""
+    notices = []
     if left_out := len(results) - len(pooled.used):
-        warnings.append(f"Readings were missing in {left_out} of {len(results)} runs, left out.")
+        notices.append(StudyWarning.RUNS_LEFT_OUT(left_out=left_out, runs=len(results)))
     durations_s = [result.duration_s for result in pooled.used]
     if len(durations_s) > 2 and durations_s[0] > _SLOW_FIRST_RUN * max(durations_s[1:]):
-        warnings.append(
-            f"The first run took {durations_s[0] / fmean(durations_s[1:]):.1f} times as long as "
-            "the others, perhaps to compile or fill a cache. It is in the mean: warm up first."
-        )
+        notices.append(StudyWarning.SLOW_FIRST_RUN(ratio=durations_s[0] / fmean(durations_s[1:])))
     elif drift := _drift(pooled):
-        warnings.append(drift)
+        notices.append(drift)
     if len({tuple(gpu.uuid for gpu in result.gpus) for result in pooled.used}) > 1:
-        warnings.append("The runs did not all count the same GPUs. Choose the GPUs to measure.")
+        notices.append(StudyWarning.RUN_GPUS_DIFFER())
     if len({tuple(methods.limits_w(result.gpus)) for result in pooled.used}) > 1:
-        warnings.append("The power limit was not the same in all runs.")
-    notices = one_of_each_kind(notice for run in results for notice in run.notices)
+        notices.append(StudyWarning.RUN_LIMITS_DIFFER())
+    kinds = one_of_each_kind(notice for run in results for notice in run.notices)
     needless = GpuWarning.PART_TIME.code if pooled.covered else None
-    of_runs = [str(notice) for notice in notices if notice.code != needless]
-    if len(of_runs) > _MAX_WARNINGS:
-        of_runs[_MAX_WARNINGS:] = [f"The runs hold {len(of_runs) - _MAX_WARNINGS} more warnings."]
-    return warnings + of_runs
+    own = [notice for notice in kinds if notice.code != needless]
+    if len(own) > _MAX_WARNINGS:
+        own[_MAX_WARNINGS:] = [StudyWarning.MORE_RUN_WARNINGS(count=len(own) - _MAX_WARNINGS)]
+    return notices + own
 
 
-def _drift(pooled: Pool) -> str | None:
+def _drift(pooled: Pool) -> Notice | None:
     energy_j = pooled.energy_j
     if not energy_j or not energy_j.drift_is_clear:
         return None
     if abs(energy_j.drift) <= _NOTABLE_DRIFT * energy_j.mean:
         return None
-    change = (
-        f"The runs drift: energy {'rose' if energy_j.drift > 0 else 'fell'} by "
-        f"{abs(energy_j.drift) / energy_j.mean:.1%} from the first to the last"
-    )
+    share = abs(energy_j.drift) / energy_j.mean
     first_c, last_c = (pooled.used[end].peak_temperature_c for end in (0, -1))
     # A hotter card leaks more, so heating cannot explain a fall.
     if energy_j.drift < 0 or not (first_c and last_c) or last_c - first_c < _NOTABLE_HEATING_C:
-        return f"{change}. The interval includes this. Check that each run does the same work."
-    return (
-        f"{change}, as the GPU heated from {units.quantity(first_c, '°C')} to "
-        f"{units.quantity(last_c, '°C')}. The interval includes this. Repeat now that it is warm."
-    )
+        direction = "rose" if energy_j.drift > 0 else "fell"
+        return StudyWarning.RUNS_DRIFT(direction=direction, share=share)
+    return StudyWarning.RUNS_HEAT_UP(share=share, first_c=first_c, last_c=last_c)

@@ -1,15 +1,11 @@
 """A repeat's power over time, for all its GPUs together. Each value holds until the next."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ...analysis.result import Result
 from ...estimate.arrays import Floats, running_total
 from ...measurement import result_of
-
-if TYPE_CHECKING:
-    from .repeat import Repeated
+from .repeat_figures import RepeatFigures
 
 _CURVE_POINTS = 400
 
@@ -25,7 +21,7 @@ def end_to_end(runs: list[Result]) -> tuple[Floats, Floats]:
     return np.concatenate([*times_s, [start_s]]), np.concatenate([*powers_w, [np.nan]])
 
 
-def one_execution(repeated: "Repeated") -> tuple[Floats, Floats]:
+def one_execution(repeated: RepeatFigures) -> tuple[Floats, Floats]:
     """The most typical run, averaged over its executions, in steps that the sensor can resolve."""
     known = [result_of(run) for run in repeated.runs if run.energy_j is not None]
     typical_j = (repeated.energy_j or 0.0) * repeated.number

@@ -8,41 +8,28 @@ from ...errors import GpuEnergyError
 from ...limits.hold import checked_watts
 from ...measurement import Measurement, result_of
 from ...meters.selection import GpuChoice
+from ...notices import Notice, to_stored
 from ...recording.host import find_host
 from ...recording.watch import Watch
 from ...recording.window_warnings import WindowWarning
-from ...render.sheet import Sheet
-from ..base import Row, Study
+from ...render import units
+from ...render.plots import Plot
+from ...render.report import Report, Row
 from ..progress import Display, progress_line
+from ..study_base import Study
+from ..study_figures import notices_of
+from ..study_warnings import StudyWarning
 from . import pooling, repeat_view
-from .pacing import Pacer, RunProgress, Stopped
+from .pacing import Pacer, RunProgress
 from .plan import Plan, checked_work, make_plan, refuse_lazy
+from .repeat_figures import RepeatFigures, Stopped
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Repeated(Study):
+class Repeated(RepeatFigures, Study):
     """Figures for one execution, from several runs of `number` executions each."""
 
     _FORMAT, _TITLE = "gpuenergy-repeat", "GPU energy of repeated runs"
-
-    label: str = ""
-    energy_j: float | None
-    uncertainty_j: float | None
-    """Half the width of a 95% interval: scatter, drift, and the sensor's timing and sampling."""
-    duration_s: float
-    duration_uncertainty_s: float | None
-    complete: bool
-    simulated: bool
-    work: Work | None = None
-    number: int
-    warm_up_s: float = 0.0
-    stopped: Stopped = "count"
-    warnings: list[str]
-    runs: list[Measurement]
-
-    def __post_init__(self) -> None:
-        if not self.runs or self.number < 1:
-            raise ValueError("a repeat has at least one run, of at least one execution")
 
     @classmethod
     def from_runs(cls, results: Iterable[Measurement | Result], number: int = 1) -> "Repeated":
@@ -53,31 +40,14 @@ class Repeated(Study):
         make_plan(number, len(runs), None, None)
         return _pooled(runs, number, shifted=False)
 
-    @property
-    def mean_power_w(self) -> float | None:
-        if self.energy_j is None or not self.complete or not self.duration_s:
-            return None
-        return self.energy_j / self.duration_s
-
-    @property
-    def energy_per_unit_j(self) -> float | None:
-        if self.energy_j is None or not (self.work and self.work.count):
-            return None
-        return self.energy_j / self.work.count
-
-    @property
-    def units_per_j(self) -> float | None:
-        each_j = self.energy_per_unit_j
-        return 1 / each_j if each_j else None
-
     def methods(self) -> str:
-        return repeat_view.paragraph(self)
+        return repeat_view.methods_paragraph(self)
 
-    def _sheet(self) -> Sheet:
-        return repeat_view.sheet(self)
+    def _summary(self) -> Report:
+        return repeat_view.summary(self)
 
-    def _figure(self, ink: str) -> str | None:
-        return repeat_view.figure(self, ink)
+    def _plot(self) -> Plot | None:
+        return repeat_view.plot(self)
 
     def _rows(self) -> list[Row]:
         return repeat_view.rows(self)
@@ -147,17 +117,13 @@ def run_plan(
     if work:
         results = [_with_work(result, work, pacer.number) for result in results]
     repeated = _pooled(results, pacer.number, shifted=True)
-    warnings = [*_shortfall(repeated, plan, stopped), *repeated.warnings, *map(str, watch.notices)]
-    return replace(
-        repeated,
-        warm_up_s=pacer.warm_up_s,
-        stopped=stopped,
-        warnings=list(dict.fromkeys(warnings)),
-    )
+    notices = [*_shortfall(repeated, plan, stopped), *notices_of(repeated), *watch.notices]
+    distinct = list({str(notice): notice for notice in notices}.values())
+    return replace(repeated, warm_up_s=pacer.warm_up_s, stopped=stopped, **to_stored(distinct))
 
 
 def _with_work(result: Result, given: Work, number: int) -> Result:
-    """As in a single measurement, what the body counts is added to what was given."""
+    """Add the work that was given to what the body counted, as a single measurement does."""
     count, notices = given.count * number, result.notices
     if result.work and result.work.unit == given.unit:
         count += result.work.count
@@ -183,18 +149,19 @@ def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:
         simulated=any(result.simulated for result in results),
         work=pooling.work_of(pooled.used, number),
         number=number,
-        warnings=pooling.warnings_of(results, pooled),
         runs=[Measurement(result) for result in results],
+        **to_stored(pooling.notices_of_runs(results, pooled)),
     )
 
 
-def _shortfall(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[str]:
-    done = repeat_view.counted(len(repeated.runs), "run")
+def _shortfall(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[Notice]:
+    """Warn if the repeat ended before it had done what was asked."""
+    done = units.counted(len(repeated.runs), "run")
     if stopped == "interrupt":
-        return [f"Interrupted. The figures are from the {done} that had finished."]
+        return [StudyWarning.REPEAT_INTERRUPTED(runs=done)]
     if stopped != "budget":
         return []
-    goal = f"after {done}"
+    when = f"after {done}"
     if plan.precision:
         half_j, wanted_j = (
             repeated.uncertainty_j or 0.0,
@@ -202,6 +169,5 @@ def _shortfall(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[str]:
         )
         if len(repeated.runs) > 1 and half_j <= wanted_j:
             return []
-        goal = f"before the interval was within {plan.precision * 100:g}%"
-    budget = f"The budget of {plan.budget_s:g} s"
-    return [f"{budget} ran out {goal}. Allow more with --budget, or budget_s."]
+        when = f"before the interval was within {plan.precision * 100:g}%"
+    return [StudyWarning.BUDGET_SPENT(budget_s=plan.budget_s, when=when)]

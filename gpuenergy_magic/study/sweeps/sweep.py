@@ -11,61 +11,39 @@ from typing import TypeVar
 from ...errors import GpuEnergyError
 from ...limits.hold import checked_watts
 from ...meters.selection import GpuChoice
+from ...notices import to_stored
 from ...recording.host import find_host
 from ...render import units
-from ...render.sheet import Sheet
-from ..base import Row, Study
-from ..comparisons.compare import common_unit, warnings_by_name
+from ...render.plots import Plot
+from ...render.report import Report, Row, Value
 from ..progress import Display, progress_line
-from ..repeats import repeat_view
 from ..repeats.plan import checked_work, make_plan, refuse_lazy
-from ..repeats.repeat import Repeated, run_plan
+from ..repeats.repeat import run_plan
+from ..repeats.repeat_figures import common_unit, notices_by_name
+from ..study_base import Study
+from ..study_warnings import StudyWarning
 from . import sweep_view
+from .sweep_figures import Point, SweepFigures, placed
 
-Value = str | int | float | bool | None
 _T = TypeVar("_T")
 
 MAX_POINTS = 1000
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Point:
-    name: str
-    values: dict[str, Value]
-    """A value that is not a number, such as a dtype, is kept as its text."""
-    power_limit_w: float | None = None
-    best: bool = False
-    """No other point is both faster and cheaper."""
-    error: str | None = None
-    result: Repeated | None = None
-
-
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Sweep(Study):
+class Sweep(SweepFigures, Study):
+    """A repeat for each combination of settings. `best` lists the best trade-offs."""
+
     _FORMAT, _TITLE = "gpuenergy-sweep", "GPU energy against time"
 
-    label: str = ""
-    unit: str | None
-    """Set if every point counted work in this unit. They are then judged for equal work."""
-    simulated: bool
-    interrupted: bool = False
-    warnings: list[str]
-    points: list[Point]
-
-    @property
-    def best(self) -> list[Point]:
-        """The best trade-offs, from the cheapest to the fastest."""
-        placed = sweep_view.placed(self.points, self.unit)
-        return [one.point for one in sorted(placed, key=lambda one: one.energy_j) if one.point.best]
-
     def methods(self) -> str:
-        return repeat_view.protocol([point.result for point in self.points if point.result])
+        return sweep_view.methods_paragraph(self)
 
-    def _sheet(self) -> Sheet:
-        return sweep_view.sheet(self)
+    def _summary(self) -> Report:
+        return sweep_view.summary(self)
 
-    def _figure(self, ink: str) -> str | None:
-        return sweep_view.figure(self, ink)
+    def _plot(self) -> Plot | None:
+        return sweep_view.plot(self)
 
     def _rows(self) -> list[Row]:
         return sweep_view.rows(self)
@@ -182,23 +160,26 @@ def _plain(value: object) -> Value:
 
 def _judged(points: list[Point], label: str, interrupted_of: int | None) -> Sweep:
     repeats = {point.name: point.result for point in points if point.result}
-    unit = common_unit(list(repeats.values()))
-    placed = sweep_view.placed(points, unit)
-    best = [one.point for one in placed if not any(other.beats(one) for other in placed)]
+    unit = common_unit(repeats.values())
+    known = placed(points, unit)
+    best = [one.point for one in known if not any(other.beats(one) for other in known)]
     failures: dict[str, list[str]] = {}
     for point in points:
         if point.error is not None:
             failures.setdefault(point.error, []).append(point.name)
-    warnings = [f"{'; '.join(names)} failed. {error}" for error, names in failures.items()]
+    notices = [
+        StudyWarning.POINT_FAILED(names="; ".join(names), error=error)
+        for error, names in failures.items()
+    ]
     if interrupted_of:
-        warnings.insert(0, f"Interrupted after {len(points)} of {interrupted_of} points.")
+        notices.insert(0, StudyWarning.SWEEP_INTERRUPTED(done=len(points), planned=interrupted_of))
     if unit is None and any(result.work for result in repeats.values()):
-        warnings.append("Not all counted work in one unit, so they are judged for one execution.")
+        notices.append(StudyWarning.POINT_UNITS_DIFFER())
     return Sweep(
         label=label,
         unit=unit,
         simulated=any(result.simulated for result in repeats.values()),
         interrupted=bool(interrupted_of),
-        warnings=warnings + warnings_by_name(repeats),
         points=[replace(point, best=point in best) for point in points],
+        **to_stored(notices + notices_by_name(repeats)),
     )

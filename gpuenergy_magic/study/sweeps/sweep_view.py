@@ -1,49 +1,21 @@
-"""A sweep in words, rows and a plot of energy against time."""
+"""A sweep in the report model: advice, a table and a plot of energy against time."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
-
-from ...render import result_view, units
-from ...render.renderers import svg_scatter
-from ...render.sheet import Sheet
-from ..base import Row
-from ..comparisons.compare import judge
-from ..comparisons.comparison_view import shared_hardware, units_done
+from ...render import phrases, units
+from ...render.plots import Dot, Scatter
+from ...render.report import Report, Row, Table
+from ..comparisons.comparison_figures import judge
 from ..repeats import repeat_view
-from ..repeats.repeat import Repeated
-
-if TYPE_CHECKING:
-    from .sweep import Point, Sweep
+from ..repeats.repeat_figures import units_done
+from .sweep_figures import Placed, Point, SweepFigures, placed
 
 _MAX_TIES = 4
+_BASIS = "Time and energy are for one execution, with 95% intervals."
+_BEST = "best trade-off: nothing else is both faster and cheaper"
 
 
-class Placed(NamedTuple):
-    """A point's time and energy for one unit of work, or else for one execution."""
-
-    point: "Point"
-    result: Repeated
-    duration_s: float
-    energy_j: float
-
-    def beats(self, other: "Placed") -> bool:
-        return self.duration_s < other.duration_s and self.energy_j < other.energy_j
-
-
-def placed(points: Sequence["Point"], unit: str | None) -> list[Placed]:
-    """A point whose energy is only a lower bound would look cheap, so it has no place."""
-    return [
-        Placed(point, result, result.duration_s / done, result.energy_j / done)
-        for point in points
-        if (result := point.result) and result.energy_j and result.complete
-        for done in [units_done(result, unit)]
-    ]
-
-
-def sheet(sweep: "Sweep") -> Sheet:
+def summary(sweep: SweepFigures) -> Report:
     unit, known = sweep.unit, placed(sweep.points, sweep.unit)
-    header = ["", "Runs", "Time", "Mean", "Energy"]
-    header += [f"Energy / {unit}", f"{unit} per joule"] if unit else []
+    header = ["", *repeat_view.header(unit), *([f"{unit} per joule"] if unit else [])]
     rows = [_cells(point, unit) for point in sweep.points]
     rows = [[*row, *[""] * (len(header) + 1 - len(row))] for row in rows]
     lead, notes = "No energy was measured", []
@@ -56,37 +28,32 @@ def sheet(sweep: "Sweep") -> Sheet:
             and judge("", one.result, cheapest.result, unit).verdict == "within_noise"
         ]
         basis = f" for the same {unit}" if unit else ""
-        lead = f"Least energy{basis}: {cheapest.point.name}{', but not clearly' * bool(ties)}"
+        lead = f"Least energy{basis}: {cheapest.point.name}"
+        if ties:
+            lead += ", but not clearly"
         notes = _advice(cheapest, known, ties)
     if unit is None and any(point.values for point in sweep.points):
         notes.append("Points are judged for one execution. If their work differs, use ge.count().")
-    return Sheet(
+    return Report(
         lead=lead,
         simulated=sweep.simulated,
         label=sweep.label,
-        context=shared_hardware([one.result for one in known]),
-        table=result_view.Table([*header, "Trade-off"], rows),
+        context=repeat_view.shared_hardware([one.result for one in known]),
+        lead_table=Table([*header, "Trade-off"], rows),
         notes=notes,
         warnings=sweep.warnings,
-        small_print="Time and energy are for one execution, with 95% intervals." * bool(known),
+        footnotes=[_BASIS] if known else [],
     )
 
 
-def _cells(point: "Point", unit: str | None) -> list[str]:
+def _cells(point: Point, unit: str | None) -> list[str]:
     if (result := point.result) is None:
         return [point.name, "0", "failed"]
-    cells = [
-        point.name,
-        str(len(result.runs)),
-        repeat_view.time_text(result),
-        units.quantity(result.mean_power_w, "W"),
-        repeat_view.energy_text(result),
-    ]
+    cells = [point.name, *repeat_view.cells(result, unit)]
     if unit:
-        per_j, ceiling = result.units_per_j, "" if result.complete else "at most "
-        cells.append(repeat_view.energy_text(result, units_done(result, unit)))
-        cells.append("unknown" if per_j is None else ceiling + units.significant(per_j))
-    return [*cells, "best" * point.best]
+        rate = result.units_per_j
+        cells.append("unknown" if rate is None else phrases.units_per_joule(rate, result.complete))
+    return [*cells, "best" if point.best else ""]
 
 
 def _advice(cheapest: Placed, known: list[Placed], ties: list[str]) -> list[str]:
@@ -104,7 +71,11 @@ def _advice(cheapest: Placed, known: list[Placed], ties: list[str]) -> list[str]
     return notes if len(known) > 1 else []
 
 
-def rows(sweep: "Sweep") -> list[Row]:
+def methods_paragraph(sweep: SweepFigures) -> str:
+    return repeat_view.protocol([point.result for point in sweep.points if point.result])
+
+
+def rows(sweep: SweepFigures) -> list[Row]:
     return [
         {"name": point.name}
         | {f"value_{name}": value for name, value in point.values.items()}
@@ -114,13 +85,13 @@ def rows(sweep: "Sweep") -> list[Row]:
     ]
 
 
-def figure(sweep: "Sweep", ink: str) -> str | None:
+def plot(sweep: SweepFigures) -> Scatter | None:
     if not (known := placed(sweep.points, sweep.unit)):
         return None
-    time_unit, size_s = repeat_view.time_unit(max(one.duration_s for one in known))
+    time_unit, size_s = units.time_unit(max(one.duration_s for one in known))
     energy_unit, size_j = units.energy_unit(max(one.energy_j for one in known))
     dots = [
-        svg_scatter.Dot(
+        Dot(
             one.point.name,
             one.duration_s / size_s,
             (one.result.duration_uncertainty_s or 0.0) / done / size_s,
@@ -133,4 +104,4 @@ def figure(sweep: "Sweep", ink: str) -> str | None:
     ]
     basis = f"/ {sweep.unit}" if sweep.unit else "per execution"
     titles = f"Time {basis} ({time_unit})", f"Energy {basis} ({energy_unit})"
-    return svg_scatter.scatter(dots, *titles, mark="SIMULATED" * sweep.simulated, ink=ink)
+    return Scatter(dots, *titles, _BEST, sweep.simulated)

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import TypeVar
 
-from gpuenergy_magic.analysis.usage import known_sum
-
-J_PER_KWH = 3.6e6
+from gpuenergy_magic.analysis.usage import add_energies, known_sum
+from gpuenergy_magic.factors import J_PER_KWH
 
 
 @dataclass(frozen=True, kw_only=True)
 class Consumption:
-    """None is unknown. Uncertainties are added, since errors may well lean the same way."""
+    """What a job, or a group of jobs, used. None is unknown."""
 
     energy_j: float | None
     uncertainty_j: float | None
@@ -71,12 +70,14 @@ def lower_bound(consumption: AnyConsumption) -> AnyConsumption:
 
 
 def overall(jobs: Sequence[Consumption]) -> Total:
+    """Add jobs up. The total of no jobs lacks nothing."""
+    total = add_energies(jobs)
     return Total(
         jobs=len(jobs),
         incomplete_jobs=sum(not job.complete for job in jobs),
-        energy_j=known_sum(job.energy_j for job in jobs),
-        uncertainty_j=known_sum(job.uncertainty_j for job in jobs),
-        complete=all(job.complete for job in jobs),
+        energy_j=total.energy_j,
+        uncertainty_j=total.uncertainty_j,
+        complete=total.complete or not jobs,
         idle_energy_j=known_sum(job.idle_energy_j for job in jobs),
         idle_complete=all(job.idle_complete for job in jobs),
         gpu_time_s=known_sum(job.gpu_time_s for job in jobs),

@@ -16,6 +16,7 @@ from ..reading.record_lines import Brief, briefs, full_record
 from .consumption import Total, lower_bound, overall
 from .job_ids import by_job, resolve, row_of
 from .jobs import Job, merge
+from .report_warnings import ReportWarning
 
 MOST_RECORDS = 100_000
 
@@ -72,8 +73,7 @@ def _cut_short(job: Job, later_attempts: set[tuple[str, int, int | None, int]]) 
     last = job.last
     if (last.cluster, last.job_id, last.uid, last.attempt + 1) not in later_attempts:
         return job
-    warning = "A later attempt of this job ended after the period, and is left out."
-    return replace(lower_bound(job), warnings=[warning, *job.warnings])
+    return replace(lower_bound(job), notices=[ReportWarning.ATTEMPT_AFTER_PERIOD(), *job.notices])
 
 
 def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listing:
@@ -107,12 +107,14 @@ def _read_jobs(
     # Decoded last, so that a refusal is quick. Each text is freed in its turn.
     records = (full_record(*found.popleft(), skipped) for _ in range(len(found)))
     jobs = merge(filter(None, records))
-    return [_in_doubt(job) if skipped.may_have_lost(job.last.job_id) else job for job in jobs]
+    return [
+        _perhaps_partial(job) if skipped.may_have_lost(job.last.job_id) else job for job in jobs
+    ]
 
 
-def _in_doubt(job: Job) -> Job:
-    warning = "Some records in this job's folder could not be read, and may be its own."
-    return replace(lower_bound(job), may_lack_records=True, warnings=[warning, *job.warnings])
+def _perhaps_partial(job: Job) -> Job:
+    notices = [ReportWarning.RECORDS_UNREADABLE(), *job.notices]
+    return replace(lower_bound(job), may_lack_records=True, notices=notices)
 
 
 def _named(jobs: list[Job], notes: list[str]) -> list[Job]:

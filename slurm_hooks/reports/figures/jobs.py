@@ -1,4 +1,4 @@
-"""Records into jobs: each counted once, and merged across nodes and attempts."""
+"""Merging records into jobs, across nodes and attempts. Each record counts once."""
 
 import math
 from collections import defaultdict
@@ -8,19 +8,23 @@ from datetime import datetime
 from itertools import groupby
 from typing import Protocol, TypeVar
 
-from gpuenergy_magic.analysis.usage import known_sum
+from gpuenergy_magic.analysis.usage import add_energies, known_sum
+from gpuenergy_magic.notices import Notice, from_stored, prefixed
 
 from ...record import REUSE_GAP_S, Record
 from .consumption import Consumption
+from .report_warnings import ReportWarning
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Consumption):
+    """One job, over all its nodes and attempts."""
+
     records: Sequence[Record]
     """In order of their starts."""
     lacks_records: bool
     """A node or an attempt has no record."""
-    warnings: list[str]
+    notices: list[Notice]
     may_lack_records: bool = False
     """Something that could not be read may hold a later attempt."""
     # From sacct, where it answers.
@@ -54,13 +58,13 @@ class Job(Consumption):
 
     @property
     def duration_s(self) -> float:
-        """Without the waits between attempts."""
+        """The time that it ran, without the waits between attempts."""
         attempts = (list(group) for _, group in groupby(self.records, lambda r: r.attempt))
         return sum(max(0, max(r.end for r in group) - group[0].start) for group in attempts)
 
     @property
     def gpu_count(self) -> int | None:
-        """A record lists no GPU only if none could be identified."""
+        """The GPUs of the last attempt, or None if none could be identified."""
         return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt) or None
 
 
@@ -83,7 +87,7 @@ AnyStay = TypeVar("AnyStay", bound=Stay)
 
 
 def split_reused(stays: Iterable[AnyStay]) -> Iterator[list[AnyStay]]:
-    """The separate jobs that had one id on one cluster."""
+    """Tell apart the jobs that had one id on one cluster."""
     job: list[AnyStay] = []
     places: set[tuple[int, object]] = set()
     end_s = 0.0
@@ -108,7 +112,7 @@ def _begins_another(stay: Stay, last: Stay, places: set[tuple[int, object]], end
 
 
 def merge(records: Iterable[Record]) -> list[Job]:
-    """The jobs, in order of their starts."""
+    """Merge records into jobs, in order of their starts."""
     once = {r.id: r for r in sorted(records, key=lambda r: (not r.running, r.complete, r.end))}
     by_id = defaultdict(list)
     for record in once.values():
@@ -120,13 +124,14 @@ def merge(records: Iterable[Record]) -> list[Job]:
 def _job(records: list[Record]) -> Job:
     gaps = list(_gaps(records))
     gpus = [gpu for record in records for gpu in record.gpus]
-    complete = not gaps and all(r.complete and r.energy_j is not None for r in records)
+    total = add_energies(records)
+    complete = total.complete and not gaps and all(r.energy_j is not None for r in records)
     return Job(
         records=records,
         lacks_records=bool(gaps),
-        warnings=[*gaps, *_running(records), *dict.fromkeys(_warnings(records))],
-        energy_j=known_sum(record.energy_j for record in records),
-        uncertainty_j=known_sum(record.uncertainty_j for record in records),
+        notices=[*gaps, *_running(records), *dict.fromkeys(_recorded_notices(records))],
+        energy_j=total.energy_j,
+        uncertainty_j=total.uncertainty_j,
         complete=complete,
         idle_energy_j=known_sum(gpu.idle_energy_j for gpu in gpus),
         idle_complete=complete and all(gpu.idle_energy_j is not None for gpu in gpus),
@@ -138,26 +143,24 @@ def _job(records: list[Record]) -> Job:
     )
 
 
-def _gaps(records: list[Record]) -> Iterator[str]:
+def _gaps(records: list[Record]) -> Iterator[Notice]:
     attempts = {number: list(group) for number, group in groupby(records, lambda r: r.attempt)}
     if len(attempts) < (total := max(attempts) + 1):
-        yield f"This report has records of only {len(attempts)} of the job's {total} attempts."
+        yield ReportWarning.ATTEMPTS_MISSING(found=len(attempts), total=total)
     for number, group in attempts.items():
         if len(group) < (node_count := max(record.node_count or 0 for record in group)):
             which = f" in attempt {number}" if total > 1 else ""
-            yield (
-                f"This report has records from only {len(group)} of {node_count} nodes{which}. "
-                "The rest have not delivered theirs, or gave the job no GPU."
-            )
+            yield ReportWarning.NODES_MISSING(found=len(group), total=node_count, which=which)
 
 
-def _running(records: list[Record]) -> Iterator[str]:
+def _running(records: list[Record]) -> Iterator[Notice]:
     if ends_s := [record.end for record in records if record.running]:
-        as_of = datetime.fromtimestamp(min(ends_s))
-        yield f"The job's record is not final: these are its figures at {as_of:%Y-%m-%d %H:%M:%S}."
+        yield ReportWarning.RECORD_NOT_FINAL(as_of=datetime.fromtimestamp(min(ends_s)))
 
 
-def _warnings(records: list[Record]) -> Iterator[str]:
+def _recorded_notices(records: list[Record]) -> Iterator[Notice]:
     for record in records:
-        texts = [*record.warnings, *(text for gpu in record.gpus for text in gpu.warnings)]
-        yield from (f"{record.node}: {text}" for text in texts)
+        notices = from_stored(record.warnings)
+        for gpu in record.gpus:
+            notices += from_stored(gpu.warnings, gpu.warning_codes)
+        yield from (prefixed(record.node, notice) for notice in notices)

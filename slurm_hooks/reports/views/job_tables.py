@@ -1,13 +1,14 @@
-"""What a report for people says, in words and table cells. `layout` sets it as text or HTML."""
+"""One job, a list of jobs, or totals, in the report model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
 from gpuenergy_magic.factors import Factors
-from gpuenergy_magic.render import cost, result_view, units
+from gpuenergy_magic.notices import short_id
+from gpuenergy_magic.render import cost, phrases, units
+from gpuenergy_magic.render.report import Report, Table
 
 from ...record import GpuRecord, Record
 from ..figures.consumption import Consumption, Total, Totals
@@ -16,47 +17,46 @@ from ..reading.record_filter import minute
 
 _IDLE_NOTE = "Idle is the energy used while a GPU was allocated but its utilisation read 0."
 _SHARED_NOTE = "A board was shared with other jobs, so the share of its energy is an estimate."
-_NOTABLE_THROTTLING = 0.01
+_LONGEST_CELL, _MOST_WARNINGS = 48, 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sheet:
-    title: str
-    lead: str
-    context: list[str]
-    simulated: bool
-    facts: list[str]
-    warnings: Sequence[str] = ()
-    header: Sequence[str]
-    rows: list[list[str]]
-    name_columns: int
-    """This many columns hold names. Figures follow, and the last column holds marks."""
-    footnotes: list[str]
-
-
-def job_sheet(job: Job, factors: Factors) -> Sheet:
+def job_summary(job: Job, factors: Factors) -> Report:
+    """One job, with a row for each GPU of each attempt."""
     record = job.last
     gpus = [(record, gpu) for record in job.records for gpu in record.gpus]
     models = Counter(gpu.name for r, gpu in gpus if r.attempt == record.attempt)
     owner = ("user", "account", "partition", "cluster")
-    names = ["Attempt"] * (job.attempts > 1) + ["Node", "GPU"]
-    return Sheet(
+    names, rows = ["Node", "GPU"], [_gpu_row(r, gpu) for r, gpu in gpus]
+    if job.attempts > 1:
+        names = ["Attempt", *names]
+        rows = [[str(r.attempt), *row] for (r, _), row in zip(gpus, rows, strict=True)]
+    lead = f"{_lead(job)} in {units.duration(job.duration_s)}"
+    stretches = [(gpu, r.end - r.start) for r, gpu in gpus]
+    warnings = list(map(str, job.notices[:_MOST_WARNINGS]))
+    if (rest := len(job.notices) - len(warnings)) > 0:
+        warnings.append(f"{rest} more are in the JSON.")
+    return Report(
+        listing=True,
         title=f"Job {job.label}" + (f" ({units.shortened(job.name, 60)})" if job.name else ""),
-        lead=f"{_lead(job)} in {units.duration(job.duration_s)}" + " so far" * job.running,
+        simulated=job.simulated,
+        lead=f"{lead} so far" if job.running else lead,
         context=[
             *(f"{count} × {name}" for name, count in models.items()),
             *(f"{name} {value}" for name in owner if (value := getattr(record, name))),
             f"started {minute(job.start_s)}",
-            *([job.state] if job.state else []),
+            job.state or "",
         ],
-        simulated=job.simulated,
-        facts=[*_facts(job, factors), *_throttling(gpus)],
-        warnings=job.warnings,
-        header=[*names, "Energy", "Idle", "Mean", "Peak", "Util.", "Limit", ""],
-        rows=[[str(r.attempt)] * (job.attempts > 1) + _gpu_row(r, gpu) for r, gpu in gpus],
-        name_columns=len(names),
+        notes=[*_notes(job, factors), *phrases.held_back(stretches, several_gpus=len(gpus) > 1)],
+        warnings=warnings,
+        tables=_tables(names, ["Energy", "Idle", "Mean", "Peak", "Util.", "Limit"], rows),
         footnotes=_footnotes(job),
     )
+
+
+def _tables(names: list[str], figures: Iterable[str], rows: list[list[str]]) -> list[Table]:
+    """A table, if there are rows. Each has names, then figures, and then its marks."""
+    rows = [[*(units.shortened(c, _LONGEST_CELL) for c in cells), marks] for *cells, marks in rows]
+    return [Table([*names, *figures, ""], rows, len(names), remarks=True)] if rows else []
 
 
 def _gpu_row(record: Record, gpu: GpuRecord) -> list[str]:
@@ -66,8 +66,8 @@ def _gpu_row(record: Record, gpu: GpuRecord) -> list[str]:
     marks = {"shared estimate": gpu.shared, "doubtful mapping": gpu.mapping_doubtful}
     return [
         record.node,
-        gpu.uuid[:12],
-        result_view.total(gpu),
+        short_id(gpu.uuid),
+        units.energy_of(gpu),
         units.energy(gpu.idle_energy_j, complete=gpu.complete),
         units.quantity(gpu.mean_power_w, "W"),
         units.quantity(gpu.peak_power_w, "W"),
@@ -77,15 +77,8 @@ def _gpu_row(record: Record, gpu: GpuRecord) -> list[str]:
     ]
 
 
-def _throttling(gpus: list[tuple[Record, GpuRecord]]) -> Iterator[str]:
-    where = " on the GPU most affected" if len(gpus) > 1 else ""
-    for cause, name in (("the power limit", "power_throttled_s"), ("heat", "thermal_throttled_s")):
-        shares = [(getattr(g, name) or 0) / (r.end - r.start) for r, g in gpus if r.end > r.start]
-        if (share := max(shares, default=0)) >= _NOTABLE_THROTTLING:
-            yield f"Held back by {cause} for {min(share, 1):.0%} of the time{where}."
-
-
-def list_sheet(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str) -> Sheet:
+def list_summary(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str) -> Report:
+    """A row for each job. `scope` says which were selected."""
     names = ["Job", "Name", "Cluster", "User", "Account", "Ended"]
     cells = [
         [j.label, j.name or "", j.last.cluster, j.last.user, j.last.account, minute(j.end_s)]
@@ -95,45 +88,55 @@ def list_sheet(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str) 
     hidden["Cluster"] = len({job.last.cluster for job in jobs}) < 2
     kept = [place for place, name in enumerate(names) if not hidden.get(name)]
     rows = [([row[place] for place in kept], job) for row, job in zip(cells, jobs, strict=True)]
-    return _table_sheet("GPU energy by job", [names[p] for p in kept], rows, whole, factors, scope)
+    return _with_rows("GPU energy by job", [names[p] for p in kept], rows, whole, factors, scope)
 
 
-def totals_sheet(totals: Totals, factors: Factors, scope: str) -> Sheet:
-    clusters = len({total.cluster for total in totals.groups}) > 1
-    rows = [
-        ([total.name or "(unknown)", *[total.cluster or ""] * clusters], total)
-        for total in totals.groups
-    ]
-    names = [totals.by.capitalize(), *["Cluster"] * clusters]
-    return _table_sheet(f"GPU energy by {totals.by}", names, rows, totals.overall, factors, scope)
+def totals_summary(totals: Totals, factors: Factors, scope: str) -> Report:
+    """A row for each group. `scope` says which jobs were selected."""
+    names = [totals.by.capitalize()]
+    if _spans_clusters(totals):
+        names.append("Cluster")
+    title = f"GPU energy by {totals.by}"
+    return _with_rows(title, names, named_groups(totals), totals.overall, factors, scope)
 
 
-def _table_sheet(
+def named_groups(totals: Totals) -> list[tuple[list[str], Total]]:
+    """Each group with its name, and its cluster's where that is needed to tell it apart."""
+    if _spans_clusters(totals):
+        return [([one.name or "(unknown)", one.cluster or ""], one) for one in totals.groups]
+    return [([one.name or "(unknown)"], one) for one in totals.groups]
+
+
+def _spans_clusters(totals: Totals) -> bool:
+    return len({total.cluster for total in totals.groups}) > 1
+
+
+def _with_rows(
     title: str,
     names: list[str],
     rows: Sequence[tuple[list[str], Consumption]],
     whole: Total,
     factors: Factors,
     scope: str,
-) -> Sheet:
-    columns = _columns(factors, counted=any(isinstance(amount, Total) for _, amount in rows))
+) -> Report:
+    columns = _columns(factors, counted=any(isinstance(used, Total) for _, used in rows))
     lacking = f"{whole.incomplete_jobs:,} of them running or incomplete"
-    return Sheet(
+    cells = [
+        [*own_names, *(cell(used) for cell in columns.values()), ", ".join(used.marks())]
+        for own_names, used in rows
+    ]
+    return Report(
+        listing=True,
         title=title,
+        simulated=whole.simulated,
         lead=_lead(whole) if whole.jobs else "No jobs",
         context=[
-            *[f"{whole.jobs:,} job{'s' * (whole.jobs != 1)}"] * bool(whole.jobs),
-            *[lacking] * bool(whole.incomplete_jobs),
-            *[scope] * bool(scope),
+            units.counted(whole.jobs, "job") if whole.jobs else "",
+            lacking if whole.incomplete_jobs else "",
+            scope,
         ],
-        simulated=whole.simulated,
-        facts=_facts(whole, factors),
-        header=[*names, *columns, ""],
-        rows=[
-            [*cells, *(cell(amount) for cell in columns.values()), ", ".join(amount.marks())]
-            for cells, amount in rows
-        ],
-        name_columns=len(names),
+        notes=_notes(whole, factors),
+        tables=_tables(names, columns, cells),
         footnotes=_footnotes(whole),
     )
 
@@ -157,32 +160,34 @@ def _figure(value: float | None, complete: bool) -> str:
     if value is None:
         return "unknown"
     digits = f"{value:,.0f}" if value >= 1000 else units.significant(value)
-    return digits if complete else f"at least {digits}"
+    return units.at_least(complete) + digits
 
 
-def _lead(amount: Consumption) -> str:
-    if amount.energy_j is None:
+def _lead(used: Consumption) -> str:
+    if used.energy_j is None:
         return "Energy unknown"
     # A share's interval would say nothing of how well the board's energy was divided.
-    text = units.energy(amount.energy_j, None if amount.shared else amount.uncertainty_j)
+    text = units.energy(used.energy_j, None if used.shared else used.uncertainty_j)
     if not text.endswith("kWh"):
-        text += f" ({_figure(amount.energy_kwh, True)} kWh)"
-    return "at least " * (not amount.complete) + text + ", in part an estimate" * amount.shared
+        text += f" ({_figure(used.energy_kwh, True)} kWh)"
+    if used.shared:
+        text += ", in part an estimate"
+    return units.at_least(used.complete) + text
 
 
-def _facts(amount: Consumption, factors: Factors) -> list[str]:
+def _notes(used: Consumption, factors: Factors) -> list[str]:
     facts = []
-    if amount.idle_energy_j is not None:
-        idle = units.energy(amount.idle_energy_j, complete=amount.idle_complete)
-        share = f" ({amount.idle_energy_j / amount.energy_j:.0%})" if amount.energy_j else ""
+    if used.idle_energy_j is not None:
+        idle = units.energy(used.idle_energy_j, complete=used.idle_complete)
+        share = f" ({used.idle_energy_j / used.energy_j:.0%})" if used.energy_j else ""
         facts.append(f"Spent on GPUs that were allocated but idle: {idle}{share}.")
-    return list(filter(None, [*facts, cost.describe(amount.energy_j, amount.complete, factors)]))
+    return [*facts, cost.describe(used, factors)]
 
 
-def _footnotes(amount: Consumption) -> list[str]:
+def _footnotes(used: Consumption) -> list[str]:
     notes = {
-        _IDLE_NOTE: amount.idle_energy_j is not None,
-        _SHARED_NOTE: amount.shared,
-        result_view.INTERVAL_NOTE: bool(amount.uncertainty_j),
+        _IDLE_NOTE: used.idle_energy_j is not None,
+        _SHARED_NOTE: used.shared,
+        phrases.INTERVAL_NOTE: bool(used.uncertainty_j),
     }
     return [note for note, applies in notes.items() if applies]

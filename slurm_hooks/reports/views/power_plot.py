@@ -6,9 +6,17 @@ from itertools import groupby
 import numpy as np
 
 from gpuenergy_magic.estimate.arrays import Floats
-from gpuenergy_magic.render.plots import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
-from gpuenergy_magic.render.renderers import svg_lines
-from gpuenergy_magic.render.timeline import LIMIT_COLOUR, time_unit
+from gpuenergy_magic.notices import short_id
+from gpuenergy_magic.render import units
+from gpuenergy_magic.render.plots import (
+    COLOURS,
+    LIMIT_COLOUR,
+    NEUTRAL_INK,
+    Band,
+    Chart,
+    Line,
+    Panel,
+)
 
 from ...record import GpuRecord, Record
 from ..figures.jobs import Job
@@ -16,14 +24,9 @@ from ..figures.jobs import Job
 _TOTAL_STEPS = 240
 
 
-def plots(job: Job, width_px: int) -> list[str]:
-    """One SVG, or none if no power was sampled."""
-    chart = power_chart(job)
-    return [svg_lines.draw(chart, width_px=width_px, ink="currentColor")] if chart else []
-
-
 def power_chart(job: Job) -> Chart | None:
-    unit, unit_s = time_unit(job.duration_s)
+    """Chart the job, or give None if no power was sampled."""
+    unit, unit_s = units.time_unit(job.duration_s, timeline=True)
     each: list[Line] = []
     limits: list[Line] = []
     sums: list[Line] = []
@@ -35,7 +38,7 @@ def power_chart(job: Job) -> Chart | None:
         origin_s, end_s = records[0].start - elapsed_s, max(record.end for record in records)
         gpus = [(r, gpu) for r in records for gpu in r.gpus if _sampled(gpu) and r.end > r.start]
         for record, gpu in gpus:
-            name = f"{record.node} {gpu.uuid[:12]}"
+            name = f"{record.node} {short_id(gpu.uuid)}"
             time_s, power_w = _power(record, gpu)
             each.append(Line((time_s - origin_s) / unit_s, power_w, name, colours[name]))
             time_s, limit_w = _limit(record, gpu)
@@ -53,8 +56,8 @@ def power_chart(job: Job) -> Chart | None:
     partial = len(each) < sum(len(r.gpus) or 1 for r in job.records) or job.lacks_records
     panels = []
     if len(each) > len(sums):
-        title = ("Whole boards" if job.shared else "All GPUs") + ", at least" * partial
-        panels.append(Panel(title, "W", sums))
+        title = "Whole boards" if job.shared else "All GPUs"
+        panels.append(Panel(f"{title}, at least" if partial else title, "W", sums))
     if len(colours) <= len(COLOURS) or not panels:
         known = [line for line in limits if not np.isnan(line.y).all()]
         panels.append(Panel("Whole board" if job.shared else "Each GPU", "W", [*each, *known]))
@@ -63,7 +66,7 @@ def power_chart(job: Job) -> Chart | None:
         x_title=f"Time ({unit})",
         x_range=(0.0, elapsed_s / unit_s),
         bands=bands if job.attempts > 1 else (),
-        mark="SIMULATED" * job.simulated,
+        simulated=job.simulated,
         description=f"The GPU power of job {job.label} against time.",
     )
 
@@ -85,7 +88,7 @@ def _limit(record: Record, gpu: GpuRecord) -> tuple[Floats, Floats]:
 
 
 def _sum(gpus: list[tuple[Record, GpuRecord]], edges_s: Floats) -> Floats:
-    """It has a gap wherever one GPU's power is unknown."""
+    """Add the GPUs' power. The sum has a gap wherever one is unknown."""
     middles_s = (edges_s[:-1] + edges_s[1:]) / 2
     total_w = np.zeros(len(middles_s))
     for record, gpu in gpus:

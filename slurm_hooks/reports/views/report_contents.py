@@ -1,74 +1,68 @@
-"""A list of jobs, or totals, in each format. A format is named by its suffix."""
+"""What a list of jobs, or totals, puts into each format."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from dataclasses import replace
 from datetime import date
 
 from gpuenergy_magic.factors import Factors
+from gpuenergy_magic.files.saving import Contents
+from gpuenergy_magic.render.plots import Plot
+from gpuenergy_magic.render.report import Report
 
-from .. import layout
 from ..figures.consumption import Totals
 from ..figures.job_lookup import Listing
-from . import energy_bars, export_rows, power_plot
-from .job_tables import Sheet, job_sheet, list_sheet, totals_sheet
+from . import energy_bars, export_rows, job_tables
+from .power_plot import power_chart
 
-TEXT = ""
 SUFFIXES = (".json", ".csv", ".html")
-_PAGE_WIDTH_PX = 900
 
 
-def render(found: Listing | Totals, suffix: str, factors: Factors, scope: str) -> Iterable[str]:
+def summary(found: Listing | Totals, factors: Factors, scope: str) -> Report:
+    """The words and the table. The notes on what was skipped are left to the caller."""
     if isinstance(found, Totals):
-        return _of_totals(found, suffix, factors, scope)
-    return _of_jobs(found, suffix, factors, scope)
+        return job_tables.totals_summary(found, factors, scope)
+    if found.single:
+        return job_tables.job_summary(found.jobs[0], factors)
+    return job_tables.list_summary(found.jobs, found.overall, factors, scope)
 
 
-def sheet_of(listing: Listing, factors: Factors, scope: str) -> Sheet:
-    jobs = listing.jobs
-    if listing.single:
-        return job_sheet(jobs[0], factors)
-    return list_sheet(jobs, listing.overall, factors, scope)
+def with_plots(report: Report, found: Listing | Totals) -> Report:
+    """Complete a summary for HTML, with its plots and the notes on what was skipped."""
+    return replace(report, plots=_plots(found), warnings=[*report.warnings, *found.notes])
 
 
-def _of_jobs(listing: Listing, suffix: str, factors: Factors, scope: str) -> Iterable[str]:
-    jobs = listing.jobs
-    if suffix == ".json":
-        return export_rows.as_json(
-            export_rows.job_row(j, factors) | {"gpus": export_rows.gpu_rows(j)} for j in jobs
+def contents(found: Listing | Totals, factors: Factors, scope: str) -> Contents:
+    def page() -> Report:
+        return with_plots(summary(found, factors, scope), found)
+
+    if isinstance(found, Totals):
+        groups = [export_rows.total_row(total, found.by, factors) for total in found.groups]
+        columns = export_rows.total_columns(found.by)
+        return Contents(
+            lambda: export_rows.as_json(groups), lambda: export_rows.as_rows(groups, columns), page
         )
-    if suffix == ".csv":
-        return export_rows.as_csv(
-            (export_rows.job_row(job, factors) for job in jobs), export_rows.JOB_COLUMNS
-        )
-    sheet = sheet_of(listing, factors, scope)
-    if suffix == TEXT:
-        return [layout.text(sheet)]
-    return [layout.page(sheet, job_plots(listing, _PAGE_WIDTH_PX), listing.notes)]
+    return Contents(
+        lambda: export_rows.as_json(
+            export_rows.job_row(job, factors) | {"gpus": export_rows.gpu_rows(job)}
+            for job in found.jobs
+        ),
+        lambda: export_rows.as_rows(
+            (export_rows.job_row(job, factors) for job in found.jobs), export_rows.JOB_COLUMNS
+        ),
+        page,
+    )
 
 
-def job_plots(listing: Listing, width_px: int) -> list[str]:
-    if listing.single:
-        return power_plot.plots(listing.jobs[0], width_px)
+def _plots(found: Listing | Totals) -> list[Plot]:
+    whole = found.overall
+    if isinstance(found, Totals):
+        groups = [(" on ".join(names), total) for names, total in job_tables.named_groups(found)]
+        return [*energy_bars.ranking(groups, whole), *energy_bars.calendar(found.days, whole)]
+    if found.single:
+        return [chart] if (chart := power_chart(found.jobs[0])) else []
     days: dict[date, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    for job in listing.jobs:
+    for job in found.jobs:
         energy_j, idle_j = days[day := date.fromtimestamp(job.end_s)]
         days[day] = (energy_j + (job.energy_j or 0), idle_j + (job.idle_energy_j or 0))
-    whole = listing.overall
-    named = [(f"{job.label} {job.name or job.last.user}", job) for job in listing.jobs]
-    return energy_bars.ranking(named, whole) + energy_bars.calendar(days, whole)
-
-
-def _of_totals(totals: Totals, suffix: str, factors: Factors, scope: str) -> Iterable[str]:
-    rows = (export_rows.total_row(total, totals.by, factors) for total in totals.groups)
-    if suffix == ".json":
-        return export_rows.as_json(rows)
-    if suffix == ".csv":
-        return export_rows.as_csv(rows, export_rows.total_columns(totals.by))
-    sheet = totals_sheet(totals, factors, scope)
-    if suffix == TEXT:
-        return [layout.text(sheet)]
-    names = (" on ".join(row[: sheet.name_columns]) for row in sheet.rows)
-    plots = energy_bars.ranking(list(zip(names, totals.groups, strict=True)), totals.overall)
-    return [
-        layout.page(sheet, plots + energy_bars.calendar(totals.days, totals.overall), totals.notes)
-    ]
+    jobs = [(f"{job.label} {job.name or job.last.user}", job) for job in found.jobs]
+    return [*energy_bars.ranking(jobs, whole), *energy_bars.calendar(days, whole)]

@@ -50,6 +50,14 @@ def test_a_missing_part_makes_a_lower_bound(accounts, report, run, changes, why)
     assert why in text
 
 
+def test_warnings_come_with_their_codes(accounts, report):
+    boards = [gpu(warnings=["A gap."], warning_codes=["gap"]), gpu(warnings=["From 0.1.0."])]
+    deliver(accounts, record(node_count=2, gpus=boards))
+    (job,) = report("--job", 7)
+    assert job["warnings"][1:] == ["n1: A gap.", "n1: From 0.1.0."]
+    assert job["warning_codes"] == ["nodes_missing", "gap", "uncoded"]
+
+
 def test_unknown_energy_is_not_zero(accounts, report, run):
     deliver(accounts, record(gpus=[]))
     for arguments in (("--job", 7), (), ("--by", "user"), ("--by", "model")):

@@ -1,6 +1,8 @@
-"""The site's factors for cost and carbon."""
+"""Choosing the site's factors for cost and carbon that apply to a report."""
 
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.factors import Factors
@@ -11,16 +13,15 @@ from .job_lookup import Listing
 
 
 def factors_of(directory: Path, found: Listing | Totals, cluster: str | None) -> Factors:
-    """Never the reader's own factors, so that everyone sees the same cost for a job."""
+    """Find the site's factors for a report. If they cannot be had, its notes say why.
+
+    The reader's own are never used, so that everyone sees the same cost for a job.
+    """
     clusters = {job.last.cluster for job in found.jobs} if isinstance(found, Listing) else set()
     try:
         site = site_factors(directory, [cluster] if cluster else clusters)
     except GpuEnergyError as error:
         found.notes.append(f"Cost and carbon are left out. {error}")
         return Factors()
-    return Factors(
-        price_per_kwh=site.price_per_kwh,
-        currency=site.currency,
-        co2_g_per_kwh=site.co2_g_per_kwh,
-        pue=None if site.pue == 1 else site.pue,
-    )
+    # A site that gives no PUE has 1 stored for it.
+    return replace(site, pue=None) if site.pue == 1 else site

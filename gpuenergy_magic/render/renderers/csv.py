@@ -1,0 +1,41 @@
+"""Rows as CSV. An empty cell is unknown, and no text becomes a spreadsheet's formula."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain
+
+from ..report import Rows, Value
+
+_GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+
+
+class _Echo:
+    """A file that hands each line back, which `csv.writer` then returns."""
+
+    def write(self, line: str) -> str:
+        return line
+
+
+def render(rows: Rows) -> Iterator[str]:
+    """The header and the rows, a line at a time."""
+    writer = csv.writer(_Echo())
+    for values in chain([rows.columns], rows.values):
+        yield writer.writerow([_cell(value, rows.number_format) for value in values])
+
+
+def _cell(value: Value, number_format: str) -> str:
+    if isinstance(value, str):
+        return _guard(value)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return "" if value is None or value != value else format(value, number_format)
+
+
+def _guard(text: str) -> str:
+    risky = text.startswith(_GUARDED_STARTS) or text.lstrip().startswith(_GUARDED_STARTS)
+    return f"'{text}" if risky else text
+
+
+def unguard(cell: str) -> str:
+    """Give back the text that a cell was written from."""
+    return cell.removeprefix("'")

@@ -1,0 +1,112 @@
+"""The renderers, on reports and plots that no front end made."""
+
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from gpuenergy_magic.render.plots import Bar, Bars, Chart, Dot, Line, Panel, Scatter
+from gpuenergy_magic.render.renderers import csv, html, svg, text
+from gpuenergy_magic.render.report import Details, Report, Rows, Table
+from tests.render.made_up import HOSTILE
+
+
+def table(name):
+    return Table(["Name", "Energy"], [[name, "1 J"]])
+
+
+REPORT = Report(
+    title="Title",
+    label="label",
+    simulated=False,
+    lead="lead",
+    context=["one", "", "two"],
+    lead_table=table("first"),
+    notes=["", "note"],
+    warnings=["beware"],
+    tables=[table("second")],
+    details=Details(table("folded"), ["fact"]),
+    footnotes=["footnote"],
+    plots=[Bars("plot", [Bar("a", 1.0)], simulated=False)],
+    methods="methods",
+)
+
+
+def plots(name, simulated):
+    line = Line(np.arange(2.0), np.ones(2), name)
+    bars = Bars(name, [Bar(name, 2.0, name, part=1.0), Bar(name, 0.0)], simulated, name)
+    return [
+        Chart([Panel(name, name, [line])], name, (0, 1), simulated=simulated, description=name),
+        Scatter([Dot(name, 1.0, 0.1, 1.0, 0.1, best=True)], name, name, name, simulated),
+        bars,
+        bars._replace(upright=True),
+    ]
+
+
+def test_text_leaves_out_empty_sentences_and_details():
+    assert text.render(REPORT).splitlines() == [
+        "label: lead · one · two",
+        "  Name   Energy",
+        "  first     1 J",
+        "note",
+        "  Name    Energy",
+        "  second     1 J",
+        "Warning: beware",
+        "footnote",
+    ]
+
+
+def test_a_listing_sets_its_table_apart_and_after_its_plots():
+    listing = replace(REPORT, listing=True, lead_table=None)
+    assert text.render(listing).startswith("Title: lead\none · two\nnote\n\nName    Energy\n")
+    for view in (html.page, html.fragment):
+        assert view(listing).index("<svg") < view(listing).index("<table")
+    assert html.page(REPORT).index("<svg") > html.page(REPORT).rindex("<table")
+    assert "<svg" not in html.fragment(REPORT)
+
+
+def test_columns_line_up_under_wide_combining_and_control_characters():
+    rows = [["物理", "1", "x"], ["e\u0301", "22", ""], ["\t", "3", "y z"]]
+    assert text.table_lines(Table(["abcde", "J", ""], rows, remarks=True)) == [
+        "abcde   J",
+        "物理    1  x",
+        "e\u0301      22",
+        "\\t      3  y z",
+    ]
+
+
+def test_html_bounds_a_table_and_says_so():
+    shown = html.fragment(replace(REPORT, tables=[Table(["Name"], [["row"]] * 2003)]))
+    assert (shown.count(">row<"), "3 more rows" in shown) == (2000, True)
+
+
+@pytest.mark.parametrize("view", [text.render, html.fragment, html.page])
+@pytest.mark.parametrize("listing", [False, True])
+def test_every_part_of_a_report_stays_text(view, listing):
+    odd = Table([HOSTILE] * 2, [[HOSTILE] * 2])
+    report = Report(
+        **dict.fromkeys(("title", "label", "lead", "methods"), HOSTILE),
+        **{name: [HOSTILE] for name in ("context", "notes", "warnings", "footnotes")},
+        simulated=True,
+        lead_table=odd,
+        tables=[odd],
+        details=Details(odd, [HOSTILE], table_in_text=True),
+        plots=plots(HOSTILE, simulated=True),
+        listing=listing,
+    )
+    assert b"\x1b" not in view(report).encode()
+    assert view is text.render or "<script" not in view(report)
+    assert "SIMULATED" in view(report)
+
+
+@pytest.mark.parametrize("simulated", [False, True])
+def test_every_plot_is_well_formed_and_says_if_it_is_simulated(simulated):
+    for plot in plots(HOSTILE, simulated):
+        root = ElementTree.fromstring(svg.render(plot, width_px=700))
+        assert (root.get("width"), "SIMULATED" in root.itertext()) == ("700", simulated)
+
+
+def test_csv_has_no_zero_for_unknown_and_no_formula():
+    rows = Rows(["=a", *"bcdef"], [[None, float("nan"), False, 0, 1 / 3, "-1"]], ".3g")
+    assert list(csv.render(rows)) == ["'=a,b,c,d,e,f\r\n", ",,false,0,0.333,'-1\r\n"]
