@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -5,10 +6,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.cli.main import main
+from gpuenergy_magic.cli.run.child_process import Runner
+from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.recording import final_result
 from tests.cli.commands import GPUENERGY, gpuenergy, limits_w, python
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +28,33 @@ def measured(*words):
     done = gpuenergy("run", "--save", "m.json", *words)
     assert done.returncode == 0, done.stderr
     return ge.load("m.json")
+
+
+@pytest.fixture
+def run_here(fake_time, monkeypatch):
+    """`gpuenergy run` in this process, by the fake clock. `work` stands in for the command."""
+    monkeypatch.setattr(final_result, "_last_idle", {})  # a new process has seen no idle level
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that it is put back
+
+    def invoke(*words, work=None):
+        if work is not None:
+            monkeypatch.setattr(Runner, "run", lambda *_: work() or 0)
+        runner = CliRunner()
+        runner.mix_stderr = False  # the default from click 8.2 on
+        return runner.invoke(main, ["run", *map(str, words)], catch_exceptions=False)
+
+    return invoke
+
+
+@pytest.fixture
+def measured_here(run_here):
+    def measure(*words, work=None):
+        done = run_here("--save", "m.json", *words, work=work)
+        assert done.exit_code == 0, done.stderr
+        return ge.load("m.json")
+
+    return measure
 
 
 def labels(measurement):
@@ -62,12 +94,12 @@ def test_the_command_inherits_what_it_would_without_us(world, probe):
         (b"#!/no/such/interpreter\n", 0o755, 127),
     ],
 )
-def test_statuses_are_a_shells(world, content, mode, status):
+def test_statuses_are_a_shells(run_here, world, content, mode, status):
     if content:
         Path("program").write_bytes(content)
         Path("program").chmod(mode)
-    done = gpuenergy("run", "./program")
-    assert done.returncode == status
+    done = run_here("./program")
+    assert done.exit_code == status
     assert "Traceback" not in done.stderr
 
 
@@ -97,18 +129,22 @@ def test_with_no_gpu_the_command_runs_and_one_message_says_why():
         ("--idle-timeout 3", 2, "needs --wait-idle"),
     ],
 )
-def test_bad_options_are_refused_before_the_work(world, options, status, message):
-    done = gpuenergy("run", *options.split(), "touch", "ran")
-    assert done.returncode == status
+def test_bad_options_are_refused_before_the_work(run_here, world, options, status, message):
+    done = run_here(*options.split(), "touch", "ran")
+    assert done.exit_code == status
     assert message in done.stderr
     assert len(done.stderr.splitlines()) <= 2
     assert not Path("ran").exists()
 
 
-def test_a_failed_save_loses_neither_the_figures_nor_the_other_files(world):
+def test_a_failed_save_loses_neither_the_figures_nor_the_other_files(run_here, world):
+    def work():
+        ge.burn(0.1)
+        Path("gone").rmdir()
+
     Path("gone").mkdir()
-    done = gpuenergy("run", "--save=gone/m.json", "--save=m.csv", "--save=m.html", "rmdir", "gone")
-    assert done.returncode == 125
+    done = run_here("--save=gone/m.json", "--save=m.csv", "--save=m.html", "true", work=work)
+    assert done.exit_code == 125
     assert re.search(r"J in .*Cannot write gone/m.json", done.stderr, re.DOTALL)
     assert "sm_clock_mhz" in Path("m.csv").read_text()
     assert "<svg" in Path("m.html").read_text()
@@ -147,12 +183,14 @@ def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(world):
 
 
 def test_marks_that_overwrite_the_file_are_read_whole(world):
-    script = 'for name in load train evaluation; do echo $name > "$GPUENERGY_MARKS"; sleep 1; done'
+    script = (
+        'for name in load train evaluation; do echo $name > "$GPUENERGY_MARKS"; sleep 0.3; done'
+    )
     assert labels(measured("sh", "-c", script)) == ["load", "train", "evaluation"]
 
 
-def test_a_mean_and_its_methods_say_that_they_include_the_tail(world):
-    done = gpuenergy("run", "--wait-idle", "--repeat", 2, "--save", "r.json", "true")
+def test_a_mean_and_its_methods_say_that_they_include_the_tail(run_here, world):
+    done = run_here("--wait-idle", "--repeat", 2, "--save", "r.json", "true")
     for text in (done.stderr, ge.load("r.json").methods()):
         assert "on average of idling outside the command" in text
 
@@ -175,44 +213,46 @@ def test_a_label_that_is_not_utf_8_can_still_be_saved(world):
     assert (m.label, labels(m)) == (r"caf\udce9", [r"a\udcff"])
 
 
-def test_around_a_launcher_the_result_says_that_it_covers_one_node(world):
+def test_around_a_launcher_the_result_says_that_it_covers_one_node(measured_here, world):
     Path("torchrun").symlink_to("/bin/true")
-    assert measured("./torchrun").coverage == "This covers this node only."
+    assert measured_here("./torchrun").coverage == "This covers this node only."
 
 
-def test_repeat_gives_a_mean_and_an_interval(world):
-    found = json.loads(gpuenergy("run", "--repeat", 3, "--json", "sleep", 0.2).stdout)
+def test_repeat_gives_a_mean_and_an_interval(run_here, world):
+    found = json.loads(run_here("--repeat", 3, "--json", "true", work=lambda: sleep(0.2)).stdout)
     energies_j = [run["energy_j"] for run in found["runs"]]
     assert len(energies_j) == 3
     assert found["energy_j"] == pytest.approx(sum(energies_j) / 3)
     assert found["uncertainty_j"] > 0
 
 
-def test_repeat_stops_at_a_failure_and_leaves_that_run_out(world):
+def test_repeat_stops_at_a_failure_and_leaves_that_run_out(run_here, world):
     script = "echo >> count; [ $(wc -l < count) -lt 3 ] || exit 9"
-    done = gpuenergy("run", "--repeat", 5, "--json", "sh", "-c", script)
-    assert (done.returncode, len(json.loads(done.stdout)["runs"])) == (9, 2)
+    done = run_here("--repeat", 5, "--json", "sh", "-c", script)
+    assert (done.exit_code, len(json.loads(done.stdout)["runs"])) == (9, 2)
 
 
-def test_wait_idle_waits_out_a_load_and_records_the_tail(simulate):
+def test_wait_idle_waits_out_a_load_and_records_the_tail(measured_here, simulate):
     world = simulate(Card(noise_w=2))
     world.add_load(0, now_s() - 5, now_s() + 1.5, 200)
-    m = measured("--wait-idle", "sleep", 0.1)
+    m = measured_here("--wait-idle", "true", work=lambda: sleep(0.1))
     assert m.peak_power_w < 100
     assert (labels(m), m.warnings) == (["(command)", "(tail)"], [])
 
 
-def test_wait_idle_gives_up_on_a_busy_gpu(world):
+def test_wait_idle_gives_up_on_a_busy_gpu(measured_here, world):
     world.add_load(0, 0, 1e9, 200)
-    m = measured("--wait-idle", "--idle-timeout", 0.5, "true")
+    m = measured_here("--wait-idle", "--idle-timeout", 0.5, "true")
     assert m.active is None
     assert "did not reach stable idle power in 0.5 s" in m.warnings[0]
     assert "--active-above" in m.warnings[1]
 
 
-def test_k20power_writes_a_trace_that_adds_up(simulate):
+def test_k20power_writes_a_trace_that_adds_up(measured_here, simulate):
     simulate(Card("k20"))
-    m = measured("--k20power", "--idle-timeout", 1, "--active-above", 55, *python("ge.burn(1)"))
+    m = measured_here(
+        "--k20power", "--idle-timeout", 1, "--active-above", 55, "true", work=lambda: ge.burn(1)
+    )
     (path,) = Path().glob("K20Power_*.trace")
     assert re.fullmatch(rf"K20Power_{re.escape(m.host)}_\d{{16}}\.trace", path.name)
     lines = path.read_text().splitlines()

@@ -40,7 +40,7 @@ def test_what_the_first_release_left_implicit_is_filled_in():
     assert (result.origin, result.gpus[0].profile.cautious) == ("log", True)
 
 
-def test_a_round_trip_keeps_figures_unknowns_and_any_text(simulate, tmp_path):
+def test_a_round_trip_keeps_figures_unknowns_and_any_text(fake_time, simulate, tmp_path):
     simulate(Card(), Card("jetson"))
     with ge.measure("all") as m:
         ge.label('<b>"é"\n')

@@ -1,19 +1,20 @@
 """A measured cell behaves as it would unmeasured."""
 
 import json
-import time
 
 import pytest
 from IPython.core.error import UsageError
 
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.recording.window import open_windows
 from tests.notebook.shells import running_shell
 
 
 @pytest.fixture
-def shell(world):
+def shell(cell_time, world):
     with running_shell() as shell:
+        shell.user_ns["sleep"] = sleep
         yield shell
         assert not open_windows()
 
@@ -22,7 +23,7 @@ def run(shell, source):
     return shell.run_cell(source, store_history=True)
 
 
-def test_gives_the_energy_as_text_and_stores_it(shell, world, capsys):
+def test_gives_the_energy_as_text_and_stores_it(real_time, shell, world, capsys):
     run(shell, "ge.burn(0)")
     run(shell, "%%gpuenergy -v m --label 'a step'\nge.label('work'); ge.burn(0.3)").raise_error()
     m = shell.user_ns["m"]
@@ -71,14 +72,14 @@ def test_last_value_reaches_out(shell):
 
 @pytest.mark.parametrize("inner", ["x = 1", "", "1 / 0"])
 def test_a_cell_run_inside_does_not_end_the_measurement(shell, inner):
-    run(shell, f"%%gpuenergy -q -v m\nget_ipython().run_cell({inner!r})\ntime.sleep(0.2)")
+    run(shell, f"%%gpuenergy -q -v m\nget_ipython().run_cell({inner!r})\nsleep(0.2)")
     assert shell.user_ns["m"].duration_s > 0.2
 
 
 def test_nests_within_itself_and_under_other_magics(shell):
-    run(shell, "%%gpuenergy -q -v outer\n%%gpuenergy -q -v inner\ntime.sleep(0.05)").raise_error()
+    run(shell, "%%gpuenergy -q -v outer\n%%gpuenergy -q -v inner\nsleep(0.05)").raise_error()
     assert shell.user_ns["outer"].duration_s > shell.user_ns["inner"].duration_s > 0.05
-    run(shell, "%%timeit -q -n 3 -r 2\n%%gpuenergy -q -v m\ntime.sleep(0.01)").raise_error()
+    run(shell, "%%timeit -q -n 3 -r 2\n%%gpuenergy -q -v m\nsleep(0.01)").raise_error()
     assert shell.user_ns["m"].duration_s > 0.06
 
 
@@ -102,7 +103,7 @@ def test_formatting_the_traceback_is_not_measured(shell):
 
     def slow_traceback(*_arguments, **_keywords):
         moments.append(open_windows())
-        time.sleep(0.01)
+        sleep(0.01)
 
     shell.showtraceback = slow_traceback
     run(shell, "%%gpuenergy -q\n1 / 0")
@@ -179,7 +180,7 @@ def test_a_failure_to_save_keeps_the_result(shell, tmp_path, capsys):
     assert shell.user_ns["m"].energy_j > 0
 
 
-def test_a_power_limit_holds_for_the_cell_even_if_it_fails(shell, world):
+def test_a_power_limit_holds_for_the_cell_even_if_it_fails(real_time, shell, world):
     run(shell, "%%gpuenergy -q -v m --power-limit 300\nge.burn(0.2)\n1 / 0")
     assert shell.user_ns["m"].gpus[0].power_limit_w.start == 300
     world.refresh()

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.notebook import painter
 from gpuenergy_magic.notebook.relay import Subject
 from gpuenergy_magic.recording.host import find_host
 from gpuenergy_magic.recording.watch import Watch
-from tests.notebook.shells import wait_for
 
 
 def headlines(rolling_s):
@@ -18,18 +18,20 @@ def headlines(rolling_s):
 
 
 @pytest.mark.parametrize("rolling_s", [None, 60.0])
-def test_an_old_reading_is_not_shown_as_the_present(world, monkeypatch, rolling_s):
+def test_an_old_reading_is_not_shown_as_the_present(fake_time, world, rolling_s):
     headline = headlines(rolling_s)
-    wait_for(lambda: "W now" in headline())
+    sleep(0.5)
+    assert "W now" in headline()
     world.add_fault("lost")
-    monkeypatch.setattr(painter, "_STALE_S", 0.5)
-    wait_for(lambda: "no reading for" in headline())
+    sleep(4)
+    assert "no reading for" in headline()
 
 
-def test_a_board_without_power_makes_the_total_a_lower_bound(simulate):
+def test_a_board_without_power_makes_the_total_a_lower_bound(fake_time, simulate):
     simulate(Card(), Card("jetson"))
     headline = headlines(None)
-    wait_for(lambda: "W now" in headline())
+    sleep(0.5)
+    assert "W now" in headline()
     assert headline().count("at least") == 2
 
 

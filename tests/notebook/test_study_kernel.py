@@ -7,7 +7,19 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
-STUDY = Path(__file__).parents[2] / "notebooks" / "study.ipynb"
+ROOT = Path(__file__).parents[2]
+STUDY = ROOT / "notebooks" / "study.ipynb"
+# `make notebooks` runs the study by the real clock.
+FAKE_TIME = f"""
+import functools, sys
+sys.path.insert(0, {str(ROOT)!r})
+from gpuenergy_magic.clock import use_clock
+from gpuenergy_magic.sampling import shared_sampler
+from tests.fake_time import FakeClock, LocalSampler
+fake = FakeClock()
+shared_sampler.Sampler = functools.partial(LocalSampler, clock=fake)
+(faking := use_clock(fake)).__enter__()
+"""
 
 
 def texts(cell):
@@ -36,8 +48,9 @@ def test_a_footer_is_filled_in_after_its_cell_has_ended(simulate):
 
 def test_the_study_runs_on_the_simulated_gpu_and_says_so(world, tmp_path):
     notebook = nbformat.read(STUDY, 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(FAKE_TIME))
     NotebookClient(notebook, timeout=150, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [texts(cell) for cell in notebook.cells if cell.cell_type == "code"]
+    outputs = [texts(cell) for cell in notebook.cells[1:] if cell.cell_type == "code"]
     assert "STAND-IN" in outputs[0]
     assert all("SIMULATED" in text for text in outputs[1:])
     assert not any("not yet settled" in text for text in outputs)

@@ -14,7 +14,7 @@ ONCE = "-q -n 1 -r 1"
 
 
 @pytest.fixture
-def terminal(world, monkeypatch):
+def terminal(cell_time, world, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
     ge.load_ipython_extension(shell)
@@ -63,7 +63,7 @@ def test_a_sweep_takes_values_as_people_type_them(terminal, values, seen):
     assert run(terminal, f"%%gpuenergy_sweep {ONCE} {values}\nseen.append(x)")["seen"] == seen
 
 
-def test_a_sweep_over_power_limits(terminal):
+def test_a_sweep_over_power_limits(real_time, terminal):
     names = run(terminal, f"%%gpuenergy_sweep power_limits_w=300,400 {ONCE} -v s\nge.burn(0.02)")
     limits_w = [point.result.runs[0].gpus[0].power_limit_w.start for point in names["s"].points]
     assert limits_w == [300, 400]
@@ -91,7 +91,7 @@ def test_a_bad_line_is_explained(terminal, cell, cause):
     assert terminal.user_ns["seen"] == []
 
 
-def test_every_cell_is_counted_once_whatever_it_does(terminal, capsys):
+def test_every_cell_is_counted_once_whatever_it_does(real_time, terminal, capsys):
     run(terminal, "%gpuenergy_session on", "%gpuenergy_session on")
     run(terminal, "import os\nge.burn(0.05)", "%%capture\nget_ipython().run_cell('x = 1')", "")
     run(terminal, "%%gpuenergy -q\ny = 2")

@@ -5,10 +5,11 @@ from gpuenergy_magic.render import methods
 from tests.render.made_up import gpu, result
 
 
-def test_each_kind_of_card_is_described(simulate):
+def test_each_kind_of_card_is_described(fake_time, simulate):
     simulate(Card("h100"), Card("a100"))
     with ge.measure("all") as measurement:
         ge.count(4096, "tokens")
+        ge.burn(0.1)
     paragraph = measurement.methods()
     assert paragraph.startswith("These figures are SIMULATED")
     for fact in ("H100", "A100", "driver 580", "400 to 700 W", "first-order lag", "25 ms of each"):

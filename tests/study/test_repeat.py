@@ -1,15 +1,13 @@
-import time
-
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.recording.window import open_windows
 
 
-def test_a_repeat_finds_the_true_power(world):
+def test_a_repeat_finds_the_true_power(fake_time, world):
     world.add_load(0, now_s(), now_s() + 60, 400)
-    result = ge.repeat(lambda: time.sleep(0.002), budget_s=1, per=(8, "images"), label="x")
+    result = ge.repeat(lambda: sleep(0.002), budget_s=1, per=(8, "images"), label="x")
     assert result.mean_power_w == pytest.approx(475, rel=0.01)
     assert result.energy_per_unit_j == pytest.approx(result.energy_j / 8)
     assert result.runs[0].work.count == 8 * result.number
@@ -17,7 +15,7 @@ def test_a_repeat_finds_the_true_power(world):
     assert not open_windows()
 
 
-def test_work_counted_in_the_body_is_for_one_execution(world):
+def test_work_counted_in_the_body_is_for_one_execution(fake_time, world):
     result = ge.repeat(lambda: ge.count(32, "tokens"), number=5, runs=2)
     assert (result.work.count, result.work.unit) == (32, "tokens")
 
@@ -32,7 +30,7 @@ def failing_at(call, error):
     return body
 
 
-def test_an_interrupt_keeps_the_finished_runs(world):
+def test_an_interrupt_keeps_the_finished_runs(fake_time, world):
     result = ge.repeat(failing_at(8, KeyboardInterrupt), number=3, runs=5)
     assert (result.stopped, len(result.runs)) == ("interrupt", 2)
     assert "Interrupted" in result.warnings[0]
@@ -48,7 +46,7 @@ def test_other_endings_reach_the_caller_and_restore_the_limit(world, call, error
     assert not open_windows()
 
 
-def test_a_precision_out_of_reach_says_what_to_change(world):
+def test_a_precision_out_of_reach_says_what_to_change(fake_time, world):
     result = ge.repeat(lambda: ge.burn(0.01), precision=1e-6, budget_s=0.4)
     assert result.stopped == "budget"
     assert "--budget" in result.warnings[0]
@@ -81,7 +79,7 @@ def test_bad_options_are_refused_before_the_body_runs(world, options, cause):
         ge.repeat(lambda: pytest.fail("the body ran"), **options)
 
 
-def test_counts_add_to_the_work_given_as_in_a_single_measurement(world):
+def test_counts_add_to_the_work_given_as_in_a_single_measurement(fake_time, world):
     def body():
         ge.count(100, "tokens")
 

@@ -1,9 +1,9 @@
 import threading
-import time
 
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.recording.window import Window
 from gpuenergy_magic.study.sessions.ledger import Ledger
@@ -13,7 +13,7 @@ def test_steps_are_ranked_and_the_time_between_them_is_shown(world):
     session = ge.Session()
     with session.measure("small") as small:
         ge.burn(0.05, 0.1)
-    time.sleep(0.2)
+    sleep(0.2)
     with pytest.raises(ValueError, match="mine"), session.measure("large") as large:  # noqa: PT012
         ge.burn(0.4)
         raise ValueError("mine")
@@ -66,7 +66,7 @@ def test_an_empty_session_says_so():
     assert repr(ge.Session().report()) == "No cell has been measured yet"
 
 
-def test_time_that_blocks_share_counts_once(world):
+def test_time_that_blocks_share_counts_once(fake_time, world):
     session = ge.Session()
     with ge.measure() as whole:
         with session.measure("epoch"):

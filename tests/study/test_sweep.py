@@ -11,7 +11,7 @@ from gpuenergy_magic.study.sweeps.sweep_figures import Point
 ONCE = {"number": 1, "runs": 1}
 
 
-def test_every_combination_runs_after_its_setup(world):
+def test_every_combination_runs_after_its_setup(fake_time, world):
     calls = []
     result = ge.sweep(
         lambda batch, dtype: calls.append(("body", batch, dtype)),
@@ -34,13 +34,13 @@ def test_power_limits_are_held_and_restored_and_a_refused_one_loses_nothing(worl
     assert world.requested_limits_w == [700]
 
 
-def test_a_failing_value_loses_nothing(world):
+def test_a_failing_value_loses_nothing(fake_time, world):
     result = ge.sweep(lambda n: 1 / n, {"n": [1, 0, 2]}, **ONCE)
     assert [point.result is None for point in result.points] == [False, True, False]
     assert "n=0 failed. ZeroDivisionError" in repr(result)
 
 
-def test_an_interrupt_keeps_the_finished_points(world):
+def test_an_interrupt_keeps_the_finished_points(fake_time, world):
     def body(n):
         if n == 2:
             raise KeyboardInterrupt
@@ -93,6 +93,6 @@ def test_a_win_within_the_noise_is_not_called_clear(repeated):
     assert lead(100, 120) == "Least energy: 100 J"
 
 
-def test_values_that_print_alike_are_told_apart(world):
+def test_values_that_print_alike_are_told_apart(fake_time, world):
     result = ge.sweep(lambda step: step(), {"step": [lambda: 1, lambda: 2]}, **ONCE)
     assert [point.name for point in result.points] == ["step=<lambda>", "step=<lambda> #2"]
