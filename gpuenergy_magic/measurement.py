@@ -93,7 +93,7 @@ class Measurement:
         return [*super().__dir__(), *_result_names()]
 
     def __reduce__(self) -> "tuple[type[Measurement], tuple[Result]]":
-        """A copy, or one sent to another process, holds the figures and not the sampler."""
+        """Pickle the figures alone, since a sampler cannot be copied."""
         return Measurement, (result_of(self),)
 
     def _unfinished(self) -> str | None:

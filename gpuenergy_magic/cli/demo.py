@@ -94,7 +94,7 @@ def copy_notebooks(source: Path, directory: Path) -> list[str]:
 
 
 def _write_kernel(directory: Path) -> None:
-    """The notebooks ask for "python3", which the user may have pointed at another Python."""
+    """Make the notebooks' "python3" kernel this Python, as the user's may be another."""
     kernel = directory / "kernels" / "python3"
     kernel.mkdir(parents=True, exist_ok=True)
     spec = {

@@ -66,7 +66,10 @@ def _installed(package: str) -> str | None:
 
 
 def _seen_by_kernel() -> Facts:
-    """Enough to tell a missing card from a missing driver, or from a container without either."""
+    """List the cards, module and device files that Linux sees.
+
+    That tells a missing card from a missing driver, or from a container without either.
+    """
     cards, module = [], None
     for card in sorted(Path("/sys/bus/pci/devices").glob("*")):
         with suppress(OSError):

@@ -11,9 +11,10 @@ from .terminal import ClearError
 
 
 class LazyGroup(click.Group):
-    """`subcommands` gives each name its "module:attribute" and its line in `--help`.
+    """A group of commands that are given as a table.
 
-    Modules are relative to `package`.
+    `subcommands` gives each name its "module:attribute", relative to `package`, and its line in
+    `--help`.
     """
 
     def __init__(

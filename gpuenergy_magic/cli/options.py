@@ -15,7 +15,7 @@ GPUS_HELP = 'CUDA ordinals (0,1), UUIDs or "all".'
 
 
 def positive(text: str) -> float:
-    """click's own range would let NaN and infinity through."""
+    """Parse a finite number above 0. click's own range would let NaN and infinity through."""
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)

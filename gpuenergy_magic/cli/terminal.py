@@ -1,4 +1,4 @@
-"""How every command writes: errors, notes, JSON, tables and progress. rich loads on first use."""
+"""How every command writes errors, notes, JSON and progress. rich loads on first use."""
 
 import json
 import sys
@@ -31,7 +31,7 @@ def note(message: str) -> None:
 
 
 def to_stderr(text: str) -> None:
-    """A reader that has gone, or a terminal that has hung up, must not change our status."""
+    """Write a line, and ignore a closed pipe or terminal, which must not change our status."""
     with suppress(OSError):
         click.echo(text, err=True)
 
@@ -41,7 +41,7 @@ def print_json(value: object) -> None:
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """Text is never read as markup. Colour is off in a pipe and under NO_COLOR."""
+    """A rich console that reads no markup. Colour is off in a pipe and under NO_COLOR."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout

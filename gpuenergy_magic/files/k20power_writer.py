@@ -15,7 +15,7 @@ from ..render.units import printable
 _ALL_BLOCKS = 10**9
 
 
-class Rows(NamedTuple):
+class TraceRows(NamedTuple):
     time_s: Floats
     power_w: Floats
     true_w: Floats
@@ -30,14 +30,14 @@ class Rows(NamedTuple):
         )
 
 
-def rows(traces: Sequence[Trace], start_s: float, end_s: float) -> Rows:
+def rows(traces: Sequence[Trace], start_s: float, end_s: float) -> TraceRows:
     """A row for every reading of the first GPU. The file has room for one, so GPUs are summed."""
     logs = [trace.channels[0].power for trace in traces]
     time_s = logs[0].time_s[(logs[0].time_s >= start_s) & (logs[0].time_s <= end_s)]
     power_w = np.sum([np.interp(time_s, log.time_s, log.power_w) for log in logs], axis=0)
     true_w = np.sum([_true_w(trace, time_s, start_s, end_s) for trace in traces], axis=0)
     true_w = np.where(np.isnan(true_w), power_w, true_w)
-    return Rows((time_s - time_s[:1]).round(6), power_w.round(3), true_w.round(3))
+    return TraceRows((time_s - time_s[:1]).round(6), power_w.round(3), true_w.round(3))
 
 
 def _true_w(trace: Trace, time_s: Floats, start_s: float, end_s: float) -> Floats:
@@ -54,7 +54,7 @@ def file_name(host: str, wall_s: float) -> Path:
     return Path(f"K20Power_{host}_{round(wall_s * 1e6)}.trace")
 
 
-def encode(table: Rows, active: Active, host: str, command: Sequence[str]) -> bytes:
+def encode(table: TraceRows, active: Active, host: str, command: Sequence[str]) -> bytes:
     lines = [
         "K20Power 1.1\t#version",
         f"{printable(host)}\t#hostname",

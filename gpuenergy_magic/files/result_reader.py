@@ -29,7 +29,7 @@ _FOR_LOGS_ONLY = {
 
 
 def load(path: Path, options: LoadOptions, progress: Progress | None = None) -> Result:
-    """The format is told by the content, never by the name."""
+    """Read a saved measurement or correct a log. The content tells the format, and not the name."""
     windows = read_windows(options.windows)
     with open_text(path, progress) as text:
         found = _read(text, options)

@@ -52,7 +52,7 @@ class CellHooks:
         self._finish(self._open)
 
     def __call__(self, lines: list[str]) -> list[str]:
-        """The input transformer. Repeats and unreadable flags are left to the real magic."""
+        """Rewrite a cell's `%%gpuenergy` line. Repeats and bad flags are left to the real magic."""
         if not lines or not (match := _MAGIC_LINE.fullmatch(lines[0].rstrip())):
             return lines
         line = match[1] or ""
@@ -113,7 +113,10 @@ def _is_silent(execution: ExecutionResult | None) -> bool:
 
 
 def _is_same_cell(begun: ExecutionResult | None, ended: ExecutionResult | None) -> bool:
-    """A cell that is cut short ends with no result, or with a new one."""
+    """Whether a cell that ended is the one that began.
+
+    One cut short has no result, or a new one.
+    """
     if begun and begun.info and ended and ended.info:
         return bool(begun.info.raw_cell == ended.info.raw_cell)
     return True

@@ -14,7 +14,7 @@ from .flags import Flags
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """IPython shows a `UsageError` as one line, and counts the cell as failed."""
+    """Turn our errors into `UsageError`, which IPython shows as one line, failing the cell."""
     try:
         yield
     except GpuEnergyError as error:
@@ -34,7 +34,7 @@ def store(shell: InteractiveShell, flags: Flags, outcome: object) -> None:
 
 
 def save(flags: Flags, outcome: Any) -> None:
-    """The work is done by now, so a failure to save is reported and does not fail the cell."""
+    """Save if asked to. The work is done by now, so a failure is reported and does not raise."""
     if flags.save is not None:
         try:
             outcome.save(flags.save)

@@ -58,7 +58,7 @@ def _percentage(text: str) -> float:
 
 
 def _file(text: str) -> Path:
-    """Absolute, since the cell may change directory."""
+    """Make a path absolute, since the cell may change directory."""
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
@@ -135,7 +135,7 @@ def split(line: str) -> tuple[list[str], str]:
 
 
 def asks_for_repeats(words: list[str]) -> bool:
-    """Told from the words alone, since their `$variables` may not have values yet."""
+    """Whether any flag asks for repeats. Values are not read, as `$variables` may be unset."""
     flags = (word.replace("-q", "-", 1).partition("=")[0] for word in words)
     return any(flag in _REPEATING_FLAGS or flag[:2] in _REPEATING_FLAGS for flag in flags)
 

@@ -14,7 +14,7 @@ from .relay import MAX_LABELS, FrameRequest, Relay, Subject
 
 
 class LivePlot:
-    """Displayed when made. If widgets do not work here, it says so and does nothing more."""
+    """A widget that is displayed when made. If widgets do not work here, it only says so."""
 
     def __init__(self, shell: InteractiveShell, on_stop: Callable[[], None] | None = None) -> None:
         self._shell, self._display_id = shell, uuid.uuid4().hex
@@ -61,7 +61,7 @@ class LivePlot:
             self._relay.stop()
 
     def close(self, notice: str = "") -> None:
-        """Leave no widget behind: a notebook opened later could not show it."""
+        """Replace the widget by a line of text, since a notebook opened later could not show it."""
         self.freeze()
         widget, self._widget = self._widget, None
         if widget is not None:

@@ -8,7 +8,7 @@ from .flags import Flags
 
 
 class MeasuredCell:
-    """Starts measuring when made. Whatever is wrong with the flags is raised before that."""
+    """The measurement of one cell or statement. Making it checks the flags, and then starts it."""
 
     def __init__(self, shell: InteractiveShell, flags: Flags) -> None:
         from ..recording.window import Window

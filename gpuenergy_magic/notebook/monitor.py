@@ -24,7 +24,7 @@ _RENEW_S = 30.0
 
 
 class Monitor:
-    """Made by `monitor()`. It keeps the sampler reading, but takes no labels or counts."""
+    """A running `monitor()`. It keeps the sampler reading, but takes no labels or counts."""
 
     def __init__(self, shell: InteractiveShell | None, gpus: "GpuChoice") -> None:
         self._gpus, self._lock = gpus, threading.RLock()

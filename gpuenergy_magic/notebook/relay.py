@@ -34,7 +34,10 @@ class Subject:
 
 @dataclass(frozen=True)
 class FrameRequest:
-    """One line of JSON. The answer is a line too: seconds to wait, a space, and the frame."""
+    """A request to the painter, sent as one line of JSON.
+
+    The answer is a line too: seconds to wait, a space, and the frame.
+    """
 
     subject: Subject | None = None
     """Given when it has changed."""
@@ -43,7 +46,7 @@ class FrameRequest:
 
 
 class Relay:
-    """`ask` gives None while there is nothing to show yet."""
+    """Asks a painter for frames, and shows them. `ask` gives None while there is nothing yet."""
 
     def __init__(self, ask: Callable[[], FrameRequest | None], show: Callable[[str], None]) -> None:
         self._ask, self._show = ask, show
@@ -52,7 +55,7 @@ class Relay:
         threading.Thread(target=self._run, name="gpuenergy-live", daemon=True).start()
 
     def stop(self) -> None:
-        """No frame is shown after this. It does not wait for the painter."""
+        """Stop showing frames, without waiting for the painter."""
         with self._showing:
             self._stopped.set()
         if self._painter is not None:

@@ -27,7 +27,7 @@ class EveryCell:
         self._cell: tuple[ExecutionInfo, Window] | None = None
 
     def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
-        """Why nothing can be measured, if that is so. The mode then stays off."""
+        """Start measuring every cell. If nothing can be measured, stay off and return why."""
         choice = parse_choice(gpus)
         trial = Window(choice, sync=False)
         trial.start()
@@ -82,7 +82,7 @@ class EveryCell:
         self._cell = info, window
 
     def _number(self, info: ExecutionInfo) -> int | str:
-        """From the history, since releases differ in when they advance `execution_count`."""
+        """The cell's number, from the history: releases advance `execution_count` differently."""
         return len(self._shell.user_ns.get("_ih", ())) if info.store_history else " "
 
     def _after(self, outcome: Any) -> None:
@@ -107,7 +107,7 @@ class EveryCell:
 
 
 def _first_line(source: str) -> str:
-    """The first that says what the cell does, if any does."""
+    """The first line that says what the cell does, or else its very first."""
     lines = [line.strip() for line in source[:2000].splitlines() if line.strip()]
     telling = (line for line in lines if not line.startswith(("%%", "import ", "from ")))
     return next(telling, lines[0] if lines else "")[:100]

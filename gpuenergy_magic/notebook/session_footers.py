@@ -33,7 +33,7 @@ def _footer(result: Result) -> str:
 
 
 class NotebookFooters:
-    """An output that holds the footer's place, and is replaced."""
+    """Footers in a notebook. Each is a placeholder that is replaced once its figure is known."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         # Kept, since %%capture in a later cell swaps the shell's for one that hides outputs.
@@ -42,7 +42,10 @@ class NotebookFooters:
         self._unheard: deque[tuple[str, str]] = deque(maxlen=1000)
 
     def _in_batch(self) -> bool:
-        """nbclient and papermill forbid input. They listen only while a cell is running."""
+        """Whether a runner such as papermill, which listens only during a cell, is in charge.
+
+        Such runners forbid input, which is how they are known.
+        """
         return not getattr(self._kernel, "_allow_stdin", True)
 
     def reserve(self, window: Window) -> Callable[[Result], None]:
@@ -57,7 +60,10 @@ class NotebookFooters:
             self._unheard.append((key, text))
 
     def worth_waiting_for(self, window: Window) -> bool:
-        """Nothing follows a batch's last cell to carry its footer, and a long cell's matters."""
+        """Whether to hold a cell until its footer is ready.
+
+        In a batch, nothing follows the last cell to carry its footer, and a long cell's matters.
+        """
         settling_s = max(window.settling_s, 0.1)
         return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * window.duration_s
 
@@ -76,7 +82,7 @@ class NotebookFooters:
 
 
 class TerminalFooters:
-    """Lines above the prompt. They are held back while a cell runs, to stay out of its output."""
+    """Footers above a terminal's prompt. They wait while a cell runs, to stay out of its output."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._lines: deque[str] = deque()

@@ -8,7 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 
 class Statement:
-    """Compiled at once, so that neither a syntax error nor the compiling is measured."""
+    """Code that is compiled at once, so that neither compiling nor a syntax error is measured."""
 
     def __init__(self, shell: InteractiveShell, source: str) -> None:
         __tracebackhide__ = True
@@ -26,7 +26,7 @@ class Statement:
         self._value = last and ipython.compile(ast.Expression(last), name, "eval")
 
     def run(self, local_ns: dict[str, Any] | None) -> Any:
-        """The value of the last expression, if it ends in one."""
+        """Run the code, and return the value of its last expression, if it ends in one."""
         __tracebackhide__ = True
         scopes = (self._shell.user_global_ns, self._shell.user_ns if local_ns is None else local_ns)
         exec(self._body, *scopes)

@@ -26,7 +26,7 @@ class PlotWidget(anywidget.AnyWidget):
 
 
 class _Loader(anywidget.AnyWidget):
-    """Never displayed. It gives each page plotly.js once, from the installed plotly."""
+    """A hidden widget that gives each page plotly.js once, from the installed plotly."""
 
     _esm = Path(__file__).with_name("loader.js").read_text(encoding="utf-8")
 

@@ -87,6 +87,8 @@ def quantity(value: float | None, unit: str) -> str:
 
 def printable(text: str) -> str:
     """Escape control characters, so that text keeps to one line and cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -12,7 +12,7 @@ _FEW_DEGREES = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 
 def student_t(degrees: int) -> float:
-    """The 97.5th percentile. From 5 degrees of freedom up, its series is good to 0.1%."""
+    """Student's t at the 97.5th percentile. From 5 degrees of freedom up, it is good to 0.1%."""
     series = Z95 + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3
     return _FEW_DEGREES.get(degrees, series)
 
@@ -28,7 +28,7 @@ class Spread:
 
     @property
     def half_width(self) -> float:
-        """More runs do not make up for a drift: the mean depends on when they stopped."""
+        """Half the interval, from scatter and drift. More runs do not make up for a drift."""
         return math.hypot(self.scatter, self.drift / 2)
 
 

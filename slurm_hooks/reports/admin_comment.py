@@ -15,7 +15,7 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.render import units
 
 from . import sacct
-from .figures.job_ids import Rows, by_job, row_of
+from .figures.job_ids import RowsByJob, by_job, row_of
 from .figures.jobs import Job
 
 _LIMIT_S = 60.0
@@ -59,7 +59,7 @@ def _keeps_case() -> bool:
     return version is not None and (int(version[1]), int(version[2])) > _LAST_LOWER_CASING
 
 
-def _copy(job: Job, rows: Rows, keeps_case: bool, dry_run: bool) -> Outcome:
+def _copy(job: Job, rows: RowsByJob, keeps_case: bool, dry_run: bool) -> Outcome:
     row = row_of(job, rows)
     if row is None:
         return Outcome(job.label, "waiting", "sacct does not have it")

@@ -1,4 +1,4 @@
-"""What Slurm's database knows and the hooks are not told: names, array ids, states, comments."""
+"""Asking Slurm's database for what the hooks are not told: names, array ids, states, comments."""
 
 import os
 import secrets
@@ -33,7 +33,7 @@ class Row:
 
     @property
     def key(self) -> tuple[str, int]:
-        """Slurm's database keeps a cluster's name in lower case."""
+        """The cluster and the job id. Slurm's database keeps a cluster's name in lower case."""
         return self.cluster.lower(), self.job_id
 
     @property

@@ -35,7 +35,7 @@ def inherited_environment() -> dict[str, str]:
 
 
 def find_program(name: str) -> str:
-    """Fail as a shell does: with 127 if there is no such command, and 126 if it cannot run."""
+    """Find a command's file, or fail as a shell does: 127 if it is absent, 126 if it cannot run."""
     path = name if os.sep in name else shutil.which(name) or shutil.which(name, os.F_OK)
     if not path or not os.path.exists(path):
         raise ClearError(f"{name}: command not found.", 127)
@@ -62,7 +62,7 @@ def _spawn(words: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 class Runner:
-    """While it is open no signal ends us. The command gets each one, and gets it once."""
+    """Runs commands, and passes each signal on to them once. While it is open none ends us."""
 
     def __init__(self) -> None:
         self.ended_by: int | None = None

@@ -34,7 +34,10 @@ Levels = dict[str, activity.Recent]
 
 
 class IdleWaits:
-    """Each wait ends early when `stopped()` is true. `notices` say which ones timed out."""
+    """Waits for idle power around a command, and keeps the levels that it saw.
+
+    Each wait ends early when `stopped()` is true. `notices` say which ones timed out.
+    """
 
     def __init__(self, host: Host, rules: WaitRules, stopped: Callable[[], object]) -> None:
         self._host, self._rules, self._stopped = host, rules, stopped
@@ -65,7 +68,7 @@ class IdleWaits:
                 sleep(min(_LOOK_S, lead_s - waited_s))
 
     def tail(self) -> None:
-        """A GPU that was never seen idle has no level to come back to, and is not waited for."""
+        """Wait until power is back at idle, on the GPUs whose idle level was seen."""
         longest_s = self._rules.longest_tail_s
         levels = self._wait(
             "Recording the tail",
@@ -88,7 +91,7 @@ class IdleWaits:
         timeout_s: float,
         done: Callable[[str, activity.Recent], bool],
     ) -> Levels:
-        """Until every GPU is `done` at once. It returns those that were at the last look."""
+        """Wait until every GPU is `done` at once, and return those that were at the last look."""
         sampler, start_s = self._host.sampler, now_s()
         assert sampler is not None
         readers = {

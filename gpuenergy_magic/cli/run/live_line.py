@@ -17,7 +17,7 @@ _SAVE, _RESTORE, _DOWN, _UP, _ERASE = "\x1b7", "\x1b8", "\x1bD", "\x1b[A", "\x1b
 
 
 class LiveLine:
-    """Off a terminal it writes a plain line every few seconds instead."""
+    """Shows a window's figures while it is open. Off a terminal it logs a line now and then."""
 
     def __init__(self, window: Window) -> None:
         self._window = window

@@ -41,7 +41,7 @@ class RunOptions:
 
 
 class OneRun:
-    """`watch` is open around all the runs. It holds the power limit, and sees between them."""
+    """Measures the command once. `watch` is open around all the runs, and holds the limit."""
 
     def __init__(self, plan: RunOptions, watch: Watch, runner: Runner) -> None:
         self._plan, self._watch, self._runner = plan, watch, runner
@@ -131,7 +131,10 @@ class OneRun:
     def _write_trace(
         self, result: "Result", uuids: list[str], above_w: list[float] | None
     ) -> "Result":
-        """Write K20Power's file, from the sampler's own files, as a long trace is thinned."""
+        """Write K20Power's file.
+
+        It reads the sampler's files again, as a result's trace is thinned.
+        """
         from ...atomic_write import write_atomically
         from ...files import k20power_writer
         from ...recording.trace_reader import TraceReader

@@ -133,7 +133,10 @@ def _import_for_later() -> None:
 def _measure(
     plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: Runner, repeat: int
 ) -> "tuple[list[Result], int, bool, Host]":
-    """The results, the last status, whether every trace file was written, and the host."""
+    """Make the runs.
+
+    It returns their results, the last status, whether every trace file was written, and the host.
+    """
     from ...limits.hold import ENCLOSING_VARIABLE, enclosing_ids
     from ...recording.host import find_host
     from ...recording.watch import Watch
@@ -174,6 +177,6 @@ def _measure(
 
 
 def _leave_interrupted_line(runner: Runner) -> None:
-    """The terminal has written "^C" where the summary would begin."""
+    """Start a new line after the "^C" that a terminal has written."""
     if runner.ended_by == signal.SIGINT and os.isatty(2):
         to_stderr("")

@@ -30,7 +30,7 @@ def figure(chart: Chart) -> "go.Figure":
 
 
 def figure_dict(chart: Chart) -> Json:
-    """A figure with numpy arrays in it. It has no background, so it suits any theme."""
+    """The figure as a dict, with numpy arrays in it. It has no background, to suit any theme."""
     plot_px = sum(panel.height_px + _GAP_PX for panel in chart.panels) - _GAP_PX
     layout = _layout(chart, plot_px)
     data, listed, top_px = [], {""}, plot_px

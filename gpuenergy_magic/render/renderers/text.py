@@ -34,7 +34,7 @@ def _heading(report: Report) -> list[str]:
 
 
 def _placed(table: Table, report: Report) -> list[str]:
-    """A listing's table stands between blank lines. A summary's is indented, with short names."""
+    """A table's lines: between blank ones in a listing, or else indented, with short names."""
     if report.listing:
         return ["", *table_lines(table), ""]
     rows = [[units.shortened(name, _LONGEST_NAME), *rest] for name, *rest in table.rows]

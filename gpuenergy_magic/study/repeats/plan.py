@@ -23,7 +23,10 @@ class Plan:
 
     @property
     def warms_up(self) -> bool:
-        """With both counts fixed, the body runs exactly that often, as under timeit."""
+        """Whether there is a warm-up.
+
+        With `number` fixed and no precision there is none, as in timeit.
+        """
         return self.number is None or self.precision is not None
 
 

@@ -24,7 +24,7 @@ _MAX_WARNINGS = 8
 
 @dataclass(frozen=True)
 class Pool:
-    """Figures for a whole run."""
+    """The mean and spread of some runs, for a whole run and not one execution."""
 
     used: list[Result]
     energy_j: Spread | None

@@ -11,7 +11,7 @@ _CURVE_POINTS = 400
 
 
 def end_to_end(runs: list[Result]) -> tuple[Floats, Floats]:
-    """The runs one after another, without the pauses between them."""
+    """Times and powers of the runs one after another, without the pauses between them."""
     times_s, powers_w, start_s = [], [], 0.0
     for run in runs:
         steps = max(min(_readings(run), _CURVE_POINTS // len(runs)), 1)
@@ -22,7 +22,7 @@ def end_to_end(runs: list[Result]) -> tuple[Floats, Floats]:
 
 
 def one_execution(repeated: RepeatFigures) -> tuple[Floats, Floats]:
-    """The most typical run, averaged over its executions, in steps that the sensor can resolve."""
+    """Times and powers of one execution, averaged over the most typical run."""
     known = [result_of(run) for run in repeated.runs if run.energy_j is not None]
     typical_j = (repeated.energy_j or 0.0) * repeated.number
     run = min(known, key=lambda run: abs((run.energy_j or 0.0) - typical_j))
@@ -33,7 +33,7 @@ def one_execution(repeated: RepeatFigures) -> tuple[Floats, Floats]:
 
 
 def _mean_powers_w(run: Result, steps: int) -> Floats:
-    """All the GPUs together, in equal steps. A step that touches a gap is unknown."""
+    """The power of all GPUs together, in equal steps. A step that touches a gap is unknown."""
     edges_s, total_j = np.linspace(0, run.duration_s, steps + 1), np.zeros(steps)
     for series in (gpu.series for gpu in run.gpus if gpu.energy_j and len(gpu.series.time_s)):
         pieces_j = series.corrected_w[:-1] * np.diff(series.time_s)

@@ -52,17 +52,17 @@ def resolve(text: str, cluster: str | None, ask_sacct: bool) -> Target:
     return Target({job_id for _, job_id in tasks}, lambda job: bool(row_of(job, tasks)), len(tasks))
 
 
-Rows = dict[tuple[str, int], list[sacct.Row]]
+RowsByJob = dict[tuple[str, int], list[sacct.Row]]
 
 
-def by_job(rows: Iterable[sacct.Row]) -> Rows:
+def by_job(rows: Iterable[sacct.Row]) -> RowsByJob:
     found = defaultdict(list)
     for row in rows:
         found[row.key].append(row)
     return found
 
 
-def row_of(job: Job, rows: Rows) -> sacct.Row | None:
+def row_of(job: Job, rows: RowsByJob) -> sacct.Row | None:
     """The job's last attempt in sacct, and never another job that had its id."""
     record = job.last
     same_id = rows.get((record.cluster.lower(), record.job_id), [])

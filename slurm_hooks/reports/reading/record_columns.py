@@ -1,4 +1,4 @@
-"""Files of records into columns of numbers for the query engine, on several cores if they are many.
+"""Reading records into columns of numbers for DuckDB, on several cores if they are many.
 
 DuckDB's own JSON reader is slower than this, cannot say which line was bad, and gives up the whole
 query for one damaged gzip file.
@@ -84,7 +84,7 @@ def batches(directory: Path, by: str, selection: Selection, skipped: Skipped) ->
 
 
 def _follow_parent() -> None:
-    """A worker leaves Ctrl-C to its parent, and ends if the parent is killed."""
+    """Make a worker leave Ctrl-C to its parent, and end if the parent is killed."""
 
     def watch() -> None:
         if parent := parent_process():
@@ -111,7 +111,7 @@ def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:
 
 
 def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str, int]) -> bytes:
-    """In one piece, and with a plain loop, since this runs a million times."""
+    """Pack a record as a `ROW`. It runs a million times, so it is one piece with a plain loop."""
     idle_j, idle_known, shared, doubtful = 0.0, 0, False, False
     gpu_count, span_s = len(record.gpus), record.end - record.start
     for gpu in record.gpus:

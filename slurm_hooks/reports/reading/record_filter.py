@@ -9,7 +9,7 @@ from .record_lines import Brief
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """A record belongs to the period in which it ended, so that periods add up."""
+    """A filter on records. One belongs to the period in which it ended, so that periods add up."""
 
     since_s: float = -math.inf
     until_s: float = math.inf

@@ -1,4 +1,4 @@
-"""Lines into records. What cannot be read is reported, and costs no other record."""
+"""Decoding the lines of a file of records. A bad one is reported, and costs no other."""
 
 import codecs
 import io
