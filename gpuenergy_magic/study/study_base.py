@@ -1,10 +1,9 @@
 """What a repeat, a comparison, a sweep and a session can all do: show themselves and be saved."""
 
 import os
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 
@@ -18,27 +17,31 @@ from .progress import notebook_shell
 VERSION = 1
 
 
-class Study(ABC):
-    """A study's public class joins this to its figures, and hands its methods on to its view."""
+class View(Protocol):
+    """What each study's `*_view` module makes of its figures."""
+
+    def summary(self, figures: Any, /) -> Report:
+        """The words and tables."""
+
+    def plot(self, figures: Any, /) -> Plot | None:
+        """The plot, or None with nothing to draw."""
+
+    def rows(self, figures: Any, /) -> list[Row]:
+        """The rows of the CSV file."""
+
+    def methods_paragraph(self, figures: Any, /) -> str: ...
+
+
+class Study:
+    """A study's public class joins this to its figures, and names its view."""
 
     _FORMAT: ClassVar[str]
     _TITLE: ClassVar[str]
+    _VIEW: View
 
-    @abstractmethod
-    def _summary(self) -> Report:
-        """The words and tables."""
-
-    @abstractmethod
-    def _plot(self) -> Plot | None:
-        """None with nothing to draw."""
-
-    @abstractmethod
-    def _rows(self) -> list[Row]:
-        """The rows of the CSV file."""
-
-    @abstractmethod
     def methods(self) -> str:
         """A paragraph that says how this was measured, for a paper."""
+        return self._VIEW.methods_paragraph(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the table), `.html` (a report) or `.svg`."""
@@ -50,8 +53,14 @@ class Study(ABC):
         document = {"format": self._FORMAT, "version": VERSION, **vars(self)}
         return msgspec.json.encode(document, enc_hook=_plain)
 
+    def _summary(self) -> Report:
+        return self._VIEW.summary(self)
+
+    def _plot(self) -> Plot | None:
+        return self._VIEW.plot(self)
+
     def _table(self) -> Rows:
-        rows = [row | {"format": f"{self._FORMAT}-{VERSION}"} for row in self._rows()]
+        rows = [row | {"format": f"{self._FORMAT}-{VERSION}"} for row in self._VIEW.rows(self)]
         return Rows(list(rows[0]) if rows else ["format"], (row.values() for row in rows))
 
     def _page(self) -> Report:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 
 from ..report import Rows, Value
@@ -31,6 +32,7 @@ def _cell(value: Value, number_format: str) -> str:
     return "" if value is None or value != value else format(value, number_format)
 
 
+@lru_cache  # a series repeats its names in every row
 def _guard(text: str) -> str:
     risky = text.startswith(_GUARDED_STARTS) or text.lstrip().startswith(_GUARDED_STARTS)
     return f"'{text}" if risky else text

@@ -7,8 +7,6 @@ from ...errors import GpuEnergyError
 from ...measurement import Measurement
 from ...notices import Notice, short_id, to_stored
 from ...render import methods
-from ...render.plots import Plot
-from ...render.report import Report, Row
 from ..repeats.repeat import Repeated
 from ..repeats.repeat_figures import common_unit, notices_by_name, results_of
 from ..study_base import Study
@@ -24,23 +22,12 @@ class Comparison(ComparisonFigures, Study):
     """Measurements side by side. `comparison["bf16"]` and `comparison[1]` give an entry."""
 
     _FORMAT, _TITLE = "gpuenergy-comparison", "GPU energy compared"
+    _VIEW = comparison_view
 
     def __getitem__(self, key: int | str) -> ComparisonEntry:
         if isinstance(key, str):
             return {entry.name: entry for entry in self.entries}[key]
         return self.entries[key]
-
-    def methods(self) -> str:
-        return comparison_view.methods_paragraph(self)
-
-    def _summary(self) -> Report:
-        return comparison_view.summary(self)
-
-    def _plot(self) -> Plot | None:
-        return comparison_view.plot(self)
-
-    def _rows(self) -> list[Row]:
-        return comparison_view.rows(self)
 
 
 def compare(*results: Measurement | Repeated, **named: Measurement | Repeated) -> Comparison:

@@ -13,8 +13,6 @@ from ...recording.host import find_host
 from ...recording.watch import Watch
 from ...recording.window_warnings import WindowWarning
 from ...render import units
-from ...render.plots import Plot
-from ...render.report import Report, Row
 from ..progress import Display, progress_line
 from ..study_base import Study
 from ..study_figures import notices_of
@@ -30,6 +28,7 @@ class Repeated(RepeatFigures, Study):
     """Figures for one execution, from several runs of `number` executions each."""
 
     _FORMAT, _TITLE = "gpuenergy-repeat", "GPU energy of repeated runs"
+    _VIEW = repeat_view
 
     @classmethod
     def from_runs(cls, results: Iterable[Measurement | Result], number: int = 1) -> "Repeated":
@@ -39,18 +38,6 @@ class Repeated(RepeatFigures, Study):
             raise GpuEnergyError("from_runs() takes one or more finished measurements.")
         make_plan(number, len(runs), None, None)
         return _pooled(runs, number, shifted=False)
-
-    def methods(self) -> str:
-        return repeat_view.methods_paragraph(self)
-
-    def _summary(self) -> Report:
-        return repeat_view.summary(self)
-
-    def _plot(self) -> Plot | None:
-        return repeat_view.plot(self)
-
-    def _rows(self) -> list[Row]:
-        return repeat_view.rows(self)
 
 
 def repeat(

@@ -14,8 +14,7 @@ from ...meters.selection import GpuChoice
 from ...notices import to_stored
 from ...recording.host import find_host
 from ...render import units
-from ...render.plots import Plot
-from ...render.report import Report, Row, Value
+from ...render.report import Value
 from ..progress import Display, progress_line
 from ..repeats.plan import checked_work, make_plan, refuse_lazy
 from ..repeats.repeat import run_plan
@@ -35,18 +34,7 @@ class Sweep(SweepFigures, Study):
     """A repeat for each combination of settings. `best` lists the best trade-offs."""
 
     _FORMAT, _TITLE = "gpuenergy-sweep", "GPU energy against time"
-
-    def methods(self) -> str:
-        return sweep_view.methods_paragraph(self)
-
-    def _summary(self) -> Report:
-        return sweep_view.summary(self)
-
-    def _plot(self) -> Plot | None:
-        return sweep_view.plot(self)
-
-    def _rows(self) -> list[Row]:
-        return sweep_view.rows(self)
+    _VIEW = sweep_view
 
 
 def sweep(
