@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
     from .analysis.result import GpuResult, Phase, Result
+    from .render.report import Report
 
 
 class Measurement:
@@ -59,19 +60,21 @@ class Measurement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
-        from .files import files
+        from .files.result_contents import result_contents
+        from .files.saving import save
 
-        files.save(result_of(self), Path(path))
+        save(result_contents(result_of(self)), Path(path))
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
-        from .render.figure import plotly_figure
+        from .render.renderers import plotly
+        from .render.timeline import timeline
 
-        return plotly_figure(result_of(self), raw=raw)
+        return plotly.figure(timeline(result_of(self), raw=raw))
 
     def to_dataframe(self) -> "pd.DataFrame":
         """The series of every GPU, with the columns of the CSV export. It needs pandas."""
-        from .files.table import data_frame
+        from .files.series_table import data_frame
 
         return data_frame(result_of(self))
 
@@ -90,7 +93,7 @@ class Measurement:
         return [*super().__dir__(), *_result_names()]
 
     def __reduce__(self) -> "tuple[type[Measurement], tuple[Result]]":
-        """A copy, or one sent to another process, holds the figures and not the sampler."""
+        """Pickle the figures alone, since a sampler cannot be copied."""
         return Measurement, (result_of(self),)
 
     def _unfinished(self) -> str | None:
@@ -98,17 +101,22 @@ class Measurement:
             return "not started" if self._source.start_s is None else "running"
         return None
 
+    def _summary(self) -> "Report":
+        from .render.result_view import summary
+
+        return summary(result_of(self))
+
     def __repr__(self) -> str:
         if state := self._unfinished():
             return f"<Measurement, {state}>"
-        from .render import text
+        from .render.renderers import text
 
-        return text.summary(result_of(self))
+        return text.render(self._summary())
 
     def _repr_html_(self) -> str | None:
-        from .render import html
+        from .render.renderers import html
 
-        return None if self._unfinished() else html.summary(result_of(self))
+        return None if self._unfinished() else html.fragment(self._summary())
 
 
 def result_of(measurement: Measurement) -> "Result":

@@ -16,12 +16,12 @@ from ..estimate.sensor_profile import SensorProfile
 from ..meters.backends import simulation_setting
 from ..meters.nvidia.nvml import Driver
 from ..meters.protocol import Board
+from ..render.sensor_words import sensor_model
 from ..render.units import printable
-from . import output
+from . import terminal
 from .options import gpus_option
 
 _BARS = "▁▂▃▄▅▆▇█"
-_KINDS = {"lag": "first-order lag of", "average": "mean over", "part_time": "part-time, sees"}
 
 
 @click.command()
@@ -48,7 +48,7 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
 
     reports, unfit = [], []
     for board, load in zip(boards, loads, strict=True):
-        with output.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
+        with terminal.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
             found = procedure.calibrate(driver, board, load, update)
         path = None
         if any(outcome.profile for outcome in found):
@@ -59,7 +59,7 @@ def command(gpus: str | None, profile_dir: Path | None, as_json: bool) -> None:
         if not as_json:
             click.echo(_describe(driver, board, found, path))
     if as_json:
-        output.print_json(
+        terminal.print_json(
             {"simulated": driver.simulated, "driver_version": driver.version(), "gpus": reports}
         )
     if unfit:
@@ -113,7 +113,7 @@ def _describe(
 
 def _model(profile: SensorProfile) -> str:
     return (
-        f"every {_ms(profile.period_s)}, {_KINDS[profile.kind]} {_ms(profile.response_s)}, "
+        f"every {_ms(profile.period_s)}, {sensor_model(profile.kind, _ms(profile.response_s))}, "
         f"delay {_ms(profile.delay_s)}"
     )
 

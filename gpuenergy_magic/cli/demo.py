@@ -17,7 +17,7 @@ from ..errors import GpuEnergyError
 from ..meters.backends import SIMULATE_VARIABLE, simulation_setting
 from ..recording.host import find_host
 from ..recording.window import Window, label
-from .output import note
+from .terminal import note
 
 TOUR = "tour.ipynb"
 _PACKAGE = Path(__file__).parents[1]
@@ -61,8 +61,8 @@ def _choose_gpu() -> None:
 
 
 def _measure_loads() -> None:
+    from ..measurement import Measurement
     from ..meters.nvidia.burn import burn
-    from ..render import text
 
     burn(0.0)  # making the CUDA context is not part of the show
     window = Window(label="demo")
@@ -75,7 +75,7 @@ def _measure_loads() -> None:
             burn(duration_s, level)
     finally:
         window.stop()
-    click.echo(text.summary(window.result()))
+    click.echo(repr(Measurement(window)))
 
 
 def copy_notebooks(source: Path, directory: Path) -> list[str]:
@@ -94,7 +94,7 @@ def copy_notebooks(source: Path, directory: Path) -> list[str]:
 
 
 def _write_kernel(directory: Path) -> None:
-    """The notebooks ask for "python3", which the user may have pointed at another Python."""
+    """Make the notebooks' "python3" kernel this Python, as the user's may be another."""
     kernel = directory / "kernels" / "python3"
     kernel.mkdir(parents=True, exist_ok=True)
     spec = {

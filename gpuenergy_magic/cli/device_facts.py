@@ -8,7 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
 from ..calibration.profile_rules import (
     Rule,
     choose_profile,
@@ -24,6 +23,7 @@ from ..meters.nvidia.nvml import Device, Driver, NvmlError
 from ..meters.protocol import Board, Inventory, Pace
 from ..meters.selection import select_boards
 from ..meters.selection import visible_boards as predicted_boards
+from ..version import __version__
 
 Facts = dict[str, Any]
 
@@ -66,7 +66,10 @@ def _installed(package: str) -> str | None:
 
 
 def _seen_by_kernel() -> Facts:
-    """Enough to tell a missing card from a missing driver, or from a container without either."""
+    """List the cards, module and device files that Linux sees.
+
+    That tells a missing card from a missing driver, or from a container without either.
+    """
     cards, module = [], None
     for card in sorted(Path("/sys/bus/pci/devices").glob("*")):
         with suppress(OSError):

@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from . import flags
-from .measured import Measured
+from .measured_cell import MeasuredCell
 
 _MAGIC_LINE = re.compile(r"%%gpuenergy(?:\s+(.*))?")
 _ENTRY = "gpuenergy"
@@ -22,7 +22,7 @@ class _Open(NamedTuple):
     execution: ExecutionResult | None
     """Tells this cell's end from that of a cell run inside it."""
     line: str
-    measured: Measured
+    measured: MeasuredCell
 
 
 class CellHooks:
@@ -52,7 +52,7 @@ class CellHooks:
         self._finish(self._open)
 
     def __call__(self, lines: list[str]) -> list[str]:
-        """The input transformer. Repeats and unreadable flags are left to the real magic."""
+        """Rewrite a cell's `%%gpuenergy` line. Repeats and bad flags are left to the real magic."""
         if not lines or not (match := _MAGIC_LINE.fullmatch(lines[0].rstrip())):
             return lines
         line = match[1] or ""
@@ -80,7 +80,7 @@ class CellHooks:
         # Under %%timeit the line runs in every loop, and one measurement covers them all.
         if any(one.execution is execution and one.line == line for one in self._open):
             return
-        measured = Measured(shell, flags.parse_cell_line(line, flags.expander(shell.user_ns)))
+        measured = MeasuredCell(shell, flags.parse_cell_line(line, flags.expander(shell.user_ns)))
         self._open.append(_Open(execution, line, measured))
         if not isinstance(shell.showtraceback, _BeforeTraceback):
             shell.showtraceback = _BeforeTraceback(self, shell)  # type: ignore[method-assign]
@@ -113,7 +113,10 @@ def _is_silent(execution: ExecutionResult | None) -> bool:
 
 
 def _is_same_cell(begun: ExecutionResult | None, ended: ExecutionResult | None) -> bool:
-    """A cell that is cut short ends with no result, or with a new one."""
+    """Whether a cell that ended is the one that began.
+
+    One cut short has no result, or a new one.
+    """
     if begun and begun.info and ended and ended.info:
         return bool(begun.info.raw_cell == ended.info.raw_cell)
     return True

@@ -33,8 +33,11 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Request:
-    """One line of JSON. The answer is a line too: seconds to wait, a space, and the frame."""
+class FrameRequest:
+    """A request to the painter, sent as one line of JSON.
+
+    The answer is a line too: seconds to wait, a space, and the frame.
+    """
 
     subject: Subject | None = None
     """Given when it has changed."""
@@ -43,16 +46,16 @@ class Request:
 
 
 class Relay:
-    """`ask` gives None while there is nothing to show yet."""
+    """Asks a painter for frames, and shows them. `ask` gives None while there is nothing yet."""
 
-    def __init__(self, ask: Callable[[], Request | None], show: Callable[[str], None]) -> None:
+    def __init__(self, ask: Callable[[], FrameRequest | None], show: Callable[[str], None]) -> None:
         self._ask, self._show = ask, show
         self._stopped, self._showing = threading.Event(), threading.Lock()
         self._painter: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._run, name="gpuenergy-live", daemon=True).start()
 
     def stop(self) -> None:
-        """No frame is shown after this. It does not wait for the painter."""
+        """Stop showing frames, without waiting for the painter."""
         with self._showing:
             self._stopped.set()
         if self._painter is not None:

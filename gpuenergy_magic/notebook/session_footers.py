@@ -12,14 +12,15 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..analysis.result import Result
 from ..recording.window import Window
-from ..render import digest, html, units
-from ..study.session_report import supports_a_mean
+from ..render import phrases, units
+from ..render.renderers import html
+from ..study.sessions.session_figures import supports_a_mean
 
 _NEGLIGIBLE_WAIT = 0.05
 
 
 def _footer(result: Result) -> str:
-    parts = [digest.lead(result)]
+    parts = [phrases.energy_and_time(result)]
     if result.mean_power_w is not None and supports_a_mean(result):
         parts.append(f"mean {units.quantity(result.mean_power_w, 'W')}")
     if work := result.work:
@@ -27,11 +28,12 @@ def _footer(result: Result) -> str:
         each = units.energy(result.energy_per_unit_j, half_j, result.complete)
         parts.append(f"{units.count(work.count)} {work.unit}, {each} each")
     parts += [units.shortened(warning, 120) for warning in result.warnings[:1]]
-    return units.printable(f"{'SIMULATED ' * result.simulated}GPU: {' · '.join(parts)}")
+    name = "SIMULATED GPU" if result.simulated else "GPU"
+    return units.printable(f"{name}: {' · '.join(parts)}")
 
 
 class NotebookFooters:
-    """An output that holds the footer's place, and is replaced."""
+    """Footers in a notebook. Each is a placeholder that is replaced once its figure is known."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         # Kept, since %%capture in a later cell swaps the shell's for one that hides outputs.
@@ -40,7 +42,10 @@ class NotebookFooters:
         self._unheard: deque[tuple[str, str]] = deque(maxlen=1000)
 
     def _in_batch(self) -> bool:
-        """nbclient and papermill forbid input. They listen only while a cell is running."""
+        """Whether a runner such as papermill, which listens only during a cell, is in charge.
+
+        Such runners forbid input, which is how they are known.
+        """
         return not getattr(self._kernel, "_allow_stdin", True)
 
     def reserve(self, window: Window) -> Callable[[Result], None]:
@@ -55,7 +60,10 @@ class NotebookFooters:
             self._unheard.append((key, text))
 
     def worth_waiting_for(self, window: Window) -> bool:
-        """Nothing follows a batch's last cell to carry its footer, and a long cell's matters."""
+        """Whether to hold a cell until its footer is ready.
+
+        In a batch, nothing follows the last cell to carry its footer, and a long cell's matters.
+        """
         settling_s = max(window.settling_s, 0.1)
         return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * window.duration_s
 
@@ -69,13 +77,12 @@ class NotebookFooters:
     cell_ended = flush
 
     def _publish(self, key: str, text: str, *, update: bool) -> None:
-        line = f'<div style="font-size:11px;opacity:0.7">{html.escape(text)}</div>'
-        bundle = {"text/plain": text, "text/html": html.block(line)}
+        bundle = {"text/plain": text, "text/html": html.footer(text)}
         self._publisher.publish(bundle, transient={"display_id": key}, update=update)
 
 
 class TerminalFooters:
-    """Lines above the prompt. They are held back while a cell runs, to stay out of its output."""
+    """Footers above a terminal's prompt. They wait while a cell runs, to stay out of its output."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._lines: deque[str] = deque()

@@ -15,8 +15,8 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.render import units
 
 from . import sacct
-from .ids import Rows, by_job, row_of
-from .jobs import Job
+from .figures.job_ids import RowsByJob, by_job, row_of
+from .figures.jobs import Job
 
 _LIMIT_S = 60.0
 _JOBS_AT_ONCE = 100
@@ -36,7 +36,8 @@ def summary(job: Job) -> str:
     """One word in lower case, such as gpuenergy:at-least-1.250kwh,simulated."""
     energy = "unknown"
     if job.energy_kwh is not None:
-        energy = f"{'at-least-' * (not job.complete)}{units.significant(job.energy_kwh, 4)}kwh"
+        bound = "" if job.complete else "at-least-"
+        energy = f"{bound}{units.significant(job.energy_kwh, 4)}kwh"
     return "gpuenergy:" + ",".join([energy, *(mark.replace(" ", "-") for mark in job.marks())])
 
 
@@ -58,7 +59,7 @@ def _keeps_case() -> bool:
     return version is not None and (int(version[1]), int(version[2])) > _LAST_LOWER_CASING
 
 
-def _copy(job: Job, rows: Rows, keeps_case: bool, dry_run: bool) -> Outcome:
+def _copy(job: Job, rows: RowsByJob, keeps_case: bool, dry_run: bool) -> Outcome:
     row = row_of(job, rows)
     if row is None:
         return Outcome(job.label, "waiting", "sacct does not have it")

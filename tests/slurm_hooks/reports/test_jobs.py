@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_hooks.reports import lookup
+from slurm_hooks.reports.figures import job_lookup
 from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
 
 DAY = 86400
@@ -48,6 +48,14 @@ def test_a_missing_part_makes_a_lower_bound(accounts, report, run, changes, why)
     text = run("report", "--job", 7).stdout
     assert text.startswith("Job 7: at least 1.0")
     assert why in text
+
+
+def test_warnings_come_with_their_codes(accounts, report):
+    boards = [gpu(warnings=["A gap."], warning_codes=["gap"]), gpu(warnings=["From 0.1.0."])]
+    deliver(accounts, record(node_count=2, gpus=boards))
+    (job,) = report("--job", 7)
+    assert job["warnings"][1:] == ["n1: A gap.", "n1: From 0.1.0."]
+    assert job["warning_codes"] == ["nodes_missing", "gap", "uncoded"]
 
 
 def test_unknown_energy_is_not_zero(accounts, report, run):
@@ -130,7 +138,7 @@ def test_bad_arguments(run, arguments, status, message):
 
 
 def test_too_long_a_list_is_refused(accounts, run, report, monkeypatch):
-    monkeypatch.setattr(lookup, "MOST_RECORDS", 2)
+    monkeypatch.setattr(job_lookup, "MOST_RECORDS", 2)
     deliver(accounts, record(1), record(2))
     assert len(report()) == 2
     deliver(accounts, record(3))

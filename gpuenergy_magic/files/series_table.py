@@ -1,0 +1,75 @@
+"""The series of a result as a table: a row for each GPU and moment."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..analysis.result import SAME_TIME_S, GpuResult, Result, Series
+from ..errors import GpuEnergyError
+from ..render.report import Rows, Value
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = "gpuenergy-series-1"
+SERIES_COLUMNS = tuple(field.name for field in fields(Series))
+COLUMNS = (
+    *SERIES_COLUMNS,
+    *("phase", "label", "gpu_uuid", "gpu_name", "source"),
+    *("uncertainty_j", "simulated", "complete", "format"),
+)
+
+
+def series_rows(result: Result) -> Rows:
+    """The rows of the CSV export."""
+    return Rows(COLUMNS, _values(result), ".15g")
+
+
+def _values(result: Result) -> Iterator[tuple[Value, ...]]:
+    for gpu in result.gpus:
+        columns = [_rounded(name, column) for name, column in _columns(result, gpu).items()]
+        yield from zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _rounded(name: str, column: NDArray[Any]) -> NDArray[Any]:
+    if column.dtype != float:
+        return column
+    return column.round(7 if name in ("time_s", "uncertainty_j") else 3)
+
+
+def data_frame(result: Result) -> "pd.DataFrame":
+    try:
+        import pandas as pd
+    except ImportError:
+        raise GpuEnergyError(
+            "A DataFrame needs pandas: `pip install pandas`. Saving as .csv does not."
+        ) from None
+    frames = [pd.DataFrame(_columns(result, gpu)) for gpu in result.gpus]
+    frame = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
+    return frame.drop(columns="format").astype({"phase": "Int64"})
+
+
+def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
+    time_s = gpu.series.time_s
+    phase, label = np.full(len(time_s), np.nan), np.full(len(time_s), "", object)
+    # Where windows overlap, a row takes the last of them.
+    for number, window in enumerate(result.phases):
+        first, stop = np.searchsorted(
+            time_s, (window.start_s - SAME_TIME_S, window.end_s - SAME_TIME_S)
+        )
+        rows = slice(first, None if window.end_s >= result.duration_s - SAME_TIME_S else stop)
+        phase[rows], label[rows] = number, window.label
+    texts = {"gpu_uuid": gpu.uuid, "gpu_name": gpu.name, "source": gpu.source or ""}
+    return {
+        **gpu.series.columns(),
+        "phase": phase,
+        "label": label,
+        **{name: np.full(len(time_s), text, object) for name, text in texts.items()},
+        "uncertainty_j": np.full(len(time_s), gpu.uncertainty_j, float),
+        "simulated": np.full(len(time_s), result.simulated),
+        "complete": np.full(len(time_s), gpu.complete),
+        "format": np.full(len(time_s), FORMAT, object),
+    }

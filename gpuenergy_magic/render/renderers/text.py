@@ -1,0 +1,65 @@
+"""A report as plain text."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from .. import units
+from ..report import Report, Table
+
+_LONGEST_NAME = 40
+
+
+def render(report: Report) -> str:
+    """The report's lines, with no line break after the last."""
+    lines = _heading(report)
+    if report.lead_table:
+        lines += _placed(report.lead_table, report)
+    lines += filter(None, report.notes)
+    for table in report.tables:
+        lines += _placed(table, report)
+    if report.details and report.details.table_in_text:
+        lines += _placed(report.details.table, report)
+    lines += [f"Warning: {warning}" for warning in report.warnings]
+    lines += filter(None, report.footnotes)
+    return "\n".join(map(units.printable, lines)).rstrip()
+
+
+def _heading(report: Report) -> list[str]:
+    lead = f"{report.name}: {report.lead}" if report.name else report.lead
+    if report.simulated:
+        lead = f"SIMULATED: {lead}"
+    if not (context := " · ".join(filter(None, report.context))):
+        return [lead]
+    return [lead, context] if report.listing else [f"{lead} · {context}"]
+
+
+def _placed(table: Table, report: Report) -> list[str]:
+    """A table's lines: between blank ones in a listing, or else indented, with short names."""
+    if report.listing:
+        return ["", *table_lines(table), ""]
+    rows = [[units.shortened(name, _LONGEST_NAME), *rest] for name, *rest in table.rows]
+    return [f"  {line}" for line in table_lines(table._replace(rows=rows))]
+
+
+def table_lines(table: Table) -> list[str]:
+    """Line a table up in columns, with figures to the right and the rest to the left."""
+    rows = [list(map(units.printable, row)) for row in (table.header, *table.rows)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    to_right = [table.holds_figures(column) for column in range(len(widths))]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = []
+        for cell, width, right in zip(cells, widths, to_right, strict=True):
+            room = " " * (width - _width(cell))
+            padded.append(room + cell if right else cell + room)
+        return "  ".join(padded).rstrip()
+
+    return list(map(line, rows))
+
+
+def _width(text: str) -> int:
+    """The columns that text takes in a terminal. rich knows this too, but is slow to import."""
+    if text.isascii():
+        return len(text)
+    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me")]
+    return len(spacing) + sum(unicodedata.east_asian_width(c) in ("W", "F") for c in spacing)

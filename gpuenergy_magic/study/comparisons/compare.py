@@ -1,0 +1,93 @@
+"""Comparing results, to learn whether one way of doing the work is really cheaper."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...errors import GpuEnergyError
+from ...measurement import Measurement
+from ...notices import Notice, short_id, to_stored
+from ...render import methods
+from ..repeats.repeat import Repeated
+from ..repeats.repeat_figures import common_unit, notices_by_name, results_of
+from ..study_base import Study
+from ..study_warnings import StudyWarning
+from . import comparison_view
+from .comparison_figures import GAIN_SHARE, ComparisonEntry, ComparisonFigures, boards_of, judge
+
+MAX_ENTRIES = 32
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Comparison(ComparisonFigures, Study):
+    """Measurements side by side. `comparison["bf16"]` and `comparison[1]` give an entry."""
+
+    _FORMAT, _TITLE = "gpuenergy-comparison", "GPU energy compared"
+    _VIEW = comparison_view
+
+    def __getitem__(self, key: int | str) -> ComparisonEntry:
+        if isinstance(key, str):
+            return {entry.name: entry for entry in self.entries}[key]
+        return self.entries[key]
+
+
+def compare(*results: Measurement | Repeated, **named: Measurement | Repeated) -> Comparison:
+    """Compare two or more results with the first, as in `compare(fp32=a, bf16=b)`.
+
+    A result without a name goes by its label.
+    """
+    return compare_named([*((None, result) for result in results), *named.items()])
+
+
+def compare_named(results: Sequence[tuple[str | None, object]]) -> Comparison:
+    """Compare results that come in pairs with their names, or with None."""
+    if not 2 <= len(results) <= MAX_ENTRIES:
+        raise GpuEnergyError(f"Give 2 to {MAX_ENTRIES} results to compare, not {len(results)}.")
+    repeats: dict[str, Repeated] = {}
+    for place, (name, result) in enumerate(results, 1):
+        if isinstance(result, Measurement):
+            result = Repeated.from_runs([result])
+        if not isinstance(result, Repeated):
+            raise GpuEnergyError(
+                f"{name or f'Argument {place}'} is of type {type(result).__name__}. Compare what "
+                "%%gpuenergy -v, measure(), repeat() or load() gives."
+            )
+        name = name or result.label or f"#{place}"
+        repeats[f"{name} #{place}" if name in repeats else name] = result
+    unit = common_unit(repeats.values())
+    (base_name, base), *others = repeats.items()
+    entries = [ComparisonEntry(name=base_name, verdict="baseline", result=base)]
+    entries += [judge(name, result, base, unit) for name, result in others]
+    return Comparison(
+        different=any(entry.verdict in ("less", "more") for entry in entries),
+        unit=unit,
+        simulated=any(result.simulated for result in repeats.values()),
+        entries=entries,
+        **to_stored(_mismatches(repeats, unit) + notices_by_name(repeats)),
+    )
+
+
+def _mismatches(repeats: Mapping[str, Repeated], unit: str | None) -> list[Notice]:
+    """Warn of whatever makes the entries unlike, other than their work."""
+    measured = {name: one for name, one in repeats.items() if one.energy_j is not None}
+    runs = {name: results_of(one) for name, one in measured.items()}
+    boards, limits, drivers = {}, {}, {}
+    for name, results in runs.items():
+        uuids = sorted({short_id(uuid) for uuid, _ in boards_of(measured[name])})
+        boards[name] = f"{methods.hardware(results[0])} ({', '.join(uuids)})"
+        limits_w = methods.limits_w(gpu for result in results for gpu in result.gpus)
+        limits[name] = " and ".join(f"{watts:g} W" for watts in limits_w) or "unknown"
+        drivers[name] = results[0].driver_version or "unknown"
+    notices = []
+    if len({one.simulated for one in measured.values()}) > 1:
+        notices.append(StudyWarning.SIMULATED_AND_REAL())
+    for warning, values in (
+        (StudyWarning.GPUS_DIFFER, boards),
+        (StudyWarning.LIMITS_DIFFER, limits),
+        (StudyWarning.DRIVERS_DIFFER, drivers),
+    ):
+        if len(set(values.values())) > 1:
+            listed = "; ".join(f"{name}, {value}" for name, value in values.items())
+            notices.append(warning(values=listed, gain=GAIN_SHARE))
+    if unit is None and any(one.work for one in repeats.values()):
+        notices.append(StudyWarning.ENTRY_UNITS_DIFFER())
+    return notices
