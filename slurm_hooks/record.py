@@ -95,6 +95,8 @@ class Record:
     simulated: bool = False
     driver_version: str | None = None
     warnings: list[str] = field(default_factory=list)
+    warning_codes: list[str] = field(default_factory=list)
+    """One for each warning. A record that release 0.1.0 wrote has none."""
     gpus: list[GpuRecord] = field(default_factory=list)
     """Empty if the job had GPUs that could not be identified."""
 
