@@ -23,7 +23,13 @@ from pathlib import Path
 import msgspec
 
 from gpuenergy_magic.analysis.usage import PowerLimit
-from slurm_hooks.record import CURVE_POINTS, JOBS_PER_FOLDER, GpuRecord, Record, record_path
+from slurm_hooks.records.job_record import (
+    CURVE_POINTS,
+    JOBS_PER_FOLDER,
+    GpuRecord,
+    Record,
+    record_path,
+)
 
 FIRST_S, YEAR_S = 1_767_225_600, 365 * 86400
 COMMAND = [sys.executable, "-c", "from slurm_hooks.cli import main; main()", "report"]

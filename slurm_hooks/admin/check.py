@@ -17,15 +17,15 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.render.units import printable
 
-from ..allocation.mapping import explicit_map, resolve
-from ..allocation.request import node_name
+from ..allocation.gpu_mapping import explicit_map, resolve
+from ..allocation.job_request import node_name
 from ..allocation.slurm_files import read_layout, read_lines, setting
 from ..config import CONFIG_NAME, Config, load_config
-from ..node.log import LOG_NAME
-from ..node.processes import ask_driver
-from ..node.readings import read_once
-from ..node.trust import require_trusted
-from .code import files_run_by
+from ..hooks.state.board_readings import read_once
+from ..hooks.state.hook_log import LOG_NAME
+from ..hooks.state.process_identity import ask_driver
+from ..hooks.state.trusted_paths import require_trusted
+from .executed_files import files_run_by
 from .install import HOOKS, MARK, try_writing
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"

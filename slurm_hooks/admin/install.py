@@ -18,9 +18,9 @@ from gpuenergy_magic.meters.backends import simulation_setting
 from gpuenergy_magic.spawn import python_command
 
 from ..config import CONFIG_NAME, Config, load_config
-from ..node.delivery import Writer
-from ..node.state import write_whole
-from ..node.trust import make_trusted
+from ..hooks.pending_records import Writer
+from ..hooks.state.node_state import write_whole
+from ..hooks.state.trusted_paths import make_trusted
 
 HOOKS = ("prolog", "epilog")
 MARK = b"`gpuenergy-slurm install` writes it"
@@ -157,7 +157,7 @@ def _script(hook: str, config_path: Path, config: Config) -> str:
         "state_dir": config.state_dir,
         "libraries": os.pathsep.join(libraries),
     }
-    command = python_command("slurm_hooks.node.entry")
+    command = python_command("slurm_hooks.hooks.script_entry")
     command[-2] = os.pathsep.join(_search_path())
     quoted = {key: shlex.quote(value) for key, value in values.items()}
     return _fill("hook.sh", quoted | {"command": shlex.join(command)})

@@ -12,7 +12,7 @@ _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
 
 @dataclass(frozen=True)
-class Layout:
+class GresLayout:
     autodetect: bool = False
     files: list[str] = field(default_factory=list)
     """The device file at each position."""
@@ -55,9 +55,9 @@ def setting(lines: list[dict[str, str]], key: str) -> str:
     return next((line[key] for line in reversed(lines) if key in line), "")
 
 
-def read_layout(slurm_conf: str, node: str) -> Layout:
+def read_layout(slurm_conf: str, node: str) -> GresLayout:
     if not slurm_conf:
-        return Layout()
+        return GresLayout()
     path = Path(slurm_conf)
     gres = read_lines(path.with_name("gres.conf"))
     gres = [line for line in gres if node in expand(line.get("nodename", node))]
@@ -72,7 +72,7 @@ def read_layout(slurm_conf: str, node: str) -> Layout:
     names = ",".join([offered or "", *(line.get("name", "") for line in gres)])
     divisible = bool(re.search(r"(^|,)(shard|mps)\b", names, re.IGNORECASE))
     confined = setting(read_lines(path.with_name("cgroup.conf")), "constraindevices")
-    return Layout(
+    return GresLayout(
         autodetect=detector.lower() in ("nvml", "nvidia"),
         files=files,
         confined=confined.lower() in ("yes", "true", "1"),

@@ -1,1 +1,1 @@
-"""What runs as root on a compute node: the two hooks and each job's sampler."""
+"""The module names that release 0.1.0's scripts and samplers still ask for after an upgrade."""

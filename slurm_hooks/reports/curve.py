@@ -10,7 +10,7 @@ from gpuenergy_magic.render import chart_svg
 from gpuenergy_magic.render.chart import COLOURS, NEUTRAL_INK, Band, Chart, Line, Panel
 from gpuenergy_magic.render.timeline import LIMIT_COLOUR, time_unit
 
-from ..record import GpuRecord, Record
+from ..records.job_record import GpuRecord, Record
 from .jobs import Job
 
 _TOTAL_STEPS = 240

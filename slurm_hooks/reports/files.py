@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..config import SITE_NAMES
-from ..record import JOBS_PER_FOLDER, job_folder
+from ..records.job_record import JOBS_PER_FOLDER, job_folder
 
 DIRECTORY_VARIABLE = "GPUENERGY_ACCOUNTING_DIR"
 RUNNING = "running"

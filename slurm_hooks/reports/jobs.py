@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from gpuenergy_magic.analysis.usage import known_sum
 
-from ..record import REUSE_GAP_S, Record
+from ..records.job_record import REUSE_GAP_S, Record
 from .amount import Amount
 
 

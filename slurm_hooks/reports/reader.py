@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ..record import FORMAT, VERSION, Record
+from ..records.job_record import FORMAT, VERSION, Record
 from .files import RUNNING, Skipped
 
 # Some builds of Python lack bz2 or lzma, so each is imported when a file needs it.

@@ -9,7 +9,7 @@ from typing import Any
 from gpuenergy_magic.factors import Factors
 from gpuenergy_magic.render import cost, digest, units
 
-from ..record import GpuRecord, Record
+from ..records.job_record import GpuRecord, Record
 from .amount import Amount, Total, Totals
 from .jobs import Job
 from .selection import minute

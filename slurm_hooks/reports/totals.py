@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..record import REUSE_GAP_S
+from ..records.job_record import REUSE_GAP_S
 from .amount import Total, Totals, lower_bound
 from .columns import ROW, TEXTS, batches
 from .files import Skipped

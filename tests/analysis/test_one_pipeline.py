@@ -13,11 +13,11 @@ from gpuenergy_magic.analysis.summary import summarise
 from gpuenergy_magic.analysis.usage import ADDING, Usage
 from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
-from slurm_hooks.allocation.mapping import Held
-from slurm_hooks.allocation.request import read_request
-from slurm_hooks.node.account import Account
-from slurm_hooks.node.readings import Edge, Readings, save_edge
-from slurm_hooks.node.state import Node
+from slurm_hooks.allocation.gpu_mapping import HeldBoard
+from slurm_hooks.allocation.job_request import read_request
+from slurm_hooks.hooks.job_totals import JobTotals
+from slurm_hooks.hooks.state.board_readings import BoardReadings, Edge, save_edge
+from slurm_hooks.hooks.state.node_state import Node
 
 NO_POWER = ("Samples", "PowerUsage", "FieldValues")
 CARDS = {
@@ -53,8 +53,8 @@ def job_record(tmp_path, m, folds_s=()):
     config.write_text(f'version = 1\nstate_dir = "{tmp_path}"\naccounting_dir = "{tmp_path}"\n')
     node, trace = Node(str(config), "n1"), m.gpus[0].trace
     job = node.new_job(read_request({"SLURM_JOB_ID": "1", "SLURMD_NODENAME": "n1"}))
-    job.start_s, job.gpus = 0.0, [Held(uuid=trace.uuid, name=trace.name, method="uuid")]
-    readings = Readings(
+    job.start_s, job.gpus = 0.0, [HeldBoard(uuid=trace.uuid, name=trace.name, method="uuid")]
+    readings = BoardReadings(
         trace.uuid,
         statuses=list(zip(trace.status.time_s.tolist(), trace.status.values.tolist(), strict=True)),
         counters=[
@@ -68,9 +68,9 @@ def job_record(tmp_path, m, folds_s=()):
     (node.folder(job) / "samples.jsonl").write_bytes(msgspec.json.encode(readings))
     save_edge(node.folder(job), Edge(0.0, [], {trace.uuid: 1.0}))
     for fold_s in folds_s:
-        Account(node, job).fold(fold_s)
+        JobTotals(node, job).fold(fold_s)
     job.end_s = m.duration_s
-    return Account(node, job).record().gpus[0]
+    return JobTotals(node, job).record().gpus[0]
 
 
 def assert_same(figures, m, share_of_interval):

@@ -15,11 +15,12 @@ from pathlib import Path
 from gpuenergy_magic.clock import now_s, use_clock
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.simulated.world import World
-from slurm_hooks.allocation.request import read_request
-from slurm_hooks.node import closing, holding
-from slurm_hooks.node.readings import Edge, read_once
-from slurm_hooks.node.sampler import Sampler
-from slurm_hooks.node.state import Node
+from slurm_hooks.allocation.job_request import read_request
+from slurm_hooks.hooks import board_sharing as holding
+from slurm_hooks.hooks import finish_jobs as closing
+from slurm_hooks.hooks.job_sampler import JobSampler
+from slurm_hooks.hooks.state.board_readings import Edge, read_once
+from slurm_hooks.hooks.state.node_state import Node
 from tests.fake_time import FakeClock
 
 CLI = [sys.executable, "-c", "from slurm_hooks.cli import main; main(prog_name='gpuenergy-slurm')"]
@@ -161,7 +162,7 @@ class Rig:
         return found
 
     def samplers(self):
-        return self.processes("slurm_hooks.node.sampler")
+        return self.processes("slurm_hooks.hooks.job_sampler")
 
     def kill_samplers(self):
         for pid in self.samplers():
@@ -184,7 +185,7 @@ class Rig:
         if plan:
             plan(job.start_s)
         with use_clock(clock := FakeClock(now_s(), time.time() - now_s())):
-            sampler = Sampler(node, job)
+            sampler = JobSampler(node, job)
             while (due_s := sampler.step()) < job.start_s + duration_s:
                 clock.time_s = max(due_s, clock.time_s)
                 if watch:

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuenergy_magic.meters.protocol import Board
-from slurm_hooks.allocation.mapping import explicit_map, resolve
+from slurm_hooks.allocation.gpu_mapping import explicit_map, resolve
 from slurm_hooks.allocation.slurm_files import expand, read_layout
 
 # NVML's order is not that of the minor numbers.

@@ -9,7 +9,7 @@ from dataclasses import fields
 
 import pytest
 
-from slurm_hooks.record import GpuRecord, Record
+from slurm_hooks.records.job_record import GpuRecord, Record
 from slurm_hooks.reports import files, reader
 from tests.slurm_hooks.reports.records import KWH, deliver, line, record
 

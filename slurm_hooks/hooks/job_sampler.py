@@ -15,14 +15,14 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.protocol import Backend, Meter
 
-from ..allocation.queue import job_states
-from .closing import NEVER_CAME, close, fold, reason_to_abandon
-from .holding import abandon, begin, identify
-from .log import describe
-from .notes import follow_notes
-from .processes import FINISH
-from .readings import PACE, PACE_WITHOUT_COUNTER, SAMPLES_NAME, Readings
-from .state import Job, Node, locked
+from ..allocation.squeue import job_states
+from .board_sharing import abandon, begin, identify
+from .epilog_notes import follow_notes
+from .finish_jobs import NEVER_CAME, close, fold, reason_to_abandon
+from .state.board_readings import PACE, PACE_WITHOUT_COUNTER, SAMPLES_NAME, BoardReadings
+from .state.hook_log import describe
+from .state.node_state import JobState, Node, locked
+from .state.process_identity import FINISH
 
 _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
@@ -35,7 +35,7 @@ def main(config_path: str, node_name: str, name: str) -> None:
     try:
         job = node.load(name)
         if job is not None:
-            sampler = Sampler(node, job)
+            sampler = JobSampler(node, job)
             signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
             threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
             while (due_s := sampler.step()) < math.inf:
@@ -46,7 +46,7 @@ def main(config_path: str, node_name: str, name: str) -> None:
     os._exit(0)
 
 
-def _end_with_state(node: Node, job: Job, sampler: "Sampler") -> None:
+def _end_with_state(node: Node, job: JobState, sampler: "JobSampler") -> None:
     """The main thread may hang in the driver, and cannot be left to notice."""
     deadline_s = time.monotonic() + node.config.max_job_days * 86400 + _FOLD_S
     while node.folder(job).exists() and time.monotonic() < deadline_s:
@@ -56,13 +56,13 @@ def _end_with_state(node: Node, job: Job, sampler: "Sampler") -> None:
     os._exit(0)
 
 
-class Sampler:
+class JobSampler:
     """Call `step` again at the time that it returns. Infinity means that the job is closed."""
 
-    def __init__(self, node: Node, job: Job) -> None:
+    def __init__(self, node: Node, job: JobState) -> None:
         self._node, self._job = node, job
         self._backend: Backend | None = None
-        self._meters: dict[str, tuple[Meter, Readings]] = {}
+        self._meters: dict[str, tuple[Meter, BoardReadings]] = {}
         self._writer: Callable[[float], tuple[int, str]] | None = None
         self._problems: set[str] = set()
         self._missed = self.leaving = False
@@ -113,7 +113,7 @@ class Sampler:
                     meter = self._backend.open_meter(gpu.uuid, PACE)
                     if meter.source != "buffer" and not meter.has_counter():
                         meter = self._backend.open_meter(gpu.uuid, PACE_WITHOUT_COUNTER)
-                    self._meters[gpu.uuid] = meter, Readings(gpu.uuid, meter.source)
+                    self._meters[gpu.uuid] = meter, BoardReadings(gpu.uuid, meter.source)
         return math.inf if len(self._meters) == len(self._job.gpus) else _RETRY_S
 
     def _read(self, *, everything: bool = False) -> float:
@@ -134,11 +134,11 @@ class Sampler:
         return due_s
 
     def _show(self) -> float:
-        from .account import Account
-        from .delivery import Writer
+        from .job_totals import JobTotals
+        from .pending_records import Writer
 
         self.stop_showing()
-        record = Account(self._node, self._job).record()
+        record = JobTotals(self._node, self._job).record()
         # The child keeps the lock, so a final record is never overtaken by this one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
             job = self._node.load(self._job.name)
@@ -179,7 +179,7 @@ class Sampler:
 
     def leave(self, reason: str) -> None:
         """Close the job. The reason is for one that has not been given its end."""
-        from .delivery import deliver
+        from .pending_records import deliver
 
         self._read(everything=True)
         with self._node.lock():

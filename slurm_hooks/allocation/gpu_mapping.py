@@ -9,7 +9,7 @@ import msgspec
 from gpuenergy_magic.meters.protocol import Board
 from gpuenergy_magic.meters.selection import board_with_uuid, visible_boards
 
-from .slurm_files import Layout, expand
+from .slurm_files import GresLayout, expand
 
 Method = Literal["map", "uuid", "nvml", "minor", "assumed"]
 GpuMap = Mapping[str, Sequence[str | int]]
@@ -17,7 +17,7 @@ GpuMap = Mapping[str, Sequence[str | int]]
 _MEND = "Use AutoDetect=nvml in gres.conf, or give a gpu_map."
 
 
-class Held(msgspec.Struct, kw_only=True):
+class HeldBoard(msgspec.Struct, kw_only=True):
     """A board that a job holds."""
 
     uuid: str
@@ -35,11 +35,11 @@ def resolve(
     numbers: Sequence[str],
     visible: Sequence[str],
     boards: Sequence[Board],
-    layout: Layout,
+    layout: GresLayout,
     explicit: Sequence[str | int] | None,
-) -> tuple[list[Held], list[str]]:
+) -> tuple[list[HeldBoard], list[str]]:
     """Each board once, and a warning for each GPU that could not be found."""
-    held: dict[str, Held] = {}
+    held: dict[str, HeldBoard] = {}
     missing = []
     names = visible if len(visible) == len(numbers) else numbers
     for number, name in zip(numbers, names, strict=True):
@@ -53,7 +53,7 @@ def resolve(
             )
             continue
         mig = bool(board.mig_uuids)
-        found = Held(uuid=board.uuid, name=board.name, method=method, doubt=doubt, mig=mig)
+        found = HeldBoard(uuid=board.uuid, name=board.name, method=method, doubt=doubt, mig=mig)
         held.setdefault(board.uuid, found).slots.append(name if name[:4] == "MIG-" else number)
     gpus = list(held.values())
     if not layout.confined:
@@ -73,7 +73,7 @@ def _find(
     number: str,
     name: str,
     boards: Sequence[Board],
-    layout: Layout,
+    layout: GresLayout,
     explicit: Sequence[str | int] | None,
 ) -> tuple[Board | None, Method, str]:
     position = int(number) if number.isdecimal() else None
@@ -105,7 +105,9 @@ def _find(
     return by_index.get(position), "assumed", doubt
 
 
-def _compare_with_cuda(gpus: list[Held], numbers: Sequence[str], boards: Sequence[Board]) -> None:
+def _compare_with_cuda(
+    gpus: list[HeldBoard], numbers: Sequence[str], boards: Sequence[Board]
+) -> None:
     """Unless a cgroup confines it, CUDA takes Slurm's positions as its own ordinals."""
     used = {b.uuid for b in visible_boards(boards, {"CUDA_VISIBLE_DEVICES": ",".join(numbers)})}
     for gpu in gpus:

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from gpuenergy_magic.clock import now_s
 
-from ..allocation.queue import job_states
-from ..allocation.request import Request
-from .holding import abandon
-from .log import describe
-from .notes import follow_notes
-from .processes import boot_id
-from .readings import Edge
-from .state import Job, Node, locked
+from ..allocation.job_request import JobRequest
+from ..allocation.squeue import job_states
+from .board_sharing import abandon
+from .epilog_notes import follow_notes
+from .state.board_readings import Edge
+from .state.hook_log import describe
+from .state.node_state import JobState, Node, locked
+from .state.process_identity import boot_id
 
 NEVER_CAME = "The job is over, but its epilog never came."
 _MAX_EDGES = 20
@@ -22,19 +22,19 @@ _FOLD_LAG_S = 10.0
 """It leaves time for a neighbour's hook to say that the shares have changed."""
 
 
-def close(node: Node, job: Job, last_edge: Edge | None = None) -> None:
+def close(node: Node, job: JobState, last_edge: Edge | None = None) -> None:
     """Turn a job that has ended into a pending record. It may be repeated, or cut short."""
-    from .account import Account
-    from .delivery import Parcel, post
+    from .job_totals import JobTotals
+    from .pending_records import Parcel, post
 
     node.sampler(job).kill_group()
     with suppress(FileNotFoundError), locked(node.folder(job), node.patience_s):
         if node.load(job.name) is not None:
-            post(node, job.name, Parcel(Account(node, job, last_edge).record()))
+            post(node, job.name, Parcel(JobTotals(node, job, last_edge).record()))
             node.forget(job)
 
 
-def reason_to_abandon(node: Node, job: Job) -> str:
+def reason_to_abandon(node: Node, job: JobState) -> str:
     if job.boot != boot_id():
         return "The node restarted before the job's epilog came."
     if now_s() - job.start_s > node.config.max_job_days * 86400:
@@ -44,15 +44,15 @@ def reason_to_abandon(node: Node, job: Job) -> str:
 
 def fold(node: Node, name: str, time_s: float) -> None:
     """Keep a running job's files small."""
-    from .account import Account
+    from .job_totals import JobTotals
 
     with locked(node.directory / name, 0.0):
         job = node.load(name)
         if job is not None and job.end_s is None and job.gpus:
-            Account(node, job).fold(time_s - _FOLD_LAG_S)
+            JobTotals(node, job).fold(time_s - _FOLD_LAG_S)
 
 
-def sweep(node: Node, request: Request, timeout_s: float) -> None:
+def sweep(node: Node, request: JobRequest, timeout_s: float) -> None:
     """Deliver every record that waits, and close what others left unfinished."""
     deadline_s = now_s() + timeout_s
     flowing = _deliver(node, deadline_s)
@@ -71,7 +71,7 @@ def sweep(node: Node, request: Request, timeout_s: float) -> None:
         _deliver(node, deadline_s)
 
 
-def _neglected(node: Node, request: Request, timeout_s: float) -> list[Job]:
+def _neglected(node: Node, request: JobRequest, timeout_s: float) -> list[JobState]:
     """The jobs that no process is seeing to. Those that cannot be running are ended first."""
     with node.lock():
         alone = {job.name for job in node.jobs() if job.end_s is None and not node.attended(job)}
@@ -89,6 +89,6 @@ def _neglected(node: Node, request: Request, timeout_s: float) -> list[Job]:
 def _deliver(node: Node, deadline_s: float) -> bool:
     if not any(node.pending.glob("[0-9]*.json")):
         return True
-    from .delivery import deliver
+    from .pending_records import deliver
 
     return deliver(node, max(deadline_s - now_s(), 0.3))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.backends import open_backend
 
-from ..allocation.mapping import Held, explicit_map, resolve
-from ..allocation.queue import running_jobs
+from ..allocation.gpu_mapping import HeldBoard, explicit_map, resolve
 from ..allocation.slurm_files import read_layout
-from .processes import boot_id
-from .readings import Edge, Readings, read_once, save_edge
-from .state import CUT_SHORT, Job, Node
+from ..allocation.squeue import running_jobs
+from .state.board_readings import BoardReadings, Edge, read_once, save_edge
+from .state.node_state import CUT_SHORT, JobState, Node
+from .state.process_identity import boot_id
 
 _GIVEN_AWAY = "Another job was given its GPU before its epilog came."
 _UNKNOWN_END_S = 1e12
@@ -20,13 +20,13 @@ _UNKNOWN_END_S = 1e12
 
 class Arrival(NamedTuple):
     driver_version: str
-    gpus: list[Held]
+    gpus: list[HeldBoard]
     missing: list[str]
     divisible: bool | None
-    readings: list[Readings]
+    readings: list[BoardReadings]
 
 
-def identify(node: Node, job: Job) -> Arrival:
+def identify(node: Node, job: JobState) -> Arrival:
     """Everything that `begin` needs of the driver, which may hang."""
     request, backend = job.request, open_backend(job.simulate)
     layout = read_layout(request.slurm_conf, node.name)
@@ -38,7 +38,7 @@ def identify(node: Node, job: Job) -> Arrival:
     return Arrival(backend.version(), gpus, missing, layout.divisible, readings)
 
 
-def begin(node: Node, name: str, arrival: Arrival) -> Job | None:
+def begin(node: Node, name: str, arrival: Arrival) -> JobState | None:
     """Make a job the holder of its boards. None if it is over already."""
     with node.lock():
         job, rivals = node.load(name), _holders(node, arrival.gpus)
@@ -72,7 +72,7 @@ def begin(node: Node, name: str, arrival: Arrival) -> Job | None:
     return job
 
 
-def end(node: Node, job: Job, edge: Edge) -> None:
+def end(node: Node, job: JobState, edge: Edge) -> None:
     """Call it under the lock. With a full disk it takes effect in `job` alone."""
     job.end_s = edge.time_s if job.boot == boot_id() else _UNKNOWN_END_S
     with suppress(OSError):
@@ -83,24 +83,24 @@ def end(node: Node, job: Job, edge: Edge) -> None:
             _divide(node, job.gpus, edge)
 
 
-def abandon(node: Node, job: Job, reason: str, edge: Edge | None = None) -> None:
+def abandon(node: Node, job: JobState, reason: str, edge: Edge | None = None) -> None:
     job.abandoned = True
     node.warn(job, f"{reason} {CUT_SHORT}")
     end(node, job, edge or Edge(now_s(), []))
 
 
-def held_boards(node: Node, gpus: list[Held]) -> set[str]:
+def held_boards(node: Node, gpus: list[HeldBoard]) -> set[str]:
     return {gpu.uuid for job in _holders(node, gpus) for gpu in job.gpus}
 
 
-def _holders(node: Node, gpus: list[Held]) -> list[Job]:
+def _holders(node: Node, gpus: list[HeldBoard]) -> list[JobState]:
     uuids = {gpu.uuid for gpu in gpus}
     live = (job for job in node.jobs() if job.end_s is None and job.boot == boot_id())
     return [job for job in live if uuids & {gpu.uuid for gpu in job.gpus}]
 
 
 def _is_over(
-    node: Node, old: Job, new: Job, divisible: bool | None, running: set[int] | None
+    node: Node, old: JobState, new: JobState, divisible: bool | None, running: set[int] | None
 ) -> bool | None:
     """A neighbour on a shard and a job whose epilog is late look alike. None if nothing tells."""
     if running and new.request.job_id in running:
@@ -111,7 +111,7 @@ def _is_over(
     return None if divisible is None and node.attended(old) else True
 
 
-def _note_limits(job: Job, readings: list[Readings], rivals: list[Job]) -> None:
+def _note_limits(job: JobState, readings: list[BoardReadings], rivals: list[JobState]) -> None:
     limits_w = {one.uuid: one.limits[0][1].requested_w for one in readings if one.limits}
     # A neighbour, or a job whose epilog is late, may have changed it and leaves restoring to us.
     limits_w |= {gpu.uuid: gpu.limit_before_w for other in rivals for gpu in other.gpus}
@@ -119,7 +119,7 @@ def _note_limits(job: Job, readings: list[Readings], rivals: list[Job]) -> None:
         gpu.limit_before_w = limits_w.get(gpu.uuid)
 
 
-def _divide(node: Node, gpus: list[Held], edge: Edge) -> None:
+def _divide(node: Node, gpus: list[HeldBoard], edge: Edge) -> None:
     """Tell each holder of these boards its new share. The newest hears last, as it may gain."""
     holders = _holders(node, gpus)
     edges = {job.name: Edge(edge.time_s, []) for job in holders}

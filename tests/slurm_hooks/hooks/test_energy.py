@@ -8,7 +8,7 @@ import pytest
 
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.simulated.cards import Card
-from slurm_hooks.node.sampler import Sampler
+from slurm_hooks.hooks.job_sampler import JobSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -113,13 +113,13 @@ def test_idle_and_throttled_time_and_the_curve_survive_folding(rig):
 
 def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
     """They are the dearest thing that a sampler does."""
-    ages_s, show = [], Sampler._show
+    ages_s, show = [], JobSampler._show
 
     def noted(sampler):
         ages_s.append(now_s() - sampler._job.start_s)
         return show(sampler)
 
-    monkeypatch.setattr(Sampler, "_show", noted)
+    monkeypatch.setattr(JobSampler, "_show", noted)
     rig.fast_forward(1, 100)
     gaps_s = np.diff(ages_s)
     assert len(ages_s) <= 6

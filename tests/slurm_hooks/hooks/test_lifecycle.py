@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from gpuenergy_magic.clock import now_s
-from slurm_hooks.record import Record
+from slurm_hooks.records.job_record import Record
 from tests.slurm_hooks.rig import wait_for
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "job-record-v1.jsonl"

@@ -3,16 +3,16 @@
 import os
 import subprocess
 
-from .request import Request
+from .job_request import JobRequest
 
 
-def running_jobs(squeue: str, request: Request, timeout_s: float) -> set[int] | None:
+def running_jobs(squeue: str, request: JobRequest, timeout_s: float) -> set[int] | None:
     """Those that may still use their GPUs, which leaves out any that only await an epilog."""
     states = job_states(squeue, request, timeout_s)
     return None if states is None else {job for job in states if states[job] != "COMPLETING"}
 
 
-def job_states(squeue: str, request: Request, timeout_s: float) -> dict[int, str] | None:
+def job_states(squeue: str, request: JobRequest, timeout_s: float) -> dict[int, str] | None:
     """None if Slurm does not answer."""
     if not (os.path.isabs(squeue) and os.path.isfile(request.slurm_conf)):
         return None

@@ -7,12 +7,12 @@ import msgspec
 
 from gpuenergy_magic.spawn import python_command
 
-from ..allocation.request import Request, read_request
-from .closing import reason_to_abandon, sweep
-from .holding import abandon, begin, identify
-from .log import describe
-from .processes import Process, ask_driver
-from .state import Job, Node, write_whole
+from ..allocation.job_request import JobRequest, read_request
+from .board_sharing import abandon, begin, identify
+from .finish_jobs import reason_to_abandon, sweep
+from .state.hook_log import describe
+from .state.node_state import JobState, Node, write_whole
+from .state.process_identity import Process, ask_driver
 
 _INHERITED = ("HOME", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "XDG_CACHE_HOME")
 
@@ -35,7 +35,7 @@ def run(config_path: str, started_s: float) -> None:
     sweep(node, request, min(node.patience_s / 2, node.time_left_s(started_s)))
 
 
-def _register(node: Node, request: Request) -> Job:
+def _register(node: Node, request: JobRequest) -> JobState:
     """This comes before the driver is touched, so that the job gets a record whatever follows."""
     with node.lock():
         for old in node.jobs():
@@ -59,7 +59,7 @@ def _start_sampler(node: Node, name: str) -> None:
             return
         # slurmd waits for whoever holds the hook's output, and then kills its process group.
         sampler = subprocess.Popen(
-            python_command(f"{__package__}.sampler", node.config_path, node.name, name),
+            python_command(f"{__package__}.job_sampler", node.config_path, node.name, name),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

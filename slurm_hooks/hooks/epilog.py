@@ -8,15 +8,15 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.protocol import Backend
 
-from ..allocation.queue import running_jobs
-from ..allocation.request import Request, read_request
-from .closing import close, reason_to_abandon, sweep
-from .holding import abandon, end, held_boards
-from .log import describe
-from .notes import record_unseen
-from .processes import Process, any_process_ends_with, ask_driver, boot_id
-from .readings import Edge, Readings, read_once
-from .state import Job, Node
+from ..allocation.job_request import JobRequest, read_request
+from ..allocation.squeue import running_jobs
+from .board_sharing import abandon, end, held_boards
+from .epilog_notes import record_unseen
+from .finish_jobs import close, reason_to_abandon, sweep
+from .state.board_readings import BoardReadings, Edge, read_once
+from .state.hook_log import describe
+from .state.node_state import JobState, Node
+from .state.process_identity import Process, any_process_ends_with, ask_driver, boot_id
 
 _SENSOR_LAG_S = 0.11
 """By then the counter has ticked, and holds the job's last work."""
@@ -33,7 +33,7 @@ def run(config_path: str, started_s: float) -> None:
     sweep(node, request, min(node.patience_s, node.time_left_s(started_s)))
 
 
-def _attempts(node: Node, request: Request) -> list[Job]:
+def _attempts(node: Node, request: JobRequest) -> list[JobState]:
     """A prolog that has outlived its script is waited for, or the job would get two records."""
     deadline_s = now_s() + node.patience_s
     prolog = (
@@ -52,7 +52,7 @@ def _attempts(node: Node, request: Request) -> list[Job]:
         time.sleep(0.02 * under_way)
 
 
-def _is_stale(node: Node, request: Request, job: Job) -> bool:
+def _is_stale(node: Node, request: JobRequest, job: JobState) -> bool:
     """The epilog of a requeued attempt has the number of the next, which may have begun here."""
     if request.attempt != job.request.attempt or not request.attempt:
         return request.attempt < job.request.attempt
@@ -60,9 +60,9 @@ def _is_stale(node: Node, request: Request, job: Job) -> bool:
     return not request.numbers if running is None else request.job_id in running
 
 
-def _finish(node: Node, seen: Job, started_s: float) -> None:
+def _finish(node: Node, seen: JobState, started_s: float) -> None:
     backend, problem = None, ""
-    readings: list[Readings] = []
+    readings: list[BoardReadings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         try:
             backend, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
@@ -90,13 +90,15 @@ def _finish(node: Node, seen: Job, started_s: float) -> None:
         close(node, job, edge)
 
 
-def _read(job: Job, started_s: float) -> tuple[Backend, list[Readings]]:
+def _read(job: JobState, started_s: float) -> tuple[Backend, list[BoardReadings]]:
     backend = open_backend(job.simulate)
     time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
     return backend, read_once(backend, [gpu.uuid for gpu in job.gpus])
 
 
-def _restore_limits(node: Node, job: Job, backend: Backend, readings: list[Readings]) -> None:
+def _restore_limits(
+    node: Node, job: JobState, backend: Backend, readings: list[BoardReadings]
+) -> None:
     """Call it under the lock, so that no prolog takes a board meanwhile."""
     held = held_boards(node, job.gpus)
     limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}

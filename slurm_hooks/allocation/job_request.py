@@ -9,7 +9,7 @@ import msgspec
 from gpuenergy_magic.errors import GpuEnergyError
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+class JobRequest(msgspec.Struct, frozen=True, kw_only=True):
     cluster: str
     node: str
     node_count: int | None
@@ -36,7 +36,7 @@ def node_name(environment: Mapping[str, str]) -> str:
     return name
 
 
-def read_request(environment: Mapping[str, str]) -> Request:
+def read_request(environment: Mapping[str, str]) -> JobRequest:
     def text(name: str) -> str:
         return os.fsencode(environment.get(name, "")).decode(errors="replace")[:200]
 
@@ -51,7 +51,7 @@ def read_request(environment: Mapping[str, str]) -> Request:
     if job_id is None:
         raise GpuEnergyError(f"SLURM_JOB_ID is {text('SLURM_JOB_ID')!r}, not a job's number.")
     visible = entries("CUDA_VISIBLE_DEVICES")
-    return Request(
+    return JobRequest(
         cluster=text("SLURM_CLUSTER_NAME"),
         node=node_name(environment),
         node_count=number("SLURM_JOB_NUM_NODES"),

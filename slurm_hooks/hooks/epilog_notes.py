@@ -6,24 +6,24 @@ from pathlib import Path
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from ..allocation.request import read_request
-from .holding import abandon
-from .processes import any_process_ends_with
-from .state import Job, Node
+from ..allocation.job_request import read_request
+from .board_sharing import abandon
+from .state.node_state import JobState, Node
+from .state.process_identity import any_process_ends_with
 
 _PER_SWEEP = 20
 
 
-def record_unseen(node: Node, job: Job) -> None:
-    from .account import Account
-    from .delivery import Parcel, post
+def record_unseen(node: Node, job: JobState) -> None:
+    from .job_totals import JobTotals
+    from .pending_records import Parcel, post
 
     job.end_s = job.start_s
     job.warnings.append(
         "The prolog left nothing on this node, so the energy is unknown. "
         "Without PrologFlags=Alloc, it runs only where a step does."
     )
-    post(node, job.name, Parcel(Account(node, job).record(), unless_known=True))
+    post(node, job.name, Parcel(JobTotals(node, job).record(), unless_known=True))
 
 
 def follow_notes(node: Node, job_id: str = "*") -> None:

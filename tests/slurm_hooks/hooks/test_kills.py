@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from gpuenergy_magic.clock import now_s
-from slurm_hooks.node import epilog, prolog
+from slurm_hooks.hooks import epilog, prolog
 
 KILLED = 9
 

@@ -12,8 +12,10 @@ import pytest
 
 from gpuenergy_magic.clock import now_s
 from slurm_hooks.config import load_config
-from slurm_hooks.node import delivery, state, store
-from slurm_hooks.node.log import log
+from slurm_hooks.hooks import pending_records as delivery
+from slurm_hooks.hooks.state import node_state as state
+from slurm_hooks.hooks.state.hook_log import log
+from slurm_hooks.records import accounting_dir as store
 from tests.slurm_hooks.rig import wait_for
 
 
@@ -128,7 +130,7 @@ def test_a_stalled_directory_is_left_behind(rig, monkeypatch):
     node = state.Node(str(rig.config), "n1")
     os.mkfifo(stall := rig.root / "stall")
     with monkeypatch.context() as patch:
-        patch.setattr(store.Store, "add", lambda *_, **__: stall.read_text())
+        patch.setattr(store.AccountingDir, "add", lambda *_, **__: stall.read_text())
         assert not delivery.deliver(node, 0.3)
     assert "did not answer" in rig.log()
     assert delivery.deliver(node, 30)
@@ -181,8 +183,8 @@ def test_the_log_stays_bounded(tmp_path, monkeypatch):
 
 def test_the_hooks_import_little():
     code = (
-        "import sys, slurm_hooks.node.prolog; first = 'numpy' in sys.modules\n"
-        "from slurm_hooks.node import account, delivery, entry, epilog, sampler\n"
+        "import sys, slurm_hooks.hooks.prolog; first = 'numpy' in sys.modules\n"
+        "from slurm_hooks.hooks import epilog, job_sampler, job_totals, script_entry\n"
         "heavy = {'IPython', 'click', 'duckdb', 'ipywidgets', 'plotly', 'rich'}\n"
         "print(first, heavy & set(sys.modules))"
     )

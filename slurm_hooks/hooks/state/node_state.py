@@ -23,23 +23,23 @@ import msgspec
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.errors import GpuEnergyError
 
-from ..allocation.mapping import Held
-from ..allocation.request import Request
-from ..config import Config, load_config
-from .log import log
-from .processes import Process, boot_id
-from .trust import make_trusted, require_trusted
+from ...allocation.gpu_mapping import HeldBoard
+from ...allocation.job_request import JobRequest
+from ...config import Config, load_config
+from .hook_log import log
+from .process_identity import Process, boot_id
+from .trusted_paths import make_trusted, require_trusted
 
 CUT_SHORT = "The record holds what was sampled until then."
 """How the warning of a job that was closed without its epilog ends."""
 
 
-class Job(msgspec.Struct, kw_only=True):
+class JobState(msgspec.Struct, kw_only=True):
     """Times are seconds since the boot."""
 
     version: Literal[1] = 1
     name: str
-    request: Request
+    request: JobRequest
     simulate: str
     boot: str
     wall_offset_s: float
@@ -50,7 +50,7 @@ class Job(msgspec.Struct, kw_only=True):
     abandoned: bool = False
     """It was ended without its epilog."""
     driver_version: str | None = None
-    gpus: list[Held] = []
+    gpus: list[HeldBoard] = []
     part_missing: bool = False
     displaces: list[str] = []
     """Jobs that held its boards when it came, and may or may not have been over."""
@@ -109,7 +109,7 @@ class Node:
     def log(self, message: str) -> None:
         log(self.config.state_dir, f"{self.name}: {message}")
 
-    def warn(self, job: Job, message: str) -> None:
+    def warn(self, job: JobState, message: str) -> None:
         job.warnings.append(message)
         self.log(f"job {job.request.job_id}: {message}")
 
@@ -117,9 +117,9 @@ class Node:
         """Guards every job.json. It is never held during analysis or delivery."""
         return locked(self.directory, self.config.time_limit_s)
 
-    def new_job(self, request: Request) -> Job:
+    def new_job(self, request: JobRequest) -> JobState:
         wall_s, start_s = time.time(), now_s()
-        return Job(
+        return JobState(
             name=f"{request.job_id}.{round(wall_s * 1e3)}",
             request=request,
             simulate=self.config.simulation(self.name),
@@ -129,23 +129,23 @@ class Node:
             hook=Process.of(os.getpid()),
         )
 
-    def folder(self, job: Job) -> Path:
+    def folder(self, job: JobState) -> Path:
         return self.directory / job.name
 
-    def save(self, job: Job) -> None:
+    def save(self, job: JobState) -> None:
         write_whole(self.folder(job) / "job.json", msgspec.json.encode(job), durable=True)
 
-    def load(self, name: str) -> Job | None:
+    def load(self, name: str) -> JobState | None:
         try:
             require_trusted(path := self.directory / name / "job.json")
-            return msgspec.json.decode(path.read_bytes(), type=Job)
+            return msgspec.json.decode(path.read_bytes(), type=JobState)
         except FileNotFoundError:
             return None
         except (GpuEnergyError, msgspec.DecodeError) as error:
             self.log(f"The state of job {name} is refused. {error}")
             return None
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[JobState]:
         """Oldest first. Call it under the lock: it clears away folders with no usable job."""
         jobs = []
         for folder in self.directory.glob("[0-9]*.[0-9]*"):
@@ -155,16 +155,16 @@ class Node:
                 shutil.rmtree(folder, ignore_errors=True)
         return sorted(jobs, key=lambda job: job.wall_offset_s + job.start_s)
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: JobState) -> None:
         with self.lock():
             (self.folder(job) / "job.json").unlink(missing_ok=True)
             shutil.rmtree(self.folder(job), ignore_errors=True)
 
-    def sampler(self, job: Job) -> Process:
+    def sampler(self, job: JobState) -> Process:
         with suppress(OSError, msgspec.DecodeError):
             content = (self.folder(job) / "sampler.json").read_bytes()
             return msgspec.json.decode(content, type=Process)
         return Process(0, "")
 
-    def attended(self, job: Job) -> bool:
+    def attended(self, job: JobState) -> bool:
         return job.hook.alive or self.sampler(job).alive

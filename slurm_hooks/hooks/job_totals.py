@@ -21,21 +21,21 @@ from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
 from gpuenergy_magic.estimate.status_log import COLUMNS
 from gpuenergy_magic.notices import to_stored
 
-from ..allocation.mapping import Held
-from ..record import CURVE_POINTS, GpuRecord, Record
-from .job_warnings import JobWarning
-from .readings import (
+from ..allocation.gpu_mapping import HeldBoard
+from ..records.job_record import CURVE_POINTS, GpuRecord, Record
+from ..records.job_warnings import JobWarning
+from .state.board_readings import (
     PACE,
     SAMPLES_NAME,
+    BoardReadings,
     Edge,
-    Readings,
     by_board,
     edge_path,
     load_edges,
     load_samples,
 )
-from .state import Job, Node, write_whole
-from .trust import require_trusted
+from .state.node_state import JobState, Node, write_whole
+from .state.trusted_paths import require_trusted
 
 _HISTORY_S = 8.0
 """Readings from before a stretch that its estimate may need."""
@@ -52,10 +52,10 @@ class Tally:
     crowded: bool = False
 
 
-class Account:
+class JobTotals:
     """A job's tallies, with the readings that are not in them yet."""
 
-    def __init__(self, node: Node, job: Job, last_edge: Edge | None = None) -> None:
+    def __init__(self, node: Node, job: JobState, last_edge: Edge | None = None) -> None:
         self._node, self._job, self._folder = node, job, node.folder(job)
         self._edges = load_edges(self._folder)
         if last_edge and all(edge.time_s != last_edge.time_s for edge in self._edges):
@@ -118,13 +118,13 @@ class Account:
             gpus=gpus,
         )
 
-    def _readings(self, gpu: Held) -> Readings:
-        return self._boards.get(gpu.uuid) or Readings(gpu.uuid)
+    def _readings(self, gpu: HeldBoard) -> BoardReadings:
+        return self._boards.get(gpu.uuid) or BoardReadings(gpu.uuid)
 
-    def _until_s(self, gpu: Held) -> float:
+    def _until_s(self, gpu: HeldBoard) -> float:
         return self._job.start_s + self._tallies[gpu.uuid].total.until_s
 
-    def _trace(self, gpu: Held) -> Trace:
+    def _trace(self, gpu: HeldBoard) -> Trace:
         """The readings that are still on disk, with times from the job's start."""
         readings, total = self._readings(gpu), self._tallies[gpu.uuid].total
         builder = TraceBuilder(gpu.uuid, gpu.name, status_interval_s=PACE.status_s)
@@ -143,7 +143,9 @@ class Account:
             builder.add_power(source, *np.array(readings.powers, float).reshape(-1, 2).T)
         return builder.build().counted_from(self._job.start_s)
 
-    def _advance(self, gpu: Held, until_s: float, max_blocks: int, is_end: bool = False) -> None:
+    def _advance(
+        self, gpu: HeldBoard, until_s: float, max_blocks: int, is_end: bool = False
+    ) -> None:
         """Bring a board's tally up to a time, in one stretch for each change of its share."""
         tally, trace = self._tallies[gpu.uuid], self._trace(gpu)
         turns = [e for e in self._edges if gpu.uuid in e.shares and e.time_s < until_s]
@@ -163,7 +165,7 @@ class Account:
         if tally.total.limit and tally.total.limit.changes:
             tally.total.warn(JobWarning.JOB_LIMIT_CHANGED())
 
-    def _gpu_record(self, gpu: Held, end_s: float) -> GpuRecord:
+    def _gpu_record(self, gpu: HeldBoard, end_s: float) -> GpuRecord:
         job, tally = self._job, self._tallies[gpu.uuid]
         ended = job.end_s is not None
         # A provisional record is made often, so its last stretch gets no fit.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from .trust import require_trusted
+from .trusted_paths import require_trusted
 
 LOG_NAME = "hooks.log"
 _MAX_BYTES = 1 << 20

@@ -10,14 +10,14 @@ import msgspec
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
 
-from .state import write_whole
+from .node_state import write_whole
 
 PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0)
 PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
 SAMPLES_NAME = "samples.jsonl"
 
 
-class Readings(msgspec.Struct, omit_defaults=True):
+class BoardReadings(msgspec.Struct, omit_defaults=True):
     """Some readings of one board, each with its time first. It is a `Sink`."""
 
     uuid: str
@@ -48,7 +48,7 @@ class Readings(msgspec.Struct, omit_defaults=True):
     def streams(self) -> tuple[list, ...]:  # type: ignore[type-arg]
         return self.powers, self.statuses, self.counters, self.limits, self.losses
 
-    def extend(self, other: "Readings") -> None:
+    def extend(self, other: "BoardReadings") -> None:
         self.source = self.source or other.source
         for mine, theirs in zip(self.streams, other.streams, strict=True):
             mine += theirs
@@ -65,16 +65,16 @@ class Edge(msgspec.Struct):
     """A moment at which a job came to some boards or left them."""
 
     time_s: float
-    readings: list[Readings]
+    readings: list[BoardReadings]
     shares: dict[str, float] = {}
     """For each board, the part of its energy that is this job's from now on."""
     crowded: list[str] = []
     """The boards that another job holds too."""
 
 
-def read_once(backend: Backend, uuids: Iterable[str]) -> list[Readings]:
+def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
     """The counter, the limits, the status and the last seconds of power."""
-    found = [Readings(uuid) for uuid in uuids]
+    found = [BoardReadings(uuid) for uuid in uuids]
     for readings in found:
         try:
             meter = backend.open_meter(readings.uuid, PACE)
@@ -101,9 +101,9 @@ def load_edges(folder: Path) -> list[Edge]:
     return sorted(edges, key=lambda edge: edge.time_s)
 
 
-def load_samples(folder: Path) -> list[Readings]:
+def load_samples(folder: Path) -> list[BoardReadings]:
     """A line that a kill or a full disk cut short becomes a gap."""
-    decoder, found = msgspec.json.Decoder(Readings), []
+    decoder, found = msgspec.json.Decoder(BoardReadings), []
     with suppress(FileNotFoundError):
         for line in (folder / SAMPLES_NAME).read_bytes().splitlines():
             try:
@@ -113,12 +113,12 @@ def load_samples(folder: Path) -> list[Readings]:
     return found
 
 
-def by_board(pieces: Iterable[Readings]) -> dict[str, Readings]:
+def by_board(pieces: Iterable[BoardReadings]) -> dict[str, BoardReadings]:
     """All of each board's readings, in order of time."""
-    boards: dict[str, Readings] = {}
+    boards: dict[str, BoardReadings] = {}
     for piece in pieces:
         if piece.uuid not in boards:
-            boards[piece.uuid] = Readings(piece.uuid)
+            boards[piece.uuid] = BoardReadings(piece.uuid)
         boards[piece.uuid].extend(piece)
     for board in boards.values():
         for stream in board.streams:

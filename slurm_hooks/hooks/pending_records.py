@@ -17,10 +17,10 @@ from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..config import Config
-from ..record import Record
-from .log import describe
-from .state import Node, locked, write_whole
-from .store import Store
+from ..records.accounting_dir import AccountingDir
+from ..records.job_record import Record
+from .state.hook_log import describe
+from .state.node_state import Node, locked, write_whole
 
 _BATCH = 100
 
@@ -34,13 +34,13 @@ class Parcel(msgspec.Struct):
 class Writer:
     """Does tasks in order in a child, which sends a dot for each, or else why it failed."""
 
-    def __init__(self, config: Config, tasks: Sequence[Callable[[Store], object]]) -> None:
+    def __init__(self, config: Config, tasks: Sequence[Callable[[AccountingDir], object]]) -> None:
         self._count, self._heard = len(tasks), b""
         self._pipe, sending = os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                store = Store(config)
+                store = AccountingDir(config)
                 for task in tasks:
                     task(store)
                     os.write(sending, b".")
@@ -108,7 +108,7 @@ def deliver(node: Node, timeout_s: float) -> bool:
 
 
 def _send(node: Node, parcels: list[Parcel], timeout_s: float) -> int:
-    def add(parcel: Parcel) -> Callable[[Store], None]:
+    def add(parcel: Parcel) -> Callable[[AccountingDir], None]:
         return lambda store: store.add(parcel.record, unless_known=parcel.unless_known)
 
     clusters = {parcel.record.cluster for parcel in parcels}

@@ -28,7 +28,7 @@ from urllib.parse import quote
 
 from gpuenergy_magic.analysis.usage import EnergySource, PowerLimit, Usage
 
-from .allocation.mapping import Method
+from ..allocation.gpu_mapping import Method
 
 FORMAT, VERSION = "gpuenergy-job", 1
 JOBS_PER_FOLDER = 10_000

@@ -14,8 +14,8 @@ import msgspec
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..config import Config, Site, site_name
-from ..record import Record, record_path, running_path
-from .state import CUT_SHORT
+from ..hooks.state.node_state import CUT_SHORT
+from .job_record import Record, record_path, running_path
 
 _SEARCHED_BYTES = 4 << 20
 """How far back a file is searched for a record that may be there already."""
@@ -26,7 +26,7 @@ _HERE = Path()
 _STATE_LOST = f"The node lost the job's state. {CUT_SHORT}"
 
 
-class Store:
+class AccountingDir:
     """Make one only in a process of its own: it becomes the user that writes records."""
 
     def __init__(self, config: Config) -> None:
