@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.simulated.cards import Card
+from tests.slurm_hooks.fast_rig import FastRig
 from tests.slurm_hooks.rig import Rig, process_cpu_s, process_memory_mb, wait_for
 
 MODELS = ("h100", "h200", "gh200", "a100", "rtx4090", "t4", "v100", "k20")
@@ -114,7 +115,7 @@ def day():
     def watch(folder):
         sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
 
-    with Rig([Card()]) as rig:
+    with FastRig([Card()]) as rig:
         record = rig.fast_forward(
             1, 86400, plan=lambda s: add_bursts(rig.world, 0, s, s + 86400, 600), watch=watch
         )

@@ -21,12 +21,14 @@ from ..allocation.gpu_mapping import explicit_map, resolve
 from ..allocation.job_request import node_name
 from ..allocation.slurm_files import read_layout, read_lines, setting
 from ..config import CONFIG_NAME, Config, load_config
+from ..hooks.driver_timeout import ask_driver
 from ..hooks.state.board_readings import read_once
 from ..hooks.state.hook_log import LOG_NAME
-from ..hooks.state.process_identity import ask_driver
+from ..hooks.state.node_state import PARCEL_NAMES, PENDING
 from ..hooks.state.trusted_paths import require_trusted
 from .executed_files import files_run_by
 from .install import HOOKS, MARK, try_writing
+from .unreadable_state import unreadable_state
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 Findings = Iterator[tuple[str, str]]
@@ -124,7 +126,7 @@ def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
     count = len(explicit or layout.files) or sum(len(board.mig_uuids) or 1 for board in boards)
     for number in map(str, range(max(count, layout.offered_gpus))):
         gpus, missing = resolve([number], [], boards, layout, explicit)
-        yield from ((PROBLEM, message) for message in missing)
+        yield from ((PROBLEM, str(notice)) for notice in missing)
         for gpu in gpus:
             read = " and ".join(filter(None, sources[gpu.uuid]))
             text = f"Slurm's GPU {number} is {gpu.uuid}, {gpu.name} (by {gpu.method})"
@@ -154,7 +156,8 @@ def _state(config: Config, node: str) -> Findings:
         yield PROBLEM, f"{directory} has under 50 MiB free. Make room there."
     else:
         yield OK, f"{directory} is local, has room, and can be changed by root alone."
-    if waiting := len(list((directory / node / "pending").glob("[0-9]*"))):
+    yield from ((PROBLEM, problem) for problem in unreadable_state(directory / node))
+    if waiting := len(list((directory / node / PENDING).glob(PARCEL_NAMES))):
         yield NOTE, f"Records waiting here: {waiting}. The next GPU job's hooks will try again."
     if logged := _text(directory / LOG_NAME).decode(errors="replace").splitlines():
         yield NOTE, f"The last line of {directory / LOG_NAME}: {logged[-1]}"

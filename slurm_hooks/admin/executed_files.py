@@ -1,5 +1,7 @@
-"""The files that an installed hook has root run. They are read from the script itself, since the
-gpuenergy that does the checking may be another copy."""
+"""Listing the files that an installed hook has root run.
+
+They are read from the script itself, since the gpuenergy that checks may be another copy.
+"""
 
 import os
 import re
@@ -16,7 +18,7 @@ _NEVER_IMPORTED = {"site-packages", "dist-packages", "test"}
 
 
 def files_run_by(script: Path) -> Iterator[Path]:
-    """Vet each before asking for the next: the interpreter is run once it has been given."""
+    """Yield each file. Vet it before taking the next, since the interpreter is then run."""
     yield script
     text = script.read_text()
     command, libraries = (

@@ -37,7 +37,7 @@ epilog/*[!0-9]*/* | epilog/*/*[!A-Za-z0-9_.-]* | prolog/*) note= ;;
 esac
 # shellcheck disable=SC2016
 run='note=$2; trap "" XFSZ; umask 077
-    [ -n "$note" ] && '$safe' && printf "%s\0" \
+    [ -n "$note" ] && '$safe' && printf "%s\0" version=1 \
         "SLURM_JOB_ID=$SLURM_JOB_ID" "SLURM_HET_JOB_ID=$SLURM_HET_JOB_ID" \
         "SLURM_JOB_RESTART_COUNT=$SLURM_JOB_RESTART_COUNT" "SLURM_JOB_GPUS=$3" \
         "SLURM_JOB_USER=$SLURM_JOB_USER" "SLURM_JOB_UID=$SLURM_JOB_UID" \

@@ -18,9 +18,10 @@ from gpuenergy_magic.meters.backends import simulation_setting
 from gpuenergy_magic.spawn import python_command
 
 from ..config import CONFIG_NAME, Config, load_config
-from ..hooks.pending_records import Writer
-from ..hooks.state.node_state import write_whole
 from ..hooks.state.trusted_paths import make_trusted
+from ..hooks.state.versioned_files import write_whole
+from ..hooks.writer_process import WriterProcess
+from ..records.accounting_dir import AccountingDir
 
 HOOKS = ("prolog", "epilog")
 MARK = b"`gpuenergy-slurm install` writes it"
@@ -129,8 +130,8 @@ def _prepare_accounting(config: Config, config_path: Path) -> str:
 
 def try_writing(config: Config, config_path: Path) -> str:
     """Why the hooks could not write records, or nothing if they could."""
-    tasks = [lambda store: store.prepare(str(config_path)), lambda store: store.probe()]
-    return Writer(config, tasks).finish(config.time_limit_s)[1]
+    tasks = [lambda accounting: accounting.prepare(str(config_path)), AccountingDir.probe]
+    return WriterProcess(config, tasks).finish(config.time_limit_s)[1]
 
 
 def _packages() -> list[Path]:
@@ -141,7 +142,7 @@ def _packages() -> list[Path]:
 
 
 def _search_path() -> list[str]:
-    """Only where our packages are: root must not import from, say, the present directory."""
+    """The directories that hold our packages. Root must import from no other."""
     homes = [package.parent for package in _packages()]
     order = [Path(entry).absolute() for entry in sys.path] + homes
     return [str(home) for home in sorted(set(homes), key=order.index)]

@@ -8,6 +8,7 @@ import msgspec
 
 from gpuenergy_magic.meters.protocol import Board
 from gpuenergy_magic.meters.selection import board_with_uuid, visible_boards
+from gpuenergy_magic.notices import Notice, WarningCode
 
 from .slurm_files import GresLayout, expand
 
@@ -17,6 +18,13 @@ GpuMap = Mapping[str, Sequence[str | int]]
 _MEND = "Use AutoDetect=nvml in gres.conf, or give a gpu_map."
 
 
+class MappingWarning(WarningCode):
+    NO_SUCH_BOARD = "Slurm's GPU {name} matches no board, so its energy is unknown. {mend}"
+    BOARD_MAPPED_TWICE = (
+        "Slurm's GPU {name} matches no board of its own, so its energy is unknown. {mend}"
+    )
+
+
 class HeldBoard(msgspec.Struct, kw_only=True):
     """A board that a job holds."""
 
@@ -24,6 +32,7 @@ class HeldBoard(msgspec.Struct, kw_only=True):
     name: str
     method: Method
     doubt: str = ""
+    """Why it may be the wrong board, if there is a reason."""
     mig: bool = False
     slots: list[str] = []
     """What Slurm handed out of it, which no other job gets unless the node is divisible."""
@@ -37,20 +46,19 @@ def resolve(
     boards: Sequence[Board],
     layout: GresLayout,
     explicit: Sequence[str | int] | None,
-) -> tuple[list[HeldBoard], list[str]]:
-    """Each board once, and a warning for each GPU that could not be found."""
+) -> tuple[list[HeldBoard], list[Notice]]:
+    """Find a job's boards, each once, with a warning for each GPU that could not be found."""
     held: dict[str, HeldBoard] = {}
     missing = []
     names = visible if len(visible) == len(numbers) else numbers
     for number, name in zip(numbers, names, strict=True):
         board, method, doubt = _find(number, name, boards, layout, explicit)
-        twice = board is not None and board.uuid in held and not board.mig_uuids
-        if board is None or (twice and method == "map"):
-            mend = "Correct the gpu_map." if method == "map" else _MEND
-            missing.append(
-                f"Slurm's GPU {name} matches no board{' of its own' * twice}, so its energy is "
-                f"unknown. {mend}"
-            )
+        mend = "Correct the gpu_map." if method == "map" else _MEND
+        if board is None:
+            missing.append(MappingWarning.NO_SUCH_BOARD(name=name, mend=mend))
+            continue
+        if method == "map" and board.uuid in held and not board.mig_uuids:
+            missing.append(MappingWarning.BOARD_MAPPED_TWICE(name=name, mend=mend))
             continue
         mig = bool(board.mig_uuids)
         found = HeldBoard(uuid=board.uuid, name=board.name, method=method, doubt=doubt, mig=mig)
@@ -65,6 +73,7 @@ def resolve(
 
 
 def explicit_map(gpu_map: GpuMap, node: str) -> Sequence[str | int] | None:
+    """The node's entry in `[gpu_map]`, if it has one."""
     listed = (entries for nodes, entries in gpu_map.items() if node in expand(nodes))
     return next(listed, gpu_map.get("default"))
 
@@ -76,6 +85,7 @@ def _find(
     layout: GresLayout,
     explicit: Sequence[str | int] | None,
 ) -> tuple[Board | None, Method, str]:
+    """One GPU's board, how it was found, and any reason to doubt it."""
     position = int(number) if number.isdecimal() else None
     by_index = {board.index: board for board in boards}
     named = board_with_uuid(boards, name)
@@ -108,7 +118,7 @@ def _find(
 def _compare_with_cuda(
     gpus: list[HeldBoard], numbers: Sequence[str], boards: Sequence[Board]
 ) -> None:
-    """Unless a cgroup confines it, CUDA takes Slurm's positions as its own ordinals."""
+    """Flag the boards that CUDA would not use: unconfined, it takes Slurm's numbers as ordinals."""
     used = {b.uuid for b in visible_boards(boards, {"CUDA_VISIBLE_DEVICES": ",".join(numbers)})}
     for gpu in gpus:
         if gpu.method in ("minor", "nvml") and gpu.uuid not in used and not gpu.mig:

@@ -13,6 +13,8 @@ _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
 @dataclass(frozen=True)
 class GresLayout:
+    """How Slurm numbers a node's GPUs and hands them out."""
+
     autodetect: bool = False
     files: list[str] = field(default_factory=list)
     """The device file at each position."""

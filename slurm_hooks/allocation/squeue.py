@@ -7,13 +7,13 @@ from .job_request import JobRequest
 
 
 def running_jobs(squeue: str, request: JobRequest, timeout_s: float) -> set[int] | None:
-    """Those that may still use their GPUs, which leaves out any that only await an epilog."""
+    """The node's jobs that may still use their GPUs: not those that only await an epilog."""
     states = job_states(squeue, request, timeout_s)
     return None if states is None else {job for job in states if states[job] != "COMPLETING"}
 
 
 def job_states(squeue: str, request: JobRequest, timeout_s: float) -> dict[int, str] | None:
-    """None if Slurm does not answer."""
+    """The state of each job on the node, or None if Slurm does not answer."""
     if not (os.path.isabs(squeue) and os.path.isfile(request.slurm_conf)):
         return None
     try:

@@ -1,22 +1,27 @@
 """The epilog: take the last readings, give the boards up, and finish the record."""
 
 import os
-import time
+from functools import partial
 
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import boot_id, now_s, sleep
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.protocol import Backend
+from gpuenergy_magic.notices import short_id
 
 from ..allocation.job_request import JobRequest, read_request
 from ..allocation.squeue import running_jobs
+from ..records.job_warnings import CutShort, JobWarning
 from .board_sharing import abandon, end, held_boards
-from .epilog_notes import record_unseen
-from .finish_jobs import close, reason_to_abandon, sweep
-from .state.board_readings import BoardReadings, Edge, read_once
+from .driver_timeout import ask_driver
+from .finish_jobs import close, close_without_state
+from .node_sweep import sweep
+from .state.board_readings import BoardReadings, read_once
+from .state.edge_files import Edge
 from .state.hook_log import describe
-from .state.node_state import JobState, Node
-from .state.process_identity import Process, any_process_ends_with, ask_driver, boot_id
+from .state.job_state import JobState
+from .state.node_state import Node
+from .state.process_identity import Process, any_process_ends_with
 
 _SENSOR_LAG_S = 0.11
 """By then the counter has ticked, and holds the job's last work."""
@@ -26,15 +31,15 @@ def run(config_path: str, started_s: float) -> None:
     request = read_request(os.environ)
     node = Node(config_path, request.node)
     jobs = _attempts(node, request)
-    if not jobs and request.numbers:
-        record_unseen(node, node.new_job(request))
-    elif jobs and not _is_stale(node, request, jobs[-1]):
+    if not jobs:
+        close_without_state(node, node.new_job(request))
+    elif not _is_stale(node, request, jobs[-1]):
         _finish(node, jobs[-1], started_s)
     sweep(node, request, min(node.patience_s, node.time_left_s(started_s)))
 
 
 def _attempts(node: Node, request: JobRequest) -> list[JobState]:
-    """A prolog that has outlived its script is waited for, or the job would get two records."""
+    """The job's attempts on this node. It waits for a running prolog, lest there be two records."""
     deadline_s = now_s() + node.patience_s
     prolog = (
         node.config_path,
@@ -48,12 +53,15 @@ def _attempts(node: Node, request: JobRequest) -> list[JobState]:
             jobs = [job for job in node.jobs() if job.request.job_id == request.job_id]
         if jobs or not under_way or now_s() > deadline_s:
             return jobs
-        under_way = any_process_ends_with(*prolog)
-        time.sleep(0.02 * under_way)
+        if under_way := any_process_ends_with(*prolog):
+            sleep(0.02)
 
 
 def _is_stale(node: Node, request: JobRequest, job: JobState) -> bool:
-    """The epilog of a requeued attempt has the number of the next, which may have begun here."""
+    """Whether this epilog is an earlier attempt's.
+
+    That of a requeued attempt has the number of the next, which may have begun here.
+    """
     if request.attempt != job.request.attempt or not request.attempt:
         return request.attempt < job.request.attempt
     running = running_jobs(node.config.squeue, request, node.patience_s / 2)
@@ -61,13 +69,13 @@ def _is_stale(node: Node, request: JobRequest, job: JobState) -> bool:
 
 
 def _finish(node: Node, seen: JobState, started_s: float) -> None:
-    backend, problem = None, ""
+    backend, problem = None, None
     readings: list[BoardReadings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         try:
             backend, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
         except Exception as error:
-            problem = f"The epilog could not read the GPUs. {describe(error)}"
+            problem = JobWarning.EPILOG_READ_FAILED(reason=describe(error))
     edge = None
     with node.lock():
         job = node.load(seen.name)
@@ -75,10 +83,10 @@ def _finish(node: Node, seen: JobState, started_s: float) -> None:
             return
         job.hook = Process.of(os.getpid())
         if job.end_s is None and job.boot != boot_id():
-            abandon(node, job, reason_to_abandon(node, job))
+            abandon(node, job, CutShort.NODE_RESTARTED())
         elif job.end_s is None:
             if problem or not (job.gpus or job.warnings):
-                node.warn(job, problem or "The prolog did not finish, so the energy is unknown.")
+                node.warn(job, problem or JobWarning.PROLOG_UNFINISHED())
             end(node, job, edge := Edge(now_s(), readings))
             if backend and node.config.restore_power_limit:
                 _restore_limits(node, job, backend, readings)
@@ -92,32 +100,29 @@ def _finish(node: Node, seen: JobState, started_s: float) -> None:
 
 def _read(job: JobState, started_s: float) -> tuple[Backend, list[BoardReadings]]:
     backend = open_backend(job.simulate)
-    time.sleep(max(started_s + _SENSOR_LAG_S - now_s(), 0))
+    sleep(started_s + _SENSOR_LAG_S - now_s())
     return backend, read_once(backend, [gpu.uuid for gpu in job.gpus])
 
 
 def _restore_limits(
     node: Node, job: JobState, backend: Backend, readings: list[BoardReadings]
 ) -> None:
-    """Call it under the lock, so that no prolog takes a board meanwhile."""
+    """Put back the limits that the job changed. Hold the lock, or a prolog may take a board."""
     held = held_boards(node, job.gpus)
     limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}
     for gpu in job.gpus:
         before_w, left_w = gpu.limit_before_w, limits_w.get(gpu.uuid)
         if before_w is None or left_w in (None, before_w):
             continue
+        left = {"gpu": short_id(gpu.uuid), "left_w": left_w}
         if gpu.uuid in held:
-            outcome = "was not put back, as another job holds the board."
+            node.warn(job, JobWarning.LIMIT_LEFT_TO_NEIGHBOUR(**left))
         elif gpu.doubt:
-            outcome = "was not put back, as the mapping is doubtful."
+            node.warn(job, JobWarning.LIMIT_LEFT_IN_DOUBT(**left))
         else:
-            outcome = _set_limit(backend, gpu.uuid, before_w, node.patience_s / 4)
-        node.warn(job, f"The power limit of {gpu.uuid}, left at {left_w:g} W, {outcome}")
-
-
-def _set_limit(backend: Backend, uuid: str, limit_w: float, timeout_s: float) -> str:
-    try:
-        ask_driver(lambda: backend.set_limit_w(uuid, limit_w), timeout_s)
-    except GpuEnergyError as error:
-        return f"could not be put back. {error}"
-    return f"was put back to {limit_w:g} W."
+            try:
+                ask_driver(partial(backend.set_limit_w, gpu.uuid, before_w), node.patience_s / 4)
+            except GpuEnergyError as error:
+                node.warn(job, JobWarning.LIMIT_PUT_BACK_FAILED(**left, reason=str(error)))
+            else:
+                node.warn(job, JobWarning.LIMIT_PUT_BACK(**left, to_w=before_w))

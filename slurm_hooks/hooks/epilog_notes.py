@@ -1,56 +1,55 @@
-"""Jobs known only from their epilog, or from the note that its script leaves before Python runs."""
+"""Ending the jobs whose epilog never finished, from the note that its script leaves first."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-from gpuenergy_magic.errors import GpuEnergyError
-
-from ..allocation.job_request import read_request
+from ..allocation.job_request import JobRequest, read_request
+from ..records.job_warnings import CutShort, JobWarning
 from .board_sharing import abandon
-from .state.node_state import JobState, Node
+from .finish_jobs import close_without_state
+from .state.node_state import Node
 from .state.process_identity import any_process_ends_with
+from .state.versioned_files import refuse_newer
 
 _PER_SWEEP = 20
 
 
-def record_unseen(node: Node, job: JobState) -> None:
-    from .job_totals import JobTotals
-    from .pending_records import Parcel, post
-
-    job.end_s = job.start_s
-    job.warnings.append(
-        "The prolog left nothing on this node, so the energy is unknown. "
-        "Without PrologFlags=Alloc, it runs only where a step does."
-    )
-    post(node, job.name, Parcel(JobTotals(node, job).record(), unless_known=True))
+def decode_note(content: bytes) -> JobRequest:
+    """Decode a note: `version` and some of the epilog's variables, as NAME=value and a NUL each."""
+    pairs = (entry.partition("=") for entry in os.fsdecode(content).split("\0"))
+    variables = {name: value for name, _, value in pairs}
+    if (version := variables.get("version", "")[:9]).isdecimal():
+        refuse_newer(int(version), known=1)
+    return read_request(variables)
 
 
 def follow_notes(node: Node, job_id: str = "*") -> None:
-    """Do for the epilogs that never finished what can still be done."""
+    """Do what can still be done for each note whose epilog is no longer running."""
     for name in (node.name, ""):  # run by hand, a hook may not be told its node
         for path in list(node.directory.parent.glob(f"epilog.{job_id}.{name}"))[:_PER_SWEEP]:
-            if not any_process_ends_with(node.config_path, "epilog", name, path.name.split(".")[1]):
+            noted_id = path.name.split(".")[1]
+            if not any_process_ends_with(node.config_path, "epilog", name, noted_id):
                 with suppress(FileNotFoundError):
-                    _follow(node, path)
-                    path.unlink()
+                    _follow(node, path, noted_id)
 
 
-def _follow(node: Node, path: Path) -> None:
+def _follow(node: Node, path: Path, job_id: str) -> None:
+    """End the note's job when the note was written. Its name is enough to find the job."""
     written_s = path.stat().st_mtime
-    pairs = (entry.partition("=") for entry in os.fsdecode(path.read_bytes()).split("\0"))
-    try:
-        request = read_request({name: value for name, _, value in pairs})
-    except GpuEnergyError:
-        return  # its writer was killed, or the disk was full
+    request = node.read(path, decode_note)
     with node.lock():
-        jobs = [job for job in node.jobs() if job.request.job_id == request.job_id]
+        jobs = [job for job in node.jobs() if str(job.request.job_id) == job_id]
         for job in jobs:
             if job.end_s is None and job.wall_offset_s + job.start_s < written_s:
-                abandon(node, job, "The epilog did not finish.")
+                if request is None and (kept := node.kept(f"{path.name}*")):
+                    job.warn(JobWarning.STATE_UNREADABLE(path=kept[-1]))
+                abandon(node, job, CutShort.EPILOG_UNFINISHED())
                 job.end_s = written_s - job.wall_offset_s  # not now, when the board is another's
                 node.save(job)
-    if not jobs and request.numbers:
-        job = node.new_job(request)
-        job.start_s = written_s - job.wall_offset_s
-        record_unseen(node, job)
+    if request is not None:
+        if not jobs:
+            job = node.new_job(request)
+            job.start_s = written_s - job.wall_offset_s
+            close_without_state(node, job)
+        path.unlink()

@@ -1,94 +1,69 @@
-"""Finishing jobs' records, including those of jobs whose hooks never finished.
+"""Turning a job's folder into a pending record, and keeping it small until then.
 
 numpy is imported only when there is a record to make, which a prolog seldom has.
 """
 
 from contextlib import suppress
 
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import boot_id, now_s
+from gpuenergy_magic.notices import Notice
 
-from ..allocation.job_request import JobRequest
-from ..allocation.squeue import job_states
-from .board_sharing import abandon
-from .epilog_notes import follow_notes
-from .state.board_readings import Edge
-from .state.hook_log import describe
-from .state.node_state import JobState, Node, locked
-from .state.process_identity import boot_id
+from ..records.job_warnings import CutShort, JobWarning
+from .board_sharing import divide_again
+from .state.edge_files import Edge
+from .state.job_state import JobState
+from .state.node_state import Node, locked
 
-NEVER_CAME = "The job is over, but its epilog never came."
-_MAX_EDGES = 20
 _FOLD_LAG_S = 10.0
 """It leaves time for a neighbour's hook to say that the shares have changed."""
 
 
 def close(node: Node, job: JobState, last_edge: Edge | None = None) -> None:
     """Turn a job that has ended into a pending record. It may be repeated, or cut short."""
-    from .job_totals import JobTotals
     from .pending_records import Parcel, post
+    from .record_builder import build_record
 
     node.sampler(job).kill_group()
     with suppress(FileNotFoundError), locked(node.folder(job), node.patience_s):
         if node.load(job.name) is not None:
-            post(node, job.name, Parcel(JobTotals(node, job, last_edge).record()))
+            post(node, job.name, Parcel(build_record(node, job, last_edge)))
             node.forget(job)
 
 
-def reason_to_abandon(node: Node, job: JobState) -> str:
+def close_without_state(node: Node, job: JobState) -> None:
+    """Post a record of unknown energy, if a job that is known only from its epilog had GPUs."""
+    unreadable = [path for path in node.kept(f"{job.request.job_id}.*") if path.is_dir()]
+    if not (unreadable or job.request.numbers):
+        return
+    from .pending_records import Parcel, post
+    from .record_builder import build_record
+
+    job.end_s = job.start_s
+    if unreadable:
+        job.warn(JobWarning.STATE_UNREADABLE(path=unreadable[-1]))
+        divide_again(node)  # its neighbours have yet to learn that it has gone
+    else:
+        job.warn(JobWarning.NO_PROLOG())
+    post(node, job.name, Parcel(build_record(node, job), unless_known=True))
+
+
+def reason_to_abandon(node: Node, job: JobState) -> Notice | None:
+    """Why a job cannot be running any more, if the node itself can tell."""
     if job.boot != boot_id():
-        return "The node restarted before the job's epilog came."
+        return CutShort.NODE_RESTARTED()
     if now_s() - job.start_s > node.config.max_job_days * 86400:
-        return "No epilog came within max_job_days."
-    return ""
+        return CutShort.JOB_TOO_OLD()
+    return None
 
 
-def fold(node: Node, name: str, time_s: float) -> None:
-    """Keep a running job's files small."""
+def fold(node: Node, name: str) -> None:
+    """Move a running job's older readings into its tally, so that its files stay small."""
     from .job_totals import JobTotals
 
     with locked(node.directory / name, 0.0):
         job = node.load(name)
         if job is not None and job.end_s is None and job.gpus:
-            JobTotals(node, job).fold(time_s - _FOLD_LAG_S)
-
-
-def sweep(node: Node, request: JobRequest, timeout_s: float) -> None:
-    """Deliver every record that waits, and close what others left unfinished."""
-    deadline_s = now_s() + timeout_s
-    flowing = _deliver(node, deadline_s)
-    follow_notes(node)
-    for job in _neglected(node, request, timeout_s / 3):
-        try:
-            if job.end_s is not None:
-                close(node, job)
-            elif len(list(node.folder(job).glob("edge.*"))) > _MAX_EDGES:
-                fold(node, job.name, now_s())  # its sampler is dead, and neighbours come and go
-        except Exception as error:
-            node.log(f"Job {job.request.job_id} could not be closed. {describe(error)}")
-        if now_s() > deadline_s:
-            break
-    if flowing:
-        _deliver(node, deadline_s)
-
-
-def _neglected(node: Node, request: JobRequest, timeout_s: float) -> list[JobState]:
-    """The jobs that no process is seeing to. Those that cannot be running are ended first."""
-    with node.lock():
-        alone = {job.name for job in node.jobs() if job.end_s is None and not node.attended(job)}
-    present = job_states(node.config.squeue, request, timeout_s) if alone else None
-    with node.lock():
-        jobs = node.jobs()
-        for job in (job for job in jobs if job.end_s is None):
-            gone = job.name in alone and present is not None and job.request.job_id not in present
-            if reason := reason_to_abandon(node, job) or (NEVER_CAME if gone else ""):
-                abandon(node, job, reason)
-    ended = [j for j in jobs if j.end_s is not None and (j.abandoned or not j.hook.alive)]
-    return ended + [job for job in jobs if job.name in alone and job.end_s is None]
-
-
-def _deliver(node: Node, deadline_s: float) -> bool:
-    if not any(node.pending.glob("[0-9]*.json")):
-        return True
-    from .pending_records import deliver
-
-    return deliver(node, max(deadline_s - now_s(), 0.3))
+            totals = JobTotals(node, job)
+            totals.fold(now_s() - _FOLD_LAG_S)
+            if not totals.shares_known:
+                divide_again(node)

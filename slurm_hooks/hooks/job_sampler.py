@@ -8,21 +8,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.protocol import Backend, Meter
+from gpuenergy_magic.notices import Notice
 
 from ..allocation.squeue import job_states
+from ..records.job_warnings import CutShort
 from .board_sharing import abandon, begin, identify
 from .epilog_notes import follow_notes
-from .finish_jobs import NEVER_CAME, close, fold, reason_to_abandon
-from .state.board_readings import PACE, PACE_WITHOUT_COUNTER, SAMPLES_NAME, BoardReadings
+from .finish_jobs import close, fold, reason_to_abandon
+from .state.board_readings import PACE, PACE_WITHOUT_COUNTER, BoardReadings
 from .state.hook_log import describe
-from .state.node_state import JobState, Node, locked
+from .state.job_state import JobState
+from .state.node_state import Node, locked
 from .state.process_identity import FINISH
+from .state.sample_file import SAMPLES_NAME, append_samples
+from .state.versioned_files import NewerState
 
 _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
@@ -31,7 +34,7 @@ _LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
 
 
 def main(config_path: str, node_name: str, name: str) -> None:
-    node = Node(config_path, node_name)
+    node = Node(config_path, node_name, may_be_outdated=True)
     try:
         job = node.load(name)
         if job is not None:
@@ -40,14 +43,14 @@ def main(config_path: str, node_name: str, name: str) -> None:
             threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
             while (due_s := sampler.step()) < math.inf:
                 if signal.sigtimedwait([FINISH], max(due_s - now_s(), 0)):
-                    sampler.leave("Its sampler was told to stop.")
+                    sampler.leave()
     except Exception as error:
         node.log(f"The sampler of job {name} failed. {describe(error)}")
     os._exit(0)
 
 
 def _end_with_state(node: Node, job: JobState, sampler: "JobSampler") -> None:
-    """The main thread may hang in the driver, and cannot be left to notice."""
+    """Exit once the job's folder has gone, even if the main thread hangs in the driver."""
     deadline_s = time.monotonic() + node.config.max_job_days * 86400 + _FOLD_S
     while node.folder(job).exists() and time.monotonic() < deadline_s:
         time.sleep(_LOOK_S)
@@ -57,7 +60,7 @@ def _end_with_state(node: Node, job: JobState, sampler: "JobSampler") -> None:
 
 
 class JobSampler:
-    """Call `step` again at the time that it returns. Infinity means that the job is closed."""
+    """Reads a job's boards, and does chores in between. Each returns the time until its next."""
 
     def __init__(self, node: Node, job: JobState) -> None:
         self._node, self._job = node, job
@@ -77,6 +80,7 @@ class JobSampler:
         }
 
     def step(self) -> float:
+        """Do what is due, and return when to call again. Infinity means that the job is closed."""
         if self.leaving:
             return math.inf
         # Chores wait for the next reading, so they cost no wake-up of their own.
@@ -90,6 +94,8 @@ class JobSampler:
     def _attempt(self, chore: Callable[[], float]) -> float:
         try:
             return chore()
+        except NewerState:
+            raise  # it could not fold any more, so the newer hooks and the counter take over
         except Exception as error:
             self._complain(describe(error))
             return _RETRY_S
@@ -101,7 +107,7 @@ class JobSampler:
                 self._node.log(f"job {self._job.request.job_id}: sampler: {problem}")
 
     def _connect(self) -> float:
-        """Also does the prolog's work, if the driver was too slow for it."""
+        """Open the boards' meters, and begin the job if the driver was too slow for the prolog."""
         if self._job.driver_version is None:
             arrival = identify(self._node, self._job)
             self._job = begin(self._node, self._job.name, arrival) or self._job
@@ -117,47 +123,49 @@ class JobSampler:
         return math.inf if len(self._meters) == len(self._job.gpus) else _RETRY_S
 
     def _read(self, *, everything: bool = False) -> float:
-        due_s, lines = now_s() + PACE.drain_s + 0.01, b""
+        """Take the readings that are due, write them, and return when more are due."""
+        due_s, ready = now_s() + PACE.drain_s + 0.01, []
         for meter, readings in self._meters.values():
             due_s = min(due_s, meter.step(readings))
             # Polled power waits for the next status, so that there is one write a second.
             if readings.statuses or (everything and any(readings.streams)):
-                lines += b"\n" + msgspec.json.encode(readings)
-                for stream in readings.streams:
-                    stream.clear()
-        if lines:
+                ready.append(readings)
+        if ready:
             try:
-                with open(self._samples_path, "ab", buffering=0) as file:
-                    file.write(lines)
+                append_samples(self._samples_path, ready)
             except OSError as error:
                 self._complain(str(error))
+            for stream in (stream for readings in ready for stream in readings.streams):
+                stream.clear()
         return due_s
 
     def _show(self) -> float:
-        from .job_totals import JobTotals
-        from .pending_records import Writer
+        """Write the provisional record."""
+        from .record_builder import build_record
+        from .writer_process import WriterProcess
 
-        self.stop_showing()
-        record = JobTotals(self._node, self._job).record()
+        self._stop_showing()
+        record = build_record(self._node, self._job)
         # The child keeps the lock, so a final record is never overtaken by this one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
-                self._writer = Writer(self._node.config, [lambda s: s.show_running(record)]).finish
+                tasks = [lambda accounting: accounting.show_running(record)]
+                self._writer = WriterProcess(self._node.config, tasks).finish
         return min(max(3 * (now_s() - self._job.start_s), _SHOW_S[0]), _SHOW_S[1])
 
-    def stop_showing(self) -> None:
+    def _stop_showing(self) -> None:
         """End the child that writes the provisional record, which may be stuck."""
         writer, self._writer = self._writer, None
         if writer and (problem := writer(0.05)[1]):
             self._complain(f"The running job could not be shown. {problem}")
 
     def _fold(self) -> float:
-        fold(self._node, self._job.name, now_s())
+        fold(self._node, self._job.name)
         return _FOLD_S
 
     def _look(self) -> float:
-        """Finish for an epilog that was killed, or that will never come."""
+        """Close the job if its epilog was killed, or will never come."""
         follow_notes(self._node, str(self._job.request.job_id))
         job = self._node.load(self._job.name)
         if job is None:
@@ -165,19 +173,20 @@ class JobSampler:
         elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
             self.leave(reason)
         elif job.end_s is not None and not job.hook.alive:
-            self.leave("")
+            self.leave()
         return _LOOK_S
 
     def _ask_slurm(self) -> float:
+        """Close the job if Slurm twice does not list it."""
         request = self._job.request
         present = job_states(self._node.config.squeue, request, PACE.drain_s)
         missed = present is not None and request.job_id not in present
         if missed and self._missed:
-            self.leave(NEVER_CAME)
+            self.leave(CutShort.NO_EPILOG())
         self._missed = missed
         return _RETRY_S if missed else _ASK_SLURM_S
 
-    def leave(self, reason: str) -> None:
+    def leave(self, reason: Notice | None = None) -> None:
         """Close the job. The reason is for one that has not been given its end."""
         from .pending_records import deliver
 
@@ -185,9 +194,9 @@ class JobSampler:
         with self._node.lock():
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
-                abandon(self._node, job, reason)
+                abandon(self._node, job, reason or CutShort.SAMPLER_STOPPED())
         self.leaving = True
-        self.stop_showing()
+        self._stop_showing()
         if job is not None:
             close(self._node, job)
-            deliver(self._node, self._node.patience_s)
+            deliver(self._node, job.request.cluster, self._node.patience_s)

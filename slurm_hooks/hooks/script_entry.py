@@ -16,13 +16,13 @@ def main(*arguments: str) -> None:
     if arguments:
         _run(*arguments)
     else:  # the self-test of `gpuenergy-slurm check`
-        for name in (".prolog", ".epilog", ".job_sampler", ".job_totals", ".pending_records"):
+        for name in (".prolog", ".epilog", ".job_sampler", ".record_builder", ".pending_records"):
             import_module(name, __package__)
         print("ready")
 
 
 def _run(state_dir: str, config_path: str, hook: str, node: str, job_id: str) -> None:
-    """The last four arguments let one hook find another among the processes."""
+    """Run a hook and exit. By the last four arguments, one hook can find another's process."""
     started_s, status = now_s(), 0
     os.umask(0o077)
     gc.disable()  # a hook is brief, and mostly imports

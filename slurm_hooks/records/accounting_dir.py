@@ -12,10 +12,12 @@ from pathlib import Path
 import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.notices import to_stored
 
 from ..config import Config, Site, site_name
-from ..hooks.state.node_state import CUT_SHORT
 from .job_record import Record, record_path, running_path
+from .job_warnings import CutShort, JobWarning
+from .released_warnings import coded_notices
 
 _SEARCHED_BYTES = 4 << 20
 """How far back a file is searched for a record that may be there already."""
@@ -23,11 +25,11 @@ _MONTH_S = 28 * 86400
 _REQUEUE_DELAY_S = 120
 """Slurm holds a requeued job back for this long."""
 _HERE = Path()
-_STATE_LOST = f"The node lost the job's state. {CUT_SHORT}"
+_CUT_SHORT_CODES = {reason.code for reason in CutShort}
 
 
 class AccountingDir:
-    """Make one only in a process of its own: it becomes the user that writes records."""
+    """Writes records. Make one only in a process of its own, which becomes the `write_as` user."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -55,6 +57,7 @@ class AccountingDir:
                 self._replace(path, site, f".site.{os.uname().nodename}.{os.getpid()}")
 
     def probe(self) -> None:
+        """Write a file and remove it, to learn whether records could be written."""
         name = f".probe.{os.uname().nodename}"
         with self._open(Path("jobs", name), os.O_WRONLY | os.O_CREAT) as descriptor:
             _write(descriptor, b"\n")
@@ -65,7 +68,7 @@ class AccountingDir:
         """Append a record, unless a writer that was then killed has done so."""
         if unless_known and (orphan := self._orphan(record)):
             record, unless_known = orphan, False
-        path, line = record_path(_HERE, record), msgspec.json.encode(record) + b"\n"
+        path, line = record_path(_HERE, record), msgspec.json.encode(_with_codes(record)) + b"\n"
         tail = self._tail(path)
         held = any(old.id == record.id for old in _records_of(record.job_id, tail))
         if not held and not (unless_known and self._knows_attempt(record)):
@@ -80,21 +83,26 @@ class AccountingDir:
                         os.unlink(name, dir_fd=folder)
 
     def show_running(self, record: Record) -> None:
+        """Replace a job's provisional record."""
         path = running_path(_HERE, record)
         self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
 
     def _orphan(self, record: Record) -> Record | None:
-        """An epilog that found no state closes the provisional record, if there is one."""
+        """The provisional record, closed, of a job whose state was lost. None if it has none."""
+        own = coded_notices(record.warnings, record.warning_codes)
+        unreadable = [one for one in own if one.code == JobWarning.STATE_UNREADABLE.code]
         for old in _records_of(record.job_id, self._tail(running_path(_HERE, record))):
-            if old.uid == record.uid and old.start < record.start:
-                return replace(old, running=False, warnings=[*old.warnings, _STATE_LOST])
+            if old.id == record.id or (old.uid == record.uid and old.start < record.start):
+                earlier = coded_notices(old.warnings, old.warning_codes)
+                stored = to_stored([*earlier, CutShort.STATE_LOST(), *unreadable])
+                return replace(old, running=False, **stored)
         return None
 
     def _knows_attempt(self, record: Record) -> bool:
-        """An epilog that found no state may be a repeat. That of a requeue counts one too many."""
+        """Whether this attempt has a record already. A requeue's epilog counts one too many."""
         months = {record_path(_HERE, replace(record, end=record.end - s)) for s in (0, _MONTH_S)}
         return any(
-            old.uid == record.uid and record.attempt - old.attempt in (0, _may_be_due(old, record))
+            old.uid == record.uid and _is_same_attempt(old, record)
             for path in months
             for old in _records_of(record.job_id, self._tail(path))
         )
@@ -147,9 +155,23 @@ class AccountingDir:
             os.fchmod(descriptor, mode)
 
 
-def _may_be_due(old: Record, new: Record) -> bool:
-    """Whether an epilog can be the old attempt's: no other has had time to run, or it had none."""
-    return new.end - old.end < _REQUEUE_DELAY_S or any(CUT_SHORT in text for text in old.warnings)
+def _is_same_attempt(old: Record, new: Record) -> bool:
+    """Whether the epilog that made `new` belongs to the attempt of `old`."""
+    if new.attempt != old.attempt + 1:
+        return new.attempt == old.attempt
+    # It is a requeue's if no other attempt has had time to run, or if the old one had no epilog.
+    codes = {notice.code for notice in coded_notices(old.warnings, old.warning_codes)}
+    return new.end - old.end < _REQUEUE_DELAY_S or bool(codes & _CUT_SHORT_CODES)
+
+
+def _with_codes(record: Record) -> Record:
+    """The same record, with a code for each warning even if release 0.1.0 made it."""
+    gpus = [
+        replace(gpu, **to_stored(coded_notices(gpu.warnings, gpu.warning_codes)))
+        for gpu in record.gpus
+    ]
+    stored = to_stored(coded_notices(record.warnings, record.warning_codes))
+    return replace(record, gpus=gpus, **stored)
 
 
 def _write(descriptor: int, content: bytes) -> None:

@@ -101,6 +101,11 @@ class Record:
     """Empty if the job had GPUs that could not be identified."""
 
 
+def record_id(cluster: str, node: str, job_name: str) -> str:
+    """`job_name` is that of the job's folder on its node, so each attempt has its own."""
+    return f"{cluster}/{node}/{job_name}"
+
+
 def job_folder(accounting_dir: Path, job_id: int) -> Path:
     return accounting_dir / "jobs" / str(job_id // JOBS_PER_FOLDER)
 

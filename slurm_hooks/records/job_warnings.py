@@ -2,13 +2,57 @@
 
 from gpuenergy_magic.notices import WarningCode
 
+_UNTIL_THEN = "The record holds what was sampled until then."
+
 
 class JobWarning(WarningCode):
+    NO_PROLOG = (
+        "The prolog left nothing on this node, so the energy is unknown. "
+        "Without PrologFlags=Alloc, it runs only where a step does."
+    )
+    PROLOG_UNFINISHED = "The prolog did not finish, so the energy is unknown."
+    PROLOG_READ_FAILED = "The prolog could not read the GPUs. {reason}"
+    EPILOG_READ_FAILED = "The epilog could not read the GPUs. {reason}"
+    BEGAN_LATE = "Measuring began {late_s:.0f} s late."
+    BOARD_UNOPENED = "{reason}"
+    PROFILES_UNTRUSTED = "The site's sensor profiles were left out. {reason}"
+    STATE_UNREADABLE = "Some of the job's state is damaged or from a newer release. See {path}."
+    LIMIT_PUT_BACK = "The power limit of {gpu}, left at {left_w:g} W, was put back to {to_w:g} W."
+    LIMIT_PUT_BACK_FAILED = (
+        "The power limit of {gpu}, left at {left_w:g} W, could not be put back. {reason}"
+    )
+    LIMIT_LEFT_TO_NEIGHBOUR = (
+        "The power limit of {gpu}, left at {left_w:g} W, was not put back, as another job holds "
+        "the board."
+    )
+    LIMIT_LEFT_IN_DOUBT = (
+        "The power limit of {gpu}, left at {left_w:g} W, was not put back, as the mapping is "
+        "doubtful."
+    )
+
+
+class BoardWarning(WarningCode):
+    """These concern one of the job's boards."""
+
     MAPPING_DOUBTFUL = "The mapping is doubtful. {reason}"
     BOARD_SHARED = "The board is shared, so this job's part of its energy is an estimate."
     DISPLACED = (
         "A newer job was given this board, and nothing told whether this one was over. The energy "
         "from then on is charged to the newer job."
     )
+    SHARE_UNKNOWN = "For a time this job's share of the board is unknown, and nothing is charged."
     NOTHING_MEASURED = "Nothing was measured, so the energy is unknown."
     JOB_LIMIT_CHANGED = "The power limit changed during the job."
+
+
+class CutShort(WarningCode):
+    """Why a job was closed without its epilog."""
+
+    NO_EPILOG = f"The job is over, but its epilog never came. {_UNTIL_THEN}"
+    EPILOG_UNFINISHED = f"The epilog did not finish. {_UNTIL_THEN}"
+    BOARD_GIVEN_AWAY = f"Another job was given its GPU before its epilog came. {_UNTIL_THEN}"
+    JOB_BEGAN_AGAIN = f"The job began again, with no epilog. {_UNTIL_THEN}"
+    JOB_TOO_OLD = f"No epilog came within max_job_days. {_UNTIL_THEN}"
+    NODE_RESTARTED = f"The node restarted before the job's epilog came. {_UNTIL_THEN}"
+    SAMPLER_STOPPED = f"Its sampler was told to stop. {_UNTIL_THEN}"
+    STATE_LOST = f"The node lost the job's state. {_UNTIL_THEN}"

@@ -16,7 +16,9 @@ from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.allocation.gpu_mapping import HeldBoard
 from slurm_hooks.allocation.job_request import read_request
 from slurm_hooks.hooks.job_totals import JobTotals
-from slurm_hooks.hooks.state.board_readings import BoardReadings, Edge, save_edge
+from slurm_hooks.hooks.record_builder import build_record
+from slurm_hooks.hooks.state.board_readings import BoardReadings
+from slurm_hooks.hooks.state.edge_files import Edge, save_edge
 from slurm_hooks.hooks.state.node_state import Node
 
 NO_POWER = ("Samples", "PowerUsage", "FieldValues")
@@ -70,7 +72,7 @@ def job_record(tmp_path, m, folds_s=()):
     for fold_s in folds_s:
         JobTotals(node, job).fold(fold_s)
     job.end_s = m.duration_s
-    return JobTotals(node, job).record().gpus[0]
+    return build_record(node, job).gpus[0]
 
 
 def assert_same(figures, m, share_of_interval):

@@ -1,4 +1,7 @@
-"""Installed hooks, run as slurmd runs them. The benchmarks use this too."""
+"""Installed hooks, run as slurmd runs them. The benchmarks use this too.
+
+It imports nothing from `tests`, which another package may shadow where a benchmark runs.
+"""
 
 import json
 import os
@@ -12,16 +15,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuenergy_magic.clock import now_s, use_clock
-from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.clock import now_s, sleep, wall_s
 from gpuenergy_magic.meters.simulated.world import World
-from slurm_hooks.allocation.job_request import read_request
-from slurm_hooks.hooks import board_sharing as holding
-from slurm_hooks.hooks import finish_jobs as closing
-from slurm_hooks.hooks.job_sampler import JobSampler
-from slurm_hooks.hooks.state.board_readings import Edge, read_once
-from slurm_hooks.hooks.state.node_state import Node
-from tests.fake_time import FakeClock
 
 CLI = [sys.executable, "-c", "from slurm_hooks.cli import main; main(prog_name='gpuenergy-slurm')"]
 
@@ -132,10 +127,10 @@ class Rig:
 
     def work(self, duration_s, gpu=0, above_idle_w=400):
         self.world.add_load(gpu, now_s(), now_s() + duration_s, above_idle_w)
-        time.sleep(duration_s)
+        sleep(duration_s)
 
     def true_energy_j(self, record, gpu=0, world=None):
-        offset_s = time.time() - now_s()
+        offset_s = wall_s() - now_s()
         times_s = (record["start"] - offset_s, record["end"] - offset_s)
         return (world or self.world).true_energy_j(gpu, *times_s)
 
@@ -147,22 +142,29 @@ class Rig:
         (record,) = (record for record in self.records() if record["job_id"] == job)
         return record
 
+    def check(self, *arguments):
+        """The problems that `gpuenergy-slurm check` finds."""
+        environment = os.environ | {"SLURM_CONF": str(self.root / "slurm.conf")}
+        answer = self.cli("check", "--node", "n1", *arguments, env=environment)
+        assert answer.returncode == ("PROBLEM" in answer.stdout), answer.stderr
+        return self.problems(answer.stdout)
+
     def log(self):
         path = self.state / "hooks.log"
         return path.read_text() if path.exists() else ""
 
-    def processes(self, word):
-        """Those of this site with a word in their command line."""
+    def processes(self, *wanted):
+        """Those of this site with one of these words in their command line."""
         found = []
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with suppress(OSError):
                 words = path.read_text(errors="replace").split("\0")
-                if str(self.config) in words and word in words:
+                if str(self.config) in words and set(wanted) & set(words):
                     found.append(int(path.parent.name))
         return found
 
     def samplers(self):
-        return self.processes("slurm_hooks.hooks.job_sampler")
+        return self.processes("slurm_hooks.hooks.job_sampler", "slurm_hooks.node.sampler")
 
     def kill_samplers(self):
         for pid in self.samplers():
@@ -174,29 +176,6 @@ class Rig:
         files = [*self.state.glob("*/[0-9]*"), *self.state.glob("*/pending/*")]
         files += self.state.glob("epilog.*")
         return [*files, *self.accounting.glob("running/*"), *self.samplers()]
-
-    def fast_forward(self, job_id, duration_s, gpus="0", plan=None, watch=None):
-        """Run a job in this process on a simulated clock. `plan` is given the time of its start."""
-        node = Node(str(self.config), "n1")
-        job = node.new_job(read_request(self.environment(job_id, gpus)))
-        node.folder(job).mkdir()
-        node.save(job)
-        job = holding.begin(node, job.name, holding.identify(node, job))
-        if plan:
-            plan(job.start_s)
-        with use_clock(clock := FakeClock(now_s(), time.time() - now_s())):
-            sampler = JobSampler(node, job)
-            while (due_s := sampler.step()) < job.start_s + duration_s:
-                clock.time_s = max(due_s, clock.time_s)
-                if watch:
-                    watch(node.folder(job))
-            clock.time_s = job.start_s + duration_s
-            readings = read_once(open_backend(job.simulate), [gpu.uuid for gpu in job.gpus])
-            sampler.stop_showing()
-            holding.end(node, job, Edge(clock.now_s(), readings))
-        closing.close(node, job)
-        closing.sweep(node, job.request, 30)
-        return self.record(job_id)
 
 
 def process_cpu_s(pid):

@@ -1,32 +1,33 @@
 """Readings of boards, as the hooks and the sampler leave them in a job's folder."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
 
-from .node_state import write_whole
+from .versioned_files import Versioned
 
 PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0)
 PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
-SAMPLES_NAME = "samples.jsonl"
+_StatusValues = Annotated[
+    list[float | None], msgspec.Meta(min_length=len(Status._fields), max_length=len(Status._fields))
+]
 
 
-class BoardReadings(msgspec.Struct, omit_defaults=True):
+class BoardReadings(Versioned, omit_defaults=True):
     """Some readings of one board, each with its time first. It is a `Sink`."""
 
     uuid: str
     source: Source | None = None
-    powers: list[tuple[float, float]] = []
-    statuses: list[tuple[float, list[float | None]]] = []
-    counters: list[tuple[float, float, int]] = []
-    limits: list[tuple[float, LimitState]] = []
-    losses: list[tuple[float, str]] = []
+    powers: list[tuple[float, float]] = msgspec.field(default_factory=list)
+    statuses: list[tuple[float, _StatusValues]] = msgspec.field(default_factory=list)
+    counters: list[tuple[float, float, int]] = msgspec.field(default_factory=list)
+    limits: list[tuple[float, LimitState]] = msgspec.field(default_factory=list)
+    losses: list[tuple[float, str]] = msgspec.field(default_factory=list)
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
         self.source = source
@@ -61,19 +62,8 @@ class BoardReadings(msgspec.Struct, omit_defaults=True):
         self.limits[:0] = in_force
 
 
-class Edge(msgspec.Struct):
-    """A moment at which a job came to some boards or left them."""
-
-    time_s: float
-    readings: list[BoardReadings]
-    shares: dict[str, float] = {}
-    """For each board, the part of its energy that is this job's from now on."""
-    crowded: list[str] = []
-    """The boards that another job holds too."""
-
-
 def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
-    """The counter, the limits, the status and the last seconds of power."""
+    """Read each board's counter, limits, status and last seconds of power."""
     found = [BoardReadings(uuid) for uuid in uuids]
     for readings in found:
         try:
@@ -82,34 +72,6 @@ def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
             meter.step(readings)
         except MeterError as error:
             readings.lost(now_s(), str(error))
-    return found
-
-
-def edge_path(folder: Path, edge: Edge) -> Path:
-    return folder / f"edge.{edge.time_s:.6f}.json"
-
-
-def save_edge(folder: Path, edge: Edge) -> None:
-    write_whole(edge_path(folder, edge), msgspec.json.encode(edge))
-
-
-def load_edges(folder: Path) -> list[Edge]:
-    edges = []
-    for path in folder.glob("edge.*.json"):
-        with suppress(OSError, msgspec.DecodeError):
-            edges.append(msgspec.json.decode(path.read_bytes(), type=Edge))
-    return sorted(edges, key=lambda edge: edge.time_s)
-
-
-def load_samples(folder: Path) -> list[BoardReadings]:
-    """A line that a kill or a full disk cut short becomes a gap."""
-    decoder, found = msgspec.json.Decoder(BoardReadings), []
-    with suppress(FileNotFoundError):
-        for line in (folder / SAMPLES_NAME).read_bytes().splitlines():
-            try:
-                found.append(decoder.decode(line))
-            except msgspec.DecodeError:
-                continue
     return found
 
 

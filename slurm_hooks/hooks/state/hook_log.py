@@ -1,4 +1,4 @@
-"""The node's log of problems. It needs only the standard library, so a broken install shows."""
+"""The node's log of problems. It imports no other package, so it can report a broken one."""
 
 import syslog
 import time
@@ -14,7 +14,7 @@ _MAX_BYTES = 1 << 20
 
 
 def log(state_dir: str, message: str) -> None:
-    """To syslog as well, which serves when the state directory is full, missing or unsafe."""
+    """Add a line to hooks.log, and to syslog in case the state directory is full or unsafe."""
     line = message.encode("unicode_escape").decode()
     with suppress(OSError, GpuEnergyError):
         path = Path(state_dir, LOG_NAME)
@@ -29,6 +29,7 @@ def log(state_dir: str, message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
+    """The message of an expected error, or the end of any other's traceback."""
     if isinstance(error, GpuEnergyError | OSError):
         return str(error)
     import traceback

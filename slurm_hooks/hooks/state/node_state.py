@@ -1,79 +1,41 @@
-"""What a node remembers while jobs run. Any writer may be killed, so files are replaced whole.
+"""A node's state directory: its jobs, its locks, and the files that it could not read.
 
-<state_dir>/<node>/<job id>.<start>/job.json       the job, its boards, and its end once known
-                                    sampler.json   the sampler's process
-                                    edge.*.json    a hook's readings, and the shares from then
-                                    samples.jsonl  the sampler's recent readings
-                                    tally.json     the sums of everything older
-<state_dir>/<node>/pending/*.json                  records that await delivery
-<state_dir>/epilog.<job id>.<node>                 the note of an epilog that has not finished
+docs/formats.md lists the files.
 """
 
+import errno
 import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Literal
+from typing import TypeVar
 
-import msgspec
-
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import boot_id, now_s, wall_s
 from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.notices import Notice
 
-from ...allocation.gpu_mapping import HeldBoard
 from ...allocation.job_request import JobRequest
 from ...config import Config, load_config
 from .hook_log import log
-from .process_identity import Process, boot_id
+from .job_state import JOB_NAME, JobState
+from .process_identity import SAMPLER_NAME, Process
 from .trusted_paths import make_trusted, require_trusted
+from .versioned_files import NewerState, write_state
 
-CUT_SHORT = "The record holds what was sampled until then."
-"""How the warning of a job that was closed without its epilog ends."""
-
-
-class JobState(msgspec.Struct, kw_only=True):
-    """Times are seconds since the boot."""
-
-    version: Literal[1] = 1
-    name: str
-    request: JobRequest
-    simulate: str
-    boot: str
-    wall_offset_s: float
-    start_s: float
-    hook: Process
-    """The last hook to work on this job."""
-    end_s: float | None = None
-    abandoned: bool = False
-    """It was ended without its epilog."""
-    driver_version: str | None = None
-    gpus: list[HeldBoard] = []
-    part_missing: bool = False
-    displaces: list[str] = []
-    """Jobs that held its boards when it came, and may or may not have been over."""
-    warnings: list[str] = []
-
-
-def write_whole(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o600) -> None:
-    temporary = path.with_name(f".{path.name}")
-    try:
-        with temporary.open("wb") as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+T = TypeVar("T")
+PENDING, UNREADABLE = "pending", "unreadable"
+JOB_FOLDERS, PARCEL_NAMES = "[0-9]*.[0-9]*", "[0-9]*.json"
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""These errors say nothing about the file that was being read."""
 
 
 @contextmanager
 def locked(directory: Path, timeout_s: float) -> Iterator[None]:
-    """The lock is on the directory itself, so it leaves no file, and it ends with its holder."""
+    """Hold a lock on the directory itself, which leaves no file and ends with its holder."""
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         deadline_s = time.monotonic() + timeout_s
@@ -91,40 +53,83 @@ def locked(directory: Path, timeout_s: float) -> Iterator[None]:
 
 
 class Node:
-    def __init__(self, config_path: str, name: str) -> None:
+    """One node's configuration and state.
+
+    may_be_outdated: this process may have outlived an upgrade, so a newer release's file is
+    probably in use. It then raises `NewerState`, and leaves the file where it is.
+    """
+
+    def __init__(self, config_path: str, name: str, *, may_be_outdated: bool = False) -> None:
+        if not boot_id():
+            raise GpuEnergyError("/proc gives no boot id, so a restart could go unseen.")
         require_trusted(Path(config_path))
-        self.config_path, self.name = config_path, name
+        self.config_path, self.name, self._may_be_outdated = config_path, name, may_be_outdated
         self.config: Config = load_config(Path(config_path))
         self.directory = Path(self.config.state_dir, name)
-        self.pending = self.directory / "pending"
+        self.pending = self.directory / PENDING
         for path in (self.directory.parent, self.directory, self.pending):
             make_trusted(path)
         self.patience_s = 0.4 * self.config.time_limit_s
         """How long to wait for any one thing, so that there is time left to say what failed."""
 
     def time_left_s(self, started_s: float) -> float:
-        """The script stops a hook a little before the limit, and Python took time to start."""
+        """How long a hook may still work. Its script stops it a little before the limit."""
         return started_s + 0.8 * self.config.time_limit_s - 0.3 - now_s()
 
     def log(self, message: str) -> None:
         log(self.config.state_dir, f"{self.name}: {message}")
 
-    def warn(self, job: JobState, message: str) -> None:
-        job.warnings.append(message)
-        self.log(f"job {job.request.job_id}: {message}")
+    def warn(self, job: JobState, notice: Notice) -> None:
+        """Add a warning to a job, which the caller saves, and to the log."""
+        job.warn(notice)
+        self.log(f"job {job.request.job_id}: {notice}")
 
     def lock(self) -> AbstractContextManager[None]:
-        """Guards every job.json. It is never held during analysis or delivery."""
+        """Guard every job.json. The lock is never held during analysis or delivery."""
         return locked(self.directory, self.config.time_limit_s)
 
+    def read(
+        self, path: Path, decode: Callable[[bytes], T], *, part_of: Path | None = None
+    ) -> T | None:
+        """Decode a state file. None if it is missing, or was unreadable and has been set aside.
+
+        part_of: a folder that is of no use without this file, and is set aside in its place.
+        """
+        try:
+            return decode(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (GpuEnergyError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
+                raise
+            self.set_aside(part_of or path, f"{path} cannot be used. {error}", error)
+            return None
+
+    def set_aside(self, path: Path, problem: str, error: Exception) -> None:
+        """Move a file to `unreadable`, where it is kept and is in nobody's way, and log that."""
+        if self._may_be_outdated and isinstance(error, NewerState):
+            raise NewerState(problem)
+        make_trusted(directory := self.directory / UNREADABLE)
+        in_subfolder = path.parent.parent == self.directory
+        name = f"{path.parent.name}.{path.name}" if in_subfolder else path.name
+        places = (directory / (f"{name}~{copy}" if copy else name) for copy in count())
+        place = next(place for place in places if not os.path.lexists(place))
+        with suppress(FileNotFoundError):  # another process was first
+            path.rename(place)
+            self.log(f"{problem} It is kept in {place}.")
+
+    def kept(self, pattern: str) -> list[Path]:
+        """What has been set aside under a name that matches. A job's files begin with its name."""
+        return sorted((self.directory / UNREADABLE).glob(pattern))
+
     def new_job(self, request: JobRequest) -> JobState:
-        wall_s, start_s = time.time(), now_s()
+        since_1970_s, start_s = wall_s(), now_s()
         return JobState(
-            name=f"{request.job_id}.{round(wall_s * 1e3)}",
+            name=f"{request.job_id}.{round(since_1970_s * 1e3)}",
             request=request,
             simulate=self.config.simulation(self.name),
             boot=boot_id(),
-            wall_offset_s=wall_s - start_s,
+            wall_offset_s=since_1970_s - start_s,
             start_s=start_s,
             hook=Process.of(os.getpid()),
         )
@@ -133,38 +138,40 @@ class Node:
         return self.directory / job.name
 
     def save(self, job: JobState) -> None:
-        write_whole(self.folder(job) / "job.json", msgspec.json.encode(job), durable=True)
+        write_state(self.folder(job) / JOB_NAME, job, durable=True)
 
     def load(self, name: str) -> JobState | None:
-        try:
-            require_trusted(path := self.directory / name / "job.json")
-            return msgspec.json.decode(path.read_bytes(), type=JobState)
-        except FileNotFoundError:
-            return None
-        except (GpuEnergyError, msgspec.DecodeError) as error:
-            self.log(f"The state of job {name} is refused. {error}")
-            return None
+        path = self.directory / name / JOB_NAME
+
+        def decode(content: bytes) -> JobState:
+            require_trusted(path)
+            return JobState.decode(content)
+
+        return self.read(path, decode, part_of=path.parent)
 
     def jobs(self) -> list[JobState]:
-        """Oldest first. Call it under the lock: it clears away folders with no usable job."""
+        """Every job, oldest first. Call it under the lock."""
         jobs = []
-        for folder in self.directory.glob("[0-9]*.[0-9]*"):
-            if job := self.load(folder.name):
+        for folder in list(self.directory.glob(JOB_FOLDERS)):
+            try:
+                job = self.load(folder.name)
+            except OSError as error:
+                self.log(f"{folder} was passed over. {error}")
+                continue
+            if job is not None:
                 jobs.append(job)
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
+            elif not os.path.lexists(folder / JOB_NAME):
+                shutil.rmtree(folder, ignore_errors=True)  # a killed hook left it half made
         return sorted(jobs, key=lambda job: job.wall_offset_s + job.start_s)
 
     def forget(self, job: JobState) -> None:
         with self.lock():
-            (self.folder(job) / "job.json").unlink(missing_ok=True)
+            (self.folder(job) / JOB_NAME).unlink(missing_ok=True)
             shutil.rmtree(self.folder(job), ignore_errors=True)
 
     def sampler(self, job: JobState) -> Process:
-        with suppress(OSError, msgspec.DecodeError):
-            content = (self.folder(job) / "sampler.json").read_bytes()
-            return msgspec.json.decode(content, type=Process)
-        return Process(0, "")
+        return self.read(self.folder(job) / SAMPLER_NAME, Process.decode) or Process(0, "")
 
     def attended(self, job: JobState) -> bool:
+        """Whether a hook or a sampler is working on the job."""
         return job.hook.alive or self.sampler(job).alive

@@ -1,21 +1,26 @@
-"""Processes that are known by more than their id, and calls that may never return."""
+"""Finding and signalling processes, without mistaking one for a later one with the same id."""
 
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.clock import boot_id
 
-T = TypeVar("T")
+from .versioned_files import decode_state
+
+SAMPLER_NAME = "sampler.json"
 FINISH = signal.SIGUSR1
 
 
 class Process(NamedTuple):
+    """A process, and the content of `sampler.json`.
+
+    Version 1 of that file is this bare pair, since release 0.1.0's samplers decode nothing else.
+    """
+
     pid: int
     birth: str
     """The boot and the start time, since an id is given out again. Empty once it has ended."""
@@ -27,6 +32,10 @@ class Process(NamedTuple):
         except OSError:
             return cls(pid, "")
         return cls(pid, "" if fields[0] == b"Z" else f"{boot_id()} {int(fields[19])}")
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Process":
+        return decode_state(content, cls)
 
     @property
     def alive(self) -> bool:
@@ -47,36 +56,11 @@ class Process(NamedTuple):
                 os.killpg(self.pid, signal.SIGKILL)
 
 
-def boot_id() -> str:
-    """Unlike the engine's, it raises if unknown: two boots must never pass for one."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 def any_process_ends_with(*arguments: str) -> bool:
+    """Whether one of this user's processes has a command line that ends so."""
     ending = os.fsencode("\0".join(["", *arguments, ""]))
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
             if path.stat().st_uid == os.geteuid() and path.read_bytes().endswith(ending):
                 return True
     return False
-
-
-def ask_driver(function: Callable[[], T], timeout_s: float) -> T:
-    """A hung NVML call cannot be interrupted, so it is left behind in a thread."""
-    answers: list[T] = []
-    errors: list[Exception] = []
-
-    def run() -> None:
-        try:
-            answers.append(function())
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    if answers:
-        return answers[0]
-    raise (
-        errors[0] if errors else GpuEnergyError(f"The driver did not answer in {timeout_s:.1f} s.")
-    )

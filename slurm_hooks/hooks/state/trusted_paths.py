@@ -1,4 +1,4 @@
-"""Root must not act on a file that someone else can change."""
+"""Checking that only root can change a path, before root acts on it."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from gpuenergy_magic.errors import GpuEnergyError
 
 
 def require_trusted(path: Path) -> None:
-    """The path, and each directory and link that leads to it, must be root's or our own."""
+    """Raise unless only root or we can change the path, and each directory and link above it."""
     _check(path.absolute(), on_the_way=False)
 
 

@@ -12,28 +12,21 @@ from slurm_hooks.config import load_config, site_factors
 SAMPLES = Path(__file__).parents[2] / "samples"
 
 
-def check(rig, *arguments):
-    environment = os.environ | {"SLURM_CONF": str(rig.root / "slurm.conf")}
-    answer = rig.cli("check", "--node", "n1", *arguments, env=environment)
-    assert answer.returncode == ("PROBLEM" in answer.stdout), answer.stderr
-    return rig.problems(answer.stdout)
+def test_install_prints_the_lines_and_keeps_the_sites_settings(site):
+    for line in (f"Prolog={site.hooks}/prolog", f"Epilog={site.hooks}/epilog", "PrologFlags=Alloc"):
+        assert line in site.installed.stdout
+    site.set(price_per_kwh=0.3)
+    assert site.cli("install", site.hooks).returncode == 0
+    assert site_factors(site.accounting).price_per_kwh == 0.3
+    assert "another state_dir" in site.cli("install", site.hooks, "--state-dir", site.root).stderr
+    shutil.rmtree(site.hooks)
+    assert site_factors(site.accounting).price_per_kwh == 0.3
 
 
-def test_install_prints_the_lines_and_keeps_the_sites_settings(rig):
-    for line in (f"Prolog={rig.hooks}/prolog", f"Epilog={rig.hooks}/epilog", "PrologFlags=Alloc"):
-        assert line in rig.installed.stdout
-    rig.set(price_per_kwh=0.3)
-    assert rig.cli("install", rig.hooks).returncode == 0
-    assert site_factors(rig.accounting).price_per_kwh == 0.3
-    assert "another state_dir" in rig.cli("install", rig.hooks, "--state-dir", rig.root).stderr
-    shutil.rmtree(rig.hooks)
-    assert site_factors(rig.accounting).price_per_kwh == 0.3
-
-
-def test_install_leaves_a_sites_own_hook_alone(rig):
-    (rig.hooks / "epilog").write_text("#!/bin/sh\n")
-    assert "is not ours" in rig.cli("install", rig.hooks).stderr
-    assert (rig.hooks / "epilog").read_text() == "#!/bin/sh\n"
+def test_install_leaves_a_sites_own_hook_alone(site):
+    (site.hooks / "epilog").write_text("#!/bin/sh\n")
+    assert "is not ours" in site.cli("install", site.hooks).stderr
+    assert (site.hooks / "epilog").read_text() == "#!/bin/sh\n"
 
 
 def test_install_writes_the_simulation_down_and_takes_awkward_paths(rig):
@@ -56,25 +49,25 @@ def test_the_hooks_environment_can_switch_the_simulation_on(install):
     assert rig.record()["complete"]
 
 
-def test_a_site_script_can_chain_to_the_hooks(rig):
-    advice = next(line for line in rig.installed.stdout.splitlines() if "of its prolog" in line)
-    (site := rig.root / "site-prolog").write_text(f"#!/bin/sh\n(exit 7)\n{advice}\n")
-    assert subprocess.run(["sh", site], env={}).returncode == 7  # the site's verdict stands
-    (rig.root / "zz-gpuenergy").symlink_to(rig.hooks / "epilog")
-    lines = f"Prolog={site}\nEpilog={rig.root}/zz-*\nPrologFlags=Contain"
-    rig.describe("AutoDetect=nvml", "gpu:2", lines)
-    assert check(rig, rig.hooks) == ""
-    site.write_text(f"#!/bin/sh\n# {advice}\n")
-    assert f"Call it from {site}" in check(rig, rig.hooks)
+def test_a_site_script_can_chain_to_the_hooks(site):
+    advice = next(line for line in site.installed.stdout.splitlines() if "of its prolog" in line)
+    (own := site.root / "site-prolog").write_text(f"#!/bin/sh\n(exit 7)\n{advice}\n")
+    assert subprocess.run(["sh", own], env={}).returncode == 7  # the site's verdict stands
+    (site.root / "zz-gpuenergy").symlink_to(site.hooks / "epilog")
+    lines = f"Prolog={own}\nEpilog={site.root}/zz-*\nPrologFlags=Contain"
+    site.describe("AutoDetect=nvml", "gpu:2", lines)
+    assert site.check(site.hooks) == ""
+    own.write_text(f"#!/bin/sh\n# {advice}\n")
+    assert f"Call it from {own}" in site.check(site.hooks)
 
 
-def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(rig):
-    rig.describe("", more=f"Prolog={rig.hooks}/prolog\nPrologEpilogTimeout=60")
-    rig.state.chmod(0o777)
-    shutil.rmtree(rig.accounting)
-    script = rig.hooks / "epilog"
+def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(site):
+    site.describe("", more=f"Prolog={site.hooks}/prolog\nPrologEpilogTimeout=60")
+    site.state.chmod(0o777)
+    shutil.rmtree(site.accounting)
+    script = site.hooks / "epilog"
     script.write_text(script.read_text().replace(sys.executable, "/missing/python"))
-    problems = check(rig)
+    problems = site.check()
     for mend in ("give a gpu_map", "chmod go-w", "Mount or", "Add Epilog=", "PrologFlags=Alloc"):
         assert mend in problems
     assert "drains the node if the epilog takes 60 s" in problems
@@ -103,11 +96,11 @@ def test_check_looks_at_all_that_the_installed_hooks_would_run(rig, monkeypatch)
         ("gpu:2", [1, 1], "this board for several numbers"),
     ],
 )
-def test_check_names_a_gpu_that_would_go_unmeasured(rig, gres, gpu_map, problem):
-    rig.describe("AutoDetect=nvml", gres)
+def test_check_names_a_gpu_that_would_go_unmeasured(site, gres, gpu_map, problem):
+    site.describe("AutoDetect=nvml", gres)
     if gpu_map:
-        rig.config.write_text(f"{rig.config.read_text()}default = {gpu_map}\n")
-    assert problem in check(rig, rig.hooks)
+        site.config.write_text(f"{site.config.read_text()}default = {gpu_map}\n")
+    assert problem in site.check(site.hooks)
 
 
 def test_the_scripts_are_ready_and_pass_shellcheck(rig):

@@ -10,16 +10,14 @@ from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.hooks.job_sampler import JobSampler
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
 NO_POWER = ("Samples", "PowerUsage", "FieldValues")
 
 
-def bursts(rig, duration_s):
+def bursts(site, duration_s):
     def plan(start_s):
         chance, time_s = random.Random(1), start_s + 0.3
         while (end_s := time_s + chance.uniform(0.2, 4)) < start_s + duration_s - 0.2:
-            rig.world.add_load(0, time_s, end_s, chance.uniform(50, 150))
+            site.world.add_load(0, time_s, end_s, chance.uniform(50, 150))
             time_s = end_s + chance.uniform(0, 1)
 
     return plan
@@ -36,52 +34,52 @@ def bursts(rig, duration_s):
         (Card(unsupported=NO_POWER), "counter"),
     ],
 )
-def test_energy_is_within_half_a_percent(install, card, source):
-    rig = install(card)
-    record = rig.fast_forward(1, 130, plan=bursts(rig, 130))
-    true_j = rig.true_energy_j(record)
+def test_energy_is_within_half_a_percent(install_fast, card, source):
+    site = install_fast(card)
+    record = site.fast_forward(1, 130, plan=bursts(site, 130))
+    true_j = site.true_energy_j(record)
     assert (record["complete"], record["gpus"][0]["source"]) == (True, source)
     assert abs(record["energy_j"] - true_j) < min(0.005 * true_j, record["uncertainty_j"])
 
 
-def test_the_counter_corrects_a_polled_sensor_that_a_load_fools(install):
-    rig = install(Card("v100"))
+def test_the_counter_corrects_a_polled_sensor_that_a_load_fools(install_fast):
+    site = install_fast(Card("v100"))
 
     def plan(start_s):
         for time_s in range(int(start_s) + 2, int(start_s) + 20):
-            rig.world.add_load(0, time_s - 0.05, time_s + 0.08, 240)
+            site.world.add_load(0, time_s - 0.05, time_s + 0.08, 240)
 
-    record = rig.fast_forward(1, 22, plan=plan)
-    true_j = rig.true_energy_j(record)
+    record = site.fast_forward(1, 22, plan=plan)
+    true_j = site.true_energy_j(record)
     assert record["gpus"][0]["uncorrected_energy_j"] > 1.2 * true_j
     assert record["energy_j"] == pytest.approx(true_j, rel=0.005)
 
 
-def test_a_counter_that_contradicts_steady_samples_is_reported(install):
-    rig = install(Card("a100", counter_gain=1.7))
-    record = rig.fast_forward(1, 20)
-    assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.005)
+def test_a_counter_that_contradicts_steady_samples_is_reported(install_fast):
+    site = install_fast(Card("a100", counter_gain=1.7))
+    record = site.fast_forward(1, 20)
+    assert record["energy_j"] == pytest.approx(site.true_energy_j(record), rel=0.005)
     assert "counter gives" in record["gpus"][0]["warnings"][0]
 
 
-def test_a_card_with_no_reading_has_unknown_energy(install):
-    record = install(Card("jetson")).fast_forward(1, 10)
+def test_a_card_with_no_reading_has_unknown_energy(install_fast):
+    record = install_fast(Card("jetson")).fast_forward(1, 10)
     assert (record["energy_j"], record["complete"]) == (None, False)
     assert "unknown" in record["gpus"][0]["warnings"][0]
 
 
-def test_the_samples_serve_when_the_counter_restarts(rig):
+def test_the_samples_serve_when_the_counter_restarts(site):
     def plan(start_s):
-        rig.world.add_load(0, start_s + 1, start_s + 90, 300)
-        rig.world.add_fault("reload", start_s=start_s + 20.2, end_s=start_s + 20.3)
+        site.world.add_load(0, start_s + 1, start_s + 90, 300)
+        site.world.add_fault("reload", start_s=start_s + 20.2, end_s=start_s + 20.3)
 
-    record = rig.fast_forward(1, 100, plan=plan)
+    record = site.fast_forward(1, 100, plan=plan)
     assert record["complete"]
-    assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.005)
+    assert record["energy_j"] == pytest.approx(site.true_energy_j(record), rel=0.005)
 
 
-def test_a_lost_board_makes_the_total_a_lower_bound(rig):
-    record = rig.fast_forward(1, 150, "0,1", lambda s: rig.world.add_fault("lost", 1, s + 75))
+def test_a_lost_board_makes_the_total_a_lower_bound(site):
+    record = site.fast_forward(1, 150, "0,1", lambda s: site.world.add_fault("lost", 1, s + 75))
     kept, lost = record["gpus"]
     assert (record["complete"], kept["complete"], lost["complete"]) == (False, True, False)
     assert lost["energy_j"] == pytest.approx(75 * 75, rel=0.02)
@@ -89,17 +87,17 @@ def test_a_lost_board_makes_the_total_a_lower_bound(rig):
     assert any("fallen off the bus" in warning for warning in lost["warnings"])
 
 
-def test_idle_and_throttled_time_and_the_curve_survive_folding(rig):
+def test_idle_and_throttled_time_and_the_curve_survive_folding(site):
     def plan(start_s):
-        rig.world.add_load(0, start_s + 100, start_s + 300, 900)
-        rig.world.add_fault("hot", 0, start_s + 200, start_s + 250)
+        site.world.add_load(0, start_s + 100, start_s + 300, 900)
+        site.world.add_fault("hot", 0, start_s + 200, start_s + 250)
 
     sizes = []
 
     def watch(folder):
         sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
 
-    (gpu,) = rig.fast_forward(1, 600, plan=plan, watch=watch)["gpus"]
+    (gpu,) = site.fast_forward(1, 600, plan=plan, watch=watch)["gpus"]
     assert gpu["idle_s"] == pytest.approx(400, abs=2)
     assert gpu["idle_energy_j"] == pytest.approx(400 * 75, rel=0.01)
     assert gpu["above_idle_energy_j"] == pytest.approx(200 * 625, rel=0.005)
@@ -111,7 +109,7 @@ def test_idle_and_throttled_time_and_the_curve_survive_folding(rig):
     assert max(sizes[len(sizes) // 2 :]) < 1.1 * max(sizes[: len(sizes) // 2])
 
 
-def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
+def test_provisional_records_come_early_and_then_seldom(site, monkeypatch):
     """They are the dearest thing that a sampler does."""
     ages_s, show = [], JobSampler._show
 
@@ -120,21 +118,21 @@ def test_provisional_records_come_early_and_then_seldom(rig, monkeypatch):
         return show(sampler)
 
     monkeypatch.setattr(JobSampler, "_show", noted)
-    rig.fast_forward(1, 100)
+    site.fast_forward(1, 100)
     gaps_s = np.diff(ages_s)
     assert len(ages_s) <= 6
     assert gaps_s[0] < gaps_s.max() <= 31
 
 
-def test_only_an_administrators_profile_is_used(rig):
+def test_only_an_administrators_profile_is_used(site):
     profile = {"name": "Cautious", "kind": "lag", "period_s": 0.02, "response_s": 0.014}
     profile |= {"timing_error_s": 0.5, "provenance": "calibrated", "cautious": True}
     rules = {"version": 1, "rules": [{"gpu": "H100", "sources": ["buffer"], "profile": profile}]}
     for job, mode in ((1, 0o644), (2, 0o666)):
-        (folder := rig.root / f"profiles{job}").mkdir()
+        (folder := site.root / f"profiles{job}").mkdir()
         (folder / "site.json").write_text(json.dumps(rules))
         (folder / "site.json").chmod(mode)
-        rig.set(profile_dir=str(folder))
-        record = rig.fast_forward(job, 2)
+        site.set(profile_dir=str(folder))
+        record = site.fast_forward(job, 2)
         assert any("cautious" in text for text in record["gpus"][0]["warnings"]) == (job == 1)
-        assert any("left out" in text for text in record["warnings"]) == (job == 2)
+        assert record["warning_codes"] == ([] if job == 1 else ["profiles_untrusted"])

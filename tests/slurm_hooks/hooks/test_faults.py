@@ -10,23 +10,24 @@ import time
 
 import pytest
 
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import now_s, sleep
 from slurm_hooks.config import load_config
-from slurm_hooks.hooks import pending_records as delivery
-from slurm_hooks.hooks.state import node_state as state
+from slurm_hooks.hooks.pending_records import deliver
 from slurm_hooks.hooks.state.hook_log import log
-from slurm_hooks.records import accounting_dir as store
+from slurm_hooks.hooks.state.node_state import Node
+from slurm_hooks.hooks.writer_process import WriterProcess
+from slurm_hooks.records.accounting_dir import AccountingDir
 from tests.slurm_hooks.rig import wait_for
 
 
-def test_a_missing_driver_gives_unknown_energy_with_the_cause(rig):
-    rig.world.add_fault("no_driver")
-    rig.prolog()
-    rig.epilog()
-    record = rig.record()
+def test_a_missing_driver_gives_unknown_energy_with_the_cause(site):
+    site.world.add_fault("no_driver")
+    site.prolog()
+    site.epilog()
+    record = site.record()
     assert (record["energy_j"], record["complete"]) == (None, False)
     assert "No NVIDIA driver" in record["warnings"][0]
-    assert "No NVIDIA driver" in rig.log()
+    assert "No NVIDIA driver" in site.log()
 
 
 def test_a_hung_driver_holds_up_neither_hook(install):
@@ -40,14 +41,16 @@ def test_a_hung_driver_holds_up_neither_hook(install):
     wait_for(lambda: not rig.leftovers())
 
 
-def test_the_sampler_begins_the_job_if_the_driver_comes_late(rig):
-    rig.world.add_fault("no_driver")
-    rig.prolog()
-    (events := rig.world.directory / "events.jsonl").write_text("")
-    wait_for(lambda: any(record["gpus"] for record in rig.records("running")))
+def test_the_sampler_begins_the_job_if_the_driver_comes_late(site):
+    site.world.add_fault("no_driver")
+    site.prolog()
+    sleep(1)
+    (events := site.world.directory / "events.jsonl").write_text("")
+    sleep(8)
+    assert any(record["gpus"] for record in site.records("running"))
     assert not events.read_text()
-    rig.epilog()
-    assert rig.record()["energy_j"] > 0
+    site.epilog()
+    assert site.record()["energy_j"] > 0
 
 
 @pytest.mark.parametrize(
@@ -111,66 +114,66 @@ def test_hooks_that_can_write_nothing_leave_the_job_for_the_next(rig):
     assert rig.record(1)["energy_j"] is not None
 
 
-def test_a_record_waits_for_the_directory_and_a_later_hook_delivers_it(rig):
-    away = rig.accounting.rename(rig.root / "unmounted")
-    rig.prolog()
-    rig.epilog()
-    rig.epilog()
-    assert not rig.accounting.exists()
-    assert "Records wait" in rig.log()
-    away.rename(rig.accounting)
-    rig.prolog(2)
-    assert rig.record(1)["complete"]
+def test_a_record_waits_for_the_directory_and_a_later_hook_delivers_it(site):
+    away = site.accounting.rename(site.root / "unmounted")
+    site.prolog()
+    site.epilog()
+    site.epilog()
+    assert not site.accounting.exists()
+    assert "Records wait" in site.log()
+    away.rename(site.accounting)
+    site.prolog(2)
+    assert site.record(1)["complete"]
 
 
-def test_a_stalled_directory_is_left_behind(rig, monkeypatch):
-    rig.accounting.rename(rig.root / "unmounted")
-    rig.epilog()
-    (rig.root / "unmounted").rename(rig.accounting)
-    node = state.Node(str(rig.config), "n1")
-    os.mkfifo(stall := rig.root / "stall")
+def test_a_stalled_directory_is_left_behind(site, monkeypatch):
+    site.accounting.rename(site.root / "unmounted")
+    site.epilog()
+    (site.root / "unmounted").rename(site.accounting)
+    node = Node(str(site.config), "n1")
+    os.mkfifo(stall := site.root / "stall")
     with monkeypatch.context() as patch:
-        patch.setattr(store.AccountingDir, "add", lambda *_, **__: stall.read_text())
-        assert not delivery.deliver(node, 0.3)
-    assert "did not answer" in rig.log()
-    assert delivery.deliver(node, 30)
-    assert len(rig.records()) == 1
+        patch.setattr(AccountingDir, "add", lambda *_, **__: stall.read_text())
+        assert not deliver(node, "lab", 0.3)
+    assert "did not answer" in site.log()
+    assert deliver(node, "lab", 30)
+    assert len(site.records()) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_long_stall_does_not_pile_up_zombies(rig):
-    config = load_config(rig.config)
-    writers = [delivery.Writer(config, [lambda _: signal.pause()]) for _ in range(10)]
+def test_a_long_stall_does_not_pile_up_zombies(site):
+    config = load_config(site.config)
+    writers = [WriterProcess(config, [lambda _: signal.pause()]) for _ in range(10)]
     assert {writer.finish(0) for writer in writers} == {(0, "It did not answer.")}
     # On a loaded machine, one may be slow to die.
     assert sum(os.path.exists(f"/proc/{writer._pid}") for writer in writers) < 3
 
 
-def test_torn_lines_and_gzip_harm_no_later_record(rig):
-    rig.epilog(1)
-    (path,) = rig.accounting.glob("jobs/0/*")
+def test_torn_lines_and_gzip_harm_no_later_record(site):
+    site.epilog(1)
+    (path,) = site.accounting.glob("jobs/0/*")
     path.write_bytes(path.read_bytes()[:100])
-    rig.epilog(2)
+    site.epilog(2)
     assert json.loads(path.read_text().splitlines()[1])["job_id"] == 2
     subprocess.run(["gzip", path], check=True)
-    rig.epilog(3)
-    assert [record["job_id"] for record in rig.records()] == [3]
+    site.epilog(3)
+    assert [record["job_id"] for record in site.records()] == [3]
     assert len(gzip.decompress(path.with_suffix(".jsonl.gz").read_bytes()).splitlines()) == 2
 
 
-def test_no_link_in_the_accounting_directory_is_followed(rig):
-    (elsewhere := rig.root / "elsewhere").mkdir()
-    (rig.accounting / "jobs" / "0").symlink_to(elsewhere)
-    rig.epilog()
+def test_no_link_in_the_accounting_directory_is_followed(site):
+    (elsewhere := site.root / "elsewhere").mkdir()
+    (site.accounting / "jobs" / "0").symlink_to(elsewhere)
+    site.epilog()
     assert not list(elsewhere.iterdir())
-    assert "Records wait" in rig.log()
+    assert "Records wait" in site.log()
 
 
-def test_the_site_chooses_the_readers(rig):
+def test_the_site_chooses_the_readers(site):
     for job, readers, modes in ((1, "everyone", (0o755, 0o644)), (2, "owner", (0o700, 0o600))):
-        rig.set(readers=readers)
-        rig.epilog(job)
-        paths = [rig.accounting / "jobs", *rig.accounting.glob("jobs/0/*")]
+        site.set(readers=readers)
+        site.epilog(job)
+        paths = [site.accounting / "jobs", *site.accounting.glob("jobs/0/*")]
         assert tuple(path.stat().st_mode & 0o777 for path in paths) == modes
 
 
@@ -184,7 +187,7 @@ def test_the_log_stays_bounded(tmp_path, monkeypatch):
 def test_the_hooks_import_little():
     code = (
         "import sys, slurm_hooks.hooks.prolog; first = 'numpy' in sys.modules\n"
-        "from slurm_hooks.hooks import epilog, job_sampler, job_totals, script_entry\n"
+        "from slurm_hooks.hooks import epilog, job_sampler, record_builder, script_entry\n"
         "heavy = {'IPython', 'click', 'duckdb', 'ipywidgets', 'plotly', 'rich'}\n"
         "print(first, heavy & set(sys.modules))"
     )

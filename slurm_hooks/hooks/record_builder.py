@@ -1,0 +1,117 @@
+"""Making a job's record from its running totals."""
+
+import math
+
+from gpuenergy_magic.analysis.usage import PowerLimit, add_energies
+from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
+from gpuenergy_magic.notices import Notice, to_stored
+
+from ..allocation.gpu_mapping import HeldBoard
+from ..records.job_record import CURVE_POINTS, GpuRecord, Record, record_id
+from ..records.job_warnings import BoardWarning, JobWarning
+from .job_totals import JobTotals
+from .site_profiles import site_rules
+from .state.edge_files import Edge
+from .state.job_state import JobState
+from .state.node_state import Node
+from .state.tally_file import Tally
+
+_CURVE_STEP_S = 0.25
+_CHARGED = ("energy_j", "uncertainty_j", "uncorrected_energy_j", "above_idle_energy_j")
+
+
+def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Record:
+    """The job's record, which is provisional if the job has no end yet."""
+    totals, request = JobTotals(node, job, last_edge), job.request
+    end_s = math.inf if job.end_s is None else job.end_s
+    had_epilog = job.end_s is not None and not job.abandoned
+    if not had_epilog:
+        end_s = min(end_s, totals.last_reading_s)
+    gpus = [_gpu_record(job, gpu, totals, end_s) for gpu in job.gpus]
+    total = add_energies(gpus)
+    unreadable = [JobWarning.STATE_UNREADABLE(path=path) for path in node.kept(f"{job.name}.*")]
+    _, of_profiles = site_rules(node.config.profile_dir)
+    return Record(
+        id=record_id(request.cluster, request.node, job.name),
+        cluster=request.cluster,
+        node=request.node,
+        node_count=request.node_count,
+        job_id=request.job_id,
+        het_job_id=request.het_job_id,
+        attempt=request.attempt,
+        user=request.user,
+        uid=request.uid,
+        account=request.account,
+        partition=request.partition,
+        start=round(job.wall_offset_s + job.start_s, 3),
+        end=round(job.wall_offset_s + end_s, 3),
+        running=job.end_s is None,
+        energy_j=_rounded(total.energy_j),
+        uncertainty_j=_rounded(total.uncertainty_j),
+        complete=had_epilog and total.complete and not job.part_missing,
+        simulated=bool(job.simulate),
+        driver_version=job.driver_version,
+        **to_stored([*job.notices, *unreadable, *of_profiles]),
+        gpus=gpus,
+    )
+
+
+def _gpu_record(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) -> GpuRecord:
+    ended = job.end_s is not None
+    # A provisional record is made often, so its last stretch gets no fit.
+    tally = totals.advance(gpu, end_s, MAX_BLOCKS if ended else 0, is_end=ended)
+    total, figures = tally.total, _figures(tally)
+    complete = bool(figures.pop("complete")) and not tally.uncharged
+    shared = tally.crowded or gpu.mig or job.request.partial
+    curve_w = []
+    if figures["board_energy_j"] is not None:
+        curve_w = total.curve_w(min(CURVE_POINTS, math.ceil(total.until_s / _CURVE_STEP_S)))
+    return GpuRecord(
+        **{name: _rounded(value) for name, value in figures.items()},
+        **to_stored(_notices(gpu, tally, shared)),
+        uuid=gpu.uuid,
+        name=gpu.name,
+        complete=complete and ended and not job.abandoned,
+        source=total.energy_source or totals.readings(gpu).source,
+        mapping=gpu.method,
+        mapping_doubtful=bool(gpu.doubt),
+        shared=shared,
+        power_limit_w=total.limit or PowerLimit(),
+        curve_w=[None if watts is None else round(watts) for watts in curve_w],
+    )
+
+
+def _figures(tally: Tally) -> dict[str, float | None]:
+    """The numbers of a `GpuRecord`, by name."""
+    total, usage = tally.total, tally.total.usage()
+    figures = vars(usage) | {
+        "idle_s": total.idle_s if total.watched else None,
+        "board_energy_j": total.board.energy_j if total.board else None,
+    }
+    energy_j, uncertainty_j = usage.energy_j, usage.uncertainty_j
+    if energy_j is None or uncertainty_j is None or (tally.uncharged and not total.charged_s):
+        return figures | dict.fromkeys(_CHARGED)
+    if tally.crowded:
+        # Neighbours sample apart, so each gives up its error lest they exceed the board.
+        figures["energy_j"] = energy_j = max(energy_j - uncertainty_j, 0)
+        figures["uncertainty_j"] = 2 * uncertainty_j
+        if usage.above_idle_energy_j is not None:
+            figures["above_idle_energy_j"] = max(usage.above_idle_energy_j - uncertainty_j, 0)
+    if figures["idle_s"] is not None:
+        figures["idle_energy_j"] = min(total.idle_energy_j, energy_j)
+    return figures
+
+
+def _notices(gpu: HeldBoard, tally: Tally, shared: bool) -> list[Notice]:
+    notices = [BoardWarning.MAPPING_DOUBTFUL(reason=gpu.doubt)] if gpu.doubt else []
+    if shared:
+        notices.append(BoardWarning.BOARD_SHARED())
+    if tally.uncharged:
+        notices.append(BoardWarning.SHARE_UNKNOWN())
+    if tally.total.energy_j is None and not tally.total.notices:
+        notices.append(BoardWarning.NOTHING_MEASURED())
+    return notices + tally.total.notices
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 2)

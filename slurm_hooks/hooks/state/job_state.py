@@ -1,0 +1,49 @@
+"""`job.json`: a job, its boards, and its end once that is known."""
+
+import msgspec
+
+from gpuenergy_magic.notices import Notice, to_stored
+
+from ...allocation.gpu_mapping import HeldBoard
+from ...allocation.job_request import JobRequest
+from ...records.released_warnings import coded_notices
+from .process_identity import Process
+from .versioned_files import Versioned
+
+JOB_NAME = "job.json"
+
+
+class JobState(Versioned, kw_only=True):
+    """Times are seconds since the boot.
+
+    Its version must stay 1: a sampler of release 0.1.0 deletes any job that it cannot decode.
+    """
+
+    name: str
+    """Of its folder: the job's id, and the prolog's time in milliseconds since 1970."""
+    request: JobRequest
+    simulate: str
+    boot: str
+    wall_offset_s: float
+    start_s: float
+    hook: Process
+    """The last hook to work on this job."""
+    end_s: float | None = None
+    abandoned: bool = False
+    """It was ended without its epilog."""
+    driver_version: str | None = None
+    gpus: list[HeldBoard] = msgspec.field(default_factory=list)
+    part_missing: bool = False
+    """Measuring began late, or one of its GPUs was not found."""
+    displaces: list[str] = msgspec.field(default_factory=list)
+    """Jobs that held its boards when it came, and may or may not have been over."""
+    warnings: list[str] = msgspec.field(default_factory=list)
+    warning_codes: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def notices(self) -> list[Notice]:
+        return coded_notices(self.warnings, self.warning_codes)
+
+    def warn(self, notice: Notice) -> None:
+        stored = to_stored([*self.notices, notice])
+        self.warnings, self.warning_codes = stored["warnings"], stored["warning_codes"]

@@ -1,0 +1,142 @@
+"""A site whose hooks and samplers run in this process, by a fake clock. Waiting takes no time."""
+
+import io
+import itertools
+import math
+import os
+import subprocess
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from unittest.mock import patch
+
+from gpuenergy_magic.clock import now_s, sleep, use_clock, wall_s
+from slurm_hooks.cli import main
+from slurm_hooks.hooks import epilog, prolog
+from slurm_hooks.hooks.job_sampler import JobSampler
+from slurm_hooks.hooks.state.node_state import Node, locked
+from slurm_hooks.hooks.state.process_identity import Process
+from slurm_hooks.hooks.state.versioned_files import NewerState
+from tests.fake_time import FakeClock
+from tests.slurm_hooks.rig import Rig
+
+_UNUSED_PID = 1 << 23  # above any that Linux gives out
+_HOOKS = {"prolog": prolog, "epilog": epilog}
+
+
+class FastRig(Rig):
+    """It has no shell script and no signals, and what a hook raises reaches the test.
+
+    Hooks and samplers get pretend process ids, so that they can be alive or dead to each other.
+    """
+
+    def __init__(self, cards=(), *options, clock=None, **settings):
+        self.clock = clock or FakeClock()
+        self._pids, self._hook_pid, self._samplers = itertools.count(_UNUSED_PID), 0, {}
+        self._stack = ExitStack()
+        self._stack.callback(os.umask, os.umask(0o022))  # `install` sets it
+        super().__init__(cards, *options, **settings)
+        for context in (
+            use_clock(self.clock),
+            patch.object(prolog, "_spawn_sampler", self._spawn_sampler),
+            patch.object(Process, "of", self._process_of),
+            patch.object(Process, "finish", lambda process, _: self._finish(process.pid)),
+            patch.object(Process, "kill_group", lambda process: self._kill(process.pid)),
+        ):
+            self._stack.enter_context(context)
+
+    def __exit__(self, *_):
+        with self._stack:
+            super().__exit__()
+
+    def cli(self, *arguments, env=None):
+        out, err, status = io.StringIO(), io.StringIO(), 0
+        with patch.dict(os.environ, env or {}), redirect_stdout(out), redirect_stderr(err):
+            try:
+                main(list(map(str, arguments)), prog_name="gpuenergy-slurm")
+            except SystemExit as error:
+                status = error.code
+        return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+    def run(self, hook, job, *arguments, **more):
+        self._hook_pid = next(self._pids)
+        with patch.dict(os.environ, self.environment(job, *arguments, **more)):
+            sleep(0.1)  # Python starts
+            _HOOKS[hook].run(str(self.config), now_s())
+        self._hook_pid = 0
+        return ""
+
+    def samplers(self):
+        return [pid for pid, sampler in self._samplers.items() if sampler.alive]
+
+    def kill_samplers(self):
+        for pid in self.samplers():
+            self._kill(pid)
+
+    def fast_forward(self, job_id, duration_s, gpus="0", plan=None, watch=None):
+        """Run a job, and return its record.
+
+        `plan` is given the time of its start, and `watch` its folder once a second.
+        """
+        self.prolog(job_id, gpus)
+        (folder,) = self.state.glob(f"n1/{job_id}.*")
+        if plan:
+            plan(now_s())
+        for _ in range(duration_s - 1):
+            sleep(1)
+            if watch:
+                watch(folder)
+        sleep(0.79)  # the epilog takes the rest
+        self.epilog(job_id, gpus)
+        return self.record(job_id)
+
+    def date(self, path):
+        """Give a file the fake clock's time."""
+        os.utime(path, (wall_s(), wall_s()))
+
+    def _process_of(self, pid):
+        pid = self._hook_pid if pid == os.getpid() else pid
+        return Process(pid, "pretend" if pid and pid in (self._hook_pid, *self.samplers()) else "")
+
+    def _spawn_sampler(self, node, name):
+        self._samplers[pid := next(self._pids)] = sampler = _SteppedSampler(node, name)
+        self.clock.workers.add(sampler)
+        return Process.of(pid)
+
+    def _finish(self, pid):
+        if pid in self.samplers():
+            self._samplers[pid].act(JobSampler.leave)
+
+    def _kill(self, pid):
+        if pid in self.samplers() and not self._samplers[pid].acting:
+            self._samplers[pid].end()
+
+
+class _SteppedSampler:
+    """What `job_sampler.main` does, as a worker of the fake clock."""
+
+    def __init__(self, node, name):
+        self._node = Node(node.config_path, node.name, may_be_outdated=True)
+        self._sampler = JobSampler(self._node, self._node.load(name))
+        self._due_s = now_s() + 0.1
+        self.alive, self.acting = True, False
+
+    def step(self):
+        if self.alive and now_s() >= self._due_s:
+            self._due_s = self.act(JobSampler.step)
+        return self._due_s if self.alive else math.inf
+
+    def act(self, method):
+        self.acting, due_s = True, math.inf
+        try:
+            due_s = method(self._sampler)
+        except NewerState:
+            self.end()
+        self.acting = False
+        with locked(self._node.pending, 30):
+            pass  # a child that writes the provisional record takes real time
+        if self._sampler.leaving:
+            self.end()
+        return due_s
+
+    def end(self):
+        self.alive = False
+        self._sampler._stop_showing()
