@@ -120,7 +120,7 @@ def _states(limits: Limits, boards: list[Board]) -> tuple[list[dict[str, Any]], 
             | asdict(state)
             | {"held_by_pids": holders, "restore_to_w": left and left.earlier_w}
         )
-    return states, warnings
+    return states, warnings + limits.journal.refused
 
 
 def _table(states: list[dict[str, Any]]) -> list[str]:

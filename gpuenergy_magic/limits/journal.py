@@ -1,6 +1,6 @@
 """The record of changed limits: one file for each GPU of each change, written before the change.
 
-Whoever made an entry holds a write lock on it. An entry with no lock was left by the dead.
+Whoever made an entry holds a write lock on it, so one with no lock is from a process that died.
 """
 
 import errno
@@ -17,6 +17,7 @@ import msgspec
 
 from ..clock import boot_id
 from ..errors import GpuEnergyError
+from ..notices import short_id
 
 # Not under a home or /tmp: every user must see it, and no variable or other user may steer root.
 SYSTEM_DIRECTORY = Path("/var/lib/gpuenergy/limits")
@@ -58,19 +59,19 @@ class LeftOver(NamedTuple):
 
     def describe(self) -> str:
         return (
-            f"An earlier measurement ended without restoring the power limit of {self.uuid[:12]}: "
-            f"it was left at {self.limit_w:g} W instead of {self.earlier_w:g} W. To restore it, "
-            "run `gpuenergy limit --restore` as root."
+            "An earlier measurement ended without restoring the power limit of "
+            f"{short_id(self.uuid)}: it was left at {self.limit_w:g} W instead of "
+            f"{self.earlier_w:g} W. To restore it, run `gpuenergy limit --restore` as root."
         )
 
 
 def near(reported_w: float | None, limit_w: float) -> bool:
-    """Some cards keep a limit in whole watts."""
+    """Whether a card reports this limit, given that some keep it in whole watts."""
     return reported_w is not None and abs(reported_w - limit_w) < 1.0
 
 
 def left_over(found: Iterable[Found], uuid: str, requested_w: float | None) -> LeftOver | None:
-    """Nothing is left over if the limit is back, or if someone has chosen another since."""
+    """The limit that a dead measurement left on a GPU, unless it has been changed since."""
     dead = [one.entry for one in found if one.entry.uuid == uuid and not one.alive]
     if requested_w is None or not any(near(requested_w, entry.limit_w) for entry in dead):
         return None
@@ -88,16 +89,19 @@ class Journal:
             from ..meters.simulated.world import World
 
             self.directory = World.open(simulate).directory / "limits"
+        self.refused: list[str] = []
+        """A message for each file that the last `read` could not decode. Such files are kept."""
         self._mine: dict[Path, tuple[Entry, IO[bytes]]] = {}
 
     def read(self) -> list[Found]:
         """This boot's entries, oldest first. A restart has reset every limit."""
         found = [Found(entry, path, True) for path, (entry, _) in self._mine.items()]
+        self.refused = []
         with suppress(OSError):
             if self._trusted():
                 # Opening and closing one of our own files would drop our lock on it.
                 others = set(self.directory.glob("*.json")) - set(self._mine)
-                found += filter(None, map(self._read_entry, others))
+                found += filter(None, map(self._read_entry, sorted(others)))
         return sorted(found, key=lambda one: one.entry.time_s)
 
     def _read_entry(self, path: Path) -> Found | None:
@@ -106,8 +110,13 @@ class Journal:
                 entry = msgspec.json.decode(file.read(), type=Entry)
                 if (entry.boot_id, entry.simulated) == (boot_id(), self.simulated):
                     return Found(entry, path, _write_locked(file))
-        except (OSError, msgspec.DecodeError):
-            pass  # just removed, or a later release's
+        except OSError:
+            pass  # just removed
+        except (msgspec.DecodeError, ValueError) as error:
+            self.refused.append(
+                f"The journal entry {path} is damaged or from a newer release ({error}). It was "
+                "kept, but a power limit that it records cannot be restored by this release."
+            )
         return None
 
     def _trusted(self) -> bool:
@@ -169,7 +178,7 @@ class Journal:
 
 
 def _write_locked(file: IO[bytes]) -> bool:
-    """Only a user who may write to the file can make this true."""
+    """Whether a process holds a write lock, which takes permission to write to the file."""
     try:
         fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):

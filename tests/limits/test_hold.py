@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.cli.limit import command as limit_command
 from gpuenergy_magic.limits import journal
 from gpuenergy_magic.limits.changes import Limits
 from gpuenergy_magic.limits.hold import Hold
@@ -244,6 +246,16 @@ def test_version_1_is_read_but_not_after_a_restart(world, sample, monkeypatch):
     # The same entry in the real GPUs' journal is ignored, since it is marked as simulated.
     monkeypatch.setattr(journal, "SYSTEM_DIRECTORY", sample.parent)
     assert journal.Journal("").read() == []
+
+
+@pytest.mark.parametrize("content", [b'{"version": 2}', b"\xff"])
+def test_an_entry_that_cannot_be_decoded_is_kept_and_reported(world, sample, content):
+    sample.write_bytes(content)
+    for options in (["--set", "300"], ["--restore"]):
+        shown = json.loads(CliRunner().invoke(limit_command, [*options, "--json"]).stdout)
+        (warning,) = shown["warnings"]
+        assert f"{sample} is damaged or from a newer release" in warning
+    assert (limits_w(world), sample.read_bytes()) == ([300], content)
 
 
 def test_a_journal_that_others_can_write_to_is_not_used(world, sample, monkeypatch):
