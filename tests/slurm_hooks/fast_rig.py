@@ -9,6 +9,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
 from gpuenergy_magic.clock import now_s, sleep, use_clock, wall_s
+from slurm_hooks.admin import check as checking
 from slurm_hooks.cli import main
 from slurm_hooks.hooks import epilog, prolog
 from slurm_hooks.hooks.job_sampler import JobSampler
@@ -37,6 +38,7 @@ class FastRig(Rig):
         for context in (
             use_clock(self.clock),
             patch.object(prolog, "_spawn_sampler", self._spawn_sampler),
+            patch.object(Node, "lock", lambda node: self._lock(node)),
             patch.object(Process, "of", self._process_of),
             patch.object(Process, "finish", lambda process, _: self._finish(process.pid)),
             patch.object(Process, "kill_group", lambda process: self._kill(process.pid)),
@@ -55,6 +57,11 @@ class FastRig(Rig):
             except SystemExit as error:
                 status = error.code
         return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+    def check(self, *arguments):
+        """It leaves out the vetting of the hooks' code, which takes a second."""
+        with patch.object(checking, "_hooks", lambda *_: iter(())):
+            return super().check(*arguments)
 
     def run(self, hook, job, *arguments, **more):
         self._hook_pid = next(self._pids)
@@ -91,6 +98,10 @@ class FastRig(Rig):
     def date(self, path):
         """Give a file the fake clock's time."""
         os.utime(path, (wall_s(), wall_s()))
+
+    def _lock(self, node):
+        self.clock.time_s += 0.001  # as on a real node, an edge comes a little after its readings
+        return locked(node.directory, node.config.time_limit_s)
 
     def _process_of(self, pid):
         pid = self._hook_pid if pid == os.getpid() else pid

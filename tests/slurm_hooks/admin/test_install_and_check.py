@@ -8,6 +8,7 @@ import pytest
 
 from slurm_hooks.admin import check as checking
 from slurm_hooks.config import load_config, site_factors
+from tests.slurm_hooks.rig import Rig
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -56,7 +57,7 @@ def test_a_site_script_can_chain_to_the_hooks(site):
     (site.root / "zz-gpuenergy").symlink_to(site.hooks / "epilog")
     lines = f"Prolog={own}\nEpilog={site.root}/zz-*\nPrologFlags=Contain"
     site.describe("AutoDetect=nvml", "gpu:2", lines)
-    assert site.check(site.hooks) == ""
+    assert Rig.check(site, site.hooks) == ""
     own.write_text(f"#!/bin/sh\n# {advice}\n")
     assert f"Call it from {own}" in site.check(site.hooks)
 
@@ -67,7 +68,7 @@ def test_check_finds_the_hooks_and_says_how_to_mend_each_problem(site):
     shutil.rmtree(site.accounting)
     script = site.hooks / "epilog"
     script.write_text(script.read_text().replace(sys.executable, "/missing/python"))
-    problems = site.check()
+    problems = Rig.check(site)
     for mend in ("give a gpu_map", "chmod go-w", "Mount or", "Add Epilog=", "PrologFlags=Alloc"):
         assert mend in problems
     assert "drains the node if the epilog takes 60 s" in problems
