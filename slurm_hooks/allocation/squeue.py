@@ -1,7 +1,6 @@
 """Asking Slurm which jobs run on a node. A hook does so only when its own state cannot tell."""
 
 import os
-import subprocess
 
 from .job_request import JobRequest
 
@@ -16,6 +15,8 @@ def job_states(squeue: str, request: JobRequest, timeout_s: float) -> dict[int, 
     """The state of each job on the node, or None if Slurm does not answer."""
     if not (os.path.isabs(squeue) and os.path.isfile(request.slurm_conf)):
         return None
+    import subprocess  # it is slow to import, and most epilogs ask nothing
+
     try:
         answer = subprocess.run(
             [squeue, "--noheader", "--all", f"--nodelist={request.node}", "--format=%A %T"],

@@ -6,7 +6,6 @@ docs/formats.md lists the files.
 import errno
 import fcntl
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -50,6 +49,12 @@ def locked(directory: Path, timeout_s: float) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _remove(folder: Path) -> None:
+    import shutil  # it takes 3 ms, and most hooks remove nothing
+
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Node:
@@ -161,13 +166,13 @@ class Node:
             if job is not None:
                 jobs.append(job)
             elif not os.path.lexists(folder / JOB_NAME):
-                shutil.rmtree(folder, ignore_errors=True)  # a killed hook left it half made
+                _remove(folder)  # a killed hook left it half made
         return sorted(jobs, key=lambda job: job.wall_offset_s + job.start_s)
 
     def forget(self, job: JobState) -> None:
         with self.lock():
             (self.folder(job) / JOB_NAME).unlink(missing_ok=True)
-            shutil.rmtree(self.folder(job), ignore_errors=True)
+            _remove(self.folder(job))
 
     def sampler(self, job: JobState) -> Process:
         return self.read(self.folder(job) / SAMPLER_NAME, Process.decode) or Process(0, "")
