@@ -88,10 +88,14 @@ class JobTotals:
                 edge_path(self._folder, edge).unlink()
 
     def advance(
-        self, gpu: HeldBoard, until_s: float, max_blocks: int = MAX_BLOCKS, *, is_end: bool = False
+        self, gpu: HeldBoard, until_s: float, *, may_fit: bool = True, is_end: bool = False
     ) -> Tally:
         """Bring a board's tally up to a time, in one stretch for each change of its share."""
         tally, trace = self._tallies[gpu.uuid], self._trace(gpu)
+        # A fit finds a jump in power at an edge, but a job's work starts and stops well inside its
+        # hooks. So a quick sensor needs only its lag taken out, in less than half the time.
+        slow = any(channel.profile.slow for channel in trace.channels)
+        max_blocks = MAX_BLOCKS if slow and may_fit else 0
 
         def add_stretch(end_s: float, is_end: bool) -> None:
             if end_s > self._until_s(gpu) + _SHORTEST_S:

@@ -3,7 +3,6 @@
 import math
 
 from gpuenergy_magic.analysis.usage import PowerLimit, add_energies
-from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
 from gpuenergy_magic.notices import Notice, to_stored
 
 from ..allocation.gpu_mapping import HeldBoard
@@ -59,7 +58,7 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
 def _gpu_record(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) -> GpuRecord:
     ended = job.end_s is not None
     # A provisional record is made often, so its last stretch gets no fit.
-    tally = totals.advance(gpu, end_s, MAX_BLOCKS if ended else 0, is_end=ended)
+    tally = totals.advance(gpu, end_s, may_fit=ended, is_end=ended)
     total, figures = tally.total, _figures(tally)
     complete = bool(figures.pop("complete")) and not tally.uncharged
     shared = tally.crowded or gpu.mig or job.request.partial
