@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from gpuenergy_magic.analysis.usage import add_energies, known_sum
 from gpuenergy_magic.notices import Notice, from_stored, prefixed
 
-from ...record import REUSE_GAP_S, Record
+from ...records.job_record import REUSE_GAP_S, Record
 from .consumption import Consumption
 from .report_warnings import ReportWarning
 
@@ -160,7 +160,7 @@ def _running(records: list[Record]) -> Iterator[Notice]:
 
 def _recorded_notices(records: list[Record]) -> Iterator[Notice]:
     for record in records:
-        notices = from_stored(record.warnings)
+        notices = from_stored(record.warnings, record.warning_codes)
         for gpu in record.gpus:
             notices += from_stored(gpu.warnings, gpu.warning_codes)
         yield from (prefixed(record.node, notice) for notice in notices)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...record import REUSE_GAP_S
+from ...records.job_record import REUSE_GAP_S
 from ..reading.record_columns import ROW, TEXTS, batches
 from ..reading.record_files import Skipped
 from ..reading.record_filter import Selection

@@ -10,7 +10,7 @@ from gpuenergy_magic.notices import short_id
 from gpuenergy_magic.render import cost, phrases, units
 from gpuenergy_magic.render.report import Report, Table
 
-from ...record import GpuRecord, Record
+from ...records.job_record import GpuRecord, Record
 from ..figures.consumption import Consumption, Total, Totals
 from ..figures.jobs import Job
 from ..reading.record_filter import minute

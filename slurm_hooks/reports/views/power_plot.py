@@ -18,7 +18,7 @@ from gpuenergy_magic.render.plots import (
     Panel,
 )
 
-from ...record import GpuRecord, Record
+from ...records.job_record import GpuRecord, Record
 from ..figures.jobs import Job
 
 _TOTAL_STEPS = 240

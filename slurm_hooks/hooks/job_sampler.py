@@ -1,0 +1,202 @@
+"""A job's sampler: it reads the job's boards, keeps the files small, and ends by itself."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.protocol import Backend, Meter
+from gpuenergy_magic.notices import Notice
+
+from ..allocation.squeue import job_states
+from ..records.job_warnings import CutShort
+from .board_sharing import abandon, begin, identify
+from .epilog_notes import follow_notes
+from .finish_jobs import close, fold, reason_to_abandon
+from .state.board_readings import PACE, PACE_WITHOUT_COUNTER, BoardReadings
+from .state.hook_log import describe
+from .state.job_state import JobState
+from .state.node_state import Node, locked
+from .state.process_identity import FINISH
+from .state.sample_file import SAMPLES_NAME, append_samples
+from .state.versioned_files import NewerState
+
+_FOLD_S = 60.0
+_SHOW_S = (5.0, 30.0)
+"""The least and most time between provisional records. One costs as much as 7 s of sampling."""
+_LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
+
+
+def main(config_path: str, node_name: str, name: str) -> None:
+    node = Node(config_path, node_name, may_be_outdated=True)
+    try:
+        job = node.load(name)
+        if job is not None:
+            sampler = JobSampler(node, job)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
+            threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
+            while (due_s := sampler.step()) < math.inf:
+                if signal.sigtimedwait([FINISH], max(due_s - now_s(), 0)):
+                    sampler.leave()
+    except Exception as error:
+        node.log(f"The sampler of job {name} failed. {describe(error)}")
+    os._exit(0)
+
+
+def _end_with_state(node: Node, job: JobState, sampler: "JobSampler") -> None:
+    """Exit once the job's folder has gone, even if the main thread hangs in the driver."""
+    deadline_s = time.monotonic() + node.config.max_job_days * 86400 + _FOLD_S
+    while node.folder(job).exists() and time.monotonic() < deadline_s:
+        time.sleep(_LOOK_S)
+    if sampler.leaving:
+        time.sleep(node.config.time_limit_s)  # it has yet to deliver its record
+    os._exit(0)
+
+
+class JobSampler:
+    """Reads a job's boards, and does chores in between. Each returns the time until its next."""
+
+    def __init__(self, node: Node, job: JobState) -> None:
+        self._node, self._job = node, job
+        self._backend: Backend | None = None
+        self._meters: dict[str, tuple[Meter, BoardReadings]] = {}
+        self._writer: Callable[[float], tuple[int, str]] | None = None
+        self._problems: set[str] = set()
+        self._missed = self.leaving = False
+        self._samples_path = str(node.folder(job) / SAMPLES_NAME)
+        time_s = now_s()
+        self._due_s: dict[Callable[[], float], float] = {
+            self._connect: time_s,
+            self._show: time_s + PACE.drain_s / 2,
+            self._fold: time_s + _FOLD_S,
+            self._look: time_s + _LOOK_S,
+            self._ask_slurm: time_s + _ASK_SLURM_S,
+        }
+
+    def step(self) -> float:
+        """Do what is due, and return when to call again. Infinity means that the job is closed."""
+        if self.leaving:
+            return math.inf
+        # Chores wait for the next reading, so they cost no wake-up of their own.
+        due_s = self._read()
+        for chore, chore_s in self._due_s.items():
+            if now_s() >= chore_s and not self.leaving:
+                self._due_s[chore] = now_s() + self._attempt(chore)
+                due_s = self._read()
+        return math.inf if self.leaving else due_s
+
+    def _attempt(self, chore: Callable[[], float]) -> float:
+        try:
+            return chore()
+        except NewerState:
+            raise  # it could not fold any more, so the newer hooks and the counter take over
+        except Exception as error:
+            self._complain(describe(error))
+            return _RETRY_S
+
+    def _complain(self, problem: str) -> None:
+        if problem not in self._problems and len(self._problems) < 20:
+            self._problems.add(problem)
+            if self._node.folder(self._job).exists():
+                self._node.log(f"job {self._job.request.job_id}: sampler: {problem}")
+
+    def _connect(self) -> float:
+        """Open the boards' meters, and begin the job if the driver was too slow for the prolog."""
+        if self._job.driver_version is None:
+            arrival = identify(self._node, self._job)
+            self._job = begin(self._node, self._job.name, arrival) or self._job
+        if self._backend is None:
+            self._backend = open_backend(self._job.simulate)
+        for gpu in self._job.gpus:
+            if gpu.uuid not in self._meters:
+                with suppress(GpuEnergyError):  # the hooks report a lost board
+                    meter = self._backend.open_meter(gpu.uuid, PACE)
+                    if meter.source != "buffer" and not meter.has_counter():
+                        meter = self._backend.open_meter(gpu.uuid, PACE_WITHOUT_COUNTER)
+                    self._meters[gpu.uuid] = meter, BoardReadings(gpu.uuid, meter.source)
+        return math.inf if len(self._meters) == len(self._job.gpus) else _RETRY_S
+
+    def _read(self, *, everything: bool = False) -> float:
+        """Take the readings that are due, write them, and return when more are due."""
+        due_s, ready = now_s() + PACE.drain_s + 0.01, []
+        for meter, readings in self._meters.values():
+            due_s = min(due_s, meter.step(readings))
+            # Polled power waits for the next status, so that there is one write a second.
+            if readings.statuses or (everything and any(readings.streams)):
+                ready.append(readings)
+        if ready:
+            try:
+                append_samples(self._samples_path, ready)
+            except OSError as error:
+                self._complain(str(error))
+            for stream in (stream for readings in ready for stream in readings.streams):
+                stream.clear()
+        return due_s
+
+    def _show(self) -> float:
+        """Write the provisional record."""
+        from .record_builder import build_record
+        from .writer_process import WriterProcess
+
+        self._stop_showing()
+        record = build_record(self._node, self._job)
+        # The child keeps the lock, so a final record is never overtaken by this one.
+        with suppress(TimeoutError), locked(self._node.pending, 0.05):
+            job = self._node.load(self._job.name)
+            if job is not None and job.end_s is None:
+                tasks = [lambda accounting: accounting.show_running(record)]
+                self._writer = WriterProcess(self._node.config, tasks).finish
+        return min(max(3 * (now_s() - self._job.start_s), _SHOW_S[0]), _SHOW_S[1])
+
+    def _stop_showing(self) -> None:
+        """End the child that writes the provisional record, which may be stuck."""
+        writer, self._writer = self._writer, None
+        if writer and (problem := writer(0.05)[1]):
+            self._complain(f"The running job could not be shown. {problem}")
+
+    def _fold(self) -> float:
+        fold(self._node, self._job.name)
+        return _FOLD_S
+
+    def _look(self) -> float:
+        """Close the job if its epilog was killed, or will never come."""
+        follow_notes(self._node, str(self._job.request.job_id))
+        job = self._node.load(self._job.name)
+        if job is None:
+            self.leaving = True
+        elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
+            self.leave(reason)
+        elif job.end_s is not None and not job.hook.alive:
+            self.leave()
+        return _LOOK_S
+
+    def _ask_slurm(self) -> float:
+        """Close the job if Slurm twice does not list it."""
+        request = self._job.request
+        present = job_states(self._node.config.squeue, request, PACE.drain_s)
+        missed = present is not None and request.job_id not in present
+        if missed and self._missed:
+            self.leave(CutShort.NO_EPILOG())
+        self._missed = missed
+        return _RETRY_S if missed else _ASK_SLURM_S
+
+    def leave(self, reason: Notice | None = None) -> None:
+        """Close the job. The reason is for one that has not been given its end."""
+        from .pending_records import deliver
+
+        self._read(everything=True)
+        with self._node.lock():
+            job = self._node.load(self._job.name)
+            if job is not None and job.end_s is None:
+                abandon(self._node, job, reason or CutShort.SAMPLER_STOPPED())
+        self.leaving = True
+        self._stop_showing()
+        if job is not None:
+            close(self._node, job)
+            deliver(self._node, job.request.cluster, self._node.patience_s)

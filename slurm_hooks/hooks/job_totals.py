@@ -1,0 +1,150 @@
+"""Adding the readings in a job's folder to each board's running total."""
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.ma  # or numpy would load it on first use, while the epilog waits
+
+from gpuenergy_magic.analysis.trace import Trace
+from gpuenergy_magic.analysis.trace_builder import TraceBuilder
+from gpuenergy_magic.calibration.profile_rules import choose_profile
+from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
+from gpuenergy_magic.estimate.status_log import COLUMNS
+
+from ..allocation.gpu_mapping import HeldBoard
+from ..records.job_warnings import BoardWarning
+from .site_profiles import site_rules
+from .state.board_readings import PACE, BoardReadings, by_board
+from .state.edge_files import Edge, edge_path, load_edges, unreadable_edge_times_s
+from .state.job_state import JobState
+from .state.node_state import Node
+from .state.released_tally import decode_tallies
+from .state.sample_file import load_samples, save_samples
+from .state.tally_file import TALLY_NAME, Tally, TallyFile
+from .state.versioned_files import UnreadableState, write_state
+
+_HISTORY_S = 8.0
+"""Readings from before a stretch that its estimate may need."""
+_SHORTEST_S = 1e-3
+
+
+class _ShareChange(NamedTuple):
+    time_s: float
+    share: float | None
+    crowded: bool = False
+
+
+class JobTotals:
+    """A job's tallies, with the readings that are not in them yet.
+
+    last_edge: the job's end, in case a full disk kept it from being saved.
+    """
+
+    def __init__(self, node: Node, job: JobState, last_edge: Edge | None = None) -> None:
+        self._node, self._job, self._folder = node, job, node.folder(job)
+        self._edges = load_edges(node, job)
+        if last_edge and all(edge.time_s != last_edge.time_s for edge in self._edges):
+            self._edges.append(last_edge)
+        self._lost_edges_s = unreadable_edge_times_s(node, job)
+        self._samples = load_samples(node, job)
+        self._boards = by_board([*self._samples, *(r for e in self._edges for r in e.readings)])
+        stored = node.read(self._folder / TALLY_NAME, self._decode_tallies)
+        self._tallies = stored or {gpu.uuid: Tally() for gpu in job.gpus}
+
+    def _decode_tallies(self, content: bytes) -> dict[str, Tally]:
+        tallies = decode_tallies(content, self._job.start_s)
+        if any(gpu.uuid not in tallies for gpu in self._job.gpus):
+            raise UnreadableState("It lacks one of the job's boards.")
+        return tallies
+
+    @property
+    def last_reading_s(self) -> float:
+        """The time of the newest reading, or the job's start if there is none."""
+        streams = (stream for board in self._boards.values() for stream in board.streams)
+        return max([self._job.start_s, *(stream[-1][0] for stream in streams if stream)])
+
+    @property
+    def shares_known(self) -> bool:
+        return all(tally.share is not None for tally in self._tallies.values())
+
+    def readings(self, gpu: HeldBoard) -> BoardReadings:
+        return self._boards.get(gpu.uuid) or BoardReadings(gpu.uuid)
+
+    def fold(self, until_s: float) -> None:
+        """Move old readings into the tallies on disk. The samples must not be growing meanwhile."""
+        for gpu in self._job.gpus:
+            # A stretch that ends on a reading of the counter can be checked against it.
+            read_s = [row[0] for row in self.readings(gpu).counters if row[0] <= until_s]
+            recent = read_s and read_s[-1] > self._until_s(gpu)
+            self.advance(gpu, read_s[-1] if recent else until_s)
+        write_state(self._folder / TALLY_NAME, TallyFile(self._tallies), durable=True)
+        keep_s = min(map(self._until_s, self._job.gpus)) - _HISTORY_S
+        kept = list(by_board(self._samples).values())
+        for readings in kept:
+            readings.drop_before(keep_s)
+        save_samples(self._folder, kept)
+        for edge in self._edges:
+            if edge.time_s < keep_s:
+                edge_path(self._folder, edge).unlink()
+
+    def advance(
+        self, gpu: HeldBoard, until_s: float, *, may_fit: bool = True, is_end: bool = False
+    ) -> Tally:
+        """Bring a board's tally up to a time, in one stretch for each change of its share."""
+        tally, trace = self._tallies[gpu.uuid], self._trace(gpu)
+        # A fit finds a jump in power at an edge, but a job's work starts and stops well inside its
+        # hooks. So a quick sensor needs only its lag taken out, in less than half the time.
+        slow = any(channel.profile.slow for channel in trace.channels)
+        max_blocks = MAX_BLOCKS if slow and may_fit else 0
+
+        def add_stretch(end_s: float, is_end: bool) -> None:
+            if end_s > self._until_s(gpu) + _SHORTEST_S:
+                tally.uncharged |= tally.share is None
+                elapsed_s, share = end_s - self._job.start_s, tally.share or 0.0
+                tally.total.advance(
+                    trace, elapsed_s, share=share, is_end=is_end, max_blocks=max_blocks
+                )
+
+        for change in self._share_changes(gpu):
+            if change.time_s < until_s:
+                add_stretch(change.time_s, is_end=False)
+                tally.share = change.share
+                tally.crowded |= change.crowded
+                if change.share == 0:
+                    tally.total.warn(BoardWarning.DISPLACED())
+        add_stretch(until_s, is_end)
+        if tally.total.limit and tally.total.limit.changes:
+            tally.total.warn(BoardWarning.JOB_LIMIT_CHANGED())
+        return tally
+
+    def _share_changes(self, gpu: HeldBoard) -> list[_ShareChange]:
+        """In order of time. After an edge that is unreadable, the share is unknown."""
+        changes = [
+            _ShareChange(edge.time_s, edge.shares[gpu.uuid], gpu.uuid in edge.crowded)
+            for edge in self._edges
+            if gpu.uuid in edge.shares
+        ]
+        changes += [_ShareChange(t, None) for t in self._lost_edges_s if t >= self._until_s(gpu)]
+        return sorted(changes, key=lambda change: change.time_s)
+
+    def _until_s(self, gpu: HeldBoard) -> float:
+        return self._job.start_s + self._tallies[gpu.uuid].total.until_s
+
+    def _trace(self, gpu: HeldBoard) -> Trace:
+        """The readings that are still on disk, with times from the job's start."""
+        readings, total = self.readings(gpu), self._tallies[gpu.uuid].total
+        builder = TraceBuilder(gpu.uuid, gpu.name, status_interval_s=PACE.status_s)
+        for time_s, state in readings.limits:
+            builder.add_limit(time_s, state)
+        for time_s, message in readings.losses:
+            builder.add_loss(time_s, message)
+        values = np.array([row[1] for row in readings.statuses], float).reshape(-1, len(COLUMNS))
+        builder.add_status(np.array([row[0] for row in readings.statuses], float), values)
+        builder.add_counter(np.array(readings.counters, float).reshape(-1, 3))
+        if source := total.source or readings.source:
+            rules, _ = site_rules(self._node.config.profile_dir)
+            profile = choose_profile(gpu.name, source, self._job.driver_version, rules)
+            poll_s = profile.period_s if source == "buffer" else max(PACE.poll_s, profile.period_s)
+            builder.open_channel(source, profile, poll_s)
+            builder.add_power(source, *np.array(readings.powers, float).reshape(-1, 2).T)
+        return builder.build().counted_from(self._job.start_s)

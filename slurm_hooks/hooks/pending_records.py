@@ -1,0 +1,96 @@
+"""Keeping finished records on the node until the accounting directory has taken them."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuenergy_magic.clock import now_s, wall_s
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.notices import to_stored
+
+from ..records.accounting_dir import AccountingDir
+from ..records.job_record import Record, record_id
+from ..records.job_warnings import JobWarning
+from .state.node_state import PARCEL_NAMES, PENDING, Node, locked
+from .state.versioned_files import Versioned, write_state
+from .writer_process import WriterProcess
+
+_BATCH = 100
+
+
+class Parcel(Versioned):
+    """A record that awaits delivery."""
+
+    record: Record
+    unless_known: bool = False
+    """It was made without the job's state, so the job may have a better record already."""
+
+
+def post(node: Node, name: str, parcel: Parcel) -> None:
+    """Put a record where it survives a reboot. If the node's disk is full, deliver it at once."""
+    try:
+        write_state(node.pending / f"{name}.json", parcel, durable=True)
+    except OSError as error:
+        node.log(f"The record of job {parcel.record.job_id} could not be kept here. {error}")
+        with locked(node.pending, node.patience_s / 2):
+            if not _send(node, [parcel], node.patience_s / 2):
+                raise GpuEnergyError("Nor could it be delivered.") from None
+
+
+def deliver(node: Node, cluster: str, timeout_s: float) -> bool:
+    """Send the records that wait, and return whether none is left."""
+    deadline_s = now_s() + timeout_s
+    with suppress(TimeoutError), locked(node.pending, timeout_s):
+        for torn in node.pending.glob(".*"):
+            with suppress(FileNotFoundError):
+                if time.time() - torn.stat().st_mtime > node.config.time_limit_s:
+                    torn.unlink()
+        while now_s() < deadline_s:
+            # Oldest first, so that a repeated epilog finds the record that it repeats.
+            paths = sorted(node.pending.glob(PARCEL_NAMES), key=lambda path: path.suffixes)
+            parcels = {}
+            for path in paths[:_BATCH]:
+                if parcel := node.read(path, Parcel.decode) or _stand_in(node, cluster, path):
+                    parcels[path] = parcel
+            done = _send(node, list(parcels.values()), deadline_s - now_s()) if parcels else 0
+            for path in list(parcels)[:done]:
+                path.unlink()
+            if done < len(parcels) or not paths:
+                return not paths
+    return False
+
+
+def _stand_in(node: Node, cluster: str, path: Path) -> Parcel | None:
+    """Replace a parcel that was set aside by one that says so, made from its name alone."""
+    kept = node.kept(f"{PENDING}.{path.name}*")
+    if not kept or not (name := re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,14})", path.stem)):
+        return None
+    start_s = min(int(name[2]) / 1e3, wall_s())
+    record = Record(
+        id=record_id(cluster, node.name, path.stem),
+        cluster=cluster,
+        node=node.name,
+        job_id=int(name[1]),
+        start=start_s,
+        end=start_s,
+        simulated=bool(node.config.simulation(node.name)),
+        **to_stored([JobWarning.STATE_UNREADABLE(path=kept[-1])]),
+    )
+    write_state(path, parcel := Parcel(record, unless_known=True), durable=True)
+    return parcel
+
+
+def _send(node: Node, parcels: list[Parcel], timeout_s: float) -> int:
+    """Have a child write some records, and return how many it wrote."""
+
+    def add(parcel: Parcel) -> Callable[[AccountingDir], None]:
+        return lambda accounting: accounting.add(parcel.record, unless_known=parcel.unless_known)
+
+    clusters = {parcel.record.cluster for parcel in parcels}
+    tasks = [*map(add, parcels), lambda accounting: accounting.prepare(node.config_path, clusters)]
+    done, problem = WriterProcess(node.config, tasks).finish(max(timeout_s, 0.2))
+    if done < len(parcels):
+        node.log(f"Records wait on this node for {node.config.accounting_dir}. {problem}")
+    return min(done, len(parcels))

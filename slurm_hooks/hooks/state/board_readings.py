@@ -1,0 +1,88 @@
+"""Readings of boards, as the hooks and the sampler leave them in a job's folder."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Annotated
+
+import msgspec
+
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
+
+from .versioned_files import Versioned
+
+PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0)
+PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
+_StatusValues = Annotated[
+    list[float | None], msgspec.Meta(min_length=len(Status._fields), max_length=len(Status._fields))
+]
+
+
+class BoardReadings(Versioned, omit_defaults=True):
+    """Some readings of one board, each with its time first. It is a `Sink`."""
+
+    uuid: str
+    source: Source | None = None
+    powers: list[tuple[float, float]] = msgspec.field(default_factory=list)
+    statuses: list[tuple[float, _StatusValues]] = msgspec.field(default_factory=list)
+    counters: list[tuple[float, float, int]] = msgspec.field(default_factory=list)
+    limits: list[tuple[float, LimitState]] = msgspec.field(default_factory=list)
+    losses: list[tuple[float, str]] = msgspec.field(default_factory=list)
+
+    def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
+        self.source = source
+        self.powers += samples
+
+    def status(self, time_s: float, status: Status) -> None:
+        self.statuses.append((time_s, list(status)))
+
+    def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
+        self.counters.append((time_s, energy_j, epoch))
+
+    def limit(self, time_s: float, state: LimitState) -> None:
+        self.limits.append((time_s, state))
+
+    def lost(self, time_s: float, message: str) -> None:
+        self.losses.append((time_s, message))
+
+    @property
+    def streams(self) -> tuple[list, ...]:  # type: ignore[type-arg]
+        return self.powers, self.statuses, self.counters, self.limits, self.losses
+
+    def extend(self, other: "BoardReadings") -> None:
+        self.source = self.source or other.source
+        for mine, theirs in zip(self.streams, other.streams, strict=True):
+            mine += theirs
+
+    def drop_before(self, time_s: float) -> None:
+        """Forget old readings, except the power limit that is still in force."""
+        in_force = [row for row in self.limits if row[0] < time_s][-1:]
+        for stream in self.streams:
+            stream[:] = [row for row in stream if row[0] >= time_s]
+        self.limits[:0] = in_force
+
+
+def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
+    """Read each board's counter, limits, status and last seconds of power."""
+    found = [BoardReadings(uuid) for uuid in uuids]
+    for readings in found:
+        try:
+            meter = backend.open_meter(readings.uuid, PACE)
+            readings.source = meter.source
+            meter.step(readings)
+        except MeterError as error:
+            readings.lost(now_s(), str(error))
+    return found
+
+
+def by_board(pieces: Iterable[BoardReadings]) -> dict[str, BoardReadings]:
+    """All of each board's readings, in order of time."""
+    boards: dict[str, BoardReadings] = {}
+    for piece in pieces:
+        if piece.uuid not in boards:
+            boards[piece.uuid] = BoardReadings(piece.uuid)
+        boards[piece.uuid].extend(piece)
+    for board in boards.values():
+        for stream in board.streams:
+            stream.sort(key=lambda row: row[0])
+    return boards
