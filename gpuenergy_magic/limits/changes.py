@@ -8,6 +8,7 @@ from ..clock import boot_id, now_s, sleep
 from ..errors import GpuEnergyError
 from ..meters.backends import open_backend
 from ..meters.protocol import MeterError
+from ..notices import short_id
 from .journal import NEEDS_ROOT, Entry, Found, Journal, LeftOver, left_over, near
 
 _READ_BACK_S = 0.5
@@ -82,11 +83,11 @@ class Limits:
         state = self.backend.limit(uuid)
         low_w, high_w = state.allowed_min_w, state.allowed_max_w
         if state.requested_w is None or low_w is None or high_w is None or state.managed is False:
-            raise GpuEnergyError(f"{uuid[:12]} does not support setting a power limit.")
+            raise GpuEnergyError(f"{short_id(uuid)} does not support setting a power limit.")
         if not low_w <= limit_w <= high_w:
             raise GpuEnergyError(
-                f"A power limit of {limit_w:g} W is out of range: {uuid[:12]} allows {low_w:g} to "
-                f"{high_w:g} W. Nothing was changed."
+                f"A power limit of {limit_w:g} W is out of range: {short_id(uuid)} allows "
+                f"{low_w:g} to {high_w:g} W. Nothing was changed."
             )
         return state.requested_w
 
@@ -123,8 +124,8 @@ class Limits:
                     self._set(uuid, target_w)
             except GpuEnergyError as error:
                 problems.append(
-                    f"The power limit of {uuid[:12]} could not be put back to {target_w:g} W. "
-                    f"{error} Then run `gpuenergy limit --restore`."
+                    f"The power limit of {short_id(uuid)} could not be put back to "
+                    f"{target_w:g} W. {error} Then run `gpuenergy limit --restore`."
                 )
             else:
                 self.journal.remove([mine])
@@ -136,7 +137,7 @@ class Limits:
         except MeterError as error:
             reason = NEEDS_ROOT if error.problem == "permission" else str(error)
             raise GpuEnergyError(
-                f"{uuid[:12]} refused a limit of {limit_w:g} W. {reason}"
+                f"{short_id(uuid)} refused a limit of {limit_w:g} W. {reason}"
             ) from None
         # The enforced limit follows a moment later, unless something else holds it lower.
         deadline_s = now_s() + _READ_BACK_S
@@ -146,12 +147,14 @@ class Limits:
             state = self.backend.limit(uuid)
         if not near(state.requested_w, limit_w):
             raise GpuEnergyError(
-                f"{uuid[:12]} accepted a limit of {limit_w:g} W but reports {state.requested_w} W."
+                f"{short_id(uuid)} accepted a limit of {limit_w:g} W but reports "
+                f"{state.requested_w} W."
             )
 
 
 def _in_use(entry: Entry) -> str:
-    return f"A measurement in process {entry.pid} holds {entry.uuid[:12]} at {entry.limit_w:g} W."
+    gpu = short_id(entry.uuid)
+    return f"A measurement in process {entry.pid} holds {gpu} at {entry.limit_w:g} W."
 
 
 def _refuse_overlap(change: Change, found: list[Found], keep: bool) -> None:
