@@ -14,7 +14,7 @@ class Clock:
     def now_s(self) -> float:
         if sys.platform == "linux":
             return time.clock_gettime(time.CLOCK_BOOTTIME)
-        return time.monotonic()
+        return time.perf_counter()  # on Windows, `monotonic` moves in steps of 16 ms
 
     def wall_s(self) -> float:
         return time.time()
