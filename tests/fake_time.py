@@ -70,8 +70,8 @@ class LocalSampler(Sampler):
     def alive(self):
         return self.close.alive
 
-    def _send(self, command):
+    def _send(self, *commands):
         with self._clock.lock:
-            if command is not None:
+            for command in commands:
                 self._scheduler.obey(json.loads(json.dumps(command)))
             self._clock.step()
