@@ -1,41 +1,81 @@
 """Waiting for queued GPU work, with no import of a framework and no new CUDA context."""
 
+import ctypes
+import math
+import os
 import sys
 from contextlib import suppress
 from typing import Any
 
+from ..clock import now_s
 from ..meters.nvidia import cuda
+
+_SEARCH_AGAIN_S = 0.0005
+"""Finding no driver takes 60 µs, too long for every label. Starting CUDA takes 0.1 s or more."""
+
+
+class _Seen:
+    """What this process, or the one that it was forked from, has seen of CUDA."""
+
+    def __init__(self) -> None:
+        self.user_pid: int | None = None
+        """The process that had a context or a JAX backend. Its forks can wait for neither."""
+        self._library: ctypes.CDLL | None = None
+        self._searched_s = -math.inf
+
+    def library(self) -> ctypes.CDLL | None:
+        if self._library is None and now_s() > self._searched_s + _SEARCH_AGAIN_S:
+            self._library, self._searched_s = cuda.loaded_library(), now_s()
+        return self._library
+
+
+_seen = _Seen()
 
 
 def wait_for_gpu() -> None:
-    """Return once the work that PyTorch, CuPy and JAX have queued is done."""
-    torch, cupy, jax = (sys.modules.get(name) for name in ("torch", "cupy", "jax"))
-    if torch is None and cupy is None and jax is None:
+    """Return once the work that any library has queued is done, unless a graph is being captured.
+
+    Waiting during a capture would spoil it.
+    """
+    if _seen.user_pid not in (None, os.getpid()):
+        return
+    library, contexts = _seen.library(), []
+    if library is not None:
+        with suppress(AttributeError):  # a driver from before CUDA 11
+            contexts = cuda.live_contexts(library)
+        if not contexts:
+            return
+        _seen.user_pid = os.getpid()
+        if any(cuda.is_capturing(library, context) for context in contexts):
+            return
+    torch, cupy, jax = map(sys.modules.get, ("torch", "cupy", "jax"))
+    if _framework_is_capturing(torch, cupy, library):
         return
     # A framework's failure is the user's to see, at their own next call to it.
-    with suppress(Exception):
-        if _capturing_graph(torch, cupy):
-            return
     if torch is not None:
         with suppress(Exception):
             _wait_for_torch(torch)
     if jax is not None:
         with suppress(Exception):
             _wait_for_jax(jax)
-    if (cupy is not None or jax is not None) and (library := cuda.loaded_library()):
-        cuda.synchronize_contexts(library)
+    if library is not None:
+        for context in contexts:
+            cuda.synchronize(library, context)
 
 
-def _capturing_graph(torch: Any, cupy: Any) -> bool:
-    """Synchronising during the capture of a CUDA graph would spoil the capture."""
-    if torch is not None and torch.cuda.is_initialized():
-        in_use = _has_torch_context(torch, torch.cuda.current_device())
-        if in_use and torch.cuda.is_current_stream_capturing():
-            return True
-    library = None if cupy is None else cuda.loaded_library()
-    if library is None or not cuda.has_current_context(library):
-        return False
-    return bool(cupy.cuda.get_current_stream().is_capturing())
+def _framework_is_capturing(torch: Any, cupy: Any, library: ctypes.CDLL | None) -> bool:
+    """Their streams may be non-blocking, and the driver does not tell of captures on those."""
+    if torch is not None:
+        with suppress(Exception):
+            in_use = torch.cuda.is_initialized() and _has_torch_context(
+                torch, torch.cuda.current_device()
+            )
+            if in_use and torch.cuda.is_current_stream_capturing():
+                return True
+    if cupy is not None and library is not None and cuda.has_current_context(library):
+        with suppress(Exception):
+            return bool(cupy.cuda.get_current_stream().is_capturing())
+    return False
 
 
 def _has_torch_context(torch: Any, ordinal: int) -> bool:
@@ -54,6 +94,7 @@ def _wait_for_jax(jax: Any) -> None:
     """JAX may still hold work on the host, which synchronising the device would miss."""
     bridge = sys.modules.get("jax._src.xla_bridge")
     if bridge is not None and bridge.backends_are_initialized():
+        _seen.user_pid = os.getpid()
         for array in jax.live_arrays():
             if not array.is_deleted() and not array.is_ready():
                 array.block_until_ready()

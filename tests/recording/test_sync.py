@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.meters.nvidia import cuda
 from gpuenergy_magic.recording.queued_work import wait_for_gpu
 
 
@@ -21,14 +20,14 @@ def torch(monkeypatch):
     return module
 
 
-def test_edges_and_labels_wait_only_where_a_context_exists(world, torch):
+def test_edges_and_labels_wait_only_where_a_context_exists(fake_time, world, torch):
     with ge.measure():
         ge.label("waits")
         ge.label("does not", sync=False)
     assert [call.args for call in torch.cuda.synchronize.call_args_list] == [(1,)] * 3
 
 
-def test_waiting_can_be_switched_off(world, torch):
+def test_waiting_can_be_switched_off(fake_time, world, torch):
     with ge.measure(sync=False):
         ge.label("phase")
     torch.cuda.synchronize.assert_not_called()
@@ -43,15 +42,16 @@ def test_torch_is_left_alone_before_it_starts_and_while_it_captures(torch, quest
     torch.cuda.synchronize.assert_not_called()
 
 
-def test_a_frameworks_error_does_not_end_the_measurement(world, torch):
+def test_a_frameworks_error_does_not_end_the_measurement(fake_time, world, torch):
     torch.cuda.synchronize.side_effect = RuntimeError("device-side assert")
     with ge.measure() as m:
         ge.burn(0.05)
     assert m.energy_j > 0
 
 
-def test_an_interrupt_during_the_wait_still_closes_the_window(world, torch):
+def test_an_interrupt_during_the_wait_still_closes_the_window(fake_time, world, torch):
     m = ge.measure().start()
+    ge.burn(0.05)
     torch.cuda.synchronize.side_effect = KeyboardInterrupt
     with pytest.raises(KeyboardInterrupt):
         m.stop()
@@ -66,20 +66,3 @@ def test_jax_is_waited_for_once_it_has_a_backend(monkeypatch, started):
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
     wait_for_gpu()
     assert array.block_until_ready.called == started
-
-
-def test_cupy_is_waited_for_through_the_contexts_that_are_active(monkeypatch):
-    def answer(reference, value):
-        reference._obj.value = value
-        return 0
-
-    library = Mock()
-    library.cuDeviceGetCount = lambda count: answer(count, 3)
-    library.cuDeviceGet = answer
-    library.cuDevicePrimaryCtxGetState = lambda gpu, _, active: answer(active, gpu.value == 2)
-    library.cuDevicePrimaryCtxRetain.return_value = 0
-    monkeypatch.setattr(cuda, "loaded_library", lambda: library)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace())
-    wait_for_gpu()
-    assert library.cuDevicePrimaryCtxRetain.call_count == library.cuCtxSynchronize.call_count == 1
-    assert library.cuDevicePrimaryCtxRelease_v2.call_count == 1

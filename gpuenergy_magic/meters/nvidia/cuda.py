@@ -3,8 +3,11 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 
 LIBRARY = "libcuda.so.1"
+_LEGACY_STREAM = ctypes.c_void_p(1)
+_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
 
 def bus_ids_in_cuda_order(environment: dict[str, str]) -> list[str] | None:
@@ -35,30 +38,66 @@ def loaded_library() -> ctypes.CDLL | None:
 
 
 def has_current_context(library: ctypes.CDLL) -> bool:
+    return bool(_current_context(library))
+
+
+def _current_context(library: ctypes.CDLL) -> int | None:
     context = ctypes.c_void_p()
-    return not library.cuCtxGetCurrent(ctypes.byref(context)) and bool(context)
+    return None if library.cuCtxGetCurrent(ctypes.byref(context)) else context.value
 
 
-def synchronize_contexts(library: ctypes.CDLL) -> None:
-    """Wait for the work queued in each primary context that exists. None is created."""
+def live_contexts(library: ctypes.CDLL) -> list[int]:
+    """Each primary context that exists, and this thread's context. None is created.
+
+    There are none before CUDA is initialised, nor in a fork of a process that had initialised it.
+    """
     count, device, flags, active = (ctypes.c_int() for _ in range(4))
-    context = ctypes.c_void_p()
     if library.cuDeviceGetCount(ctypes.byref(count)):
-        return
+        return []
+    contexts, primary = [_current_context(library)], ctypes.c_void_p()
     for ordinal in range(count.value):
         if (
-            library.cuDeviceGet(ctypes.byref(device), ordinal)
-            or library.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-            or not active.value
-            or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+            not library.cuDeviceGet(ctypes.byref(device), ordinal)
+            and not library.cuDevicePrimaryCtxGetState(
+                device, ctypes.byref(flags), ctypes.byref(active)
+            )
+            and active.value
+            and not library.cuDevicePrimaryCtxRetain(ctypes.byref(primary), device)
         ):
-            continue
-        library.cuCtxPushCurrent_v2(context)
-        try:
-            library.cuCtxSynchronize()
-        finally:
-            library.cuCtxPopCurrent_v2(ctypes.byref(context))
-            library.cuDevicePrimaryCtxRelease_v2(device)
+            library.cuDevicePrimaryCtxRelease_v2(device)  # whoever made it still holds it
+            contexts.append(primary.value)
+    return [context for context in dict.fromkeys(contexts) if context]
+
+
+def is_capturing(library: ctypes.CDLL, context: int) -> bool:
+    """Whether any thread is capturing a graph on a blocking stream. Asking does it no harm.
+
+    The driver has no such question for a non-blocking stream, short of naming the stream.
+    """
+    if not hasattr(library, "cuStreamIsCapturing"):  # a driver from before graphs
+        return False
+    unused = ctypes.byref(ctypes.c_int())
+    status = _call_in(library, context, library.cuStreamIsCapturing, _LEGACY_STREAM, unused)
+    return status == _ERROR_STREAM_CAPTURE_IMPLICIT
+
+
+def synchronize(library: ctypes.CDLL, context: int) -> None:
+    """Wait for the work on all of a context's streams. It spoils any graph capture there."""
+    _call_in(library, context, library.cuCtxSynchronize)
+
+
+def _call_in(
+    library: ctypes.CDLL, context: int, function: Callable[..., int], *arguments: object
+) -> int:
+    """Call a function of the driver in a context, and return its status."""
+    if context == _current_context(library):
+        return function(*arguments)
+    if status := library.cuCtxPushCurrent_v2(ctypes.c_void_p(context)):
+        return int(status)
+    try:
+        return function(*arguments)
+    finally:
+        library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 def _print_bus_ids() -> None:

@@ -1,0 +1,52 @@
+/* A libcuda.so.1 with three devices, which keeps count of what is done to it.
+ * Contexts 1 to 3 are their primary ones, and context 4 is one that a library made for itself. */
+#include <pthread.h>
+#include <stdint.h>
+
+enum { DEVICES = 3, CONTEXTS = 5, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
+enum { NO_CAPTURE, ON_BLOCKING_STREAM, ON_NON_BLOCKING_STREAM, SPOILT };
+
+int initialized, calls, depth, references[CONTEXTS], queued[CONTEXTS], capture[CONTEXTS];
+static intptr_t stack[8];
+
+#define ENTER calls++; if (!initialized) return NOT_INITIALIZED
+#define ENTER_CONTEXT ENTER; if (!depth) return INVALID_CONTEXT
+
+static void after_fork(void) { initialized = 0; }
+
+int cuInit(unsigned flags) { initialized = 1; return pthread_atfork(0, 0, after_fork); }
+int cuDeviceGetCount(int *count) { ENTER; *count = DEVICES; return 0; }
+int cuDeviceGet(int *device, int ordinal) { ENTER; *device = ordinal; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { ENTER; references[device + 1]--; return 0; }
+int cuCtxGetCurrent(intptr_t *context) { ENTER; *context = stack[depth]; return 0; }
+int cuCtxPushCurrent_v2(intptr_t context) { ENTER; stack[++depth] = context; return 0; }
+int cuCtxPopCurrent_v2(intptr_t *context) { ENTER_CONTEXT; *context = stack[depth--]; return 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    ENTER;
+    *active = references[device + 1] > 0;
+    return 0;
+}
+
+int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
+    ENTER;
+    references[*context = device + 1]++;
+    return 0;
+}
+
+int cuStreamIsCapturing(intptr_t stream, int *status) {
+    ENTER_CONTEXT;
+    *status = 0;
+    return stream <= 1 && capture[stack[depth]] == ON_BLOCKING_STREAM ? CAPTURE_IMPLICIT : 0;
+}
+
+int cuCtxSynchronize(void) {
+    ENTER_CONTEXT;
+    if (capture[stack[depth]]) {
+        capture[stack[depth]] = SPOILT;
+        return CAPTURE_UNSUPPORTED;
+    }
+    queued[stack[depth]] = 0;
+    return 0;
+}
