@@ -4,20 +4,21 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import GpuEnergyError
 from .meters.selection import GpuChoice
 from .recording.window import Window
+from .threads import atomically
 
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
 
     from .analysis.result import GpuResult, Phase, Result
-    from .render.report import Report
 
 
 class Measurement:
@@ -42,9 +43,10 @@ class Measurement:
 
     def start(self) -> "Measurement":
         window = window_of(self)
+        failure = window.failure
         window.start()
-        if window.failure:
-            _say_once(window.failure)
+        if failure:
+            _say_once(failure)
         return self
 
     def stop(self) -> "Measurement":
@@ -60,29 +62,33 @@ class Measurement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
+        result = result_of(self)  # always first, since it imports numpy safely
         from .files.result_contents import result_contents
         from .files.saving import save
 
-        save(result_contents(result_of(self)), Path(path))
+        save(result_contents(result), Path(path))
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""
+        result = result_of(self)
         from .render.renderers import plotly
         from .render.timeline import timeline
 
-        return plotly.figure(timeline(result_of(self), raw=raw))
+        return plotly.figure(timeline(result, raw=raw))
 
     def to_dataframe(self) -> "pd.DataFrame":
         """The series of every GPU, with the columns of the CSV export. It needs pandas."""
+        result = result_of(self)
         from .files.series_table import data_frame
 
-        return data_frame(result_of(self))
+        return data_frame(result)
 
     def methods(self) -> str:
         """A paragraph that says how this was measured, for a paper."""
+        result = result_of(self)
         from .render.methods import paragraph
 
-        return paragraph(result_of(self))
+        return paragraph(result)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in _result_names():
@@ -101,22 +107,27 @@ class Measurement:
             return "not started" if self._source.start_s is None else "running"
         return None
 
-    def _summary(self) -> "Report":
-        from .render.result_view import summary
-
-        return summary(result_of(self))
-
     def __repr__(self) -> str:
         if state := self._unfinished():
             return f"<Measurement, {state}>"
-        from .render.renderers import text
-
-        return text.render(self._summary())
+        return atomically(partial(_as_text, result_of(self)))
 
     def _repr_html_(self) -> str | None:
-        from .render.renderers import html
+        return None if self._unfinished() else atomically(partial(_as_html, result_of(self)))
 
-        return None if self._unfinished() else html.fragment(self._summary())
+
+def _as_text(result: "Result") -> str:
+    from .render.renderers import text
+    from .render.result_view import summary
+
+    return text.render(summary(result))
+
+
+def _as_html(result: "Result") -> str:
+    from .render.renderers import html
+    from .render.result_view import summary
+
+    return html.fragment(summary(result))
 
 
 def result_of(measurement: Measurement) -> "Result":
@@ -132,6 +143,7 @@ def window_of(measurement: Measurement) -> Window:
 
 @cache
 def _result_names() -> list[str]:
+    atomically(partial(import_module, ".analysis.result", __package__))
     from .analysis.result import Result
 
     properties = [name for name, member in vars(Result).items() if isinstance(member, property)]
@@ -154,7 +166,7 @@ def measure(
 
     gpus: CUDA ordinals, UUIDs or "all". By default, those that this process or its children use.
     label: a name for the measurement.
-    sync: wait for queued PyTorch, CuPy and JAX work at the start, at labels and at the end.
+    sync: wait for queued GPU work at the start, at labels and at the end.
     power_limit_w: hold the GPUs to this limit meanwhile. Setting it takes root.
     """
     return Measurement(Window(gpus, label=label, sync=sync, power_limit_w=power_limit_w))

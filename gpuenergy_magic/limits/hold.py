@@ -3,23 +3,25 @@
 import json
 import math
 import os
-import selectors
-import subprocess
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import msgspec
 
+from ..cleanup import Cleanup
+from ..detached import Helper, launch, read_line
 from ..errors import GpuEnergyError
-from ..spawn import python_command
 from .changes import Change
+from .journal import Journal
 
 ENCLOSING_VARIABLE = "GPUENERGY_ENCLOSING_LIMITS"
 """How `gpuenergy run` tells its command which limits it is nested in."""
+_GUARDIAN = f"{__package__}.guardian"
 _ANSWER_TIMEOUT_S = 30.0
+_NO_ANSWER = "The process that sets the power limit ended or hangs. Try `nvidia-smi`."
 _enclosing: ContextVar[tuple["Hold", ...]] = ContextVar("enclosing", default=())
 """Another thread or task starts with its own, so it overlaps rather than nests."""
 
@@ -41,70 +43,49 @@ class Hold:
 
     def __init__(self, simulate: str, limits_w: Mapping[str, float]) -> None:
         self.change = Change(limits_w=limits_w, pid=os.getpid(), enclosing=enclosing_ids())
-        guardian = _launch("hold", simulate, self.change)
-        self._finish = weakref.finalize(self, _finish, guardian, simulate, self.change)
+        self._finish: Cleanup[list[str]] | None = None
         try:
-            answer = _read_answer(guardian) or {
-                "error": "The process that sets the power limit ended or hangs. Try `nvidia-smi`."
-            }
-        except BaseException:
+            with launch(_GUARDIAN, "hold", simulate, _request(self.change)) as (guardian, pipes):
+                self._finish = Cleanup(self, partial(_finish, guardian, simulate, self.change))
+                self.notes = _notes_from(pipes.stdout)
+            _enclosing.set((*(hold for hold in _enclosing.get() if hold.held), self))
+        except BaseException as error:
             self.release()
+            if isinstance(error, OSError):
+                message = f"The process that sets limits could not start: {error}"
+                raise GpuEnergyError(message) from None
             raise
-        if "error" in answer:
-            self._finish.detach()
-            _dismiss(guardian)
-            raise GpuEnergyError(answer["error"])
-        self.notes: list[str] = answer["notes"]
-        _enclosing.set((*(hold for hold in _enclosing.get() if hold.held), self))
 
     @property
     def held(self) -> bool:
-        return self._finish.alive
+        return self._finish is not None and self._finish.pending
 
     def release(self) -> list[str]:
         """Wait until the earlier limits are back. It returns a message for each that is not."""
-        return self._finish() or []
+        return [] if self._finish is None else self._finish() or []
 
 
-def _launch(task: str, simulate: str, change: Change) -> "subprocess.Popen[bytes]":
-    request = msgspec.json.encode(change).decode()
+def _request(change: Change) -> str:
+    return msgspec.json.encode(change).decode()
+
+
+def _notes_from(pipe: IO[bytes] | None) -> list[str]:
+    """The notes in a guardian's answer. Its error, or its silence, is raised."""
+    line = read_line(pipe, _ANSWER_TIMEOUT_S)
+    answer = json.loads(line) if line else {"error": _NO_ANSWER}
+    if "error" in answer:
+        raise GpuEnergyError(answer["error"])
+    return list(answer["notes"])
+
+
+def _finish(guardian: Helper, simulate: str, change: Change) -> list[str]:
+    """Have the guardian undo its change. Where it did not, another tries, and says why not."""
     try:
-        return subprocess.Popen(
-            python_command(f"{__package__}.guardian", task, simulate, request),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise GpuEnergyError(f"The process that sets limits could not start: {error}") from None
-
-
-def _read_answer(guardian: "subprocess.Popen[bytes]") -> dict[str, Any] | None:
-    assert guardian.stdout is not None
-    with selectors.DefaultSelector() as selector:
-        selector.register(guardian.stdout, selectors.EVENT_READ)
-        line = guardian.stdout.readline() if selector.select(_ANSWER_TIMEOUT_S) else b""
-    return json.loads(line) if line else None
-
-
-def _dismiss(guardian: "subprocess.Popen[bytes]") -> dict[str, Any] | None:
-    """Tell a guardian to finish, and return its last answer."""
-    with suppress(subprocess.TimeoutExpired):
-        lines = guardian.communicate(b"\n", _ANSWER_TIMEOUT_S)[0].splitlines()
-        return json.loads(lines[-1]) if lines and not guardian.returncode else None
-    return None
-
-
-def _finish(guardian: "subprocess.Popen[bytes]", simulate: str, change: Change) -> list[str]:
-    if os.getpid() != change.pid:  # a fork's copy
-        return []
-    answer = _dismiss(guardian)
-    if answer is None and guardian.returncode is not None:
-        with suppress(GpuEnergyError):
-            answer = _dismiss(_launch("undo", simulate, change))
-    if answer is not None and "notes" in answer:
-        return list(answer["notes"])
-    reason = answer["error"] if answer else "The driver did not answer."
-    return [f"The earlier power limit may not be back. {reason} Check `gpuenergy limit`."]
+        if not guardian.ring_until_ended(_ANSWER_TIMEOUT_S):
+            raise GpuEnergyError("The driver did not answer.")
+        if not Journal(simulate).may_hold(change.change_id):
+            return []
+        with launch(_GUARDIAN, "undo", simulate, _request(change)) as (_second, pipes):
+            return _notes_from(pipes.stdout)
+    except (GpuEnergyError, OSError) as error:
+        return [f"The earlier power limit may not be back. {error} Check `gpuenergy limit`."]

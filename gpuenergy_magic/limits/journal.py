@@ -4,7 +4,6 @@ Whoever made an entry holds a write lock on it, so one with no lock is from a pr
 """
 
 import errno
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -104,6 +103,13 @@ class Journal:
                 found += filter(None, map(self._read_entry, sorted(others)))
         return sorted(found, key=lambda one: one.entry.time_s)
 
+    def may_hold(self, change_id: str) -> bool:
+        """Whether a change is still on record, or the record cannot be trusted to say."""
+        with suppress(OSError):
+            if not self._trusted():
+                return True
+        return any(one.entry.change_id == change_id for one in self.read())
+
     def _read_entry(self, path: Path) -> Found | None:
         try:
             with path.open("rb") as file:
@@ -153,6 +159,8 @@ class Journal:
             ) from None
 
     def add(self, entry: Entry) -> None:
+        import fcntl
+
         # Locked while still private, so that no reader can get in first.
         descriptor, draft = tempfile.mkstemp(dir=self.directory, suffix=".part")
         file = os.fdopen(descriptor, "wb", buffering=0)
@@ -179,6 +187,8 @@ class Journal:
 
 def _write_locked(file: IO[bytes]) -> bool:
     """Whether a process holds a write lock, which takes permission to write to the file."""
+    import fcntl  # not at the top, since this module must load on Windows
+
     try:
         fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):

@@ -5,20 +5,22 @@ and so slow the very code that is being measured. A process of its own does it i
 """
 
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 import msgspec
 
+from ..detached import Helper, launch
 from ..recording.watch import WatchAddress
-from ..spawn import python_command
 
 MAX_LABELS = 200
 _GRACE_S = 0.1
 """A cell that is over by then needs no painter."""
+_END_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,7 @@ class Relay:
     def __init__(self, ask: Callable[[], FrameRequest | None], show: Callable[[str], None]) -> None:
         self._ask, self._show = ask, show
         self._stopped, self._showing = threading.Event(), threading.Lock()
-        self._painter: subprocess.Popen[bytes] | None = None
+        self._painter: Helper | None = None
         threading.Thread(target=self._run, name="gpuenergy-live", daemon=True).start()
 
     def stop(self) -> None:
@@ -64,12 +66,15 @@ class Relay:
     def _run(self) -> None:
         if self._stopped.wait(_GRACE_S):
             return
-        with suppress(OSError), _start_painter() as painter:
+        # A write to a painter that has ended must not kill a kernel with SIGPIPE at its default.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        with suppress(OSError), _launch_painter() as (painter, pipes):
             self._painter = painter
             try:
-                self._pass_frames(painter)
+                self._pass_frames(pipes)
             finally:
                 painter.kill()
+                painter.ring_until_ended(_END_TIMEOUT_S)
         notice = "The live plot has stopped. This does not affect what is measured."
         self._show_unless_stopped(msgspec.json.encode({"html": notice}))
 
@@ -95,14 +100,10 @@ class Relay:
                 self._show(frame.decode())
 
 
-def _start_painter() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        python_command(f"{__package__}.painter"),
+def _launch_painter() -> AbstractContextManager[tuple[Helper, "subprocess.Popen[bytes]"]]:
+    return launch(
+        f"{__package__}.painter",
         bufsize=1 << 18,
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
         env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,  # out of reach of the kernel's interrupts
     )

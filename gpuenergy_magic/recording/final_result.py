@@ -5,6 +5,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from weakref import WeakKeyDictionary
 
 from ..analysis.gpu_summary import GpuSummary
 from ..analysis.result import Result, Work
@@ -16,16 +17,16 @@ from ..estimate.sample_estimate import FitOptions
 from ..limits.journal import Found, left_over
 from ..meters.protocol import Board
 from ..notices import Notice
-from ..sampling.client import Event, Sampler
-from .counted_gpus import THIS_NODE_ONLY, count_gpus, is_distributed
+from ..sampling.client import Sampler
+from .counted_gpus import THIS_NODE_ONLY, Owners, count_gpus, is_distributed
 from .phases import phases_of
 from .sensor_learning import summarise_and_learn
 from .trace_reader import TraceReader, read_traces
 from .watch import Watch
 from .window_warnings import WindowWarning
 
-_last_idle: dict[str, Idle] = {}
-"""Cells run back to back show no idle time of their own."""
+_last_idle: WeakKeyDictionary[Sampler, dict[str, Idle]] = WeakKeyDictionary()
+"""What each sampler last saw of each UUID. Cells run back to back show no idle time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +47,11 @@ class Ended:
 
 
 def final_result(ended: Ended) -> Result:
-    """Wait for the sampler, and work out the figures. With no sampler they are unknown."""
+    """Work out the figures, once the sampler has been waited for. With none they are unknown."""
     watch = ended.watch
     phases = phases_of(ended.marks, watch.start_s, ended.end_s)
     failure = watch.host.failure
-    if failure is None and watch.pid != os.getpid():
+    if failure is None and not watch.closed:
         failure = "This is a fork of the process that started the measurement. Read it there."
     if failure is None and watch.host.sampler is not None:
         result = _measured(ended, watch.host.sampler, phases)
@@ -70,8 +71,9 @@ def final_result(ended: Ended) -> Result:
 def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     watch, index = ended.watch, sampler.index
     host, start_s, version = watch.host, watch.start_s, index.hello["driver_version"]
-    settled, problems = _wait(ended, sampler)
-    counted = count_gpus(host.boards, len(index.boards), settled["owners"], host.choice is not None)
+    last_idle = _last_idle.setdefault(sampler, {})
+    read_until_s, owners, problems = _last_word(ended, sampler)
+    counted = count_gpus(host.boards, len(index.boards), owners, host.choice is not None)
     windows_s = window_array(start_s, ended.end_s, phases)
     options = FitOptions(MAX_BLOCKS // len(counted.boards))
     readers = [
@@ -82,7 +84,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     def summary(board: Board, trace: Trace) -> GpuSummary:
         sharing = [WindowWarning.MIG()] if board.mig_uuids else []
         sharing += counted.strangers.get(board.uuid, ())
-        trace = replace(trace, shared=bool(sharing), earlier_idle=_last_idle.get(board.uuid))
+        trace = replace(trace, shared=bool(sharing), earlier_idle=last_idle.get(board.uuid))
         found = summarise_and_learn(
             trace.counted_from(start_s), version, windows_s - start_s, options
         )
@@ -90,11 +92,11 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
             sharing.append(WindowWarning.STAMPS_MOVED(skew_ms=abs(skew_s) * 1e3))
         return replace(found, notices=[*sharing, *found.notices])
 
-    gpus = list(map(summary, counted.boards, read_traces(readers, settled["time_s"])))
+    gpus = list(map(summary, counted.boards, read_traces(readers, read_until_s)))
     result = combine(gpus, windows_s - start_s, [phase.label for phase in phases])
     if not result.complete and sampler.out_of_room():
         problems.append(WindowWarning.DISK_FULL(directory=os.path.dirname(index.directory)))
-    _last_idle.update({gpu.uuid: gpu.idle for gpu in result.gpus if gpu.idle})
+    last_idle.update({gpu.uuid: gpu.idle for gpu in result.gpus if gpu.idle})
     left_limits = [
         WindowWarning.LIMIT_LEFT_OVER(description=left.describe())
         for gpu in result.gpus
@@ -110,13 +112,16 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     )
 
 
-def _wait(ended: Ended, sampler: Sampler) -> tuple[Event, list[Notice]]:
-    """The sampler's last word on the window, or what can stand for it and a warning."""
-    watch = ended.watch
-    settled = sampler.wait_until_settled(watch.key, ended.settled_s)
-    seen = sampler.index.window_events.pop(watch.key, {})
-    if settled is not None:
-        return settled, []
-    owners = {uuid: {"ours": [watch.pid], "unmatched": []} for uuid in seen.get("uuids", ())}
-    warning = WindowWarning.SAMPLER_HANGS if sampler.alive else WindowWarning.SAMPLER_ENDED
-    return {"time_s": ended.settled_s, "owners": owners}, [warning()]
+def _last_word(ended: Ended, sampler: Sampler) -> tuple[float, Owners, list[Notice]]:
+    """When the window's readings end, who used its GPUs, and what went wrong with the sampler."""
+    news, index = ended.watch.news, sampler.index
+    problems = []
+    if not index.intact:
+        problems.append(WindowWarning.FILES_REMOVED(directory=os.path.dirname(index.directory)))
+    elif not news.settled:
+        warning = WindowWarning.SAMPLER_HANGS if sampler.alive else WindowWarning.SAMPLER_ENDED
+        problems.append(warning())
+    if news.settled:
+        return news.event["time_s"], news.event["owners"], problems
+    ours = {"ours": [os.getpid()], "unmatched": []}
+    return ended.settled_s, dict.fromkeys(news.event.get("uuids", ()), ours), problems

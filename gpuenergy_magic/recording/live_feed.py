@@ -20,6 +20,7 @@ class LiveFeed:
 
     def __init__(self, address: WatchAddress) -> None:
         self._address, self._index = address, SpoolIndex(address.directory)
+        self._news = self._index.follow(address.key)
         self._index.refresh()
         self._readers = {
             board.uuid: TraceReader(
@@ -32,7 +33,7 @@ class LiveFeed:
         """The figures so far, for the GPUs that would be counted now, with the latest phases."""
         address, start_s = self._address, self._address.start_s
         self._index.refresh()
-        ours = self._index.window_events.get(address.key, {}).get("uuids")
+        ours = self._news.event.get("uuids")
         uuids = ours if ours and not address.chosen else self._readers
         traces = [self._readers[uuid].read(now_s()) for uuid in uuids]
         times_s = (channel.power.time_s for trace in traces for channel in trace.channels)

@@ -7,13 +7,12 @@ import json
 import os
 import re
 import select
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..clock import now_s
+from ..platforms import MEASURABLE
 
 VARIABLE = "GPUENERGY_MARKS"
 LEAD, COMMAND, TAIL = "(idle before)", "(command)", "(tail)"
@@ -23,6 +22,11 @@ _STAMPED = re.compile(rb'@([0-9]{1,12}\.[0-9]+) (".*")')
 _COUNTED = re.compile(rb'@count ([0-9.e+-]+|nan|-?inf) (".*")')
 _IN_MODIFY = 2
 _POLL_S = 0.005
+
+
+def enclosing_path() -> str | None:
+    """The file of the `gpuenergy run` above us, if there is one."""
+    return os.environ.get(VARIABLE) if MEASURABLE else None
 
 
 def send(path: str, time_s: float, text: str) -> None:
@@ -51,16 +55,21 @@ def _parse(form: re.Pattern[bytes], line: bytes) -> tuple[float, str] | None:
 
 
 class Listener:
-    """Passes each line appended to `path` to `label(time_s, text)` or `count(amount, unit)`."""
+    """Passes each line appended to `path` to `label(time_s, text)` or `count(amount, unit)`.
+
+    `directory` is a sampler's, so that the file goes even if this process is killed.
+    """
 
     def __init__(
-        self, label: Callable[[float, str], None], count: Callable[[float, str], None]
+        self,
+        directory: str,
+        label: Callable[[float, str], None],
+        count: Callable[[float, str], None],
     ) -> None:
         self._label, self._count = label, count
         # A command that drops root must be able to write, so it is the name that keeps others out.
-        self._directory = tempfile.mkdtemp(prefix="gpuenergy-marks-")
-        os.chmod(self._directory, 0o711)
-        self.path = os.path.join(self._directory, os.urandom(16).hex())
+        os.chmod(directory, 0o711)
+        self.path = os.path.join(directory, os.urandom(16).hex())
         self._file = os.open(self.path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
         os.fchmod(self._file, 0o622)
         self._pending = self._last_read = b""
@@ -105,7 +114,8 @@ class Listener:
     def close(self) -> None:
         os.write(self._closing[1], b"\n")
         self._thread.join()
-        shutil.rmtree(self._directory, ignore_errors=True)
+        with suppress(OSError):
+            os.unlink(self.path)
         for descriptor in (self._file, *self._closing):
             os.close(descriptor)
         if self._watch is not None:

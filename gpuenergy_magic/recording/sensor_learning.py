@@ -1,6 +1,5 @@
 """Passing each live measurement's readings to what is learnt of its sensors, and back."""
 
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +15,6 @@ from ..estimate.sample_estimate import FitOptions
 from ..estimate.sensor_choice import steps_in
 from ..estimate.update_period import as_updates
 
-_lock = threading.Lock()
-
 
 def summarise_and_learn(
     trace: Trace, driver_version: str, windows_s: Floats, options: FitOptions
@@ -25,7 +22,7 @@ def summarise_and_learn(
     """Summarise a trace with all that is known of its sensors, to which it adds.
 
     The trace that the result keeps holds the profile that was used, so a later change in what is
-    known leaves a saved result as it was.
+    known leaves a saved result as it was. Call it `atomically`, since it updates what is known.
     """
     edges_s = np.unique(windows_s)
     channels = [_learn(trace, channel, driver_version, edges_s) for channel in trace.channels]
@@ -33,25 +30,23 @@ def summarise_and_learn(
     correction = correct_trace(trace, windows_s, options)
     channel, check = correction.channel, correction.check
     if channel is not None and check is not None and channel.profile.counter_tick_s is None:
-        with _lock:
-            known = recall(trace.name, driver_version, channel.source)
-            _keep(known, learning.with_counter(known, correction.counter_evidence, check.agrees))
+        known = recall(trace.name, driver_version, channel.source)
+        _keep(known, learning.with_counter(known, correction.counter_evidence, check.agrees))
     return summary_of(trace, correction)
 
 
 def _learn(trace: Trace, channel: Channel, driver_version: str, edges_s: Floats) -> Channel:
     built_in = choose_profile(trace.name, channel.source, driver_version)
     ours = channel.profile.provenance == "learnt" or channel.profile == built_in
-    with _lock:
-        known = recall(trace.name, driver_version, channel.source)
-        channel = replace(channel, counter_evidence=learning.counter_evidence(known))
-        if built_in.established or not ours:
-            return channel
-        # Another process's work has edges that we know nothing of.
-        if len(channel.power.time_s) and not trace.shared:
-            expected = known.profile if known.settled and known.profile else built_in
-            steps = steps_in(*as_updates(channel.power, expected), edges_s)
-            known = _keep(known, learning.with_steps(known, built_in, steps))
+    known = recall(trace.name, driver_version, channel.source)
+    channel = replace(channel, counter_evidence=learning.counter_evidence(known))
+    if built_in.established or not ours:
+        return channel
+    # Another process's work has edges that we know nothing of.
+    if len(channel.power.time_s) and not trace.shared:
+        expected = known.profile if known.settled and known.profile else built_in
+        steps = steps_in(*as_updates(channel.power, expected), edges_s)
+        known = _keep(known, learning.with_steps(known, built_in, steps))
     if known.profile and (known.settled or built_in.provenance == "assumed"):
         return replace(channel, profile=known.profile, rivals=known.rivals)
     return replace(channel, profile=built_in)

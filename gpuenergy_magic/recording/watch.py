@@ -9,7 +9,7 @@ from ..clock import now_s, wall_s
 from ..errors import GpuEnergyError
 from ..limits.hold import Hold
 from ..meters.protocol import Board
-from ..sampling.client import Sampler
+from ..sampling.client import WindowNews
 from .host import Host, Sensors
 from .window_warnings import WindowWarning
 
@@ -38,15 +38,19 @@ class Watch:
         needs = {board.uuid: host.needs(board.uuid) if edges else [] for board in host.boards}
         self.host = host
         self.notices = list(host.notices)
-        self.pid = os.getpid()
+        self._pid = os.getpid()
+        self.closed = False
+        """Never true in a fork that was made while it was open."""
+        self.news = host.sampler.new_window() if host.sampler else WindowNews(-1)
         self._hold: Hold | None = None
         try:
             if power_limit_w is not None:
                 self._hold_limit(power_limit_w)
             self.started_wall_s, self.start_s = wall_s(), now_s()
-            self.key = host.sampler.open_window(needs) if host.sampler else -1
+            if host.sampler is not None:
+                host.sampler.open_window(self.news, needs)
         except BaseException:
-            self._release_limit()
+            self.close()
             raise
 
     @property
@@ -58,7 +62,7 @@ class Watch:
         return WatchAddress(
             directory=host.sampler.index.directory,
             simulated=bool(host.sampler.simulate),
-            key=self.key,
+            key=self.news.key,
             start_s=self.start_s,
             boards=host.boards,
             sensors=host.sensors,
@@ -66,11 +70,20 @@ class Watch:
         )
 
     def close(self, end_s: float | None = None, settling_s: float = 0.0) -> None:
-        """Put the limit back, and let the sampler rest a while after the end, by default now."""
-        if self.host.sampler is not None and os.getpid() == self.pid:
+        """Put the limit back, and let the sampler rest a while after the end, by default now.
+
+        A second call finishes what an interrupt left undone.
+        """
+        if self.host.sampler is not None and os.getpid() == self._pid and not self.closed:
             end_s = now_s() if end_s is None else end_s
-            self.host.sampler.close_window(self.key, end_s, end_s + settling_s)
+            self.host.sampler.close_window(self.news, end_s, end_s + settling_s)
             self._release_limit()
+            self.closed = True
+
+    def wait_until_settled(self, settled_s: float) -> None:
+        """Wait until the sensors have caught up with a closed watch, and `news` is final."""
+        if self.host.sampler is not None and self.closed:
+            self.host.sampler.wait_until_settled(self.news, settled_s)
 
     def _hold_limit(self, limit_w: float) -> None:
         host = self.host
@@ -78,19 +91,16 @@ class Watch:
             raise GpuEnergyError(f"A power limit of {limit_w:g} W cannot be set. {host.failure}")
         self._hold = Hold(host.sampler.simulate, {board.uuid: limit_w for board in host.boards})
         self.notices += [WindowWarning.LIMIT_LEFT_OVER(description=one) for one in self._hold.notes]
-        self._show_limit_to(host.sampler)
+        self._show_limit()
 
     def _release_limit(self) -> None:
-        if self._hold is not None and self.host.sampler is not None:
-            hold, self._hold = self._hold, None
-            for problem in hold.release():
+        if self._hold is not None:
+            for problem in self._hold.release():
                 self.notices.append(WindowWarning.LIMIT_NOT_RESTORED(problem=problem))
                 logging.getLogger("gpuenergy").warning("gpuenergy: %s", problem)
-            self._show_limit_to(self.host.sampler)
+            self._show_limit()
 
-    def _show_limit_to(self, sampler: Sampler) -> None:
+    def _show_limit(self) -> None:
         """Have the sampler look now, or it would date our change within the next window."""
-        key = sampler.open_window({board.uuid: ["limit"] for board in self.host.boards})
-        sampler.close_window(key, now_s(), now_s())
-        sampler.wait_until_settled(key, 0.0)
-        sampler.index.window_events.pop(key, None)
+        assert self.host.sampler is not None
+        self.host.sampler.read_once({board.uuid: ["limit"] for board in self.host.boards})

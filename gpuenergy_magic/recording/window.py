@@ -1,8 +1,8 @@
 """A window of live measurement: its start, labels, counts and end. Figures are worked out later."""
 
 import math
-import os
-import threading
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..clock import now_s
@@ -11,6 +11,8 @@ from ..limits.hold import checked_watts
 from ..limits.journal import Found, Journal
 from ..meters.selection import GpuChoice, parse_choice
 from ..notices import Notice
+from ..platforms import at_fork
+from ..threads import atomically
 from . import marks_file
 from .host import Host, find_host
 from .queued_work import wait_for_gpu
@@ -21,15 +23,17 @@ if TYPE_CHECKING:
     from ..analysis.result import Result
     from .live_feed import LiveFeed
 
-_open: tuple["Window", ...] = ()
-"""Replaced whole, never changed, so that `label` needs no lock."""
-_open_lock = threading.Lock()
+_open: dict["Window", None] = {}
+"""Changed and copied only in single steps, so that it needs no lock."""
 
 
 class Window:
     """With no usable GPU it still runs: `failure` says why, and the energy is unknown.
 
     `distributed` says that the work has ranks on other nodes, where the environment cannot.
+
+    It has no lock, which a fork or a signal handler could find held. Each step after the start may
+    be made twice instead, whether by two threads or after an interrupt.
     """
 
     def __init__(
@@ -56,7 +60,6 @@ class Window:
         self._end_s: float | None = None
         self._settle_s = 0.0
         self._result: Result | None = None
-        self._lock = threading.RLock()
 
     @property
     def label(self) -> str:
@@ -83,7 +86,7 @@ class Window:
     @property
     def failure(self) -> str | None:
         """Why nothing can be measured. Finding that out raises for a choice that cannot be met."""
-        return self._find_host().failure
+        return self.host.failure
 
     @property
     def address(self) -> WatchAddress | None:
@@ -95,48 +98,47 @@ class Window:
     def waits_for_gpu(self) -> bool:
         return self._sync and self._host is not None and self._host.sampler is not None
 
-    def _find_host(self) -> Host:
+    @property
+    def host(self) -> Host:
+        """Its GPUs and their sampler, which are found at the first use."""
         if self._host is None:
             self._host = find_host(self._choice)
         return self._host
 
     def start(self) -> None:
-        global _open
-        with self._lock:
-            if self._start_s is not None:
-                raise GpuEnergyError("This measurement has been started already. Make a new one.")
-            host = self._find_host()
-            if self.waits_for_gpu:
-                wait_for_gpu()
-            if self._power_limit_w is None and host.sampler is not None:
-                self._journalled = Journal(host.sampler.simulate).read()
-            self._watch = Watch(host, self._power_limit_w, edges=True)
-            self._start_s = self._watch.start_s
-            with _open_lock:
-                _open += (self,)
+        if self._start_s is not None:
+            raise GpuEnergyError("This measurement has been started already. Make a new one.")
+        host = self.host
+        if self.waits_for_gpu:
+            wait_for_gpu()
+        if self._power_limit_w is None and host.sampler is not None:
+            self._journalled = Journal(host.sampler.simulate).read()
+        self._settle_s = max((profile.settle_s for profile in host.profiles.values()), default=0.0)
+        # No call follows this one, so no interrupt can leave an open watch with nobody to close it.
+        self._watch = Watch(host, self._power_limit_w, edges=True)
+        self._start_s = self._watch.start_s
+        _open[self] = None
 
     def stop(self, end_s: float | None = None) -> None:
         """End the window, now or at a moment just past. A second call does nothing."""
-        with self._lock:
-            if self._start_s is None:
-                raise GpuEnergyError("This measurement has not been started.")
-            if self._end_s is not None:
-                return
-            try:
-                if self.waits_for_gpu and end_s is None:
-                    wait_for_gpu()
-            finally:  # an interrupt during the wait must not leave the window open
-                self._close(now_s() if end_s is None else max(end_s, self._start_s))
+        if self._start_s is None:
+            raise GpuEnergyError("This measurement has not been started.")
+        try:
+            if self._end_s is None and end_s is None and self.waits_for_gpu:
+                wait_for_gpu()
+            self._close(end_s)
+        except BaseException:  # an interrupt must not leave the window open
+            self._close(end_s)
+            raise
 
-    def _close(self, end_s: float) -> None:
-        global _open
-        self._end_s = end_s
-        with _open_lock:
-            _open = tuple(other for other in _open if other is not self)
-        assert self._watch is not None
-        profiles = self._watch.host.profiles.values()
-        self._settle_s = max((profile.settle_s for profile in profiles), default=0.0)
-        self._watch.close(end_s, self._settle_s)
+    def _close(self, end_s: float | None) -> None:
+        assert self._start_s is not None
+        end_s = now_s() if end_s is None else max(end_s, self._start_s)
+        if self._end_s is None:
+            self._end_s = end_s
+        _open.pop(self, None)
+        if (watch := self._watch) is not None:
+            watch.close(self._end_s, self._settle_s)
 
     def mark(self, time_s: float, text: str) -> None:
         """Start a phase in this window alone. A time before the start means the start."""
@@ -162,35 +164,46 @@ class Window:
 
     def snapshot(self) -> "Result":
         """Provisional figures while it is open, at a cost that does not grow with its length."""
+        return atomically(self._snapshot)
+
+    def _snapshot(self) -> "Result":
         from .live_feed import MAX_PHASES, LiveFeed
 
-        with self._lock:
-            if (address := self.address) is None:
-                raise GpuEnergyError("Only an open window on a usable GPU has a snapshot.")
-            self._feed = feed = self._feed or LiveFeed(address)
-        return feed.snapshot(self.marks_after(0, MAX_PHASES)[0])
+        if (address := self.address) is None:
+            raise GpuEnergyError("Only an open window on a usable GPU has a snapshot.")
+        self._feed = self._feed or LiveFeed(address)
+        return self._feed.snapshot(self.marks_after(0, MAX_PHASES)[0])
 
     def result(self) -> "Result":
         """Wait for the sensors to settle, and work the figures out once."""
-        with self._lock:
-            if self._result is None:
-                self._result = self._work_out()
-                # The sampler's files can go once no window needs them.
-                self._host = Host(choice=self._choice, failure=self.failure)
-                self._watch, self._feed, self._marks = None, None, []
+        watch = self._watch  # taken first, since it is dropped as soon as there is a result
+        if self._result is not None:
             return self._result
-
-    def _work_out(self) -> "Result":
-        if self._watch is None or self._end_s is None:
+        if watch is None or self._end_s is None:
             state = "has not been started" if self._start_s is None else "is still running"
             raise GpuEnergyError(f"This measurement {state}. Read it after it has stopped.")
+        self.stop()
+        # Imported now, while the sensors catch up.
+        atomically(partial(import_module, ".final_result", __package__))
+        watch.wait_until_settled(self._end_s + self._settle_s)
+        return atomically(partial(self._keep_result, watch, self._end_s))
+
+    def _keep_result(self, watch: Watch, end_s: float) -> "Result":
+        if self._result is None:
+            self._result = self._work_out(watch, end_s)
+            # The sampler's files can go once no window needs them.
+            self._host = Host(choice=self._choice, failure=self.failure)
+            self._watch, self._feed, self._marks = None, None, []
+        return self._result
+
+    def _work_out(self, watch: Watch, end_s: float) -> "Result":
         from ..analysis.result import Work
         from .final_result import Ended, final_result
 
         ended = Ended(
-            watch=self._watch,
-            end_s=self._end_s,
-            settled_s=self._end_s + self._settle_s,
+            watch=watch,
+            end_s=end_s,
+            settled_s=end_s + self._settle_s,
             label=self._label,
             marks=[(time_s, _encodable(text)) for time_s, text in self._marks],
             work=Work(count=sum(self._counts), unit=self._count_unit) if self._counts else None,
@@ -207,7 +220,7 @@ def _encodable(text: str) -> str:
 
 
 def open_windows() -> tuple[Window, ...]:
-    return _open
+    return tuple(_open)
 
 
 def label(text: str, *, sync: bool = True) -> None:
@@ -216,7 +229,7 @@ def label(text: str, *, sync: bool = True) -> None:
     That includes the `gpuenergy run` that started this process. Queued GPU work is waited for
     first, unless `sync` is off here or in the measurements.
     """
-    windows, marks_path = _open, os.environ.get(marks_file.VARIABLE)
+    windows, marks_path = tuple(_open), marks_file.enclosing_path()
     if windows or marks_path:
         if sync and (any(window.waits_for_gpu for window in windows) or not windows):
             wait_for_gpu()
@@ -232,7 +245,7 @@ def count(amount: float, unit: str = "units") -> None:
 
     That includes the `gpuenergy run` that started this process.
     """
-    windows, marks_path = _open, os.environ.get(marks_file.VARIABLE)
+    windows, marks_path = tuple(_open), marks_file.enclosing_path()
     if windows or marks_path:
         try:
             number = float(amount)
@@ -245,9 +258,4 @@ def count(amount: float, unit: str = "units") -> None:
             marks_file.send_count(marks_path, number, unit)
 
 
-def _forget_in_child() -> None:
-    global _open, _open_lock
-    _open, _open_lock = (), threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+at_fork(after_in_child=_open.clear)

@@ -8,6 +8,10 @@ class WindowWarning(WarningCode):
     GPU_REFUSED = "{reason}"
     SAMPLER_ENDED = "The sampler was ended. What it had recorded until then is kept."
     SAMPLER_HANGS = "The sampler hangs in the driver. What it had recorded until then is kept."
+    FILES_REMOVED = (
+        "The sampler's files in {directory} were removed, so readings may be missing and unused "
+        "GPUs may be counted. Set TMPDIR to a directory that is left alone."
+    )
     DISK_FULL = "{directory} is full, so readings were lost. Make room, or set TMPDIR."
     MIG = (
         "MIG is on, and only the whole board reports power. The energy includes whatever ran on "

@@ -4,23 +4,30 @@ import itertools
 import json
 import os
 import shutil
-import subprocess
 import tempfile
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
+from ..cleanup import Cleanup
 from ..clock import now_s, sleep
+from ..detached import Helper, launch
 from ..errors import GpuEnergyError
 from ..meters.protocol import Board, Source
-from ..spawn import python_command
+from ..threads import ProcessLock
 from .spool import EVENTS
 
 START_TIMEOUT_S = 20.0
 SETTLE_TIMEOUT_S = 5.0
+_SECOND_CHANCE_S = 0.5
+"""How long a sampler is waited for, if it did not answer the last time."""
+_END_TIMEOUT_S = 1.0
+_POLL_S = 0.002
+_COMMANDS = "commands.jsonl"
 
 Event = dict[str, Any]
 Need = Literal["ticks", "scale", "sensor", "limit"]
@@ -33,6 +40,18 @@ limit: a look at once, since the power limit has just changed.
 """
 
 
+@dataclass
+class WindowNews:
+    """The latest that a sampler has said of one window. It is kept only while someone holds it."""
+
+    key: int
+    event: Event = field(default_factory=dict)
+
+    @property
+    def settled(self) -> bool:
+        return self.event.get("kind") == "settled"
+
+
 class SpoolIndex:
     """What a sampler has announced in its directory so far."""
 
@@ -43,61 +62,72 @@ class SpoolIndex:
         self.boards: list[Board] = []
         self.sources: dict[str, list[Source]] = {}
         self.gpu_events: defaultdict[str, list[Event]] = defaultdict(list)
-        self.window_events: dict[int, Event] = {}
+        self._followed: weakref.WeakValueDictionary[int, WindowNews] = weakref.WeakValueDictionary()
+        self._file_names: set[str] = set()
         self._read_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
+
+    def follow(self, key: int) -> WindowNews:
+        """Have each later `refresh` bring the news of a window."""
+        news = self._followed[key] = WindowNews(key)
+        return news
+
+    @property
+    def intact(self) -> bool:
+        """Whether the files that the sampler began with are all still there."""
+        with suppress(OSError):
+            return self._file_names.issubset(os.listdir(self.directory))
+        return False
 
     def refresh(self) -> None:
-        with self._lock, suppress(FileNotFoundError):
-            with open(os.path.join(self.directory, EVENTS), "rb") as log:
-                log.seek(self._read_bytes)
-                lines = log.read().split(b"\n")[:-1]
-            for line in lines:
+        path = os.path.join(self.directory, EVENTS)
+        with self._lock(), suppress(FileNotFoundError), open(path, "rb") as log:
+            log.seek(self._read_bytes)
+            while (line := log.readline()).endswith(b"\n"):
                 self._take(json.loads(line))
-                self._read_bytes += len(line) + 1
+                self._read_bytes = log.tell()
 
     def _take(self, event: Event) -> None:
+        """Take an event in. After an interrupt or a fork, the last one may come a second time."""
         if event["kind"] == "hello":
             self.boards = [Board(**board) for board in event["boards"]]
             self.sources = event["sources"]
+            self._file_names = set(os.listdir(self.directory))
             self.hello = event
         elif event["kind"] == "failed":
             self.failure = event["message"]
         elif "window" in event:
-            self.window_events[event["window"]] = event
-        else:
+            if news := self._followed.get(event["window"]):
+                news.event = event
+        elif event not in self.gpu_events[event["uuid"]][-1:]:
             self.gpu_events[event["uuid"]].append(event)
 
 
 class Sampler:
     """A running sampler. It ends, and its files go, when this object or this process does."""
 
+    _answers = True
+    """False from a wait that timed out until one that does not."""
+
     def __init__(self, simulate: str) -> None:
         self.simulate = simulate
         self._keys = itertools.count()
-        self._unsent = b""
-        self._lock = threading.RLock()
         try:
             self.index = SpoolIndex(directory := tempfile.mkdtemp(prefix="gpuenergy-"))
-            self.process = subprocess.Popen(
-                python_command(f"{__package__}.process", directory, str(os.getpid()), simulate),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                cwd="/",
-                start_new_session=True,
-            )
+            self._commands_path = os.path.join(directory, _COMMANDS)
+            self.process = _start(directory, self._commands_path, simulate)
         except OSError as error:
             raise GpuEnergyError(f"The sampler could not start: {error}") from None
-        assert self.process.stdin is not None
-        self._pipe = self.process.stdin
-        os.set_blocking(self._pipe.fileno(), False)
-        self.close = weakref.finalize(self, _end, self.process, directory, os.getpid())
+        self.close = Cleanup(self, partial(_end, self.process, directory))
 
     @property
     def alive(self) -> bool:
-        return self.process.poll() is None and os.path.isdir(self.index.directory)
+        return self.process.running
+
+    @property
+    def usable(self) -> bool:
+        """Whether a new measurement can rely on it."""
+        return self._answers and self.alive and self.index.intact
 
     def wait_until_ready(self) -> None:
         deadline_s = now_s() + START_TIMEOUT_S
@@ -110,50 +140,55 @@ class Sampler:
                 return
             if not alive:
                 raise GpuEnergyError(
-                    f"The sampler ended at its start, with status {self.process.returncode}. Check "
-                    f"that `gpuenergy devices` works and that {tempfile.gettempdir()} has room."
+                    "The sampler ended at its start. Check that `gpuenergy devices` works and that "
+                    f"{tempfile.gettempdir()} has room."
                 )
             if now_s() > deadline_s:
                 raise GpuEnergyError(
                     f"The NVIDIA driver did not answer in {START_TIMEOUT_S:g} s. Try `nvidia-smi`."
                 )
-            sleep(0.002)
+            sleep(_POLL_S)
 
-    def open_window(self, needs: Mapping[str, Sequence[Need]]) -> int:
-        """Start reading the GPUs with these UUIDs, and return the window's key."""
-        key = next(self._keys)
-        self._send({"open": key, "needs": needs, "start_s": now_s()})
-        return key
+    def new_window(self) -> WindowNews:
+        """A window that is not open yet. Closing it then, or a second time, does no harm."""
+        return self.index.follow(next(self._keys))
 
-    def close_window(self, key: int, end_s: float, settle_s: float) -> None:
-        self._send({"close": key, "end_s": end_s, "settle_s": settle_s})
+    def open_window(self, window: WindowNews, needs: Mapping[str, Sequence[Need]]) -> None:
+        """Start reading the GPUs with these UUIDs."""
+        self._send({"open": window.key, "needs": needs, "start_s": now_s()})
 
-    def wait_until_settled(self, key: int, settle_s: float) -> Event | None:
-        """The sampler's last word on a closed window, or None if it died or hangs."""
-        self._send({"await": key})
+    def close_window(self, window: WindowNews, end_s: float, settle_s: float) -> None:
+        self._send({"close": window.key, "end_s": end_s, "settle_s": settle_s})
+
+    def read_once(self, needs: Mapping[str, Sequence[Need]]) -> None:
+        """Have these GPUs read now, and wait for that."""
+        window, time_s = self.new_window(), now_s()
+        self._send(
+            {"open": window.key, "needs": needs, "start_s": time_s},
+            {"close": window.key, "end_s": time_s, "settle_s": time_s},
+        )
+        self.wait_until_settled(window, time_s)
+
+    def wait_until_settled(self, window: WindowNews, settle_s: float) -> None:
+        """Wait for the sampler's last word on a closed window, unless it has died or hangs."""
+        self._send({"await": window.key})
         sleep(settle_s - now_s())
-        deadline_s = now_s() + SETTLE_TIMEOUT_S
+        deadline_s = now_s() + (SETTLE_TIMEOUT_S if self._answers else _SECOND_CHANCE_S)
         while True:
-            hopeless = not self.alive or now_s() > deadline_s
-            self._send(None)
+            hopeless = now_s() > deadline_s or not (self.alive and self.index.intact)
             self.index.refresh()
-            event = self.index.window_events.get(key)
-            if event is not None and event["kind"] == "settled":
-                return event
-            if hopeless:
-                return None
-            sleep(0.002)
+            if window.settled or hopeless:
+                self._answers = window.settled
+                return
+            sleep(_POLL_S)
 
-    def _send(self, command: Event | None) -> None:
-        """Never blocks: what a stalled sampler does not take waits here for the next call."""
-        with self._lock:
-            if command is not None:
-                self._unsent += json.dumps(command).encode() + b"\n"
-            try:
-                if self._unsent:
-                    self._unsent = self._unsent[self._pipe.write(self._unsent) or 0 :]
-            except (OSError, ValueError):
-                self._unsent = b""
+    def _send(self, *commands: Event) -> None:
+        """Send all the commands or none. A file never blocks us, however long the sampler does."""
+        # The first newline ends any line that a full disk cut short.
+        line = f"\n{json.dumps(commands)}\n".encode()
+        with suppress(OSError), open(self._commands_path, "ab", 0, opener=_open_existing) as file:
+            file.write(line)
+        self.process.ring()
 
     def out_of_room(self) -> bool:
         with suppress(OSError):
@@ -166,12 +201,23 @@ class Sampler:
         return 0
 
 
-def _end(process: "subprocess.Popen[bytes]", directory: str, owner_pid: int) -> None:
-    if process.stdin is not None:
-        process.stdin.close()
-    if os.getpid() != owner_pid:  # a fork's copy of the object
-        return
+def _open_existing(path: str, flags: int) -> int:
+    """Open a file but never make it, since the sampler would not see a new one."""
+    return os.open(path, flags & ~os.O_CREAT)
+
+
+def _start(directory: str, commands_path: str, simulate: str) -> Helper:
+    arguments = directory, commands_path, str(os.getpid()), simulate
+    try:
+        open(commands_path, "xb").close()
+        with launch(f"{__package__}.process", *arguments) as (process, _pipes):
+            return process
+    except BaseException:
+        shutil.rmtree(directory, ignore_errors=True)  # which ends a sampler that did start
+        raise
+
+
+def _end(process: Helper, directory: str) -> None:
     process.kill()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(1.0)
+    process.ring_until_ended(_END_TIMEOUT_S)
     shutil.rmtree(directory, ignore_errors=True)

@@ -1,56 +1,62 @@
-"""The sampler process: commands on standard input, readings to a directory."""
+"""The sampler process. Commands and readings are both files in its directory."""
 
 import json
 import os
-import select
 import shutil
-import signal
-import sys
 import threading
-import time
+from contextlib import suppress
+from typing import Any
 
-from ..clock import now_s
+from ..clock import now_s, sleep
 from ..errors import GpuEnergyError
+from ..helper_side import block_signals, program_runs, wait_for_bell
 from ..meters.backends import open_backend
 from .scheduler import Scheduler
 from .spool import EventLog
 
-_PARENT_CHECK_S = 1.0
+_PROGRAM_CHECK_S = 0.5
+_TOUCH_S = 600.0
 _REST_S = 3600.0
 
 
-def main(directory: str, parent: str, simulate: str) -> None:
-    parent_pid = int(parent)
-    # A scheduler signals every process of a job. The parent may yet want its result.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    _end_with_parent(directory, parent_pid)
+def main(directory: str, commands_path: str, program_pid: str, simulate: str) -> None:
+    block_signals()
+    # On a thread, since the driver may hang this one.
+    threading.Thread(target=_last_as_long_as_program, args=[directory], daemon=True).start()
     events = EventLog(directory)
     try:
-        scheduler = Scheduler(open_backend(simulate), directory, events, parent_pid)
+        scheduler = Scheduler(open_backend(simulate), directory, events, int(program_pid))
     except GpuEnergyError as error:
         events.write("failed", message=str(error))
         return
     pending = b""
-    while True:
-        wait_s = min(max(scheduler.step() - now_s(), 0.0), _REST_S)
-        if select.select([sys.stdin], [], [], wait_s)[0]:
-            received = os.read(sys.stdin.fileno(), 1 << 16)
-            if not received:
-                break
-            *lines, pending = (pending + received).split(b"\n")
+    with open(commands_path, "rb", buffering=0) as commands:
+        while True:
+            if wait_for_bell(min(max(scheduler.step() - now_s(), 0.0), _REST_S)) is None:
+                continue
+            *lines, pending = (pending + commands.read()).split(b"\n")
             for line in lines:
-                scheduler.obey(json.loads(line))
-    shutil.rmtree(directory, ignore_errors=True)
+                for command in _decode(line):
+                    scheduler.obey(command)
 
 
-def _end_with_parent(directory: str, parent_pid: int) -> None:
-    """The end of input is not enough: a fork may hold the pipe, or the driver may hang us."""
+def _decode(line: bytes) -> list[dict[str, Any]]:
+    """The commands on a line. There are none on one that a full disk cut short."""
+    return json.loads(line) if line.endswith(b"}]") else []
 
-    def watch() -> None:
-        while os.getppid() == parent_pid:
-            time.sleep(_PARENT_CHECK_S)
-        shutil.rmtree(directory, ignore_errors=True)
-        os._exit(0)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _last_as_long_as_program(directory: str) -> None:
+    """Keep the files from looking old to a cleaner of /tmp. Then remove them, and end."""
+    touched_s = now_s()
+    while program_runs() and os.path.isdir(directory):
+        sleep(_PROGRAM_CHECK_S)
+        if now_s() > touched_s + _TOUCH_S:
+            touched_s = now_s()
+            with suppress(OSError):
+                for name in os.listdir(directory):
+                    os.utime(os.path.join(directory, name))
+    # Renamed first, so that a command that lives on cannot make its file of marks again.
+    with suppress(OSError):
+        os.rename(directory, f"{directory}.ended")
+        shutil.rmtree(f"{directory}.ended")
+    os._exit(0)

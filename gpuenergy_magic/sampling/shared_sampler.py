@@ -1,11 +1,11 @@
 """The one sampler that all of a process's measurements share."""
 
-import os
 import threading
 
 from ..clock import now_s
 from ..errors import GpuEnergyError
 from ..meters.backends import simulation_setting
+from ..platforms import at_fork, require_measurable
 from .client import Sampler
 
 _SPOOL_LIMIT_BYTES = 64 << 20
@@ -15,7 +15,7 @@ _RETRY_S = 60.0
 
 class _Shared:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may measure too
         self.sampler: Sampler | None = None
         self.checked_s = now_s()
         self.failure = ("", "", -_RETRY_S)  # setting, message, when
@@ -26,6 +26,7 @@ _shared = _Shared()
 
 def launch_sampler() -> Sampler:
     """Start the sampler if need be, without waiting for it."""
+    require_measurable()
     setting, state = simulation_setting(), _shared
     with state.lock:
         failed_setting, message, failed_s = state.failure
@@ -37,7 +38,7 @@ def launch_sampler() -> Sampler:
             # Starting afresh bounds the disk use. The old one lasts while a measurement needs it.
             if sampler.spool_bytes() > _SPOOL_LIMIT_BYTES:
                 sampler = None
-        if sampler is None or sampler.simulate != setting or not sampler.alive:
+        if sampler is None or sampler.simulate != setting or not sampler.usable:
             sampler = state.sampler = Sampler(setting)
         return sampler
 
@@ -61,4 +62,4 @@ def forget_sampler() -> None:
     _shared = _Shared()
 
 
-os.register_at_fork(after_in_child=forget_sampler)
+at_fork(after_in_child=forget_sampler)

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from gpuenergy_magic.cli.main import main
 from gpuenergy_magic.cli.run.child_process import Runner
 from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
-from gpuenergy_magic.recording import final_result
-from tests.cli.commands import GPUENERGY, gpuenergy, limits_w, python
+from gpuenergy_magic.recording.marks_file import Listener, send
+from tests.cli.commands import GPUENERGY, eventually, gpuenergy, limits_w, python
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,7 +34,6 @@ def measured(*words):
 @pytest.fixture
 def run_here(fake_time, monkeypatch):
     """`gpuenergy run` in this process, by the fake clock. `work` stands in for the command."""
-    monkeypatch.setattr(final_result, "_last_idle", {})  # a new process has seen no idle level
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that it is put back
 
@@ -112,9 +112,9 @@ def test_a_crash_is_measured(world):
     assert found["active"]["duration_s"] == pytest.approx(0.3, abs=0.07)
 
 
-def test_with_no_gpu_the_command_runs_and_one_message_says_why():
-    done = gpuenergy("run", "--wait-idle", "--live", "--k20power", "sh", "-c", "echo hi; exit 3")
-    assert (done.returncode, done.stdout) == (3, "hi\n")
+def test_with_no_gpu_the_command_runs_and_one_message_says_why(run_here, capfd):
+    done = run_here("--wait-idle", "--live", "--k20power", "sh", "-c", "echo hi; exit 3")
+    assert (done.exit_code, capfd.readouterr().out, done.stdout) == (3, "hi\n", "")
     assert re.fullmatch(r"gpuenergy: Nothing is being measured. No NVIDIA driver.*\n", done.stderr)
 
 
@@ -164,29 +164,31 @@ def test_python_marks_phases_through_a_nested_run(world):
     assert m.phases[1].above_idle_energy_j == pytest.approx(0.3 * 605, rel=0.05)
 
 
-def test_counts_reach_a_run_and_the_one_around_it(world):
+def test_counts_reach_a_run_and_the_one_around_it(measured_here, world):
     counts = "for n in (100, 1e-7, 28, 'many', 10**400): ge.count(n, 'to\"kens')"
-    outer = measured(*GPUENERGY, "run", "--save", "inner.json", *python(counts))
+    outer = measured_here(*GPUENERGY, "run", "--save", "inner.json", *python(counts))
     for m in (outer, ge.load("inner.json")):
         assert (m.work.count, m.work.unit, m.phases) == (pytest.approx(128), 'to"kens', [])
         assert any("not a number" in warning for warning in m.warnings)
 
 
-def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(world):
+def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(measured_here, world):
     line = re.search(r"^echo train .*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)[0]
-    script = ["sh", "-ec", f"sleep 0.1; {line}; sleep 0.2"]
-    assert labels(measured(*script)) == ["train"]
+    script = ["sh", "-ec", line]
+    assert labels(measured_here(*script)) == ["train"]
     assert subprocess.run(script).returncode == 0
     gone = os.environ | {"GPUENERGY_MARKS": "/no/such/file"}
     assert subprocess.run(script, env=gone, capture_output=True).returncode == 0
     assert subprocess.run(python("ge.label('x')"), env=gone).returncode == 0
 
 
-def test_marks_that_overwrite_the_file_are_read_whole(world):
-    script = (
-        'for name in load train evaluation; do echo $name > "$GPUENERGY_MARKS"; sleep 0.3; done'
-    )
-    assert labels(measured("sh", "-c", script)) == ["load", "train", "evaluation"]
+def test_marks_that_overwrite_the_file_are_read_whole(tmp_path):
+    names, heard = ["load", "train", "evaluation"], []
+    with closing(Listener(str(tmp_path), lambda _, text: heard.append(text), print)) as listener:
+        for name in names:
+            Path(listener.path).write_text(f"{name}\n")
+            eventually(lambda name=name: name in heard)
+    assert heard == names
 
 
 def test_a_mean_and_its_methods_say_that_they_include_the_tail(run_here, world):
@@ -208,8 +210,14 @@ def test_a_limit_holds_for_the_command_which_may_nest_its_own(world):
     assert (limit.start, limits_w(world)) == (300, [700])
 
 
-def test_a_label_that_is_not_utf_8_can_still_be_saved(world):
-    m = measured("--label", "caf\udce9", *python("ge.label('a\\udcff'); time.sleep(0.05)"))
+def test_a_label_that_is_not_utf_8_can_still_be_saved(measured_here, world, monkeypatch):
+    def run(_runner, _words, environment):
+        send(environment["GPUENERGY_MARKS"], now_s(), "a\udcff")
+        sleep(0.05)
+        return 0
+
+    monkeypatch.setattr(Runner, "run", run)
+    m = measured_here("--label", "caf\udce9", "true")
     assert (m.label, labels(m)) == (r"caf\udce9", [r"a\udcff"])
 
 

@@ -20,6 +20,7 @@ from gpuenergy_magic.limits.changes import Limits
 from gpuenergy_magic.limits.hold import Hold
 from gpuenergy_magic.meters.simulated.cards import Card
 from tests.cli.commands import eventually, gpuenergy, limits_w, python
+from tests.programs.scripts import helpers, state_of
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "limit-journal-v1.json"
 
@@ -28,9 +29,9 @@ def entries(world):
     return list((world.directory / "limits").glob("*.json"))
 
 
-def guardian_of(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return next(int(c) for c in children if "guardian" in Path(f"/proc/{c}/cmdline").read_text())
+def guardian():
+    (pid,) = helpers("guardian")
+    return pid
 
 
 @contextmanager
@@ -48,9 +49,8 @@ def holder(then="", limit_w=300):
 
 
 def kill_all_at_once(process):
-    guardian = guardian_of(process.pid)
-    os.kill(guardian, signal.SIGKILL)
-    eventually(lambda: ") Z " in Path(f"/proc/{guardian}/stat").read_text())
+    os.kill(pid := guardian(), signal.SIGKILL)
+    eventually(lambda: state_of(pid) == "Z")
     process.kill()
     process.wait()
 
@@ -72,18 +72,18 @@ def test_the_limit_holds_from_the_start_and_then_comes_back(world):
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_it_comes_back_after_an_exception(world, error):
+def test_it_comes_back_after_an_exception(fake_time, world, error):
     with pytest.raises(error), ge.measure(power_limit_w=300):
         raise error
     assert limits_w(world) == [700]
 
 
-def test_it_comes_back_after_an_interrupt_while_it_is_being_set(world, monkeypatch):
+def test_it_comes_back_after_an_interrupt_while_it_is_being_set(fake_time, world, monkeypatch):
     def interrupted(_guardian):
         eventually(lambda: limits_w(world) == [300])
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpuenergy_magic.limits.hold._read_answer", interrupted)
+    monkeypatch.setattr("gpuenergy_magic.limits.hold._notes_from", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ge.measure(power_limit_w=300).start()
     assert (limits_w(world), entries(world)) == ([700], [])
@@ -91,7 +91,7 @@ def test_it_comes_back_after_an_interrupt_while_it_is_being_set(world, monkeypat
 
 def test_it_comes_back_after_sigkill_though_a_fork_lives_on(world):
     with holder("if not os.fork(): sys.stdin.read(); os._exit(0)") as process:
-        os.kill(guardian_of(process.pid), signal.SIGTERM)
+        os.kill(guardian(), signal.SIGTERM)
         process.kill()
         eventually(lambda: limits_w(world) == [700] and not entries(world))
 
@@ -109,26 +109,26 @@ def test_it_is_back_by_the_time_a_program_exits_without_stopping(world):
 
 
 def test_it_comes_back_if_only_the_guardian_is_killed(world):
-    with holder() as process:
-        os.kill(guardian_of(process.pid), signal.SIGKILL)
+    with holder():
+        os.kill(guardian(), signal.SIGKILL)
     assert (limits_w(world), entries(world)) == ([700], [])
 
 
-def test_a_refusal_on_the_second_gpu_leaves_the_first_as_it_was(simulate):
+def test_a_refusal_on_the_second_gpu_leaves_the_first_as_it_was(fake_time, simulate):
     world = simulate(Card(), Card(refuses_limit=True))
     with pytest.raises(ge.GpuEnergyError, match=r"takes root.*Nothing was changed"):
         ge.measure(power_limit_w=300).start()
     assert (limits_w(world), entries(world)) == ([700, 700], [])
 
 
-def test_out_of_range_on_any_gpu_touches_none(simulate):
+def test_out_of_range_on_any_gpu_touches_none(fake_time, simulate):
     world = simulate(Card(), Card("t4"))
     with pytest.raises(ge.GpuEnergyError, match="allows 60 to 70 W"):
         ge.measure(power_limit_w=300).start()
     assert '"limit"' not in (world.directory / "events.jsonl").read_text()
 
 
-def test_a_card_without_limits_says_so(simulate):
+def test_a_card_without_limits_says_so(fake_time, simulate):
     simulate(Card(unsupported=["PowerManagementLimitConstraints"]))
     with pytest.raises(ge.GpuEnergyError, match="does not support"):
         ge.measure(power_limit_w=300).start()
@@ -152,7 +152,7 @@ def test_a_guardian_cannot_reach_the_real_driver_from_a_test(tmp_path):
         Hold("", {"GPU-none": 300})
 
 
-def test_nested_limits_unwind(world):
+def test_nested_limits_unwind(fake_time, world):
     with ge.measure(power_limit_w=400):
         with ge.measure(power_limit_w=300):
             assert limits_w(world) == [300]
@@ -160,7 +160,7 @@ def test_nested_limits_unwind(world):
     assert limits_w(world) == [700]
 
 
-def test_an_outer_one_may_end_first(world):
+def test_an_outer_one_may_end_first(fake_time, world):
     outer = ge.measure(power_limit_w=400).start()
     inner = ge.measure(power_limit_w=300).start()
     outer.stop()
@@ -169,7 +169,7 @@ def test_an_outer_one_may_end_first(world):
     assert limits_w(world) == [700]
 
 
-def test_threads_may_share_a_limit_but_not_differ(world):
+def test_threads_may_share_a_limit_but_not_differ(fake_time, world):
     with ThreadPoolExecutor(1) as thread:
         other = thread.submit(ge.measure(power_limit_w=300).start).result()
         with pytest.raises(ge.GpuEnergyError, match="Overlapping"):
@@ -180,7 +180,7 @@ def test_threads_may_share_a_limit_but_not_differ(world):
     assert limits_w(world) == [700]
 
 
-def test_tasks_overlap_too(world):
+def test_tasks_overlap_too(fake_time, world):
     async def task(watts):
         with ge.measure(power_limit_w=watts):
             await asyncio.sleep(0)
@@ -193,7 +193,7 @@ def test_tasks_overlap_too(world):
     assert "Overlapping" in str(second)
 
 
-def test_another_process_blocks_only_the_gpus_that_it_holds(simulate, monkeypatch):
+def test_another_process_blocks_only_the_gpus_that_it_holds(fake_time, simulate, monkeypatch):
     world = simulate(Card(), Card())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with holder() as process:
@@ -258,7 +258,7 @@ def test_an_entry_that_cannot_be_decoded_is_kept_and_reported(world, sample, con
     assert (limits_w(world), sample.read_bytes()) == ([300], content)
 
 
-def test_a_journal_that_others_can_write_to_is_not_used(world, sample, monkeypatch):
+def test_a_journal_that_others_can_write_to_is_not_used(fake_time, world, sample, monkeypatch):
     monkeypatch.setattr(journal, "boot_id", lambda: json.loads(sample.read_text())["boot_id"])
     sample.parent.chmod(0o777)
     assert journal.Journal(str(world.directory)).read() == []

@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from gpuenergy_magic.meters.simulated.cards import Card
 from tests.notebook.shells import PLOTLY, WIDGET, frame_in, of_type, running_kernel, wait_for
+from tests.programs.scripts import helpers
 
 
 @pytest.fixture
@@ -17,14 +16,6 @@ def kernel(simulate):
     simulate(*[Card()] * 8)
     with running_kernel() as kernel:
         yield kernel
-
-
-def painters(kernel):
-    found = []
-    for child in psutil.Process(kernel.manager.provisioner.pid).children():
-        with suppress(psutil.NoSuchProcess):
-            found += [child for word in child.cmdline() if word.endswith(".painter")]
-    return found
 
 
 def interrupt_after(kernel, source, enough):
@@ -58,7 +49,7 @@ def test_a_busy_cell_is_plotted_until_an_interrupt_and_then_summed_up(kernel):
     assert live[WIDGET]["model_id"] in [c["comm_id"] for c in of_type(messages, "comm_close")]
     assert "train" in summary["text/html"]
     assert {PLOTLY, "image/svg+xml"} <= set(plot)
-    wait_for(lambda: not painters(kernel))
+    wait_for(lambda: not helpers("painter"))
     assert kernel.value("import sys; 'plotly' in sys.modules") == "False"
 
     source = "%%gpuenergy --gpus all\nwhile True: pass"
@@ -70,7 +61,7 @@ def test_a_busy_cell_is_plotted_until_an_interrupt_and_then_summed_up(kernel):
 def test_the_measurement_outlives_its_live_plot(kernel):
     def kill_painter(frames):
         if len(frames) == 1:
-            os.kill(painters(kernel)[0].pid, signal.SIGKILL)
+            os.kill(helpers("painter")[0], signal.SIGKILL)
         return "has stopped" in frames[-1]["html"]
 
     body = "from IPython.display import clear_output\nclear_output()\nwhile True: ge.burn(0.1)"
@@ -101,7 +92,7 @@ def test_the_monitor_runs_between_cells_until_stopped(kernel):
     recordings = "from gpuenergy_magic.recording.window import open_windows; open_windows()"
     assert kernel.value(recordings) == "()"
     kernel.send_to_widget(shown["data"][WIDGET]["model_id"], "stop")
-    wait_for(lambda: not painters(kernel))
+    wait_for(lambda: not helpers("painter"))
 
     kernel.run("%gpuenergy_monitor --gpus 1")
     kernel.run("%gpuenergy_monitor --gpus 9")

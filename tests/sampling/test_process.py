@@ -2,33 +2,20 @@
 
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.sampling import client
 from gpuenergy_magic.sampling.shared_sampler import shared_sampler
-
-
-def running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def eventually(condition):
-    deadline_s = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline_s:
-        time.sleep(0.05)
-    return condition()
+from tests.cli.commands import eventually
+from tests.programs.scripts import state_of
 
 
 @pytest.mark.parametrize("hung", [False, True])
@@ -49,17 +36,17 @@ def test_it_ends_with_a_killed_parent_even_if_a_fork_holds_its_pipe(world, hung)
         if hung:
             world.add_fault("hang")
             time.sleep(0.3)
-        assert running(pid)
+        assert state_of(pid) != "Z"
         parent.kill()
-        assert eventually(lambda: not running(pid) and not os.path.exists(directory))
+        eventually(lambda: state_of(pid) == "Z" and not os.path.exists(directory))
 
 
-def test_it_rests_when_nothing_is_measured(world):
+def test_it_rests_when_nothing_is_measured(fake_time, world):
     with ge.measure() as m:
         pass
     assert m.complete
     written = shared_sampler().spool_bytes()
-    time.sleep(0.6)
+    sleep(0.6)
     assert shared_sampler().spool_bytes() == written > 0
 
 
@@ -73,7 +60,7 @@ def test_holding_the_gil_for_longer_than_the_drivers_ring_loses_no_samples(world
 def test_a_killed_sampler_leaves_a_lower_bound_and_is_replaced(world):
     with ge.measure() as m:
         ge.burn(0.8)
-        shared_sampler().process.send_signal(signal.SIGKILL)
+        shared_sampler().process.kill()
         ge.burn(1.0)
     assert not m.complete
     assert 0 < m.energy_j < 680
@@ -83,11 +70,11 @@ def test_a_killed_sampler_leaves_a_lower_bound_and_is_replaced(world):
     assert again.complete
 
 
-def test_a_full_disk_is_named_when_readings_are_missing(world, monkeypatch):
+def test_a_full_disk_is_named_when_readings_are_missing(fake_time, world, monkeypatch):
     monkeypatch.setattr(client.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     with ge.measure() as m:
-        shared_sampler().process.kill()
-        time.sleep(0.8)
+        fake_time.workers.clear()  # as on a full disk, nothing more is written
+        sleep(0.8)
     assert any("is full" in warning for warning in m.warnings)
 
 

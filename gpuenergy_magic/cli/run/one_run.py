@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,8 +17,8 @@ from ...recording.marks_file import COMMAND, LEAD, TAIL
 from ...recording.watch import Watch
 from ...recording.window import Window
 from ..terminal import note
-from .child_process import Runner
 from .live_line import LiveLine
+from .plain_runner import PlainRunner
 from .run_warnings import RunWarning
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class RunOptions:
 class OneRun:
     """Measures the command once. `watch` is open around all the runs, and holds the limit."""
 
-    def __init__(self, plan: RunOptions, watch: Watch, runner: Runner) -> None:
+    def __init__(self, plan: RunOptions, watch: Watch, runner: PlainRunner) -> None:
         self._plan, self._watch, self._runner = plan, watch, runner
         # A launcher below us sets its variables for its own children, so only its name tells.
         distributed = bool(_LAUNCHERS.intersection(map(os.path.basename, plan.words)))
@@ -68,10 +68,9 @@ class OneRun:
         plan, window, waits = self._plan, self._window, self._waits
         environment = dict(plan.environment)
         with ExitStack() as stack:
-            if self._watch.host.sampler is not None:
-                listener = stack.enter_context(
-                    closing(marks_file.Listener(self._label, self._count))
-                )
+            if (sampler := window.host.sampler) is not None:
+                listener = marks_file.Listener(sampler.index.directory, self._label, self._count)
+                stack.callback(listener.close)
                 environment[marks_file.VARIABLE] = listener.path
             window.start()
             stack.callback(window.stop)
@@ -98,12 +97,12 @@ class OneRun:
         with self._marking:
             if time_s < self._tail_s:  # a last mark may be read just after the command's end
                 self._window.mark(time_s, text)
-        if enclosing := os.environ.get(marks_file.VARIABLE):
+        if enclosing := marks_file.enclosing_path():
             marks_file.send(enclosing, time_s, text)
 
     def _count(self, amount: float, unit: str) -> None:
         self._window.count(amount, unit)
-        if enclosing := os.environ.get(marks_file.VARIABLE):
+        if enclosing := marks_file.enclosing_path():
             marks_file.send_count(enclosing, amount, unit)
 
     def result(self) -> "Result":

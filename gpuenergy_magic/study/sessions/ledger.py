@@ -1,31 +1,46 @@
 """Keeping the figures of a session's cells, in bounded memory."""
 
-import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from ...analysis.result import Result
+from ...clock import sleep
 from ...notices import Notice, one_of_each_kind, to_stored
 from ...recording.window import Window
 from ...render import phrases, units
+from ...threads import ProcessLock, atomically, in_background, uninterrupted
 from ..study_warnings import StudyWarning
 from .session_figures import Cell, total_of
 from .session_report import SessionReport
 
 MAX_CELLS = 10_000
 _MAX_UNSETTLED, _MAX_WARNINGS, _NAME_LENGTH = 500, 8, 120
+_ROOM_CHECK_S = 0.005
+
+
+class _Unsettled(NamedTuple):
+    window: Window
+    idle_s: float
+    on_settled: Callable[[Result], None] | None
 
 
 class Ledger:
-    """Takes ended windows, and settles them on a thread of its own, so that nobody waits."""
+    """Takes ended windows, and settles them in the background, so that nobody waits.
+
+    Whoever asks for a report settles what is left, so it relies on no thread in a fork or at exit.
+    """
 
     def __init__(self, max_cells: int = MAX_CELLS) -> None:
         self._max_cells = max_cells
-        self._worker = ThreadPoolExecutor(1, "gpuenergy-session")
-        self._room = threading.Semaphore(_MAX_UNSETTLED)
+        self._unsettled: deque[_Unsettled] = deque()
+        self._settling = ProcessLock()
         self._last_end_s: float | None = None
-        # The rest is the worker's alone.
+        self._own_notices: dict[Notice, None] = {}
+        # The rest is changed and read only `atomically`.
         self._cells: list[Cell] = []
         self._folded: list[Cell] = []
         self._notices: list[Notice] = []
@@ -37,37 +52,44 @@ class Ledger:
         start_s, end_s = window.start_s or 0.0, window.end_s or 0.0
         idle_s = max(start_s - (self._last_end_s or start_s), 0.0)
         self._last_end_s = end_s
-        self._room.acquire()
-        self._worker.submit(self._settle, window, idle_s, on_settled)
+        self._unsettled.append(_Unsettled(window, idle_s, on_settled))
+        in_background(self._settle_unless_busy)
+        while len(self._unsettled) > _MAX_UNSETTLED:
+            sleep(_ROOM_CHECK_S)
 
     def pause(self) -> None:
         """Leave the time until the next window out of the idle time, as nobody watched it."""
         self._last_end_s = None
 
     def warn(self, notice: Notice) -> None:
-        self._worker.submit(self._keep, [notice])
+        self._own_notices[notice] = None
 
     def wait(self) -> None:
-        self._worker.submit(lambda: None).result()
+        uninterrupted(self._settle)
 
     def report(self) -> SessionReport:
-        return self._worker.submit(self._report).result()
+        self.wait()
+        return atomically(self._report)
 
-    def _settle(
-        self, window: Window, idle_s: float, on_settled: Callable[[Result], None] | None
-    ) -> None:
-        try:
-            result = window.result()
-        except Exception as error:  # on this thread, nobody else would ever see it
-            result = Result(
-                duration_s=window.duration_s,
-                label=window.label,
-                notices=[StudyWarning.FIGURES_FAILED(error=repr(error))],
-            )
-        self._room.release()
-        self.note(result, idle_s)
-        if on_settled is not None:
-            on_settled(result)
+    def _settle_unless_busy(self) -> None:
+        while self._unsettled and self._settling().acquire(blocking=False):
+            try:
+                self._settle()
+            finally:
+                self._settling().release()
+
+    def _settle(self) -> None:
+        with self._settling():
+            while self._unsettled:
+                window, _, on_settled = self._unsettled[0]
+                result = _result_of(window)
+                atomically(partial(self._note_oldest, result))
+                if on_settled is not None:
+                    with suppress(Exception):  # a footer that cannot be shown costs only itself
+                        on_settled(result)
+
+    def _note_oldest(self, result: Result) -> None:
+        self.note(result, self._unsettled.popleft().idle_s)
 
     def note(self, result: Result, idle_s: float) -> None:
         self._cells.append(
@@ -90,10 +112,7 @@ class Ledger:
             self._hardware[phrases.hardware(result.gpus)] = None
         while len(self._hardware) > _MAX_WARNINGS:
             del self._hardware[next(iter(self._hardware))]
-        self._keep(result.notices)
-
-    def _keep(self, notices: list[Notice]) -> None:
-        self._notices = one_of_each_kind([*self._notices, *notices])[-_MAX_WARNINGS:]
+        self._notices = one_of_each_kind([*self._notices, *result.notices])[-_MAX_WARNINGS:]
 
     def _fold(self) -> None:
         """Merge the half of the cells that used least into one row. Totals stay exact."""
@@ -116,5 +135,13 @@ class Ledger:
             simulated=self._simulated,
             hardware=list(self._hardware),
             cells=[*self._cells, *folded],
-            **to_stored(self._notices),
+            **to_stored([*self._own_notices, *self._notices]),
         )
+
+
+def _result_of(window: Window) -> Result:
+    try:
+        return window.result()
+    except Exception as error:  # in the background, nobody else would ever see it
+        notices = [StudyWarning.FIGURES_FAILED(error=repr(error))]
+        return Result(duration_s=window.duration_s, label=window.label, notices=notices)

@@ -1,12 +1,12 @@
 """`Session`: the energy of every step of a script."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...measurement import Measurement
 from ...meters.selection import GpuChoice, parse_choice
 from ...recording.window import Window
+from ...threads import ProcessLock
 from ..study_warnings import StudyWarning
 from .ledger import Ledger
 from .session_report import SessionReport
@@ -20,7 +20,7 @@ class Session:
 
     def __init__(self, gpus: GpuChoice = None, *, sync: bool = True) -> None:
         self._gpus, self._sync, self._ledger = parse_choice(gpus), sync, Ledger()
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._open: list[Window] = []
         self._counted: Window | None = None
 
@@ -31,7 +31,7 @@ class Session:
         Where blocks nest or overlap, the report gives the time to the one that began first.
         """
         window = Window(self._gpus, label=label, sync=self._sync)
-        with self._lock:
+        with self._lock():
             measurement = Measurement(window).start()
             self._open.append(window)
             if self._counted is None:
@@ -47,7 +47,7 @@ class Session:
                 self._leave(window)
 
     def _leave(self, window: Window) -> None:
-        with self._lock:
+        with self._lock():
             was_first = self._open[0] is window
             self._open.remove(window)
             if was_first and (ended := self._counted):
