@@ -30,4 +30,7 @@ def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
 
 def real_path(path: Path) -> Path:
     """The file that saving would write: `~` is expanded, and links are followed."""
-    return Path(os.path.realpath(os.path.expanduser(path)))
+    try:
+        return Path(os.path.realpath(os.path.expanduser(path)))
+    except FileNotFoundError:
+        raise GpuEnergyError(f"Cannot write {path}: the current directory was removed.") from None

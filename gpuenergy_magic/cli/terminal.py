@@ -36,6 +36,16 @@ def to_stderr(text: str) -> None:
         click.echo(text, err=True)
 
 
+def drop_unwritten_output() -> None:
+    """Call at exit. Python would try once more to write it, and on failing make our status 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except (OSError, ValueError):
+            with suppress(OSError):
+                stream.close()
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 

@@ -6,7 +6,6 @@ It shares our descriptors, terminal and process group, as it would under `time`.
 import errno
 import os
 import select
-import shutil
 import signal
 import subprocess
 import threading
@@ -17,31 +16,12 @@ from pathlib import Path
 from types import FrameType
 
 from ..terminal import ClearError
+from .plain_runner import PlainRunner, find_program, shell_status
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _RELAYED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _GROUP_WAIT_S = 0.05
-
-
-def inherited_environment() -> dict[str, str]:
-    """Our environment, less the locale that Python sets for itself where there is none."""
-    environment = dict(os.environ)
-    with suppress(OSError):
-        given = Path("/proc/self/environ").read_bytes().split(b"\0")
-        if not any(entry.startswith(b"LC_CTYPE=") for entry in given):
-            environment.pop("LC_CTYPE", None)
-    return environment
-
-
-def find_program(name: str) -> str:
-    """Find a command's file, or fail as a shell does: 127 if it is absent, 126 if it cannot run."""
-    path = name if os.sep in name else shutil.which(name) or shutil.which(name, os.F_OK)
-    if not path or not os.path.exists(path):
-        raise ClearError(f"{name}: command not found.", 127)
-    if os.path.isdir(path) or not os.access(path, os.X_OK):
-        raise ClearError(f"{name}: it is not an executable file.", 126)
-    return path
 
 
 def _spawn(words: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -61,12 +41,11 @@ def _spawn(words: Sequence[str], environment: Mapping[str, str]) -> int:
         raise ClearError(f"{words[0]}: {error.strerror}.", 126) from None
 
 
-class Runner:
+class Runner(PlainRunner):
     """Runs commands, and passes each signal on to them once. While it is open none ends us."""
 
     def __init__(self) -> None:
-        self.ended_by: int | None = None
-        """The last signal that asked us to stop."""
+        super().__init__()
         self._pid: int | None = None
         self._spawning = threading.Lock()
         self._relay = threading.Thread(target=self._relay_signals, daemon=True)
@@ -108,8 +87,7 @@ class Runner:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with self._spawning:
             self._pid = None
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        return 128 - status if status < 0 else status
+        return shell_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
     def _relay_signals(self) -> None:
         seen: set[int] = set()

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...errors import GpuEnergyError
+from ...platforms import MEASURABLE
 from ...sampling.shared_sampler import launch_sampler
 from ..options import GPUS_HELP, gpus_option, positive
 from ..terminal import ClearError, note, to_stderr
-from .child_process import Runner, find_program, inherited_environment
+from .plain_runner import PlainRunner, find_program, inherited_environment
 from .run_output import report, show_run
 
 if TYPE_CHECKING:
@@ -105,14 +106,22 @@ def command(
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the cores are the command's
     try:
         _check_targets(targets, plan.k20power)
-        with Runner() as runner:
+        with _runner() as runner:
             results, status, saved, host = _measure(plan, gpus, limit_w, runner, repeat)
             if results:
                 saved &= report(results, targets, as_json, quiet=bool(host.failure))
-    except GpuEnergyError as error:
+    except (GpuEnergyError, OSError) as error:
         raise ClearError(str(error), OUR_FAILURE) from None
     gc.freeze()  # spares the interpreter 50 ms of tidying up
     raise SystemExit(status or (0 if saved else OUR_FAILURE))
+
+
+def _runner() -> PlainRunner:
+    if not MEASURABLE:
+        return PlainRunner()
+    from .child_process import Runner
+
+    return Runner()
 
 
 def _check_targets(targets: tuple[Path, ...], k20power: bool) -> None:
@@ -131,7 +140,7 @@ def _import_for_later() -> None:
 
 
 def _measure(
-    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: Runner, repeat: int
+    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: PlainRunner, repeat: int
 ) -> "tuple[list[Result], int, bool, Host]":
     """Make the runs.
 
@@ -176,7 +185,7 @@ def _measure(
         watch.close()
 
 
-def _leave_interrupted_line(runner: Runner) -> None:
+def _leave_interrupted_line(runner: PlainRunner) -> None:
     """Start a new line after the "^C" that a terminal has written."""
     if runner.ended_by == signal.SIGINT and os.isatty(2):
         to_stderr("")

@@ -1,7 +1,7 @@
 """What `gpuenergy run` shows and saves when the command has ended."""
 
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,21 +33,32 @@ def show_run(result: "Result", number: int, repeat: int, status: int) -> None:
 
 
 def report(results: "list[Result]", targets: Sequence[Path], as_json: bool, *, quiet: bool) -> bool:
-    """Show the figures, then save them. It returns whether every file was written."""
+    """Show the figures, then save them. It returns whether everything was written."""
     outcome = _single(results[0]) if len(results) == 1 else _repeated(results)
     if not quiet:
         to_stderr(outcome.text)
+    writes = [partial(outcome.save, path) for path in targets]
+    if as_json:
+        writes.append(partial(_print, outcome.json))
     saved = True
-    for path in targets:
+    for write in writes:
         try:
-            outcome.save(path)
+            write()
         except GpuEnergyError as error:
             note(str(error))
             saved = False
-    if as_json:
-        with suppress(BrokenPipeError):
-            click.echo(outcome.json())
     return saved
+
+
+def _print(json: Callable[[], bytes]) -> None:
+    if sys.stdout is None:
+        raise GpuEnergyError("Cannot print the JSON: standard output is closed.")
+    try:
+        click.echo(json())
+    except BrokenPipeError:
+        pass  # its reader has all that it wants
+    except OSError as error:
+        raise GpuEnergyError(f"Cannot print the JSON: {error.strerror}.") from None
 
 
 def _single(result: "Result") -> _Outcome:
