@@ -4,12 +4,12 @@ import pickle
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.measurement import window_of
 from gpuenergy_magic.meters.simulated.cards import Card
 
@@ -18,9 +18,9 @@ def true_j(world, m, gpu=0):
     return world.true_energy_j(gpu, window_of(m).start_s, window_of(m).end_s)
 
 
-def test_phases_add_up_to_the_true_energy(world):
+def test_phases_add_up_to_the_true_energy(fake_time, world):
     with ge.measure(label="run") as m:
-        time.sleep(0.1)
+        sleep(0.1)
         ge.label("light")
         ge.burn(0.3, 0.4)
         ge.label("heavy")
@@ -36,14 +36,16 @@ def test_phases_add_up_to_the_true_energy(world):
 
 
 @pytest.mark.parametrize("model", ["v100", "t4"])
-def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(simulate, model):
+def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(
+    fake_time, simulate, model
+):
     world = simulate(Card(model))
     for _ in range(2):
         with ge.measure() as m:
             ge.burn(0.5)
         assert (m.complete, m.warnings) == (True, [])
         assert abs(m.energy_j - true_j(world, m)) < 2 * m.uncertainty_j
-        time.sleep(0.6)
+        sleep(0.6)
 
 
 def test_a_negligible_time_before_the_first_label_is_no_phase():
@@ -68,7 +70,7 @@ def test_measurements_nest_and_overlap_across_threads(world):
             thread.join()
         late = ge.measure().start()
         ge.label("both")
-        time.sleep(0.1)
+        sleep(0.1)
     late.stop()
     assert len(found) == 4
     for m in [*found, outer, late]:
@@ -76,14 +78,14 @@ def test_measurements_nest_and_overlap_across_threads(world):
     assert outer.phases[-1].label == late.phases[-1].label == "both"
 
 
-def test_an_error_in_the_body_passes_through_and_the_result_stays(world):
+def test_an_error_in_the_body_passes_through_and_the_result_stays(fake_time, world):
     m = ge.measure()
     with pytest.raises(ZeroDivisionError), m:
         _ = 1 / 0
     assert m.complete
 
 
-def test_misuse_is_named(world):
+def test_misuse_is_named(fake_time, world):
     m = ge.measure()
     with pytest.raises(ge.GpuEnergyError, match="not been started"):
         m.stop()
@@ -146,7 +148,7 @@ def test_only_the_gpus_that_we_or_our_children_use_are_counted(simulate):
     assert m.peak_power_w < sum(gpu.peak_power_w for gpu in m.gpus) - 300
 
 
-def test_with_no_context_every_visible_gpu_is_counted(simulate, monkeypatch):
+def test_with_no_context_every_visible_gpu_is_counted(fake_time, simulate, monkeypatch):
     simulate(*[Card()] * 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
     with ge.measure() as visible, ge.measure("all") as everything:
@@ -155,7 +157,7 @@ def test_with_no_context_every_visible_gpu_is_counted(simulate, monkeypatch):
     assert "seen on none" in visible.coverage
 
 
-def test_another_process_is_a_warning(world):
+def test_another_process_is_a_warning(fake_time, world):
     world.add_context(0, os.getppid())
     with ge.measure() as m:
         ge.burn(0.05)
@@ -163,7 +165,7 @@ def test_another_process_is_a_warning(world):
     assert f"Another process (id {os.getppid()})" in m.warnings[0]
 
 
-def test_in_a_container_our_own_id_is_not_another_process(simulate):
+def test_in_a_container_our_own_id_is_not_another_process(fake_time, simulate):
     simulate(*[Card(pid_offset=10**7)] * 2)
     with ge.measure() as m:
         ge.burn(0.05)
@@ -171,31 +173,33 @@ def test_in_a_container_our_own_id_is_not_another_process(simulate):
     assert "do not match" in m.coverage
 
 
-def test_one_rank_of_many_says_that_it_covers_this_node_only(world, monkeypatch):
+def test_one_rank_of_many_says_that_it_covers_this_node_only(fake_time, world, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "16")
     with ge.measure() as m:
         pass
     assert "this node only" in m.coverage
 
 
-def test_counts_add_up_and_a_bad_one_does_not_stop_the_work(world):
+def test_counts_add_up_and_a_bad_one_does_not_stop_the_work(fake_time, world):
     with ge.measure() as m:
         for amount in (100, np.int64(28), "many", -1):
             ge.count(amount, "tokens")
         ge.count(5, "images")
+        sleep(0.01)
     assert (m.work.count, m.work.unit, len(m.warnings)) == (128, "tokens", 2)
     assert m.energy_per_unit_j == pytest.approx(m.energy_j / 128) == 1 / m.units_per_j
 
 
-def test_a_flood_of_labels_still_adds_up(world):
+def test_a_flood_of_labels_still_adds_up(fake_time, world):
     with ge.measure() as m:
         for step in range(20_000):
             ge.label(step)
+            sleep(1e-5)
     assert len(m.phases) in (20_000, 20_001)
     assert sum(phase.energy_j for phase in m.phases) == pytest.approx(m.energy_j)
 
 
-def test_a_copy_holds_the_figures(world):
+def test_a_copy_holds_the_figures(fake_time, world):
     with ge.measure() as m:
         ge.burn(0.05)
     assert copy.deepcopy(m).energy_j == pickle.loads(pickle.dumps(m)).energy_j == m.energy_j
