@@ -67,6 +67,15 @@ def burst(chance, duration_s):
     sleep(slack_s * chance.random())
 
 
+def ordinary(chance, duration_s):
+    """A burst, which in one measurement of four is only a part of what is measured."""
+    busy_s = duration_s * chance.choice([1, 1, 1, chance.uniform(0.05, 0.8)])
+    before_s = (duration_s - busy_s) * chance.choice([0, chance.random()])
+    sleep(before_s)
+    burst(chance, busy_s)
+    sleep(duration_s - busy_s - before_s)
+
+
 def restless(chance, duration_s):
     end_s = now_s() + duration_s
     while now_s() < end_s:
@@ -88,7 +97,7 @@ def measured(world, chance, group, work, duration_s):
     }
 
 
-def score(seed, ordinary=20):
+def score(seed):
     """The rows for one random card, with a home directory of its own."""
     chance = random.Random(seed)
     kind, counter = KINDS[seed % 3], COUNTERS[seed // 3 % 3]
@@ -102,8 +111,8 @@ def score(seed, ordinary=20):
         row = partial(measured, World.create(Path(home, "world"), [card]), chance)
         rows = [row("The first, of 1 s", burst, 1.0)]
         rows += [
-            row("The next 20, of 30 ms to 2 s", burst, between(chance, 0.03, 2))
-            for _ in range(ordinary)
+            row("The next 20, of 30 ms to 2 s", ordinary, between(chance, 0.03, 2))
+            for _ in range(20)
         ]
         rows += [row("Then 100 ms", burst, 0.1) for _ in range(3)]
         rows += [row("Then 3 s, restless", restless, 3.0) for _ in range(2)]

@@ -16,7 +16,8 @@ _LEAST_STEPS, _ENOUGH_STEPS = 6, 24
 _VERDICTS, _CONTRADICTIONS = 6, 4
 """It is dropped once this many of the latest steps contradict it. One odd load makes two."""
 _SAME_PERIOD = 0.2
-_TESTED_GAIN_ERROR = 0.01
+_TESTED_ERROR = 0.004
+"""Once the counter's scale is known to this standard deviation, no reads are spent on it."""
 _MOST_CHANCES = 200.0
 """Older evidence of the counter fades beyond this, so that it keeps being checked."""
 
@@ -71,7 +72,7 @@ def with_counter(learnt: Learnt, new: CounterEvidence, agreed: bool) -> Learnt:
     return replace(
         learnt,
         counter={name: value * fading for name, value in asdict(evidence).items()},
-        counter_tested=(evidence.gain_error or 1.0) < _TESTED_GAIN_ERROR,
+        counter_tested=evidence.scale_weight > _TESTED_ERROR**-2,
     )
 
 

@@ -4,7 +4,6 @@ A file holds the steps that were seen, and the profile that follows from them. I
 be read. Where it cannot be written, what was learnt lasts as long as the process.
 """
 
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,8 @@ from typing import Any, Literal
 import msgspec
 import platformdirs
 
+from ..atomic_write import write_atomically
+from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
 from ..meters.protocol import Source
 
@@ -71,15 +72,10 @@ def recall(gpu: str, driver_version: str, source: Source) -> Learnt:
 def keep(learnt: Learnt) -> None:
     """Remember for this process and, if the file can be written, for later ones."""
     path = _path(learnt)
-    draft = path.with_suffix(f".{os.urandom(6).hex()}.tmp")
     if path not in _foreign:
-        with suppress(OSError):
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_bytes(msgspec.json.encode(learnt))
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        with suppress(OSError, GpuEnergyError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, [msgspec.json.encode(learnt)])
     _known[path] = _changed_ns(path), learnt
 
 

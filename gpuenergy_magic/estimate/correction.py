@@ -10,7 +10,7 @@ from .arrays import Z95, Floats
 from .counter_check import CounterCheck, CounterEvidence
 from .counter_log import CounterLog
 from .counter_rule import bridge_gaps, weigh_counter
-from .idle import was_idle
+from .idle import behind_steady_readings
 from .power_estimate import Estimate
 from .power_log import PowerLog
 from .profile_checks import leaps, moving_mean
@@ -67,10 +67,11 @@ def correct(
     """
     best: Correction | None = None
     for channel in (channel for channel in channels if len(channel.power.time_s)):
-        found = _correct_channel(channel, status, counter, windows_s, options)
         ceiling_w = max(ceiling_w, float(channel.power.peak_w.max()))
+        options = replace(options, ceiling_w=ceiling_w)
+        found = _correct_channel(channel, status, counter, windows_s, options)
         found = replace(found, estimate=_within_physics(found.estimate, ceiling_w))
-        if best is None or _is_clearly_better(found.estimate, best.estimate):
+        if best is None or _is_clearly_better(found, best):
             best = found
     if best is None:
         unknown = Estimate.unknown(windows_s, np.empty(0))
@@ -82,7 +83,8 @@ def _correct_channel(
     channel: Channel, status: StatusLog, counter: CounterLog, windows_s: Floats, options: FitOptions
 ) -> Correction:
     log, profile = as_updates(channel.power, channel.profile)
-    options = replace(options, idle=was_idle(log, status, profile, windows_s[0]))
+    behind = behind_steady_readings(log, status, profile, windows_s[0])
+    options = replace(options, idle=behind == "idle", hidden_work=behind == "hidden")
     choice = SensorChoice(profile)
     if profile.provenance == "learnt":  # these very steps have been taken into account
         choice = SensorChoice(profile, () if options.idle else channel.rivals, checked=True)
@@ -96,10 +98,20 @@ def _correct_channel(
     return Correction(estimate, channel, choice.profile, choice.overruled, check, evidence)
 
 
-def _is_clearly_better(new: Estimate, old: Estimate) -> bool:
-    if abs(new.known_s[0] - old.known_s[0]) > _SAME_COVERAGE * np.ptp(new.windows_s[0]):
-        return bool(new.known_s[0] > old.known_s[0])
-    return bool(_CLEARLY_NARROWER * np.nansum(new.uncertainty_j) < np.nansum(old.uncertainty_j))
+def _is_clearly_better(new: Correction, old: Correction) -> bool:
+    """Whether a later channel covers more time, or saw it all, agrees and is much narrower."""
+    assert new.channel is not None
+    assert new.profile is not None
+    mine, theirs = new.estimate, old.estimate
+    start_s, end_s = mine.windows_s[0]
+    if abs(mine.known_s[0] - theirs.known_s[0]) > _SAME_COVERAGE * (end_s - start_s):
+        return bool(mine.known_s[0] > theirs.known_s[0])
+    apart_j = abs(mine.energy_j[0] - theirs.energy_j[0])
+    return bool(
+        new.channel.power.time_s[-1] >= end_s + new.profile.mean_lag_s
+        and apart_j <= theirs.uncertainty_j[0] + mine.uncertainty_j[0]
+        and _CLEARLY_NARROWER * np.nansum(mine.uncertainty_j) < np.nansum(theirs.uncertainty_j)
+    )
 
 
 def _from_samples(
@@ -119,7 +131,7 @@ def _from_samples(
     apart_j, restless = np.zeros(len(windows_s)), estimate
     for rival in choice.rivals:
         other = estimate_from_samples(log, rival, windows_s, brief)
-        if not (other.impossible and rival.slow):
+        if choice.checked or not (other.impossible and rival.slow):
             apart_j = np.fmax(apart_j, np.abs(other.energy_j - estimate.energy_j))
         if other.restless and not restless.restless:
             restless = other

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,12 @@ _LEVEL_ERROR = 0.01
 """How well the few steady readings of one tick give its energy, as a standard deviation."""
 _ALIGNED_S = 0.01
 """Reads that are within this of a whole number of ticks apart count that many ticks."""
-_MISSED_TICK = 0.25
-"""A brief interval that is off by more than this share held one tick more or fewer."""
+_BRIEF_TICKS, _TICK_TOLERANCE = 4, 0.25
+"""An interval of fewer ticks than this is left out if it is off by about one whole tick."""
+_HIDING_S = 1.0
+"""In less time than this, one burst between a sensor's looks would spoil the counter's scale."""
+_IDLE_DRIFT_SHARE = 0.02
+"""Idle power that drifts between two reads can make the scales seem this far apart."""
 _CLEAR_DEVIATIONS = 3.0
 _FLUKE_SHARE = 0.03
 """A difference in fewer of the intervals than this may be a faulty reading."""
@@ -38,6 +43,13 @@ class CounterCheck:
     """The counter's part in the energy, from 0 to 1."""
     sees_more: bool = False
     """It is known to see the power between the sensor's looks."""
+
+
+class Gain(NamedTuple):
+    ratio: float
+    """What the counter adds for each joule of the samples."""
+    error: float
+    """Half a 95% interval, as a share of the ratio."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +75,15 @@ class CounterEvidence:
         return self.differences >= max(1.0, _FLUKE_SHARE * self.chances)
 
     @property
-    def gain_error(self) -> float | None:
-        """The most by which its scale may differ from the samples'. None if it is untested."""
+    def gain(self) -> Gain | None:
+        """Its scale beside the samples', which is 1 unless it clearly is not. None if untested."""
         if self.scale_weight <= 0:
             return None
-        return abs(self.scale_sum / self.scale_weight - 1) + Z95 / math.sqrt(self.scale_weight)
+        ratio, error = self.scale_sum / self.scale_weight, Z95 / math.sqrt(self.scale_weight)
+        if abs(ratio - 1) < error + _IDLE_DRIFT_SHARE:
+            return Gain(1.0, abs(ratio - 1) + error)
+        # Most of the evidence is from idle power, where an offset would look like a gain.
+        return Gain(ratio, (abs(ratio - 1) / 2 + error) / ratio)
 
 
 class CounterComparison:
@@ -100,8 +116,11 @@ class CounterComparison:
         agrees = bool(abs(counted_j - sampled_j) <= allowed_j)
         return CounterCheck(counted_j, sampled_j, agrees, self._restarted)
 
-    def evidence(self, earlier: CounterEvidence) -> CounterEvidence:
-        """What these intervals show of the counter. `earlier` helps to judge its scale."""
+    def evidence(self, earlier: CounterEvidence, blind_until_s: float) -> CounterEvidence:
+        """What these intervals show of the counter. `earlier` helps to judge its scale.
+
+        Before `blind_until_s`, there may have been work that the samples missed.
+        """
         log, read_s = self._log, self._counter.time_s
         first = (np.searchsorted(log.time_s, read_s - COUNTER_TICK_S, "right") - 1).clip(min=0)
         stop = np.searchsorted(log.time_s, read_s + self._profile.memory_s) + 1
@@ -109,18 +128,20 @@ class CounterComparison:
         level_w = np.interp(read_s, log.time_s, log.power_w)
         swing_w = range_swings(log.power_w, first[:-1], stop[1:])
         steady = swing_w < _STEADY_SHARE * level_w[1:] + _STEADY_W
-        scale = self._scale(self._usable & steady, level_w)
+        hiding = (read_s[:-1] < blind_until_s + COUNTER_TICK_S) & (np.diff(read_s) < _HIDING_S)
+        scale = self._scale(self._usable & steady & ~hiding, level_w)
 
         # A counter that adds up the sensor's readings is off by its ticks and our polling alone.
-        gain_error = (earlier + scale).gain_error
-        if gain_error is None:
+        gain = (earlier + scale).gain
+        if gain is None:
             return scale
         until = np.maximum(np.searchsorted(log.time_s, read_s, "right"), first + 1)
         behind_j = range_maxima(log.power_w, first, until) * self._tick_or_period_s
         polling_j2 = np.diff(np.interp(read_s, log.time_s, log.sampling_j2)) * self._polling_share
-        allowed_j = np.maximum(behind_j[:-1], behind_j[1:]) + gain_error * self._sampled_j
+        allowed_j = np.maximum(behind_j[:-1], behind_j[1:]) + gain.error * self._sampled_j
         allowed_j += _CLEAR_DEVIATIONS * np.sqrt(polling_j2)
-        differs = self._usable & ~steady & (np.abs(self._counted_j - self._sampled_j) > allowed_j)
+        apart_j = np.abs(self._counted_j / gain.ratio - self._sampled_j)
+        differs = self._usable & ~steady & (apart_j > allowed_j)
         chances = float((self._usable & ~steady).sum())
         return scale + CounterEvidence(differences=float(differs.sum()), chances=chances)
 
@@ -128,11 +149,10 @@ class CounterComparison:
         apart_s = np.diff(self._counter.time_s)
         ticks_s = np.round(apart_s / COUNTER_TICK_S) * COUNTER_TICK_S
         aligned = (np.abs(apart_s - ticks_s) < _ALIGNED_S) & (ticks_s > 0)
-        brief = aligned & (ticks_s < COUNTER_TICK_S / _MISSED_TICK)
+        brief = aligned & (ticks_s < _BRIEF_TICKS * COUNTER_TICK_S)
         sampled_j = self._sampled_j * np.where(brief, ticks_s / np.maximum(apart_s, 1e-9), 1)
-        steady = steady & ~(
-            brief & (np.abs(self._counted_j - sampled_j) > _MISSED_TICK * sampled_j)
-        )
+        off_ticks = np.abs(self._counted_j - sampled_j) / (level_w[1:] * COUNTER_TICK_S + 1e-9)
+        steady = steady & ~(brief & (np.abs(off_ticks - 1) < _TICK_TOLERANCE))
         variance_j2 = (_LEVEL_ERROR * level_w[1:]) ** 2 * COUNTER_TICK_S * apart_s
         variance_j2 += ~brief * tick_variance_j2(apart_s, level_w[:-1], level_w[1:])
         counted_j, sampled_j = self._counted_j[steady], sampled_j[steady]

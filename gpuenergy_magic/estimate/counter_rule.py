@@ -9,6 +9,7 @@
    and that it sees the power which a part-time sensor misses.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S
 from .arrays import Z95, Floats, range_swings, running_total
-from .counter_check import AGREEMENT, CounterCheck, CounterComparison, CounterEvidence
+from .counter_check import AGREEMENT, CounterCheck, CounterComparison, CounterEvidence, Gain
 from .counter_log import CounterLog, tick_variance_j2
 from .power_estimate import Estimate
 from .power_log import INTEGRATION_ERROR, PowerLog
@@ -67,12 +68,17 @@ def weigh_counter(
     if not check.agrees:
         return Weighed(_widened(estimate, apart_j / check.sampled_j), check, CounterEvidence())
 
-    estimate, evidence = bridge_gaps(estimate, log, counter), comparison.evidence(earlier)
+    estimate = bridge_gaps(estimate, log, counter)
+    evidence = comparison.evidence(earlier, float(estimate.windows_s[0, 1]) if blind else -np.inf)
     known, measured = earlier + evidence, profile.counter_tick_s is not None
     check = replace(check, sees_more=measured or known.sees_more)
     if not check.restarted:
-        gain_error = 0.0 if measured else known.gain_error
-        averaged, weight = _average(estimate, log, profile, counter, gain_error, blind)
+        gain = Gain(1.0, 0.0) if measured else known.gain
+        scaled = replace(counter, energy_j=counter.energy_j / gain.ratio) if gain else counter
+        # A counter that only adds up the sensor's readings is as late as they are.
+        lag_s = 0.0 if check.sees_more else profile.memory_s
+        edges = [_counter_at(estimate, log, profile, scaled, side, lag_s) for side in (0, 1)]
+        averaged, weight = _average(estimate, log, profile, counter, edges, gain, blind)
         if blind and not check.sees_more:  # so the counter may miss the same power
             moved_j2 = (
                 (averaged.energy_j[0] - estimate.energy_j[0]) / Z95
@@ -110,11 +116,12 @@ def _average(
     log: PowerLog,
     profile: SensorProfile,
     counter: CounterLog,
-    gain_error: float | None,
+    edges: Sequence[_Edge],
+    gain: Gain | None,
     blind: bool,
 ) -> tuple[Estimate, float]:
     """Step 3: the weighted mean of the two estimates, and the counter's weight in it."""
-    start, end = (_counter_at(estimate, log, profile, counter, side) for side in (0, 1))
+    start, end = edges
     complete = not np.isnan(estimate.corrected_w).any()
     if not (complete and start.read < end.read and counter.unbroken(start.read, end.read)):
         return estimate, 0.0
@@ -123,12 +130,12 @@ def _average(
     ticks_j2 = tick_variance_j2(np.diff(read_s), np.array(start.level_w), np.array(end.level_w))
     stall_j = _READ_STALL_S * float(np.ptp(log.power_w))
     random_j2 = start.variance_j2 + end.variance_j2 + float(ticks_j2[0]) + stall_j**2
-    if gain_error is None:
+    if gain is None:
         scale_j = max(abs(counted_j - sampled_j), AGREEMENT * counted_j)
     else:
-        scale_j = gain_error * counted_j
+        scale_j = gain.error * counted_j
     counter_j2, samples_j2 = random_j2 + (scale_j / Z95) ** 2, float(estimate.variance_j2[0])
-    if gain_error is not None and blind:
+    if gain is not None and blind:
         # A load in step with the sensor puts the samples further off than their scatter shows.
         samples_j2 = max(samples_j2, (counted_j - sampled_j) ** 2 - Z95**2 * counter_j2)
     if counted_j <= 0 or counter_j2 >= samples_j2:
@@ -147,16 +154,24 @@ def _average(
 
 
 def _counter_at(
-    estimate: Estimate, log: PowerLog, profile: SensorProfile, counter: CounterLog, side: int
+    estimate: Estimate,
+    log: PowerLog,
+    profile: SensorProfile,
+    counter: CounterLog,
+    side: int,
+    lag_s: float,
 ) -> _Edge:
-    """Carry the best read to the window's start (side 0) or end (side 1), along the samples."""
+    """Carry the best read to the window's start (side 0) or end (side 1), along the samples.
+
+    `lag_s` is how long energy may take to reach the counter.
+    """
     edge_s, read_s = float(estimate.windows_s[0, side]), counter.time_s
     # A read that holds none of the work, or all of it, leaves only power outside to be judged.
     if side == 0:
         clear = read_s <= edge_s + _EARLY_READ_S
         outside = log.time_s <= edge_s + _EARLY_READ_S
     else:
-        clear = read_s >= edge_s + COUNTER_TICK_S + COUNTER_LAG_S
+        clear = read_s >= edge_s + COUNTER_TICK_S + COUNTER_LAG_S + lag_s
         outside = log.time_s >= edge_s + profile.memory_s
     read = int((np.abs(read_s - edge_s) - _CONTEXT_S * clear).argmin())
     counted_s = float(counter.counted_s[read])
@@ -178,7 +193,7 @@ def _counter_at(
     return _Edge(
         read,
         float(counter.energy_j[read]) + level_w * (edge_s - counted_s),
-        float(error_w * max(later_s - earlier_s, COUNTER_TICK_S / 2)) ** 2,
+        float(error_w * max(later_s - earlier_s, COUNTER_TICK_S / 2, lag_s)) ** 2,
         level_w,
     )
 

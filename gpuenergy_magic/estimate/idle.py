@@ -9,6 +9,7 @@ from .arrays import Floats, range_maxima
 from .power_log import PowerLog
 from .sensor_profile import SensorProfile
 from .status_log import COLUMNS, StatusLog
+from .step_fit import noise_w2
 
 # All of these were chosen on recordings of an H100, and on simulated cards of other sizes.
 _STEADY_S, _STEADY_READINGS = 0.25, 3
@@ -22,6 +23,10 @@ _NEAR_FACTOR, _NEAR_W = 1.25, 5.0
 """Power this close to a known idle level is idle, whatever utilisation said a moment earlier."""
 _LOAD_FACTOR = 1.3
 """With no utilisation to go by, a level is idle only if power elsewhere is this much higher."""
+_NOISE_RANGE = 6.0
+"""Noise alone spans this many deviations."""
+_BUSY_PCT = 50.0
+"""A GPU that is busy for more of the time than this would have moved any sensor's readings."""
 _NEXT_LOOK_S = 1.0
 """No sampler looks at the status less often."""
 _UTILIZATION_S = 0.2
@@ -102,15 +107,24 @@ def idle_pieces(status: StatusLog, level: Idle | None, time_s: Floats, power_w: 
     return np.where(np.isnan(before), np.nan, idle)
 
 
-def was_idle(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s: Floats) -> bool:
-    """Whether steady readings and a utilisation of 0 show that a window held no work."""
+Behind = Literal["idle", "hidden", "unknown"]
+"""What steady readings mean: that there was no work, that the work missed them, or either."""
+
+
+def behind_steady_readings(
+    log: PowerLog, status: StatusLog, profile: SensorProfile, window_s: Floats
+) -> Behind:
+    """What utilisation says of a window in which the readings did not move."""
     start_s, end_s = window_s
     power_w = log.power_w[max(int(np.searchsorted(log.time_s, start_s)) - 1, 0) :]
-    if np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min()):
-        return False
+    noise_w = _NOISE_RANGE * float(np.sqrt(noise_w2(log.power_w).min())) if len(power_w) > 2 else 0
+    moved = np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min(), noise_w)
     utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
     looks = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)
-    if not looks.any() or utilization_pct[looks].any():
-        return False
+    if moved or not looks.any() or log.time_s[-1] < end_s + profile.mean_lag_s:
+        return "unknown"
+    if utilization_pct[looks].any():
+        return "hidden" if utilization_pct[looks].mean() < _BUSY_PCT else "unknown"
     # Only utilisation tells of a burst between a part-time sensor's looks, and it does so late.
-    return not profile.misses_power or status.time_s[looks][-1] >= end_s + _UTILIZATION_S
+    seen = not profile.misses_power or status.time_s[looks][-1] >= end_s + _UTILIZATION_S
+    return "idle" if seen else "unknown"

@@ -41,3 +41,34 @@ def unseen_energy_j(
     worst_w = np.fmax(high_w - mean_w, mean_w - low_w)
     unseen_j: Floats = np.nan_to_num(np.where(restless, blind * exposed_s * worst_w, 0.0))
     return unseen_j
+
+
+def glimpsed_energy_j(
+    profile: SensorProfile, windows_s: Floats, headroom_w: Floats, hidden_work: bool
+) -> Floats:
+    """Half a 95% interval for a burst that a look only grazed, or that fell between two looks.
+
+    That can happen in any window shorter than a period, and has happened if there was
+    `hidden_work`. `headroom_w` is how much more than its estimate each window could have drawn.
+    """
+    if profile.kind != "part_time":
+        return np.zeros(len(windows_s))
+    duration_s = windows_s[:, 1] - windows_s[:, 0]
+    unseen_s = max(profile.period_s - profile.response_s, profile.response_s)
+    exposed_s = duration_s * np.clip((profile.period_s - duration_s) / unseen_s, 0, 1)
+    if hidden_work:
+        exposed_s = np.minimum(duration_s, unseen_s)
+    glimpsed_j: Floats = np.nan_to_num(exposed_s * np.maximum(headroom_w, 0))
+    return glimpsed_j
+
+
+def untimed_variance_j2(profile: SensorProfile, log: PowerLog, windows_s: Floats) -> Floats:
+    """The variance from steps inside each window, each at any time between two looks."""
+    if profile.kind != "part_time":
+        return np.zeros(len(windows_s))
+    unseen_s = max(profile.period_s - profile.response_s, 0)
+    totals_j2 = running_total((np.diff(log.power_w) * unseen_s) ** 2 / 12)
+    first, stop = np.searchsorted(log.time_s - profile.mean_lag_s, windows_s.T)
+    last = (stop - 1).clip(min=0)
+    variance_j2: Floats = totals_j2[last] - totals_j2[np.minimum(first, last)]
+    return variance_j2

@@ -7,11 +7,12 @@ import numpy as np
 
 from .arrays import Z95, Floats
 from .fit_blocks import MAX_BLOCKS
-from .part_time import unseen_energy_j
+from .part_time import glimpsed_energy_j, unseen_energy_j, untimed_variance_j2
 from .power_curve import Curve
 from .power_estimate import Estimate
 from .power_log import INTEGRATION_ERROR, PowerLog
 from .sensor_profile import SensorProfile
+from .step_fit import MOST_STEP_W
 
 _MAX_CLOSE_EDGES = 6
 """With more edges than this close together, their errors could bias the total."""
@@ -27,6 +28,10 @@ class FitOptions:
     """Edges that only divide a longer span. Power does not jump there, and errors cancel."""
     idle: bool = False
     """The GPU did no work, so no burst hides between two readings."""
+    hidden_work: bool = False
+    """The GPU did some work, and no reading shows it."""
+    ceiling_w: float = MOST_STEP_W
+    """The most that the card could draw."""
 
 
 def estimate_from_samples(
@@ -76,6 +81,12 @@ def _estimate(
     mean_w = bare.energy_j / np.maximum(bare.known_s, 1e-9)
     unseen_j = unseen_energy_j(profile, log, windows_s, mean_w)
     variance_j2 = bare.variance_j2 + bare.sum_over_windows(curve.variance_j2)
+    if not options.idle:
+        variance_j2 = np.maximum(variance_j2, untimed_variance_j2(profile, log, windows_s))
+        glimpsed_j = glimpsed_energy_j(
+            profile, windows_s, options.ceiling_w - mean_w, options.hidden_work
+        )
+        variance_j2 = np.maximum(variance_j2, (glimpsed_j / Z95) ** 2)
     return replace(
         bare,
         uncorrected_j=np.where(bare.has_energy, bare.uncorrected_j, np.nan),

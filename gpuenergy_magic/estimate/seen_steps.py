@@ -11,6 +11,7 @@ from .power_log import PowerLog
 from .profile_checks import LONGEST_MEAN_S
 from .sample_times import SLOW_JITTER_PERIODS, timed_readings
 from .sensor_profile import SensorProfile
+from .step_fit import MOST_STEP_W
 
 _LEAST_STEP_W, _LEAST_STEP_SHARE = 8.0, 0.15
 """A step is larger than both. An H100's idle readings wander by 3 W, and a load's by a tenth."""
@@ -24,10 +25,12 @@ _SLOW_READINGS = 14
 _MAX_READINGS, _MAX_EDGES = 36, 3
 EARLIEST_S, LATEST_S = -0.06, 0.3
 """A step that shows between these times after an edge is put down to it."""
-_PLATEAU_SHARE = 0.75
+_LATE_STAMP_S = 0.02
+"""A buffer's stamp, or our poll, comes up to this long after an update."""
+_PLATEAU_SHARES = (0.75, 1.5)
 _PLATEAU_S = 1.2 * LONGEST_MEAN_S
 """A brief load seen through a long mean looks like a long load seen through a brief one. So a step
-at an unknown time counts only if the readings stay this high for longer than any mean."""
+at an unknown time counts only if the readings stay near its top for longer than any mean."""
 
 Side = Literal["rise", "fall", "untimed"]
 
@@ -64,14 +67,17 @@ class _Move(NamedTuple):
 
 
 def seen_steps(log: PowerLog, profile: SensorProfile, edges_s: Floats, most: int) -> list[SeenStep]:
-    """The largest steps, with those at the sorted `edges_s` first. Only the profile's period counts."""
+    """The largest steps, those at the sorted `edges_s` first. Only the profile's period counts."""
     moves, found, number = _moves(log.power_w), [], 0
+    bumps = [pair for pair in pairwise(moves) if pair[0].step_w > 0]
+    doubtful = {move for pair in bumps if _may_be_brief_load(log, edges_s, *pair) for move in pair}
     while number < len(moves):
         move, count = moves[number], 2 if _is_burst(log, edges_s, moves[number : number + 2]) else 1
         low = moves[number - 1].last if number else 0
         number += count
         high = moves[number].first if number < len(moves) else len(log.time_s) - 1
-        if (place := _place(log, edges_s, move, moves[number - 1], (low, high))) is not None:
+        place = _place(log, edges_s, move, moves[number - 1], (low, high))
+        if place is not None and move not in doubtful:
             found.append((place[0] == "untimed", -abs(move.step_w), place))
     found.sort(key=lambda one: one[:2])
     return [_step(log, profile, *place) for *_, place in found[:most]]
@@ -135,6 +141,20 @@ def _is_burst(log: PowerLog, edges_s: Floats, moves: list[_Move]) -> bool:
     return bool(len(near_s) and near_s[0] < log.time_s[moves[0].first + 1])
 
 
+def _may_be_brief_load(log: PowerLog, edges_s: Floats, rise: _Move, fall: _Move) -> bool:
+    """Whether a long mean could have made these of a load that ended at an unknown time."""
+    begun_s, risen_s, falls_s = log.time_s[[rise.first, rise.last, fall.first]]
+    load_w = rise.step_w * (falls_s - begun_s) / (risen_s - begun_s)
+    if load_w > MOST_STEP_W or _stays_high(log, rise) or _stays_high(log, fall):
+        return False
+    first, stop = np.searchsorted(edges_s, (begun_s - LATEST_S, risen_s - EARLIEST_S))
+    if stop - first != 1:
+        return bool(stop == first)
+    # The rise shows how late the sensor can be, so a fall that is later has nothing to do with it.
+    late_s = max(log.time_s[rise.first + 1] - edges_s[first], 0) + _LATE_STAMP_S
+    return not (_edges_near(log, edges_s, fall) > falls_s - late_s).any()
+
+
 _Place = tuple[Side, Floats, slice]
 
 
@@ -177,8 +197,8 @@ def _stays_high(log: PowerLog, move: _Move) -> bool:
     if not log.time_s[0] <= far_s <= log.time_s[-1]:
         return False
     plateau_w = log.power_w[slice(*np.searchsorted(log.time_s, sorted((log.time_s[top], far_s))))]
-    height_w = log.power_w[top] - log.power_w[bottom]
-    return bool(plateau_w.min(initial=np.inf) > log.power_w[bottom] + _PLATEAU_SHARE * height_w)
+    shares = (plateau_w - log.power_w[bottom]) / (log.power_w[top] - log.power_w[bottom])
+    return bool(((shares > _PLATEAU_SHARES[0]) & (shares < _PLATEAU_SHARES[1])).all())
 
 
 def _step(

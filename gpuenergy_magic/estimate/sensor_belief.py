@@ -212,7 +212,9 @@ def _like(profile: SensorProfile) -> Floats:
     window_s = np.clip(2 * (profile.mean_lag_s - profile.delay_s), _WINDOWS_S[0], _WINDOWS_S[-1])
     spread = _PROFILE_SPREAD * (2 if profile.kind == "part_time" else 1)
     like: Floats = np.exp(-((np.log(_WINDOWS_S / window_s) / spread) ** 2) / 2)
-    return like if profile.kind == "part_time" else like * ((profile.kind == "lag") == _IS_LAG)
+    if profile.kind != "part_time":
+        like *= (profile.kind == "lag") == _IS_LAG
+    return like
 
 
 def _kinds(period_s: float) -> dict[SensorKind, Flags]:

@@ -3,7 +3,8 @@
 Power is a sum of steps `a` at knots, and the readings are `y = H a + U b + noise`. `H` holds the
 sensor's response to each step, and `U` the effect of an error `b` in its delay and response time.
 Steps at the edges of windows have a wide prior. The others, on a grid, start with a narrow one,
-which each round widens only where the readings ask for it. `docs/how-it-works.md` has the equations.
+which each round widens only where the readings ask for it. The equations are in
+`docs/how-it-works.md`.
 """
 
 from dataclasses import dataclass

@@ -144,7 +144,7 @@ class JobTotals:
         if source := total.source or readings.source:
             rules, _ = site_rules(self._node.config.profile_dir)
             profile = choose_profile(gpu.name, source, self._job.driver_version, rules)
-            poll_s = profile.period_s if source == "buffer" else max(PACE.poll_s, profile.period_s)
+            poll_s = profile.period_s if source == "buffer" else PACE.poll_s
             builder.open_channel(source, profile, poll_s)
             builder.add_power(source, *np.array(readings.powers, float).reshape(-1, 2).T)
         return builder.build().counted_from(self._job.start_s)

@@ -2,6 +2,8 @@
 
 import json
 import random
+from collections import defaultdict
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -10,17 +12,21 @@ import pytest
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.running_total import RunningTotal
 from gpuenergy_magic.analysis.summary import summarise
+from gpuenergy_magic.analysis.trace_builder import TraceBuilder
 from gpuenergy_magic.analysis.usage import ADDING, Usage
 from gpuenergy_magic.clock import now_s, sleep
+from gpuenergy_magic.meters.protocol import Pace
 from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.allocation.gpu_mapping import HeldBoard
 from slurm_hooks.allocation.job_request import read_request
+from slurm_hooks.hooks import job_totals
 from slurm_hooks.hooks.job_totals import JobTotals
 from slurm_hooks.hooks.record_builder import build_record
 from slurm_hooks.hooks.state.board_readings import BoardReadings
 from slurm_hooks.hooks.state.edge_files import Edge, save_edge
 from slurm_hooks.hooks.state.node_state import Node
 
+START_S = 1000.537
 NO_POWER = ("Samples", "PowerUsage", "FieldValues")
 CARDS = {
     "buffer": Card(),
@@ -37,6 +43,7 @@ def measure(fake_time, simulate):
 
     def measured(card, duration_s=14):
         world, chance = simulate(card), random.Random(0)
+        sleep(START_S - now_s())
         with ge.measure() as m:
             start_s = now_s()
             sleep(1)
@@ -49,8 +56,21 @@ def measure(fake_time, simulate):
     return measured
 
 
-def job_record(tmp_path, m, folds_s=()):
-    """What Slurm's accounting makes of the readings that a measurement kept."""
+@pytest.fixture
+def job_record(monkeypatch, tmp_path):
+    """What Slurm's accounting makes of the readings that the test's one measurement was given."""
+    rows, add_power = defaultdict(list), TraceBuilder.add_power
+
+    def spy(builder, source, time_s, power_w):
+        rows[source] += np.c_[time_s, power_w].tolist()
+        add_power(builder, source, time_s, power_w)
+
+    monkeypatch.setattr(TraceBuilder, "add_power", spy)
+    monkeypatch.setattr(job_totals, "PACE", Pace())
+    return partial(record_of, tmp_path, rows)
+
+
+def record_of(tmp_path, power_rows, m, folds_s=()):
     config = tmp_path / "gpuenergy.toml"
     config.write_text(f'version = 1\nstate_dir = "{tmp_path}"\naccounting_dir = "{tmp_path}"\n')
     node, trace = Node(str(config), "n1"), m.gpus[0].trace
@@ -64,8 +84,8 @@ def job_record(tmp_path, m, folds_s=()):
         ],
         limits=trace.limits,
     )
-    for channel in trace.channels:
-        readings.power(channel.source, np.c_[channel.power.time_s, channel.power.power_w].tolist())
+    for channel in trace.channels[:1]:
+        readings.power(channel.source, [(t - START_S, w) for t, w in power_rows[channel.source]])
     node.folder(job).mkdir()
     (node.folder(job) / "samples.jsonl").write_bytes(msgspec.json.encode(readings))
     save_edge(node.folder(job), Edge(0.0, [], {trace.uuid: 1.0}))
@@ -90,18 +110,18 @@ def test_a_cell_is_within_its_interval(measure, card):
 
 
 @each_card
-def test_a_job_has_the_figures_of_a_cell(measure, card, tmp_path):
+def test_a_job_has_the_figures_of_a_cell(measure, card, job_record):
     m, _ = measure(card)
-    record = job_record(tmp_path, m)
+    record = job_record(m)
     assert_same(record, m, 0.05)
     assert record.uncertainty_j == pytest.approx(m.uncertainty_j, rel=0.05)
     assert (record.source, record.warning_codes) == (m.gpus[0].source, m.warning_codes)
 
 
 @each_card
-def test_folding_a_job_changes_no_figure(measure, card, tmp_path):
+def test_folding_a_job_changes_no_figure(measure, card, job_record):
     m, _ = measure(card, 40)
-    assert_same(job_record(tmp_path, m, folds_s=(7, 18.3, 31)), m, 0.5)
+    assert_same(job_record(m, folds_s=(7, 18.3, 31)), m, 0.5)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -177,7 +177,7 @@ def test_a_quick_step_overrules_a_one_second_mean():
 @pytest.mark.parametrize("loads", [[(4, 9, 1)], [(4, 4.15, 1)], [(4, 4.15, 1), (4.6, 4.75, 1)]])
 def test_a_true_one_second_mean_is_not_overruled(loads):
     rig = Rig("rtx4090", "average", loads)
-    for edges_s in ([], [4, loads[-1][1]]):
+    for edges_s in ([], [4, loads[-1][1]], [4, 4.8], [4, 7]):
         choice = choose_sensor(rig.log(), rig.profile, np.array(edges_s))
         assert not choice.overruled
         assert choice.profile.response_s == pytest.approx(1, abs=0.06)
