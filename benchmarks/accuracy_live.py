@@ -4,11 +4,11 @@ Usage: python benchmarks/accuracy_live.py [--quick] [--save DIRECTORY] [itself] 
 
 All of it takes about 7 minutes.
 
-A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside the
-burst. That is too coarse under 35 ms, so there it is the mean power of a long train of the same
+A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside
+the burst. That is too coarse under 35 ms, so there it is the mean power of a long train of the same
 burst. Back to back, the bursts are themselves the train. With the buffer hidden, gpuenergy uses the
-counter, so a burst is scored against the hidden buffer. Zeus gets bursts of its own, since its reads
-disturb both the counter and the buffer, and is scored against their kind's median power.
+counter, so a burst is scored against the hidden buffer. Zeus gets bursts of its own, since its
+reads disturb both the counter and the buffer, and is scored against their kind's median power.
 """
 
 import argparse

@@ -102,8 +102,9 @@ def main():
         forget_sampler()
         with ge.measure():
             first, later = (sampler_share(lambda s=s: time.sleep(s)) for s in (3.2, 6))
+        card = "with no buffer" if hidden else "on an unknown card"
         print(
-            f"Sampler CPU {'with no buffer' if hidden else 'on an unknown card'}: {first:.2%} for 3 s, "
+            f"Sampler CPU {card}: {first:.2%} for 3 s, "
             f"then {later:.2%}; {sampler_share(tenths):.2%} at ten windows a second"
         )
 

@@ -10,7 +10,7 @@ import pytest
 from gpuenergy_magic import clock
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.meters.simulated.world import World
-from gpuenergy_magic.recording import window
+from gpuenergy_magic.recording import host, window
 from gpuenergy_magic.sampling import shared_sampler
 from tests.fake_time import FakeClock, LocalSampler
 
@@ -30,6 +30,7 @@ def isolated(monkeypatch, tmp_path_factory):
             monkeypatch.delenv(name)
     for name in ("CONFIG", "CACHE", "STATE"):
         monkeypatch.setenv(f"XDG_{name}_HOME", str(home / name.lower()))
+    monkeypatch.setattr(host, "SITE_PROFILE_DIRECTORY", home / "site")
     monkeypatch.setenv("IPYTHONDIR", str(home / "ipython"))
     monkeypatch.setenv("PYTHONPATH", NO_REAL_NVML, prepend=os.pathsep)
     yield

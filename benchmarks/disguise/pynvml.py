@@ -1,6 +1,6 @@
 """Put this folder first on the path to make a real card pass for another. The card is not changed.
 
-DISGUISE_NAME is the name reported. DISGUISE_HIDE lists what is unsupported: buffer, instant, counter.
+DISGUISE_NAME is the name reported. DISGUISE_HIDE lists any of buffer, instant and counter.
 """
 
 import importlib.machinery

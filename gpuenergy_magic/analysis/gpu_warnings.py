@@ -101,7 +101,7 @@ def _of_profile(correction: Correction) -> list[Notice]:
     if correction.overruled:
         pace = "quickly" if used.mean_lag_s < assumed.mean_lag_s else "slowly"
         notices.append(
-            GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.described)
+            GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.short_name)
         )
     if correction.estimate.restless:
         notices.append(GpuWarning.PART_TIME(response_ms=response_ms, period_ms=used.period_s * 1e3))

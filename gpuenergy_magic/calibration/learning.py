@@ -48,13 +48,27 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
         f"{belief.steps} step{'s' if belief.steps > 1 else ''} in power, driver {learnt.driver}"
     )
     profile, *rivals = (
-        replace(one, name=one.described, provenance="learnt", reference=origin)
+        replace(one, name=one.short_name, provenance="learnt", reference=origin)
         for one in (belief.profile, *belief.rivals)
     )
     settled = (belief.sure and belief.steps >= _LEAST_STEPS) or len(steps) == _ENOUGH_STEPS
     return replace(
         learnt, profile=profile, rivals=rivals, settled=settled, steps=list(map(asdict, steps))
     )
+
+
+def rivals_of(
+    learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep]
+) -> list[SensorProfile]:
+    """The other models that one measurement must allow for.
+
+    If its own steps contradict a settled profile, the load was odd or the sensor has changed.
+    """
+    if learnt.settled and learnt.profile is not None:
+        odd = [step for step in new if contradicts(learnt.profile, step)]
+        if odd and (belief := believe(replace(built_in, period_s=odd[0].period_s), odd)):
+            return [*learnt.rivals, belief.profile, *belief.rivals]
+    return learnt.rivals
 
 
 def counter_evidence(learnt: Learnt) -> CounterEvidence:

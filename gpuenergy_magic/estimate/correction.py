@@ -100,15 +100,16 @@ def _correct_channel(
 
 def _is_clearly_better(new: Correction, old: Correction) -> bool:
     """Whether a later channel covers more time, or saw it all, agrees and is much narrower."""
-    assert new.channel is not None
-    assert new.profile is not None
+    if new.channel is None or old.channel is None:
+        return False
     mine, theirs = new.estimate, old.estimate
     start_s, end_s = mine.windows_s[0]
     if abs(mine.known_s[0] - theirs.known_s[0]) > _SAME_COVERAGE * (end_s - start_s):
         return bool(mine.known_s[0] > theirs.known_s[0])
     apart_j = abs(mine.energy_j[0] - theirs.energy_j[0])
+    profile, last_s = new.channel.profile, new.channel.power.time_s[-1]
     return bool(
-        new.channel.power.time_s[-1] >= end_s + new.profile.mean_lag_s
+        last_s >= min(end_s + profile.mean_lag_s, old.channel.power.time_s[-1] - profile.period_s)
         and apart_j <= theirs.uncertainty_j[0] + mine.uncertainty_j[0]
         and _CLEARLY_NARROWER * np.nansum(mine.uncertainty_j) < np.nansum(theirs.uncertainty_j)
     )

@@ -116,10 +116,10 @@ class CounterComparison:
         agrees = bool(abs(counted_j - sampled_j) <= allowed_j)
         return CounterCheck(counted_j, sampled_j, agrees, self._restarted)
 
-    def evidence(self, earlier: CounterEvidence, blind_until_s: float) -> CounterEvidence:
+    def evidence(self, earlier: CounterEvidence, unseen_end_s: float) -> CounterEvidence:
         """What these intervals show of the counter. `earlier` helps to judge its scale.
 
-        Before `blind_until_s`, there may have been work that the samples missed.
+        `unseen_end_s` is the end of a window whose work the samples may have missed.
         """
         log, read_s = self._log, self._counter.time_s
         first = (np.searchsorted(log.time_s, read_s - COUNTER_TICK_S, "right") - 1).clip(min=0)
@@ -128,7 +128,8 @@ class CounterComparison:
         level_w = np.interp(read_s, log.time_s, log.power_w)
         swing_w = range_swings(log.power_w, first[:-1], stop[1:])
         steady = swing_w < _STEADY_SHARE * level_w[1:] + _STEADY_W
-        hiding = (read_s[:-1] < blind_until_s + COUNTER_TICK_S) & (np.diff(read_s) < _HIDING_S)
+        hiding = (read_s[:-1] < unseen_end_s + COUNTER_TICK_S) & (read_s[1:] > unseen_end_s)
+        hiding &= np.diff(read_s) < _HIDING_S
         scale = self._scale(self._usable & steady & ~hiding, level_w)
 
         # A counter that adds up the sensor's readings is off by its ticks and our polling alone.

@@ -194,10 +194,10 @@ def _prior(start: SensorProfile) -> Floats:
     """Any shape with a short delay is possible. A profile for the card's generation is likelier."""
     delays = _DELAY_WIDTHS_S / (1 + (_DELAYS_S / _USUAL_DELAY_S) ** 2)
     delays *= np.exp(np.minimum(_DELAYS_S, 0) / (2 * _LOAD_EDGE_S))
-    anything: Floats = np.ones((len(_WINDOWS_S), 1)) * delays / (delays.sum() * len(_WINDOWS_S))
+    flat = np.ones((len(_WINDOWS_S), 1)) * delays / (delays.sum() * len(_WINDOWS_S))
     common = _like(replace(start, kind="average", response_s=start.period_s))[:, None] * delays
     share = _COMMON_SHARE if start.cautious or start.kind != "average" else _COMMON_SHARE_OF_MEANS
-    anything = (1 - share) * anything + share * common / common.sum()
+    anything: Floats = (1 - share) * flat + share * common / common.sum()
     if start.cautious:
         return anything
     error_s = np.hypot(start.timing_error_s, _DELAY_WIDTHS_S)

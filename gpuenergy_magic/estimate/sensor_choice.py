@@ -45,7 +45,7 @@ def choose_sensor(log: PowerLog, profile: SensorProfile, edges_s: Floats) -> Sen
     if guessed or belief.contradicts:
         found = replace(
             belief.profile,
-            name=f"{belief.profile.described}, from the samples",
+            name=f"{belief.profile.short_name}, from the samples",
             provenance="assumed",
             reference="",
         )

@@ -48,7 +48,7 @@ class SensorProfile:
         return self.provenance in ("measured", "calibrated", "learnt")
 
     @property
-    def described(self) -> str:
+    def short_name(self) -> str:
         """Its response in a few words, such as "13 ms lag"."""
         return f"{self.response_s * 1e3:.0f} ms {_KIND_NAMES[self.kind]}"
 

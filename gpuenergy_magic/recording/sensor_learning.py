@@ -47,13 +47,15 @@ def _learn(trace: Trace, channel: Channel, driver_version: str, edges_s: Floats)
         channel = replace(channel, counter_evidence=learning.counter_evidence(known))
         if built_in.established or not ours:
             return channel
+        steps = []
         # Another process's work has edges that we know nothing of.
         if len(channel.power.time_s) and not trace.shared:
             expected = known.profile if known.settled and known.profile else built_in
             steps = steps_in(*as_updates(channel.power, expected), edges_s)
             known = _keep(known, learning.with_steps(known, built_in, steps))
     if known.profile and (known.settled or built_in.provenance == "assumed"):
-        return replace(channel, profile=known.profile, rivals=known.rivals)
+        rivals = learning.rivals_of(known, built_in, steps)
+        return replace(channel, profile=known.profile, rivals=rivals)
     return replace(channel, profile=built_in)
 
 

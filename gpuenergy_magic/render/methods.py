@@ -5,11 +5,10 @@ from collections.abc import Iterable
 
 from ..analysis.result import GpuResult, Result
 from ..analysis.usage import known_sum
-from ..estimate.sensor_profile import SensorProfile
 from ..recording.marks_file import LEAD, TAIL
 from ..version import __version__
 from . import units
-from .sensor_words import sensor_model
+from .sensor_words import sensor_model, sensor_timing
 
 GAIN = (
     "The interval leaves out the sensor's gain error, which is typically about 5% against an "
@@ -21,6 +20,7 @@ _SOURCES = {
     "buffer": "NVML's buffer of power samples",
     "instant": "NVML's instantaneous power reading",
     "average": "NVML's power usage reading",
+    "counter": "NVML's energy counter",
     None: "a power log",
 }
 _PROVENANCE = {
@@ -28,6 +28,7 @@ _PROVENANCE = {
     "published": "from published measurements",
     "assumed": "assumed, not measured on this kind of card",
     "calibrated": "calibrated on this card",
+    "learnt": "learnt from steps in the power of this model of card",
 }
 
 
@@ -56,7 +57,8 @@ def compose(results: list[Result], finding: str) -> str:
     sentences = [
         f"GPU energy was {how.format(f'gpuenergy {__version__}')} "
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
-        *_distinct(_correction(gpu, gpu.profile) for gpu in gpus if gpu.profile),
+        *_distinct(map(_correction, _last_of_each_sensor(gpus))),
+        *_counter(gpus),
         finding,
         *waits(results),
     ]
@@ -104,14 +106,31 @@ def _limit(gpus: list[GpuResult]) -> str:
     return f"at power limits from {limits[0]:g} to {limits[-1]:g} W"
 
 
-def _correction(gpu: GpuResult, profile: SensorProfile) -> str:
+def _last_of_each_sensor(gpus: list[GpuResult]) -> list[GpuResult]:
+    """A profile that is being learnt moves a little from run to run. The last speaks for all."""
+    return list({(gpu.name, gpu.source): gpu for gpu in gpus}.values())
+
+
+def _correction(gpu: GpuResult) -> str | None:
+    if (profile := gpu.profile) is None:
+        return f"Energy came from {_SOURCES['counter']}." if gpu.source == "counter" else None
     model = sensor_model(profile.kind, f"{profile.response_s * 1e3:.4g} ms")
     delay = f" and a delay of {profile.delay_s * 1e3:.3g} ms" if profile.delay_s else ""
     return (
         f"Power came from {_SOURCES[gpu.source]}, updated every {profile.period_s * 1e3:.4g} ms, "
         f"and was corrected for the sensor's response, modelled as {model}{delay} "
-        f"({_PROVENANCE[profile.provenance]}), before being integrated."
+        f"({_PROVENANCE[profile.provenance]}; {sensor_timing(profile)}), before being integrated."
     )
+
+
+def _counter(gpus: list[GpuResult]) -> list[str]:
+    weights = [gpu.counter.weight if gpu.counter else 0.0 for gpu in gpus]
+    if not any(weights):
+        return []
+    return [
+        f"That integral was averaged with the rise of {_SOURCES['counter']}, by inverse variance, "
+        f"which gave the counter {sum(weights) / len(weights):.0%} of the weight."
+    ]
 
 
 def _distinct(texts: Iterable[str | None]) -> list[str]:

@@ -5,6 +5,7 @@ from ..notices import short_id
 from . import cost, phrases, units
 from .phase_table import is_blurred, phase_table
 from .report import Details, Report, Table
+from .sensor_words import sensor_timing
 
 _PHASE_ROWS, _PHASE_ROWS_IN_FULL = 12, 200
 _WIDE_INTERVAL = 0.02
@@ -148,15 +149,18 @@ def _facts(result: Result) -> list[str]:
 
 def _gpu_facts(gpu: GpuResult) -> list[str]:
     facts = []
-    if gpu.profile:
+    if profile := gpu.profile:
+        origin = f"learnt from {profile.reference}" if profile.provenance == "learnt" else ""
         facts.append(
-            f'{gpu.source} readings, profile "{gpu.profile.name}" ({gpu.profile.provenance})'
+            f'{gpu.source} readings, profile "{profile.name}" ({origin or profile.provenance}), '
+            + sensor_timing(profile)
         )
     if idle := gpu.idle:
         clock = f" at {units.quantity(idle.sm_clock_mhz, 'MHz')}" if idle.sm_clock_mhz else ""
         facts.append(f"idle {idle.power_w:.0f} W{clock}, seen {_IDLE_SEEN[idle.seen]}")
-    if gpu.counter:
-        facts.append(f"the energy counter {'agrees' if gpu.counter.agrees else 'disagrees'}")
+    if counter := gpu.counter:
+        weight = f", and has {counter.weight:.0%} of the weight" if counter.weight else ""
+        facts.append(f"the energy counter {'agrees' if counter.agrees else 'disagrees'}{weight}")
     if gpu.peak_memory_mib is not None:
         facts.append(f"up to {gpu.peak_memory_mib:,.0f} MiB in use")
     return facts

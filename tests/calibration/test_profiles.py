@@ -28,11 +28,26 @@ from gpuenergy_magic.calibration.profile_rules import choose_profile, user_profi
         ("Tesla K40m", "average", None, "K40"),
         ("Tesla K20Xm", "average", None, "K20"),
         ("Quadro K2000", "average", None, "Maxwell/Kepler"),
+        ("NVIDIA GB10", "average", None, "Blackwell average"),
+        ("NVIDIA PG509-210", "average", None, "A100"),
+        ("GRID A100D-40C", "instant", None, "A100"),
+        ("NVIDIA L2", "instant", None, "Ampere/Ada instant"),
+        ("NVIDIA A10M", "average", None, "Ampere/Ada average"),
+        ("NVIDIA GeForce RTX 2050", "average", None, "Ampere/Ada average"),
+        ("NVIDIA T1200 Laptop GPU", "average", None, "Turing"),
         ("NVIDIA Z900", "instant", None, "Cautious instant"),
     ],
 )
 def test_the_profile_follows_the_gpu_source_and_driver(gpu, source, driver, name):
     assert choose_profile(gpu, source, driver).name == name
+
+
+@pytest.mark.parametrize("source", ["buffer", "instant", "average"])
+def test_only_the_cards_that_we_measured_are_called_measured(source):
+    for gpu in ("H100 NVL", "H200 NVL", "H800", "H20", "GH200 480GB"):
+        assert choose_profile(f"NVIDIA {gpu}", source, None).provenance == "assumed"
+    for gpu in ("H100 80GB HBM3", "H200"):
+        assert choose_profile(f"NVIDIA {gpu}", source, None).provenance == "measured"
 
 
 def test_a_users_profile_comes_first_and_a_broken_one_is_only_a_warning(world):

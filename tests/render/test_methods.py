@@ -1,12 +1,13 @@
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.usage import PowerLimit
+from gpuenergy_magic.clock import sleep
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.render import methods
 from tests.render.made_up import gpu, result
 
 
 def test_each_kind_of_card_is_described(fake_time, simulate):
-    simulate(Card("h100"), Card("a100"))
+    simulate(Card("h100"), Card("a100", unsupported=["Samples"]))
     with ge.measure("all") as measurement:
         ge.count(4096, "tokens")
         ge.burn(0.1)
@@ -16,6 +17,25 @@ def test_each_kind_of_card_is_described(fake_time, simulate):
         assert fact in paragraph
     for fact in ("A single run", "4096 tokens", "95%", "gain error"):
         assert fact in paragraph
+
+
+def test_a_learnt_sensor_says_so_and_how_well_it_is_known(fake_time, simulate):
+    simulate(Card("l4"))
+    for _ in range(4):
+        sleep(2)
+        with ge.measure() as measurement:
+            ge.burn(0.7)
+        paragraph = measurement.methods()
+    timing = f"timing known to ±{2e3 * measurement.gpus[0].profile.timing_error_s:.2g} ms"
+    assert f"(learnt from steps in the power of this model of card; {timing})" in paragraph
+    assert f"(learnt from 8 steps in power, driver 580), {timing}" in measurement._repr_html_()
+
+
+def test_a_counter_alone_is_named(fake_time, simulate):
+    simulate(Card(unsupported=["Samples", "PowerUsage", "FieldValues"]))
+    with ge.measure() as measurement:
+        ge.burn(2)
+    assert "Energy came from NVML's energy counter." in measurement.methods()
 
 
 def test_no_method_is_claimed_for_nothing():

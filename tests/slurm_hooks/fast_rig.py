@@ -50,13 +50,15 @@ class FastRig(Rig):
             super().__exit__()
 
     def cli(self, *arguments, env=None):
-        out, err, status = io.StringIO(), io.StringIO(), 0
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+        status = 0
         with patch.dict(os.environ, env or {}), redirect_stdout(out), redirect_stderr(err):
             try:
                 main(list(map(str, arguments)), prog_name="gpuenergy-slurm")
             except SystemExit as error:
                 status = error.code
-        return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+        texts = (stream.buffer.getvalue().decode() for stream in (out, err))
+        return subprocess.CompletedProcess(arguments, status, *texts)
 
     def check(self, *arguments):
         """It leaves out the vetting of the hooks' code, which takes a second."""

@@ -28,7 +28,9 @@ def bursts(site, duration_s):
     [
         (Card(), "buffer"),
         (Card("gh200"), "buffer"),
-        (Card("a100"), "instant"),
+        (Card("a100"), "buffer"),
+        (Card("l4"), "buffer"),
+        (Card("a100", unsupported=["Samples"]), "instant"),
         (Card("k20"), "average"),
         (Card(unsupported=["TotalEnergyConsumption"]), "buffer"),
         (Card(unsupported=NO_POWER), "counter"),
@@ -43,7 +45,7 @@ def test_energy_is_within_half_a_percent(install_fast, card, source):
 
 
 def test_the_counter_corrects_a_polled_sensor_that_a_load_fools(install_fast):
-    site = install_fast(Card("v100"))
+    site = install_fast(Card("v100", unsupported=["Samples"]))
 
     def plan(start_s):
         for time_s in range(int(start_s) + 2, int(start_s) + 20):
@@ -133,6 +135,8 @@ def test_only_an_administrators_profile_is_used(site):
         (folder / "site.json").write_text(json.dumps(rules))
         (folder / "site.json").chmod(mode)
         site.set(profile_dir=str(folder))
-        record = site.fast_forward(job, 2)
-        assert any("cautious" in text for text in record["gpus"][0]["warnings"]) == (job == 1)
+        record = site.fast_forward(
+            job, 2, plan=lambda t: site.world.add_load(0, t + 0.3, t + 1, 400)
+        )
+        assert ("unknown_sensor" in record["gpus"][0]["warning_codes"]) == (job == 1)
         assert record["warning_codes"] == ([] if job == 1 else ["profiles_untrusted"])
