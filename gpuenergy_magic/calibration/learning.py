@@ -16,7 +16,8 @@ _LEAST_STEPS, _ENOUGH_STEPS = 6, 24
 _VERDICTS, _CONTRADICTIONS = 6, 4
 """It is dropped once this many of the latest steps contradict it. One odd load makes two."""
 _SAME_PERIOD = 0.2
-_TESTED_GAIN_ERROR = 0.01
+_TESTED_ERROR = 0.004
+"""Once the counter's scale is known to this standard deviation, no reads are spent on it."""
 _MOST_CHANCES = 200.0
 """Older evidence of the counter fades beyond this, so that it keeps being checked."""
 
@@ -47,13 +48,27 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
         f"{belief.steps} step{'s' if belief.steps > 1 else ''} in power, driver {learnt.driver}"
     )
     profile, *rivals = (
-        replace(one, name=one.described, provenance="learnt", reference=origin)
+        replace(one, name=one.short_name, provenance="learnt", reference=origin)
         for one in (belief.profile, *belief.rivals)
     )
     settled = (belief.sure and belief.steps >= _LEAST_STEPS) or len(steps) == _ENOUGH_STEPS
     return replace(
         learnt, profile=profile, rivals=rivals, settled=settled, steps=list(map(asdict, steps))
     )
+
+
+def rivals_of(
+    learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep]
+) -> list[SensorProfile]:
+    """The other models that one measurement must allow for.
+
+    If its own steps contradict a settled profile, the load was odd or the sensor has changed.
+    """
+    if learnt.settled and learnt.profile is not None:
+        odd = [step for step in new if contradicts(learnt.profile, step)]
+        if odd and (belief := believe(replace(built_in, period_s=odd[0].period_s), odd)):
+            return [*learnt.rivals, belief.profile, *belief.rivals]
+    return learnt.rivals
 
 
 def counter_evidence(learnt: Learnt) -> CounterEvidence:
@@ -71,7 +86,7 @@ def with_counter(learnt: Learnt, new: CounterEvidence, agreed: bool) -> Learnt:
     return replace(
         learnt,
         counter={name: value * fading for name, value in asdict(evidence).items()},
-        counter_tested=(evidence.gain_error or 1.0) < _TESTED_GAIN_ERROR,
+        counter_tested=evidence.scale_weight > _TESTED_ERROR**-2,
     )
 
 
