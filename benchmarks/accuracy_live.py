@@ -5,7 +5,7 @@ Usage: python benchmarks/accuracy_live.py [--quick] [--save DIRECTORY] [itself] 
 All of it takes about 7 minutes.
 
 A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside
-the burst. That is too coarse under 35 ms, so there it is the mean power of a long train of the same
+the burst. That is off by a joule or two, so under 100 ms it is the mean of a train of the same
 burst. Back to back, the bursts are themselves the train. With the buffer hidden, gpuenergy uses the
 counter, so a burst is scored against the hidden buffer. Zeus gets bursts of its own, since its
 reads disturb both the counter and the buffer, and is scored against their kind's median power.
@@ -15,6 +15,7 @@ import argparse
 import gzip
 import itertools
 import json
+import math
 import os
 import random
 import statistics
@@ -34,7 +35,9 @@ from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.sampling.shared_sampler import forget_sampler
 
 OTHER_NAMES = ("NVIDIA A100-SXM4-80GB", "NVIDIA B200", "NVIDIA Z900")
-SHORT_BURST_S = 0.035
+SHORT_BURST_S = 0.075
+COUNTED_EVERY_S, TRAIN = 0.02, 20
+"""The counter adds up samples this far apart. A train's bursts meet them at evenly spread times."""
 zeus = ZeusMonitor(gpu_indices=[0], cpu_indices=[])
 chance = random.Random(0)
 loads = make_loads()
@@ -96,14 +99,20 @@ def against_train(work, repeats, **rest):
         pause()
         rows.append(measured(work, **rest))
     time.sleep(0.2)
-    before, busy_s, end_s = quiet_tick(), 0.0, now_s() + 1.8
-    while (start_s := now_s()) < end_s:
+    longest_s = max(row["duration_s"] for row in rows)
+    period_s = math.ceil((1.5 * longest_s + 0.04) / COUNTED_EVERY_S) * COUNTED_EVERY_S
+    before, busy_s, first_s = quiet_tick(), 0.0, now_s()
+    for number in range(TRAIN):
+        time.sleep(max(first_s + number * (period_s + COUNTED_EVERY_S / TRAIN) - now_s(), 0))
+        start_s = now_s()
         work()
         busy_s += now_s() - start_s
-        time.sleep(chance.uniform(0.04, 0.07))
-    time.sleep(0.2)
-    power_w = counted_j(before, quiet_tick(), busy_s) / busy_s
-    return [row | {"reference_j": power_w * row["measurement"].duration_s} for row in rows]
+    time.sleep(0.1)
+    after = quiet_tick()
+    # The same work takes the same energy above idle, however long its launches took.
+    idle_w = (before[2] + after[2]) / 2
+    above_j = (counted_j(before, after, busy_s) - idle_w * busy_s) / TRAIN
+    return [row | {"reference_j": above_j + idle_w * row["measurement"].duration_s} for row in rows]
 
 
 def with_zeus(work, rows):

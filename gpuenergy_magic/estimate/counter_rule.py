@@ -25,8 +25,12 @@ from .sensor_profile import SensorProfile
 
 _EARLY_READ_S = 0.01
 """A read this soon after a window's start is taken to hold none of its work."""
+_FIRST_POLL_S = 0.025
+"""The first poll follows that read, and most likely returns an update from before the start."""
+_LATE_S = 0.05
+"""A reading may still show the work this long after its profile says that it cannot."""
 _READ_STALL_S = 0.002
-"""A read while power rises costs an H100's counter this much of the step."""
+"""A read while power rises costs an H100's counter this much of the step, give or take as much."""
 _REACH_S = 2.0
 """With no samples, the counter's mean power is carried this far past its reads."""
 _CONTEXT_S = 0.25
@@ -126,7 +130,9 @@ def _average(
     if not (complete and start.read < end.read and counter.unbroken(start.read, end.read)):
         return estimate, 0.0
     counted_j, sampled_j = end.energy_j - start.energy_j, float(estimate.energy_j[0])
-    read_s = counter.time_s[[start.read, end.read]]
+    read_s, (start_s, end_s) = counter.time_s[[start.read, end.read]], estimate.windows_s[0]
+    if profile.counter_tick_s and 0 < read_s[0] - start_s < _EARLY_READ_S < end_s - start_s:
+        counted_j += _READ_STALL_S * max(counted_j / (end_s - start_s) - start.level_w, 0)
     ticks_j2 = tick_variance_j2(np.diff(read_s), np.array(start.level_w), np.array(end.level_w))
     stall_j = _READ_STALL_S * float(np.ptp(log.power_w))
     random_j2 = start.variance_j2 + end.variance_j2 + float(ticks_j2[0]) + stall_j**2
@@ -170,9 +176,10 @@ def _counter_at(
     if side == 0:
         clear = read_s <= edge_s + _EARLY_READ_S
         outside = log.time_s <= edge_s + _EARLY_READ_S
+        outside[0] |= log.time_s[0] <= edge_s + _FIRST_POLL_S
     else:
         clear = read_s >= edge_s + COUNTER_TICK_S + COUNTER_LAG_S + lag_s
-        outside = log.time_s >= edge_s + profile.memory_s
+        outside = log.time_s >= edge_s + profile.memory_s + min(2 * profile.timing_error_s, _LATE_S)
     read = int((np.abs(read_s - edge_s) - _CONTEXT_S * clear).argmin())
     counted_s = float(counter.counted_s[read])
     earlier_s, later_s = sorted((edge_s, counted_s))
