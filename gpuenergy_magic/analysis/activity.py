@@ -10,9 +10,15 @@ from ..estimate.idle import Idle, highest_idle_w
 from .result import Active, GpuResult
 from .trace import Trace
 
-_LEAST_TOLERANCE_W = 0.25
+_LEAST_TOLERANCE_W, _TOLERANCE_NOISES, _MOST_TOLERANCE_SHARE = 0.25, 3.0, 0.05
+"""How far stable power may move: K20Power's 0.25 W, or more for a noisy sensor. The ceiling keeps
+a restless load from passing for noise."""
+_DEVIATIONS_PER_STEP = 1.05
+"""Normal noise has this standard deviation for each watt of its median step."""
 _LEAST_MARGIN_W, _MARGIN_SHARE, _MARGIN_NOISES = 5.0, 0.1, 6.0
+"""A GPU is active when it is above idle by all of these. An H100's idle power wanders by 3%."""
 _RAISED_CLOCK, _LEAST_PLATEAU_S = 1.2, 0.2
+"""Idling with the clock this many times its lowest, for this long, shows a CUDA context."""
 _WARM_SHARE = 0.03
 """A chip that work has warmed leaks about this much more, for minutes."""
 
@@ -27,8 +33,9 @@ class Recent(NamedTuple):
 
     @property
     def tolerance_w(self) -> float:
-        """How far stable power may move. The ceiling keeps a restless load from passing."""
-        return max(_LEAST_TOLERANCE_W, min(3 * self.noise_w, 0.05 * float(self.means_w.min())))
+        """How far stable power may move."""
+        most_w = _MOST_TOLERANCE_SHARE * float(self.means_w.min())
+        return max(_LEAST_TOLERANCE_W, min(_TOLERANCE_NOISES * self.noise_w, most_w))
 
     @property
     def stable(self) -> bool:
@@ -38,7 +45,8 @@ class Recent(NamedTuple):
         return Idle(float(self.means_w[-1]), self.noise_w, None, "before")
 
     def back_to(self, idle: Idle) -> bool:
-        margin_w = max(2 * _LEAST_TOLERANCE_W, 3 * idle.noise_w, _WARM_SHARE * idle.power_w)
+        noise_w = _TOLERANCE_NOISES * idle.noise_w
+        margin_w = max(2 * _LEAST_TOLERANCE_W, noise_w, _WARM_SHARE * idle.power_w)
         return not self.busy and float(self.means_w.max()) < idle.power_w + margin_w
 
 
@@ -50,8 +58,8 @@ def recent(trace: Trace, seconds: int, after_s: float) -> Recent | None:
     first = int(np.searchsorted(log.time_s, edges_s[0], "right")) - 1
     if first < 0 or edges_s[0] < after_s or log.missing_s[-1] > log.missing_s[first]:
         return None
-    # The median of steps is blind to a drift or a single jump. This scales it to a deviation.
-    noise_w = 1.05 * float(np.median(np.abs(np.diff(log.power_w[first:]))))
+    # The median of steps is blind to a drift or a single jump.
+    noise_w = _DEVIATIONS_PER_STEP * float(np.median(np.abs(np.diff(log.power_w[first:]))))
     busy = bool((trace.status.at("utilization_pct", log.time_s[first:]) > 0).any())
     return Recent(np.diff(np.interp(edges_s, log.time_s, log.area_j)), noise_w, busy)
 

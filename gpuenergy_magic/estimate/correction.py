@@ -8,8 +8,9 @@ import numpy as np
 from ..meters.protocol import Source
 from .arrays import Z95, Floats
 from .counter_check import CounterCheck, CounterEvidence
+from .counter_gaps import bridge_gaps
 from .counter_log import CounterLog
-from .counter_rule import bridge_gaps, weigh_counter
+from .counter_rule import weigh_counter
 from .idle import behind_steady_readings
 from .power_estimate import Estimate
 from .power_log import PowerLog

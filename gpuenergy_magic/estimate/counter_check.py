@@ -26,6 +26,8 @@ _HIDING_S = 1.0
 """In less time than this, one burst between a sensor's looks would spoil the counter's scale."""
 _IDLE_DRIFT_SHARE = 0.02
 """Idle power that drifts between two reads can make the scales seem this far apart."""
+_RESTART_SHARE = 1 / 3
+"""If more of the intervals than this are far too short, the counter's scale is at fault."""
 _CLEAR_DEVIATIONS = 3.0
 _FLUKE_SHARE = 0.03
 """A difference in fewer of the intervals than this may be a faulty reading."""
@@ -101,7 +103,7 @@ class CounterComparison:
         seen &= counter.time_s[1:] <= log.time_s[-1] + COUNTER_TICK_S
         # A restart that has since passed the old value shows as a few intervals far too short.
         short = seen & (self._counted_j < self._sampled_j / 2 - self.slack_j)
-        restarts = (self._counted_j < 0) | (short & (short.sum() < seen.sum() / 3))
+        restarts = (self._counted_j < 0) | (short & (short.sum() < _RESTART_SHARE * seen.sum()))
         self._restarted = bool(restarts.any())
         self._usable: Flags = seen & ~restarts
 
@@ -112,7 +114,8 @@ class CounterComparison:
             return CounterCheck(0.0, 0.0, True, True) if self._restarted else None
         counted_j, sampled_j = (float(j[usable].sum()) for j in (self._counted_j, self._sampled_j))
         stretches = 1 + int((np.diff(usable) > 1).sum())
-        allowed_j = AGREEMENT * sampled_j + stretches * self.slack_j + 1.5 * sampling_error_j
+        allowed_j = AGREEMENT * sampled_j + stretches * self.slack_j
+        allowed_j += _CLEAR_DEVIATIONS / Z95 * sampling_error_j
         agrees = bool(abs(counted_j - sampled_j) <= allowed_j)
         return CounterCheck(counted_j, sampled_j, agrees, self._restarted)
 

@@ -16,11 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S
-from .arrays import Z95, Floats, range_swings, running_total
+from .arrays import Z95, range_swings
 from .counter_check import AGREEMENT, CounterCheck, CounterComparison, CounterEvidence, Gain
+from .counter_gaps import bridge_gaps
 from .counter_log import CounterLog, tick_variance_j2
 from .power_estimate import Estimate
-from .power_log import INTEGRATION_ERROR, PowerLog
+from .power_log import PowerLog
 from .sensor_profile import SensorProfile
 
 _EARLY_READ_S = 0.01
@@ -31,14 +32,12 @@ _LATE_S = 0.05
 """A reading may still show the work this long after its profile says that it cannot."""
 _READ_STALL_S = 0.002
 """A read while power rises costs an H100's counter this much of the step, give or take as much."""
-_REACH_S = 2.0
-"""With no samples, the counter's mean power is carried this far past its reads."""
+_REST_REACH_S = 2.0
+"""The lowest reading this close to an edge is what the GPU may have drawn in an unseen pause."""
 _CONTEXT_S = 0.25
 """Readings this close to a stretch tell whether power was steady in it."""
 _LEVEL_ERROR = 0.02
 """How well a few steady readings give the power beside a window, as a standard deviation."""
-_SHORTEST_PIECE_S = 1.0
-"""Over less than this, the ticks would show as false steps in a bridged gap."""
 
 
 class Weighed(NamedTuple):
@@ -189,7 +188,9 @@ def _counter_at(
     if clear[read] and (near & outside).any():
         readings_w = log.power_w[near & outside]
         # Work just outside the window may have had pauses that the sensor did not see.
-        lowest_w = float(log.power_w[np.abs(log.time_s - edge_s) < _REACH_S].min(initial=np.inf))
+        lowest_w = float(
+            log.power_w[np.abs(log.time_s - edge_s) < _REST_REACH_S].min(initial=np.inf)
+        )
         swing_w = float(readings_w.max()) - min(lowest_w, float(readings_w.min()))
     else:
         near[np.abs(log.time_s - edge_s).argmin()] = True
@@ -216,72 +217,3 @@ def _with_more_energy(estimate: Estimate, more_j: float, profile: SensorProfile)
     # Lifting a piece to zero must not change the total.
     power_w *= (estimate.energy_j[0] + more_j) / (power_w @ estimate.spans_s)
     return replace(estimate, corrected_w=power_w)
-
-
-def bridge_gaps(estimate: Estimate, log: PowerLog, counter: CounterLog) -> Estimate:
-    """Step 1: fill each stretch of unknown power with what the counter adds to the samples."""
-    unknown = np.diff(np.isnan(estimate.corrected_w), prepend=False, append=False)
-    for start_s, end_s in estimate.nodes_s[np.flatnonzero(unknown)].reshape(-1, 2):
-        if bridge := _power_in_gap(log, counter, start_s, end_s):
-            estimate = _filled(estimate, log, *bridge)
-    return estimate
-
-
-def _power_in_gap(
-    log: PowerLog, counter: CounterLog, start_s: float, end_s: float
-) -> tuple[Floats, Floats, Floats] | None:
-    """Bounds that divide a gap, the mean power between them, and the times that the reads fix."""
-    read_s = counter.time_s
-    if len(read_s) < 2 or read_s[0] > start_s + _REACH_S or read_s[-1] < end_s - _REACH_S:
-        return None
-    first = max(int(np.searchsorted(read_s, start_s + COUNTER_TICK_S, "right")) - 1, 0)
-    last = min(int(np.searchsorted(read_s, end_s)), len(read_s) - 1)
-    if first >= last or not counter.unbroken(first, last):
-        return None
-    reads = [first]
-    for read in range(first + 1, last):
-        room_s = min(read_s[read] - max(read_s[reads[-1]], start_s), end_s - read_s[read])
-        if room_s > _SHORTEST_PIECE_S:
-            reads.append(read)
-    counted_s = counter.counted_s[[*reads, last]]
-    rise_j, unseen_s = np.diff(counter.energy_j[[*reads, last]]), np.diff(counted_s)
-    lowest_w = 0.0
-    if len(log.time_s):
-        rise_j -= np.diff(np.interp(counted_s, log.time_s, log.area_j))
-        unseen_s -= np.diff(counted_s.clip(log.time_s[0], log.time_s[-1]))
-        unseen_s += np.diff(np.interp(counted_s, log.time_s, log.missing_s))
-        lowest_w = float(log.power_w.min())
-    # Under half the lowest reading, the counter has restarted or stood still.
-    if (unseen_s <= 0).any() or (rise_j <= unseen_s * lowest_w / 2).any():
-        return None
-    bounds_s = np.concatenate([[start_s], counted_s[1:-1], [end_s]])
-    fixed_s = counted_s.copy()
-    if len(log.time_s):  # samples carry a read to the gap
-        fixed_s[0] = max(fixed_s[0], start_s) if log.time_s[0] < start_s else fixed_s[0]
-        fixed_s[-1] = min(fixed_s[-1], end_s) if log.time_s[-1] > end_s else fixed_s[-1]
-    return bounds_s, rise_j / unseen_s, fixed_s
-
-
-def _filled(
-    estimate: Estimate, log: PowerLog, bounds_s: Floats, power_w: Floats, fixed_s: Floats
-) -> Estimate:
-    estimate = estimate.split_at(bounds_s)
-    first, stop = np.searchsorted(estimate.nodes_s, bounds_s[[0, -1]])
-    corrected_w = estimate.corrected_w.copy()
-    parts = np.searchsorted(bounds_s, estimate.nodes_s[first:stop], "right") - 1
-    corrected_w[first:stop] = power_w[parts]
-
-    # The counter says nothing of how energy divides between two of its reads.
-    highest_w = max(float(power_w.max()), float(log.peak_w.max(initial=0)))
-    edges_s = estimate.windows_s.clip(*bounds_s[[0, -1]])
-    after = np.searchsorted(fixed_s, edges_s).clip(1, len(fixed_s) - 1)
-    away_s = np.minimum(np.abs(edges_s - fixed_s[after - 1]), np.abs(edges_s - fixed_s[after]))
-    edges_j2 = highest_w**2 * ((away_s / 2) ** 2 + COUNTER_TICK_S**2 / 12).sum(axis=1)
-    inside_j = np.diff(np.interp(edges_s, bounds_s, running_total(power_w * np.diff(bounds_s))))
-    return replace(
-        estimate,
-        corrected_w=corrected_w,
-        variance_j2=estimate.variance_j2 + edges_j2 * (edges_s[:, 1] > edges_s[:, 0]),
-        systematic_j=estimate.systematic_j + Z95 * INTEGRATION_ERROR * inside_j[:, 0],
-        bridged_s=estimate.bridged_s + float(np.ptp(bounds_s)),
-    )

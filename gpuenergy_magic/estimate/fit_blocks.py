@@ -14,8 +14,12 @@ _BLOCK_EDGES = 400
 """These three bound the time that the fits take."""
 _LEVEL_PERIODS, _LEVEL_S = 3, 0.25
 """A fit reads this much further than the sensor's response, for the level beside its block."""
-_LOOK_PERIODS = 1.5
+_LOOK_PERIODS, _CROWD = 1.5, 4
+"""This many phases within so many of the sensor's periods are more than a fit can tell apart."""
 _IDLE_HISTORY_S = 3.0
+"""More than the 2.4 s that the driver's buffer holds from before a start."""
+SPAN_DEVIATIONS = 4.0
+"""A time that may lie anywhere in a span is given the deviation whose 95% interval is that span."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,11 @@ def plan_blocks(
 
 
 def resolvable(profile: SensorProfile, edges_s: Floats) -> Flags:
-    """Which edges may be jumps. Where four phases pass within one look of the sensor, none may."""
+    """Which edges may be jumps. Where a crowd passes within one look of the sensor, none may."""
     look_s = _LOOK_PERIODS * max(profile.period_s, profile.response_s)
-    crowded = edges_s[4:] - edges_s[:-4] < look_s
+    crowded = edges_s[_CROWD:] - edges_s[:-_CROWD] < look_s
     flags = np.ones(len(edges_s), bool)
-    for offset in (1, 2, 3):
+    for offset in range(1, _CROWD):
         flags[offset : offset + len(crowded)] &= ~crowded
     return flags
 
@@ -87,7 +91,9 @@ def ranges_to_keep_s(
 def smear_s(profile: SensorProfile, interval_s: Floats | float) -> Floats:
     """The standard deviation in time of a step that is not fitted, with readings this far apart.
 
-    It lies anywhere within the response and the interval, which is taken as four deviations.
+    It lies anywhere within the response and the interval.
     """
-    deviation_s: Floats = (profile.response_s + np.maximum(profile.period_s, interval_s)) / 4
+    deviation_s: Floats = (
+        profile.response_s + np.maximum(profile.period_s, interval_s)
+    ) / SPAN_DEVIATIONS
     return deviation_s

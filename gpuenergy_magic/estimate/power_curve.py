@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .arrays import Flags, Floats, Indices, range_swings
-from .fit_blocks import Block, plan_blocks, resolvable, smear_s
+from .fit_blocks import SPAN_DEVIATIONS, Block, plan_blocks, resolvable, smear_s
 from .power_log import PowerLog
 from .profile_checks import without_spikes
 from .sample_times import SLOW_JITTER_PERIODS, timed_readings
@@ -14,8 +14,11 @@ from .sensor_profile import SensorProfile
 from .step_fit import Fit, fit_power
 
 # Chosen on recordings of an H100, on metered logs of four other cards, and on simulated sensors.
-_IMPOSSIBLE_SHARE = 0.03
-"""A fit is impossible if this share of its energy is negative or unexplained."""
+_IMPOSSIBLE_SHARE, _IMPOSSIBLE_FITS = 0.03, 1 / 3
+"""A fit is impossible if the first share of its energy is negative or unexplained, and a model if
+the second share of its fits are."""
+_HANDOVER_LAGS = 1 / 3
+"""Where a fit meets the plain integral, a change in power may be misplaced by this many lags."""
 _MOVED_SHARE = 0.3
 """Readings that swing by this share of their lowest show a load."""
 _STRAY_REACH_PERIODS, _STRAY_PERIODS = 1.5, 0.1
@@ -155,7 +158,7 @@ class Curve:
         first, stop = (np.searchsorted(log.time_s, times_s + after_s) for after_s in (0, 2 * lag_s))
         swing_w = range_swings(log.power_w, first, stop)
         pieces = np.searchsorted(self.nodes_s, times_s)
-        self.variance_j2[pieces] += (np.nan_to_num(swing_w) * lag_s / 3) ** 2
+        self.variance_j2[pieces] += (np.nan_to_num(swing_w) * _HANDOVER_LAGS * lag_s) ** 2
 
     def _edges_in(self, block: Block) -> slice:
         first = np.searchsorted(self._edges_s, block.start_s)
@@ -172,7 +175,7 @@ class Curve:
         shorter, longer = np.sort([apart[:-1][inside], apart[1:][inside]], axis=0)
         room = np.where(longer < 1, _CROWDED_ROOM, np.minimum(shorter, 1))
         # Readings further apart than the sensor's period hide when a change came.
-        sparse_s = (interval_s - profile.period_s) / 4
+        sparse_s = (interval_s - profile.period_s) / SPAN_DEVIATIONS
         timing_s = np.hypot(profile.timing_error_s * np.sqrt(room), sparse_s)
         # A step close to an edge, such as the end of earlier work, may be placed on its wrong side.
         close = (away_s < _STRAY_REACH_PERIODS * profile.period_s) & ~np.isin(fit.knots_s, nearby_s)
@@ -219,8 +222,8 @@ class Curve:
 
     @property
     def impossible(self) -> bool:
-        """Whether a third of the fits in which power moved would need negative power."""
-        return 3 * sum(self._impossible) >= max(len(self._impossible), 1)
+        """Whether many of the fits in which power moved would need negative power."""
+        return sum(self._impossible) >= _IMPOSSIBLE_FITS * max(len(self._impossible), 1)
 
     def edge_variance_j2(self) -> Floats:
         """Each window's variance, beyond that of its pieces."""

@@ -12,7 +12,8 @@ LONGEST_MEAN_S = 1.0
 """No card is known to average for longer."""
 _LEAP_SHARE, _LEAP_RESPONSES = 0.6, 0.35
 """No lag or mean covers the first share of a step within the second of its response time."""
-_MOST_TIMING_ERROR_S = 0.1
+_GUESS_SHARE, _MOST_TIMING_ERROR_S = 1 / 3, 0.1
+"""The timing error of a guessed mean is this share of it, up to the period of most sensors."""
 
 
 def leaps(log: PowerLog, profile: SensorProfile) -> bool:
@@ -31,7 +32,7 @@ def moving_mean(profile: SensorProfile, window_s: float) -> SensorProfile:
         kind="average",
         response_s=window_s,
         delay_s=0.0,
-        timing_error_s=min(max(profile.period_s, window_s) / 3, _MOST_TIMING_ERROR_S),
+        timing_error_s=min(_GUESS_SHARE * max(profile.period_s, window_s), _MOST_TIMING_ERROR_S),
         provenance="assumed",
         reference="",
         cautious=False,

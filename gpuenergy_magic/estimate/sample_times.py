@@ -15,7 +15,7 @@ _LEAST_ON_GRID = 0.3
 _STAMP_SHARE, _LATE_ERROR = 0.6, 0.4
 """Most late samples were taken on time and only stamped late. So on average this share of the
 lateness is the stamp's alone, with the second share as its standard deviation."""
-_JITTER_PERIODS = 0.125
+JITTER_PERIODS = 0.125
 """The standard deviation of an update's time where no grid shows."""
 SLOW_JITTER_PERIODS = 0.5
 """Undoing a slow sensor magnifies any unevenness of its updates, and real ones are uneven."""
@@ -37,4 +37,4 @@ def _on_grid(profile: SensorProfile, log: PowerLog, stamps_s: Floats) -> tuple[F
         if np.mean(late_s < tolerance_s) > _LEAST_ON_GRID:
             late_s = np.maximum(late_s, 0)
             return stamps_s - _STAMP_SHARE * late_s, np.hypot(tolerance_s / 2, _LATE_ERROR * late_s)
-    return stamps_s, np.full(len(stamps_s), _JITTER_PERIODS * period_s)
+    return stamps_s, np.full(len(stamps_s), JITTER_PERIODS * period_s)

@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from .arrays import Flags, Floats
+from .sample_times import JITTER_PERIODS
 from .seen_steps import EARLIEST_S, LATEST_S, SeenStep
 from .sensor_profile import PART_TIME_SHARE, SensorKind, SensorProfile
 from .step_fit import MOST_STEP_W, noise_w2
@@ -50,12 +51,19 @@ _COMMON_SHARE, _COMMON_SHARE_OF_MEANS = 0.25, 0.8
 """The prior chance of a mean over one period, which half the published sensors are. It is what
 the cards that have a longer mean give on some drivers."""
 _USUAL_DELAY_S = 0.02
+"""The scale of the Cauchy prior on the delay. An H100's is 3.5 ms."""
 _PROFILE_SHARE = 0.8
 """The prior chance that a card is like the others of its generation."""
 _PROFILE_SPREAD = 0.25
 """How much their response times then differ, as the deviation of its logarithm."""
 _RULED_OUT = 0.025
+"""Models with less than this chance between them are outside a 95% interval."""
+_ALIKE, _NEAR = math.exp(-2), 3.0
+"""A model is like a profile within two spreads of its response, and three errors of its delay."""
+_MOST_FREE = 6
+"""A load's departures from a step last for several readings, so more do not average them out."""
 _SURE_OF_KIND, _SURE_SPREAD = 0.9, 0.35
+"""A belief is sure with this chance of its kind, and this deviation of its log response."""
 _RIVAL_SPREAD = 0.15
 """A response time that is known better than this needs no rivals: the fit allows for its error."""
 _GRID_TIMING = 0.03
@@ -105,7 +113,7 @@ def believe(start: SensorProfile, steps: Sequence[SeenStep]) -> Belief | None:
         rivals,
         steps=len(telling),
         sure=masses[kind] > _SURE_OF_KIND and spread < _SURE_SPREAD,
-        contradicts=float(posterior[_like(start) > np.exp(-2)].sum()) < _RULED_OUT,
+        contradicts=float(posterior[_like(start) > _ALIKE].sum()) < _RULED_OUT,
     )
 
 
@@ -119,8 +127,8 @@ def contradicts(profile: SensorProfile, step: SeenStep) -> bool | None:
     if (chances := _chances(step)) is None:
         return None
     by_delay = chances @ _apparent_delays(step.side)
-    near = np.abs(_DELAYS_S - profile.delay_s) <= 3 * profile.timing_error_s + _DELAY_WIDTHS_S
-    return bool(by_delay[_like(profile) > np.exp(-2)][:, near].max() < _RULED_OUT * by_delay.max())
+    near = np.abs(_DELAYS_S - profile.delay_s) - _DELAY_WIDTHS_S <= _NEAR * profile.timing_error_s
+    return bool(by_delay[_like(profile) > _ALIKE][:, near].max() < _RULED_OUT * by_delay.max())
 
 
 @lru_cache(maxsize=128)
@@ -128,11 +136,11 @@ def _chances(step: SeenStep) -> Floats | None:
     """The likelihood of a step for each shape and apparent delay, allowing for odd steps."""
     misfit = _misfits(step)
     free = max(len(step.time_s) - len(step.edges_s) - 1, 1)
-    scale = max(float(misfit.min()) / min(free, 6), 1.0)
+    scale = max(float(misfit.min()) / min(free, _MOST_FREE), 1.0)
     if scale > _WORST_MISFIT:
         return None
     chances = np.exp((misfit.min() - misfit) / (2 * scale))
-    error_s = np.hypot(min(*step.time_error_s, step.period_s / 8), _LOAD_EDGE_S / 2)
+    error_s = np.hypot(min(*step.time_error_s, JITTER_PERIODS * step.period_s), _LOAD_EDGE_S / 2)
     chances = chances @ _smoothing(round(float(error_s), 4))
     any_delay = (chances @ _DELAY_WIDTHS_S / _DELAY_WIDTHS_S.sum())[:, None]
     slower = np.array([any_delay[one <= _WINDOWS_S].mean() for one in _WINDOWS_S])[:, None]

@@ -8,6 +8,10 @@ Provenance = Literal["measured", "published", "assumed", "calibrated", "learnt"]
 
 PART_TIME_SHARE = 0.75
 """A sensor whose window is under this share of its period is a part-time one."""
+_LAG_MEMORY = 4.0
+"""After this many time constants, a lag shows 98% of a step."""
+_SETTLE_PERIODS = 1.5
+"""The next update comes within a period, and may be stamped half a period late."""
 _KIND_NAMES = {"lag": "lag", "average": "mean", "part_time": "look"}
 
 
@@ -67,10 +71,12 @@ class SensorProfile:
     @property
     def memory_s(self) -> float:
         """How long a change in power takes to show in full."""
-        return max(self.delay_s, 0.0) + self.response_s * (4.0 if self.kind == "lag" else 1.0)
+        return max(self.delay_s, 0.0) + self.response_s * (
+            _LAG_MEMORY if self.kind == "lag" else 1.0
+        )
 
     @property
     def settle_s(self) -> float:
         """How long sampling goes on after a window ends."""
         allowance_s = 2 * self.timing_error_s if self.provenance == "assumed" else 0.0
-        return self.memory_s + 1.5 * self.period_s + allowance_s
+        return self.memory_s + _SETTLE_PERIODS * self.period_s + allowance_s

@@ -37,8 +37,8 @@ _MOVED_VARIANCES = 30.0
 """Readings whose squared swing is under this many times the noise's variance did not move."""
 MOST_STEP_W = 1500.0
 """No board's power steps by much more than this."""
-_FREE_W2 = 1e8
-"""The prior of the first step, which sets the level."""
+_FREE_W2, _LONG_AGO = 1e8, 10
+"""The first step sets the level: it has no prior to speak of, and lies many memories back."""
 _MAX_RESPONSE_ERROR = 0.4
 """As a share of the response time. Cards of one generation differ by less."""
 _MAX_EDGE_STEPS = 80
@@ -150,7 +150,7 @@ def _knots_s(profile: SensorProfile, edges_s: Floats, span_s: tuple[float, float
     grid_s = np.arange(span_s[0], span_s[1], spacing_s)
     if len(edges_s):
         grid_s = grid_s[np.abs(grid_s[:, None] - edges_s).min(axis=1) > _CLEARANCE * spacing_s]
-    return np.concatenate([[span_s[0] - 10 * profile.memory_s], edges_s, grid_s])
+    return np.concatenate([[span_s[0] - _LONG_AGO * profile.memory_s], edges_s, grid_s])
 
 
 def _model_errors(profile: SensorProfile, since_s: Floats) -> Floats:

@@ -99,7 +99,7 @@ def test_the_counter_rescues_a_burst_whose_samples_were_dropped():
         rig = Rig("h100", "buffer", [(4, 4.02, 1)], seed, until_s=5)
         rig.drop(3.995, 4.065)
         ticks_j = [rig.waveform.sensed_energy_j(rig.model.buffer, t) for t in (3.96, 4.16)]
-        counter = CounterLog(np.array([4.002, 4.202]), np.array(ticks_j), np.zeros(2))
+        counter = CounterLog(np.array([3.999, 4.199]), np.array(ticks_j), np.zeros(2))
         alone.append(rig.estimate((4, 4.02)).energy_j[0])
         helped.append(rig.estimate((4, 4.02), counter=counter).energy_j[0])
     true_j = rig.true_j(4, 4.02)
