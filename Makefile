@@ -7,7 +7,7 @@ demo: .venv/has-lab
 	$(BIN)/gpuenergy demo $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ test-system: .venv/has-dev
 test-oldest: .venv/has-dev
 	$(BIN)/uv venv --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-oldest
 	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct -e ".[test]"
-	.venv-oldest/bin/pytest $(ARGS)
+	.venv-oldest/bin/pytest -n auto $(ARGS)
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[$*]"
