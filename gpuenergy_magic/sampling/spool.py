@@ -4,6 +4,7 @@ import json
 import math
 import os
 import struct
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -27,6 +28,7 @@ class Appender:
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._size = 0
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def write(self, records: bytes) -> None:
         try:
