@@ -92,7 +92,7 @@ class SpoolIndex:
         if event["kind"] == "hello":
             self.boards = [Board(**board) for board in event["boards"]]
             self.sources = event["sources"]
-            self._file_names = set(os.listdir(self.directory))
+            self._file_names = self._file_names or set(os.listdir(self.directory))
             self.hello = event
         elif event["kind"] == "failed":
             self.failure = event["message"]
@@ -209,7 +209,7 @@ def _open_existing(path: str, flags: int) -> int:
 def _start(directory: str, commands_path: str, simulate: str) -> Helper:
     arguments = directory, commands_path, str(os.getpid()), simulate
     try:
-        open(commands_path, "xb").close()
+        os.close(os.open(commands_path, os.O_CREAT | os.O_EXCL, 0o600))
         with launch(f"{__package__}.process", *arguments) as (process, _pipes):
             return process
     except BaseException:

@@ -14,7 +14,7 @@ from ..meters.backends import open_backend
 from .scheduler import Scheduler
 from .spool import EventLog
 
-_PROGRAM_CHECK_S = 0.5
+_PROGRAM_CHECK_S = 1.0
 _TOUCH_S = 600.0
 _REST_S = 3600.0
 

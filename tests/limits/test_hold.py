@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -112,6 +113,21 @@ def test_it_comes_back_if_only_the_guardian_is_killed(world):
     with holder():
         os.kill(guardian(), signal.SIGKILL)
     assert (limits_w(world), entries(world)) == ([700], [])
+
+
+def test_only_the_program_can_release_it(fake_time, world):
+    with ge.measure(power_limit_w=300):
+        pid = guardian()
+        subprocess.run(["sh", "-c", f"kill -CONT {pid}"], check=True)  # as Slurm resumes a job
+        status = Path(f"/proc/{pid}/status")
+        eventually(lambda: re.search(r"State:\sS.*ShdPnd:\s0+\n", status.read_text(), re.DOTALL))
+        assert limits_w(world) == [300]
+
+
+def test_a_journal_that_is_spoilt_meanwhile_is_not_taken_for_a_restored_limit(fake_time, world):
+    with ge.measure(power_limit_w=300) as m:
+        (world.directory / "limits").chmod(0o777)
+    assert "limit_not_restored" in m.warning_codes
 
 
 def test_a_refusal_on_the_second_gpu_leaves_the_first_as_it_was(fake_time, simulate):

@@ -78,6 +78,15 @@ def test_a_full_disk_is_named_when_readings_are_missing(fake_time, world, monkey
     assert any("is full" in warning for warning in m.warnings)
 
 
+def test_a_command_that_a_full_disk_cut_short_costs_only_itself(world):
+    sampler = shared_sampler()
+    with open(f"{sampler.index.directory}/commands.jsonl", "a") as commands:
+        commands.write('[{"open": 7, "needs": {}')
+    with ge.measure() as m:
+        pass
+    assert (m.complete, m.warnings, shared_sampler()) == (True, [], sampler)
+
+
 def test_a_driver_that_hangs_at_the_start_lets_the_work_run(world, monkeypatch):
     monkeypatch.setattr(client, "START_TIMEOUT_S", 0.5)
     world.add_fault("hang")
