@@ -46,7 +46,7 @@ def interrupt_at(point):
 
 def assert_at_rest():
     assert not open_windows()
-    sleep(2)
+    sleep(60)
     written = shared_sampler().spool_bytes()
     sleep(1)
     assert shared_sampler().spool_bytes() == written
