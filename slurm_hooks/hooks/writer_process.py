@@ -47,7 +47,9 @@ class WriterProcess:
     def _listen(self, timeout_s: float) -> bool:
         """Take what the child sends, and return whether it has ended."""
         deadline_s = time.monotonic() + timeout_s
-        while select.select([self._pipe], [], [], max(deadline_s - time.monotonic(), 0))[0]:
+        waiting = select.poll()  # unlike select, it takes a descriptor of any number
+        waiting.register(self._pipe, select.POLLIN)
+        while waiting.poll(1e3 * max(deadline_s - time.monotonic(), 0)):
             if not (piece := os.read(self._pipe, 4096)):
                 return True
             self._heard += piece
