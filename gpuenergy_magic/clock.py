@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,9 @@ class Clock:
     def sleep(self, duration_s: float) -> None:
         time.sleep(duration_s)
 
+    def wait(self, done: threading.Lock, timeout_s: float) -> bool:
+        return done.acquire(timeout=timeout_s)
+
 
 _clock = Clock()
 
@@ -39,6 +43,11 @@ def wall_s() -> float:
 def sleep(duration_s: float) -> None:
     """Wait this long. A negative duration is no wait."""
     _clock.sleep(max(duration_s, 0.0))
+
+
+def wait(done: threading.Lock, timeout_s: float) -> bool:
+    """Take a lock that another thread will release. False if the time runs out first."""
+    return _clock.wait(done, max(timeout_s, 0.0))
 
 
 def next_multiple_s(time_s: float, interval_s: float) -> float:
