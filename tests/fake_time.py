@@ -12,6 +12,7 @@ import weakref
 from gpuenergy_magic.clock import Clock
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.driver_thread import DriverThread
 from gpuenergy_magic.sampling.client import Sampler, SpoolIndex
 from gpuenergy_magic.sampling.scheduler import Scheduler
 from gpuenergy_magic.sampling.spool import EventLog
@@ -20,13 +21,18 @@ _LEAST_STEP_S = 1e-6
 
 
 class FakeClock(Clock):
-    """While it is slept on, each of `workers` takes its steps when it asks to."""
+    """While it is slept on, each of `workers` takes its steps when it asks to.
+
+    A `DriverThread` that sleeps stands still, until the thread that waits for it has let that
+    much time pass.
+    """
 
     def __init__(self, start_s=1000.037, wall_offset_s=1.7e9):
         self.time_s, self.wall_offset_s = start_s, wall_offset_s
         self.workers = weakref.WeakSet()
         self.lock = threading.RLock()
         self._stepping = False
+        self._naps = {}
 
     def now_s(self):
         return self.time_s
@@ -34,7 +40,24 @@ class FakeClock(Clock):
     def wall_s(self):
         return self.time_s + self.wall_offset_s
 
+    def wait(self, done, timeout_s):
+        until_s = self.time_s + timeout_s
+        while done.acquire() and done in self._naps:
+            wake_s, woken = self._naps[done]
+            self.sleep(max(min(wake_s, until_s) - self.time_s, 0))
+            if wake_s > until_s:
+                done.release()
+                return False
+            del self._naps[done]
+            woken.set()
+        return True
+
     def sleep(self, duration_s):
+        if isinstance(thread := threading.current_thread(), DriverThread):
+            self._naps[thread.done] = (self.time_s + duration_s, woken := threading.Event())
+            thread.done.release()
+            woken.wait()
+            return
         with self.lock:
             until_s = self.time_s + duration_s
             if not self._stepping:  # or else it is a worker that sleeps

@@ -81,6 +81,7 @@ class Pace:
     poll_s: float = 0.025
     status_s: float = 0.2
     counter_s: float = 5.0
+    poll_without_counter_s: float = 0.025
 
 
 class Sink(Protocol):
@@ -88,6 +89,9 @@ class Sink(Protocol):
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
         """Take pairs of time and watts, each later than the source's last."""
+
+    def stood_in(self, time_s: float, doubt_j: float) -> None:
+        """Learn that power changed while polled readings, which lag, stood in for the buffer's."""
 
     def status(self, time_s: float, status: Status) -> None: ...
 
@@ -102,16 +106,21 @@ class Sink(Protocol):
 
 
 class Meter(Protocol):
-    """Reads one device at a steady pace."""
+    """Reads one device at a steady pace. Only `connect`, `step` and `process_ids` call it."""
 
     sources: tuple[Source, ...]
-    """Its sources of power, best first. With none, its counter may still give an energy."""
-    stamp_skew_s: float
-    """How far the driver's time stamps were moved to match the host's clock."""
+    """Its sources of power, best first. More may turn up. With none, its counter may serve."""
+
+    @property
+    def stamp_skew_s(self) -> float:
+        """How far the driver's time stamps are moved to match the host's clock."""
 
     @property
     def source(self) -> Source | None:
         """The first of its sources."""
+
+    def connect(self) -> None:
+        """Open the device and look for its sources, ahead of a step that would otherwise do so."""
 
     def step(self, sink: Sink) -> float:
         """Take the readings that are due, and return the time at which to step again."""
@@ -131,16 +140,20 @@ class Meter(Protocol):
         That is the first from `time_s` on that is a whole number of ticks after the last read.
         """
 
-    def has_counter(self) -> bool: ...
-
-    def process_ids(self) -> list[int]:
-        """The processes that use the device, as the driver numbers them."""
+    def process_ids(self) -> list[int] | None:
+        """The processes that use the device, as the driver numbers them. None if it won't say."""
 
 
 class Backend(Protocol):
     """One vendor's devices. Its methods raise `MeterError`."""
 
     simulated: bool
+
+    def close(self) -> None:
+        """Let go of the driver, so that a laptop's GPU can sleep. The next use opens it again."""
+
+    def open(self) -> None:
+        """Open the driver again, ahead of its next use."""
 
     def version(self) -> str:
         """The driver's version."""

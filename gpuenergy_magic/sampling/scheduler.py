@@ -1,10 +1,12 @@
 """Which GPUs the sampler reads, and until when."""
 
 import math
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .. import clock
+from ..meters.guarded_meter import GuardedMeter
 from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S, Backend, MeterError, Pace
 from .process_owners import Owners
 from .spool import EventLog, SpoolSink
@@ -24,15 +26,20 @@ _SECOND_SOURCE_S = 3.0
 """A second source of power helps short windows only, so it is polled for no longer than this."""
 _LONGEST_SETTLE_S, _SETTLE_AGAIN_S = 1.3, 0.1
 """No card is known to average for more than a second."""
+_REST_AFTER_S = 15.0
+"""An open driver is reported to keep a laptop's GPU awake, so it is closed after this long."""
+_FIRST_POWER_S = 0.6
+"""A GPU that has just been woken may have no reading of power for a moment."""
 
 
 @dataclass
 class _Window:
     start_s: float
-    owners: dict[str, Owners]
     needs: dict[str, list[str]]
     """For each UUID, the client's `Need`s."""
     crowded: bool
+    owners: dict[str, Owners] = field(default_factory=dict)
+    """For each GPU that has listed its processes."""
     owners_due_s: float = 0.0
     looks: int = 0
     end_s: float = math.inf
@@ -55,30 +62,60 @@ class Scheduler:
     """Serves the windows that a client opens and closes. Call `step` at the time it returns."""
 
     def __init__(self, backend: Backend, directory: str, events: EventLog, root_pid: int) -> None:
-        self._events, self._root_pid = events, root_pid
+        self._backend, self._events, self._root_pid = backend, events, root_pid
         self._windows: dict[int, _Window] = {}
-        self._gpus: dict[str, WatchedGpu] = {}
         self._opened_s = -math.inf
+        self._rest_s = math.inf
+        """When to close the driver if nothing is measured until then. Infinite once it is."""
         boards, refused = backend.inventory()
-        for board in boards:
-            try:
-                meter = backend.open_meter(board.uuid, Pace())
-            except MeterError as error:
-                refused.append(f"GPU {board.index} could not be read. {error}")
-            else:
-                sink = SpoolSink(directory, board.uuid, meter.sources, events)
-                self._gpus[board.uuid] = WatchedGpu(meter, sink)
-        events.write(
+        self._gpus = {
+            board.uuid: WatchedGpu(
+                GuardedMeter(backend.open_meter(board.uuid, Pace()), alone=len(boards) == 1),
+                SpoolSink(directory, board.uuid, events),
+            )
+            for board in boards
+        }
+        self._host = {
+            "driver_version": backend.version(),
+            "boards": [asdict(board) for board in boards],
+            "refused": refused,
+        }
+        self._announced: list[tuple[str, ...]] = []
+        """The sources of each GPU, as the last hello gave them."""
+        self._wake(_FIRST_POWER_S)
+
+    def _wake(self, wait_for_power_s: float = 0.0) -> None:
+        """Open the driver and each GPU, and say so."""
+        with suppress(MeterError):  # each GPU's first step will report it
+            self._backend.open()
+        until_s, waiting = clock.now_s() + wait_for_power_s, list(self._gpus.values())
+        while waiting:
+            for gpu in waiting:
+                gpu.guard.connect()
+            for gpu in waiting:
+                gpu.guard.wait()
+            waiting = [gpu for gpu in waiting if not gpu.meter.sources and clock.now_s() < until_s]
+            if waiting:
+                clock.sleep(Pace.poll_s)
+        self._rest_s = clock.now_s() + _REST_AFTER_S
+        self._announce()
+
+    def _announce(self) -> None:
+        """Say hello, in place of any earlier one."""
+        meters = {uuid: gpu.meter for uuid, gpu in self._gpus.items()}
+        self._announced = [meter.sources for meter in meters.values()]
+        self._events.write(
             "hello",
-            driver_version=backend.version(),
-            boards=[asdict(board) for board in boards],
-            refused=refused,
-            sources={uuid: gpu.meter.sources for uuid, gpu in self._gpus.items()},
-            stamp_skews_s={uuid: gpu.meter.stamp_skew_s for uuid, gpu in self._gpus.items()},
+            **self._host,
+            sources=dict(zip(meters, self._announced, strict=True)),
+            stamp_skews_s={uuid: meter.stamp_skew_s for uuid, meter in meters.items()},
+            resting=self._rest_s == math.inf,
         )
 
     def obey(self, command: dict[str, Any]) -> None:
-        """Open a window, close one, or learn that the client is waiting for one."""
+        """Wake up, open a window, close one, or learn that the client is waiting for one."""
+        if self._rest_s == math.inf and ("wake" in command or "open" in command):
+            self._wake()
         if "open" in command:
             self._open(command["open"], command["start_s"], command["needs"])
         elif window := self._windows.get(command.get("close", -1)):
@@ -99,7 +136,7 @@ class Scheduler:
                 gpu.meter.postpone_counter(start_s + _FIRST_CHECK_S)
             if "sensor" in own and not crowded:
                 gpu.meter.poll_until(start_s + _SECOND_SOURCE_S)
-        self._windows[key] = _Window(start_s, {uuid: Owners() for uuid in needs}, needs, crowded)
+        self._windows[key] = _Window(start_s, needs, crowded)
         self._opened_s = start_s
 
     def _close(self, window: _Window, end_s: float, settle_s: float) -> None:
@@ -115,8 +152,15 @@ class Scheduler:
                 window.settle_s = max(window.settle_s, read_s, end_s + _UTILIZATION_S)
 
     def step(self) -> float:
-        """Do what is due. Infinity means that nothing is being measured."""
+        """Do what is due. Infinity means that there is nothing to do until the next command."""
         now_s = clock.now_s()
+        if not self._windows:
+            if now_s >= self._rest_s:
+                self._backend.close()
+                self._rest_s = math.inf
+                self._announce()
+            return self._rest_s
+        self._rest_s = now_s + _REST_AFTER_S
         settling = {key: one for key, one in self._windows.items() if now_s >= one.settle_s}
         for window in self._windows.values():
             if now_s >= window.next_look_s:
@@ -128,13 +172,15 @@ class Scheduler:
                 self._hurry_last_reads(window)
         wanted = {uuid for window in self._windows.values() for uuid in window.needs}
         due_s = [gpu.step() for uuid, gpu in self._gpus.items() if uuid in wanted]
+        if [gpu.meter.sources for gpu in self._gpus.values()] != self._announced:
+            self._announce()
         for key, window in self._windows.items():
             if now_s >= window.owners_due_s:
                 self._watch_owners(key, window, now_s)
         for key, window in settling.items():
             self._settle(key, window, now_s)
         due_s += [window.due_s for window in self._windows.values()]
-        return min(due_s) if self._windows else math.inf
+        return min(due_s) if self._windows else self._rest_s
 
     def _hurry_last_reads(self, window: _Window) -> None:
         for uuid, needs in window.needs.items():
@@ -147,9 +193,10 @@ class Scheduler:
 
     def _watch_owners(self, key: int, window: _Window, now_s: float) -> None:
         known = [uuid for uuid, owners in window.owners.items() if owners.ours]
-        for uuid, owners in window.owners.items():
-            oldest_s = now_s - _OWNERS_S if window.crowded else now_s
-            owners.note(self._gpus[uuid].process_ids(oldest_s), self._root_pid)
+        oldest_s = now_s - _OWNERS_S if window.crowded else now_s
+        for uuid in window.needs:
+            if (pids := self._gpus[uuid].process_ids(oldest_s)) is not None:
+                window.owners.setdefault(uuid, Owners()).note(pids, self._root_pid)
         ours = [uuid for uuid, owners in window.owners.items() if owners.ours]
         if ours != known:
             self._events.write("ours", window=key, uuids=ours)
@@ -166,7 +213,8 @@ class Scheduler:
             window.awaited = now_s > window.settle_s + Pace.drain_s
             return
         unknown = (gpu for uuid, gpu in gpus.items() if "sensor" in window.needs[uuid])
-        if now_s < window.end_s + _LONGEST_SETTLE_S and not all(gpu.at_rest() for gpu in unknown):
+        moving = now_s < window.end_s + _LONGEST_SETTLE_S and not all(g.at_rest() for g in unknown)
+        if moving or any(gpu.guard.behind for gpu in gpus.values()):
             window.settle_s = now_s + _SETTLE_AGAIN_S
             return
         del self._windows[key]

@@ -4,9 +4,10 @@ import json
 import math
 import os
 import struct
+import weakref
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import asdict
+from typing import get_args
 
 from ..meters.protocol import LimitState, Source, Status
 
@@ -27,6 +28,7 @@ class Appender:
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._size = 0
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def write(self, records: bytes) -> None:
         try:
@@ -50,14 +52,13 @@ class EventLog:
 class SpoolSink:
     """One GPU's readings, on their way to disk."""
 
-    def __init__(
-        self, directory: str, uuid: str, sources: Sequence[Source], events: EventLog
-    ) -> None:
-        self._uuid, self._events, self._best = uuid, events, sources[:1]
+    def __init__(self, directory: str, uuid: str, events: EventLog) -> None:
+        self._uuid, self._events = uuid, events
         self._files = {
             name: Appender(stream_path(directory, uuid, name))
-            for name in (*sources, "status", "counter")
+            for name in (*get_args(Source), "status", "counter")
         }
+        self.best: Source | None = None
         self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
         """The last readings of the best source."""
         self.newest_s = self.looked_s = self.counted_s = -math.inf
@@ -65,7 +66,7 @@ class SpoolSink:
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
         self._files[source].write(b"".join([POWER.pack(*sample) for sample in samples]))
-        if source in self._best:
+        if source == self.best:
             self.recent += samples
             self.newest_s = samples[-1][0]
 
@@ -82,3 +83,6 @@ class SpoolSink:
 
     def lost(self, time_s: float, message: str) -> None:
         self._events.write("lost", uuid=self._uuid, time_s=time_s, message=message)
+
+    def stood_in(self, time_s: float, doubt_j: float) -> None:
+        self._events.write("stood_in", uuid=self._uuid, time_s=time_s, doubt_j=doubt_j)

@@ -3,7 +3,8 @@
 import math
 
 from ..clock import now_s
-from ..meters.protocol import COUNTER_TICK_S, Meter
+from ..meters.guarded_meter import GuardedMeter
+from ..meters.protocol import COUNTER_TICK_S
 from .spool import SpoolSink
 
 _COUNTER_READS_PER_S, _COUNTER_READS_SAVED = 3.0, 30.0
@@ -17,13 +18,14 @@ of the lowest."""
 
 
 class WatchedGpu:
-    def __init__(self, meter: Meter, sink: SpoolSink) -> None:
-        self.meter, self.sink = meter, sink
+    def __init__(self, guard: GuardedMeter, sink: SpoolSink) -> None:
+        self.guard, self.meter, self.sink = guard, guard.meter, sink
         self._credit, self._credited_s = _COUNTER_READS_SAVED, now_s()
-        self._pids: tuple[float, list[int]] = (-math.inf, [])
+        self._pids: tuple[float, list[int] | None] = (-math.inf, None)
 
     def step(self) -> float:
-        return self.meter.step(self.sink)
+        self.sink.best = self.meter.source
+        return self.guard.step(self.sink)
 
     def look(self, unless_within_s: float = 0.0) -> None:
         """Have the next step read the status, unless one has just done so."""
@@ -51,10 +53,10 @@ class WatchedGpu:
         self._credit -= 1
         return True
 
-    def process_ids(self, oldest_s: float) -> list[int]:
-        """The processes on the GPU, as seen no earlier than a time."""
+    def process_ids(self, oldest_s: float) -> list[int] | None:
+        """The processes on the GPU, as seen no earlier than a time. None if it won't say."""
         if self._pids[0] < oldest_s:
-            self._pids = (now_s(), self.meter.process_ids())
+            self._pids = (now_s(), self.guard.process_ids())
         return self._pids[1]
 
     def at_rest(self) -> bool:

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpuenergy_magic.clock import now_s
-from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
-from gpuenergy_magic.meters.protocol import Backend, Meter
+from gpuenergy_magic.meters.guarded_meter import GuardedMeter
 from gpuenergy_magic.notices import Notice
 
 from ..allocation.squeue import job_states
@@ -19,7 +18,7 @@ from ..records.job_warnings import CutShort
 from .board_sharing import abandon, begin, identify
 from .epilog_notes import follow_notes
 from .finish_jobs import close, fold, reason_to_abandon
-from .state.board_readings import PACE, PACE_WITHOUT_COUNTER, BoardReadings
+from .state.board_readings import PACE, BoardReadings
 from .state.hook_log import describe
 from .state.job_state import JobState
 from .state.node_state import Node, locked
@@ -64,8 +63,7 @@ class JobSampler:
 
     def __init__(self, node: Node, job: JobState) -> None:
         self._node, self._job = node, job
-        self._backend: Backend | None = None
-        self._meters: dict[str, tuple[Meter, BoardReadings]] = {}
+        self._meters: list[tuple[GuardedMeter, BoardReadings]] = []
         self._writer: Callable[[float], tuple[int, str]] | None = None
         self._problems: set[str] = set()
         self._missed = self.leaving = False
@@ -111,24 +109,19 @@ class JobSampler:
         if self._job.driver_version is None:
             arrival = identify(self._node, self._job)
             self._job = begin(self._node, self._job.name, arrival) or self._job
-        if self._backend is None:
-            self._backend = open_backend(self._job.simulate)
-        for gpu in self._job.gpus:
-            if gpu.uuid not in self._meters:
-                with suppress(GpuEnergyError):  # the hooks report a lost board
-                    meter = self._backend.open_meter(gpu.uuid, PACE)
-                    if meter.source != "buffer" and not meter.has_counter():
-                        meter = self._backend.open_meter(gpu.uuid, PACE_WITHOUT_COUNTER)
-                    self._meters[gpu.uuid] = meter, BoardReadings(gpu.uuid, meter.source)
-        return math.inf if len(self._meters) == len(self._job.gpus) else _RETRY_S
+        backend, gpus = open_backend(self._job.simulate), self._job.gpus
+        for gpu in gpus:
+            meter = GuardedMeter(backend.open_meter(gpu.uuid, PACE), alone=len(gpus) == 1)
+            self._meters.append((meter, BoardReadings(gpu.uuid)))
+        return math.inf
 
     def _read(self, *, everything: bool = False) -> float:
         """Take the readings that are due, write them, and return when more are due."""
         due_s, ready = now_s() + PACE.drain_s + 0.01, []
-        for meter, readings in self._meters.values():
+        for meter, readings in self._meters:
             due_s = min(due_s, meter.step(readings))
             # Polled power waits for the next status, so that there is one write a second.
-            if readings.statuses or (everything and any(readings.streams)):
+            if readings.statuses or readings.losses or (everything and any(readings.streams)):
                 ready.append(readings)
         if ready:
             try:

@@ -17,6 +17,7 @@ def eager_threads():
 
 def test_threads_that_share_a_world_see_each_load_once(world, eager_threads):
     library = SimulatedNvml(world)
+    library.nvmlInit()
     device = library.nvmlDeviceGetHandleByIndex(0)
     start_s = now_s() - 50
 

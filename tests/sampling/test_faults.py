@@ -110,7 +110,7 @@ def test_a_gpu_lost_for_good_keeps_what_was_measured(host):
 
 @pytest.mark.parametrize("fault", ["silent_buffer", "hang"])
 def test_the_counter_bridges_a_gap_and_widens_the_interval(host, fault):
-    running = host()
+    running = host(Card(unsupported=["PowerUsage", "FieldValues"]))
     running.world.add_fault(fault, 0, running.start_s + 7, running.start_s + 19)
     running.world.add_load(0, running.start_s + 10, running.start_s + 12, 300)
     result, true_j, warnings = finish(running, 30)

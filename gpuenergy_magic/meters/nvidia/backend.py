@@ -2,17 +2,26 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
-from ..protocol import Board, Inventory, LimitState, Pace
+from ..driver_thread import ask_each
+from ..possible import possible_limits
+from ..protocol import Board, Inventory, LimitState, MeterError, Pace
 from . import cuda
 from .meter import NvidiaMeter
-from .nvml import Device, Driver, NvmlError
+from .nvml import Driver, text
 
 
 class NvidiaBackend:
     def __init__(self, simulate: str) -> None:
         self.driver = Driver(simulate)
         self.simulated = self.driver.simulated
+
+    def open(self) -> None:
+        self.driver.open()
+
+    def close(self) -> None:
+        self.driver.close()
 
     def version(self) -> str:
         return self.driver.version()
@@ -24,33 +33,36 @@ class NvidiaBackend:
         return NvidiaMeter(self.driver, uuid, pace)
 
     def limit(self, uuid: str) -> LimitState:
-        return self.driver.reopen(uuid).limits()
+        return possible_limits(self.driver.by_uuid(uuid).limits())
 
     def set_limit_w(self, uuid: str, limit_w: float) -> None:
-        self.driver.reopen(uuid).set_limit_w(limit_w)
+        self.driver.by_uuid(uuid).set_limit_w(limit_w)
 
 
 def list_boards(driver: Driver) -> Inventory:
     """Identify every GPU that the driver counts."""
     boards, refused = [], []
-    for index in range(driver.count()):
-        try:
-            boards.append(_identify(driver.by_index(index), index))
-        except NvmlError as error:
-            refused.append(f"GPU {index} could not be opened. {error}")
+    answers = ask_each(partial(_identify, driver, index) for index in range(driver.count()))
+    for index, answer in enumerate(answers):
+        if isinstance(answer, MeterError):
+            refused.append(f"GPU {index} could not be opened. {answer}")
+        else:
+            boards.append(answer)
     order = _cuda_order(driver, boards)
     return Inventory([replace(b, cuda_rank=order.index(b.bus_id)) for b in boards], refused)
 
 
-def _identify(device: Device, index: int) -> Board:
-    pci = device.get("PciInfo")
+def _identify(driver: Driver, index: int) -> Board:
+    device, uuid = driver.identify(index)
+    bus_id = device.get("PciInfo", read=lambda pci: normal_bus_id(text(pci.busId)))
+    instances = (instance.get("UUID", read=text) for instance in device.mig_instances())
     return Board(
-        uuid=device.get("UUID") or f"GPU-unknown-{index}",
-        name=device.get("Name") or "NVIDIA GPU",
-        bus_id=f"unknown-{index}" if pci is None else normal_bus_id(pci.busId),
+        uuid=uuid,
+        name=device.get("Name", read=text) or "NVIDIA GPU",
+        bus_id=bus_id or f"unknown-{index}",
         index=index,
         minor=device.get("MinorNumber"),
-        mig_uuids=[instance.get("UUID") for instance in device.mig_instances()],
+        mig_uuids=[found or f"MIG-unknown-{index}" for found in instances],
     )
 
 

@@ -3,17 +3,20 @@
 import math
 from bisect import insort
 from contextlib import suppress
-from itertools import pairwise
 
 from ... import clock
 from ..protocol import COUNTER_TICK_S, LimitState, Pace, Reading, Sink, Source, Status
 from .nvml import Device, Driver, NvmlError
+from .sample_buffer import SampleBuffer
+from .stand_ins import StandIns
 
 _RETRY_S = 1.0
-_CLOCK_STEP_S = 0.05
-_SLOWEST_BUFFER_S, _MAX_SKEW_S = 0.12, 1.0
-_NEWEST_AGE_S = (-0.005, 0.06)
-"""The newest sample is this old where the driver's stamps follow the host's clock."""
+_PROBE_S = 5.0
+"""A source that did not work is tried again this often."""
+_SLOWEST_COUNT_S = 0.5
+"""A read of the counter that takes longer than this cannot be dated."""
+_POLLED_LAG_S: dict[Source, float] = {"instant": 0.1, "average": 0.55}
+"""How late a polled value is on average, on the slowest cards: half its window and its period."""
 
 
 class NvidiaMeter:
@@ -21,26 +24,31 @@ class NvidiaMeter:
 
     def __init__(self, driver: Driver, uuid: str, pace: Pace) -> None:
         self._driver, self._uuid, self._pace = driver, uuid, pace
-        self._device: Device | None = driver.by_uuid(uuid)
-        self.stamp_skew_s = 0.0
-        self._newest_s, self._newest_us = -math.inf, 0
-        self._wall_offset_s = clock.wall_s() - clock.now_s()
-        self._epoch = 0
+        self.sources: tuple[Source, ...] = ()
+        self._device: Device | None = None
+        self._buffer, self._stand_ins = SampleBuffer(), StandIns()
+        self._polled: Source | None = None
+        self._polls_always = False
+        self._poll_due_s, self._poll_until_s = 0.0, -math.inf
+        self._epoch, self._has_counter = -1, False
         self._counted_s: float | None = None
         self._planned_s: list[float] = []
-        self._poll_due_s, self._poll_until_s = 0.0, -math.inf
         self._limit: LimitState | None = None
         self._due_s: dict[Reading, float] = {"power": 0.0, "status": 0.0, "counter": 0.0}
-        self._retry_s = 0.0
-        self.sources = self._probe(self._device)
+        self._probe_due_s = 0.0
+        self._retry_s: float | None = None
+        """When to try again, while the GPU is lost."""
 
     @property
     def source(self) -> Source | None:
         return self.sources[0] if self.sources else None
 
+    @property
+    def stamp_skew_s(self) -> float:
+        return self._buffer.skew_s
+
     def poll_until(self, time_s: float) -> None:
-        if len(self.sources) > 1:
-            self._poll_until_s = time_s
+        self._poll_until_s = time_s
 
     def postpone_counter(self, time_s: float) -> None:
         self._due_s["counter"] = time_s
@@ -56,90 +64,79 @@ class NvidiaMeter:
             last_s = clock.now_s()  # the next step will read it
         return last_s + math.ceil((time_s - last_s) / COUNTER_TICK_S) * COUNTER_TICK_S
 
-    def has_counter(self) -> bool:
-        return bool(self._device and self._device.counter_j())
-
-    def process_ids(self) -> list[int]:
-        with suppress(NvmlError):  # `step` reports a lost GPU
-            return (self._device and self._device.process_ids()) or []
-        return []
-
-    def _probe(self, device: Device) -> tuple[Source, ...]:
-        polled: tuple[Source, ...] = ()
-        if device.instant_w():
-            polled = ("instant",)
-        elif device.average_w():
-            polled = ("average",)
-        if self._buffer_works(device):
-            return ("buffer", *polled)
-        self.stamp_skew_s = 0.0
-        return polled
-
-    def _buffer_works(self, device: Device) -> bool:
-        """Some cards fill it with zeros, too seldom to be of use, or not any more."""
-        stamps_us = sorted({stamp_us for stamp_us, watts in device.buffer(0) if stamp_us and watts})
-        spans_us = sorted(later - earlier for earlier, later in pairwise(stamps_us))
-        if not spans_us or spans_us[len(spans_us) // 2] > _SLOWEST_BUFFER_S * 1e6:
-            return False
-        if not _NEWEST_AGE_S[0] <= self._newest_age_s(device) <= _NEWEST_AGE_S[1]:
-            self._find_skew(device)
-        return abs(self.stamp_skew_s) < _MAX_SKEW_S
-
-    def _newest_age_s(self, device: Device) -> float:
-        newest_us = max((stamp_us for stamp_us, _ in device.buffer(0)), default=0)
-        return clock.wall_s() - newest_us / 1e6
-
-    def _find_skew(self, device: Device) -> None:
-        """Caught just after an update, the newest sample's age is the error of its stamp."""
-        ages_s = []
-        for _ in range(20):
-            clock.sleep(0.003)
-            ages_s.append(self._newest_age_s(device))
-        if not _NEWEST_AGE_S[0] <= min(ages_s) <= _NEWEST_AGE_S[1]:
-            self.stamp_skew_s = min(ages_s)
-
     def hurry(self, *readings: Reading) -> None:
         self._due_s.update(dict.fromkeys(readings, 0.0))
 
+    def process_ids(self) -> list[int] | None:
+        with suppress(NvmlError):  # `step` reports a lost GPU
+            return self._device.process_ids() if self._device else None
+        return None
+
+    def connect(self) -> None:
+        self._probe(self._opened())
+
+    def _opened(self) -> Device:
+        if self._device is None or self._device.stale:
+            self._device = self._driver.by_uuid(self._uuid)
+            self._epoch += 1
+        return self._device
+
+    def _probe(self, device: Device) -> None:
+        """Look for the sources that have not worked so far."""
+        if self._polled is None:
+            if device.instant_w():
+                self._polled = "instant"
+            elif device.average_w():
+                self._polled = "average"
+        polled = (self._polled,) if self._polled else ()
+        if self.source == "buffer" or self._buffer.works(device):
+            self.sources = ("buffer", *polled)
+        else:
+            # Even once the buffer works, since a window or a job may have begun without it.
+            self.sources, self._polls_always = polled, bool(polled)
+        interval_s = _PROBE_S if self.sources else self._pace.status_s / 2
+        self._probe_due_s = math.inf if len(self.sources) > 1 else clock.now_s() + interval_s
+
     def step(self, sink: Sink) -> float:
-        now_s, pace, due_s = clock.now_s(), self._pace, self._due_s
-        if self._device is None and now_s < self._retry_s:
-            return self._retry_s
+        if self._retry_s is not None:
+            if clock.now_s() < self._retry_s:
+                return self._retry_s
+            self.hurry(*self._due_s)
         try:
-            device = self._device or self._reconnect()
-            # The counter goes first: at a window's start it should not yet hold any of the work.
-            if now_s >= min([due_s["counter"], *self._planned_s[:1]]):
-                self._read_counter(device, sink)
-            if now_s >= due_s["status"]:
-                due_s["status"] = clock.next_multiple_s(now_s + pace.status_s / 2, pace.status_s)
-                self._read_status(device, sink)
-            if now_s >= due_s["power"] and self.sources:
-                interval_s = pace.drain_s if self.sources[0] == "buffer" else pace.poll_s
-                due_s["power"] = clock.next_multiple_s(now_s, interval_s)
-                self._read_power(self.sources[0], device, sink)
-            elif not self.sources:
-                due_s["power"] = math.inf
-            if self._poll_due_s <= now_s < self._poll_until_s:
-                self._poll_due_s = clock.next_multiple_s(now_s, pace.poll_s)
-                self._read_power(self.sources[1], device, sink)
+            due_s = self._read_what_is_due(self._opened(), sink)
         except NvmlError as error:
-            self._lose(error, sink)
+            now_s = clock.now_s()
+            if self._retry_s is None:
+                sink.lost(now_s, str(error))
+                sink.status(now_s, Status(*[math.nan] * len(Status._fields)))
+            self._device, self._retry_s = None, now_s + min(self._pace.status_s, _RETRY_S)
             return self._retry_s
-        poll_s = self._poll_due_s if max(now_s, self._poll_due_s) < self._poll_until_s else math.inf
-        return min(*due_s.values(), *self._planned_s[:1], poll_s)
+        self._retry_s = None
+        return due_s
 
-    def _lose(self, error: NvmlError, sink: Sink) -> None:
-        now_s = clock.now_s()
-        if self._device is not None:
-            sink.lost(now_s, str(error))
-            sink.status(now_s, Status(*[math.nan] * len(Status._fields)))
-        self._device, self._retry_s = None, now_s + _RETRY_S
-
-    def _reconnect(self) -> Device:
-        self._device = device = self._driver.reopen(self._uuid)
-        self._epoch += 1
-        self.hurry(*self._due_s)
-        return device
+    def _read_what_is_due(self, device: Device, sink: Sink) -> float:
+        now_s, pace, due_s = clock.now_s(), self._pace, self._due_s
+        # The counter goes first: at a window's start it should not yet hold any of the work.
+        if now_s >= min([due_s["counter"], *self._planned_s[:1]]):
+            self._read_counter(device, sink)
+        if now_s >= due_s["status"]:
+            due_s["status"] = clock.next_multiple_s(now_s + pace.status_s / 2, pace.status_s)
+            self._read_status(device, sink)
+        if now_s >= self._probe_due_s:
+            self._probe(device)
+        if now_s >= due_s["power"]:
+            due_s["power"] = clock.next_multiple_s(now_s, pace.drain_s)
+            self._poll_due_s = 0.0
+            if self.source == "buffer":
+                self._drain(device, sink)
+        until_s = max(self._poll_until_s, self._stand_ins.wanted_until_s)
+        if self._polled is None or (now_s >= until_s and not self._polls_always):
+            return min([*due_s.values(), *self._planned_s[:1]])
+        if now_s >= self._poll_due_s:
+            poll_s = pace.poll_s if self._has_counter else pace.poll_without_counter_s
+            self._poll_due_s = clock.next_multiple_s(now_s, poll_s)
+            self._poll(self._polled, device, sink)
+        return min(*due_s.values(), *self._planned_s[:1], self._poll_due_s)
 
     def _read_counter(self, device: Device, sink: Sink) -> None:
         first, before_s = self._counted_s is None, clock.now_s()
@@ -147,8 +144,10 @@ class NvidiaMeter:
         self._planned_s = [time_s for time_s in self._planned_s if time_s > before_s]
         # Two reads a tick apart, before a job's work begins, show the counter's scale.
         self._due_s["counter"] = before_s + (COUNTER_TICK_S if first else self._pace.counter_s)
-        if energy_j := device.counter_j():
-            sink.counter((before_s + clock.now_s()) / 2, energy_j, self._epoch)
+        energy_j, after_s = device.counter_j(), clock.now_s()
+        if energy_j and after_s < before_s + _SLOWEST_COUNT_S:
+            self._has_counter = True
+            sink.counter((before_s + after_s) / 2, energy_j, self._epoch)
         if self._limit is None or device.requested_limit_w() != self._limit.requested_w:
             self._read_limit(device, sink)
 
@@ -163,33 +162,17 @@ class NvidiaMeter:
         if self._limit is None or enforced_w != self._limit.enforced_w:
             self._read_limit(device, sink)
 
-    def _read_power(self, source: Source, device: Device, sink: Sink) -> None:
-        if source == "buffer":
-            samples = self._drain(device)
-            self._newest_s = samples[-1][0] if samples else self._newest_s
-        else:
-            power_w = device.instant_w() if source == "instant" else device.average_w()
-            samples = [(clock.now_s(), power_w)] if power_w else []
+    def _drain(self, device: Device, sink: Sink) -> None:
+        drained_s = clock.now_s()
+        samples, change = self._stand_ins.fill(self._buffer.drain(device), drained_s)
         if samples:
-            sink.power(source, samples)
+            sink.power("buffer", samples)
+        if change:
+            lag_s = _POLLED_LAG_S[self._polled or "average"] + self._pace.poll_s
+            sink.stood_in(change[0], change[1] * lag_s)
 
-    def _drain(self, device: Device) -> list[tuple[float, float]]:
-        offsets_s = [clock.wall_s() - clock.now_s()]
-        if abs(offsets_s[0] - self._wall_offset_s) > _CLOCK_STEP_S:
-            # The wall clock stepped. The ring may hold stamps from either side of the step.
-            offsets_s.append(self._wall_offset_s)
-            self._newest_us = 0
-        self._wall_offset_s = offsets_s[0]
-        found = device.buffer(self._newest_us)
-        ceiling_s = clock.now_s() + _CLOCK_STEP_S / 2
-        samples: list[tuple[float, float]] = []
-        # Newest first: each sample takes the latest time that keeps the ring in order.
-        for stamp_us, power_w in reversed(found):
-            times_s = (stamp_us / 1e6 + self.stamp_skew_s - offset_s for offset_s in offsets_s)
-            time_s = max((t for t in times_s if t < ceiling_s), default=-math.inf)
-            if power_w and time_s > max(self._newest_s + 1e-3, ceiling_s - 60):
-                if not samples:
-                    self._newest_us = stamp_us
-                samples.append((time_s, power_w))
-                ceiling_s = time_s - 1e-4
-        return samples[::-1]
+    def _poll(self, source: Source, device: Device, sink: Sink) -> None:
+        if power_w := device.instant_w() if source == "instant" else device.average_w():
+            sink.power(source, [reading := (clock.now_s(), power_w)])
+            if self.source == "buffer":
+                self._stand_ins.polled.append(reading)

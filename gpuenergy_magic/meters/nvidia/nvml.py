@@ -1,6 +1,10 @@
 """NVML, real or simulated, in watts and joules, with its errors put into words."""
 
 import math
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..protocol import LimitState, MeterError, Problem, Status
@@ -36,19 +40,33 @@ _AVERAGE_FIELD, _INSTANT_FIELD = 185, 186
 _POWER_REASONS = 0x4 | 0x80  # software power cap, hardware power brake
 _THERMAL_REASONS = 0x20 | 0x40  # software and hardware thermal slowdown
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+_LARGEST_MILLI = 2.0**64
+_UNINITIALIZED, _NOT_LOADED, _NO_FUNCTION, _UNKNOWN = 1, 9, 13, 999
+_SIGNS_OF_LIFE = (("PowerUsage",), ("Temperature", 0), ("UtilizationRates",))
+
+Read = Callable[[Any], Any]
+"""Takes what is wanted from the binding's answer."""
+
+_known_indices: dict[str, int] = {}
+"""The index at which each UUID was last seen. It is checked before use."""
 
 
 class NvmlError(MeterError):
     """A failed NVML call."""
 
-    def __init__(self, code: int) -> None:
+    def __init__(self, code: int, cause: str = "") -> None:
         unknown: tuple[Problem, str] = (
             "other",
-            f"NVML failed with error {code}. Try `nvidia-smi`.",
+            f"NVML failed with {cause or f'error {code}'}. Try `nvidia-smi`.",
         )
         self.problem, message = _PROBLEMS.get(code, unknown)
-        self.needs_restart = code in (1, 9)
+        self.needs_restart = code in (_UNINITIALIZED, _NOT_LOADED)
         super().__init__(message)
+
+
+def text(value: str | bytes) -> str:
+    """Old bindings, such as the package `pynvml`, answer in bytes."""
+    return os.fsencode(value).decode(errors="replace")
 
 
 class Driver:
@@ -66,28 +84,46 @@ class Driver:
             import pynvml
 
             self.library = pynvml
-        self.call("nvmlInit")
+        self.session = 0
+        """How often it has been closed. A handle lasts for one session."""
+        self._is_open, self._lock = False, threading.RLock()
+        self._calls_out: list[str] = []
+        self.open()
 
-    def call(self, function: str, *arguments: object) -> Any:
+    def call(self, function: str, *arguments: object, read: Read | None = None) -> Any:
+        """Call the binding. Whatever goes wrong, there or in `read`, is an `NvmlError`."""
         target = getattr(self.library, function, None)
         if target is None:
-            raise NvmlError(13)
+            raise NvmlError(_NO_FUNCTION)
+        self._calls_out.append(function)
         try:
-            return target(*arguments)
+            return read(target(*arguments)) if read else target(*arguments)
         except self.library.NVMLError as error:
             raise NvmlError(error.value) from None
+        except Exception as error:
+            raise NvmlError(_UNKNOWN, f"{type(error).__name__} in {function}") from None
+        finally:
+            self._calls_out.pop()
 
-    def restart(self) -> None:
-        """Initialise again, as a reloaded driver needs. Older handles become invalid."""
-        try:
-            self.call("nvmlShutdown")
-        except NvmlError as error:
-            if error.problem not in ("lost", "no_driver"):
-                raise
-        self.call("nvmlInit")
+    def open(self) -> None:
+        with self._lock:
+            if not self._is_open:
+                self.call("nvmlInit")
+                self._is_open = True
+
+    def close(self) -> None:
+        """Shut NVML down, unless a call still hangs in it."""
+        with self._lock:
+            if self._is_open and not self._calls_out:
+                self._is_open = False
+                self.session += 1
+                with suppress(NvmlError):
+                    self.call("nvmlShutdown")
 
     def version(self) -> str:
-        return str(self.call("nvmlSystemGetDriverVersion"))
+        with suppress(NvmlError):
+            return str(self.call("nvmlSystemGetDriverVersion", read=text))
+        return "unknown"
 
     def count(self) -> int:
         return int(self.call("nvmlDeviceGetCount"))
@@ -95,69 +131,98 @@ class Driver:
     def by_index(self, index: int) -> "Device":
         return Device(self, self.call("nvmlDeviceGetHandleByIndex", index))
 
-    def by_uuid(self, uuid: str) -> "Device":
-        return Device(self, self.call("nvmlDeviceGetHandleByUUID", uuid))
+    def identify(self, index: int) -> tuple["Device", str]:
+        """The GPU at an index, and its UUID."""
+        device = self.by_index(index)
+        uuid = device.get("UUID", read=text) or f"GPU-unknown-{index}"
+        _known_indices[uuid] = index
+        return device, uuid
 
-    def reopen(self, uuid: str) -> "Device":
-        """Open a GPU, initialising again first if the driver has been reloaded."""
+    def by_uuid(self, uuid: str) -> "Device":
+        """Open a GPU, initialising again first if the driver has been closed or reloaded."""
         try:
-            return self.by_uuid(uuid)
+            return self._find(uuid)
         except NvmlError as error:
             if not error.needs_restart:
                 raise
-        self.restart()
-        return self.by_uuid(uuid)
+        self.close()
+        return self._find(uuid)
+
+    def _find(self, uuid: str) -> "Device":
+        """NVML's own search passes the other GPUs, and so fails if one of them is lost."""
+        self.open()
+        if uuid in _known_indices:
+            with suppress(NvmlError):
+                device, found = self.identify(_known_indices[uuid])
+                if found == uuid:
+                    return device
+        try:
+            return Device(self, self.call("nvmlDeviceGetHandleByUUID", uuid.encode()))
+        except NvmlError:
+            for index in range(self.count()):
+                with suppress(NvmlError):
+                    device, found = self.identify(index)
+                    if found == uuid:
+                        return device
+            raise
 
 
 class Device:
-    """One GPU. A reading that the card lacks is None; a GPU that is gone raises NvmlError."""
+    """One GPU. A reading that fails is None. Only a GPU that is gone raises NvmlError."""
 
     def __init__(self, driver: Driver, handle: object) -> None:
-        self.driver = driver
-        self._handle = handle
-        self._lacks: set[tuple[str, tuple[object, ...]]] = set()
+        self.driver, self._handle, self._session = driver, handle, driver.session
 
-    def get(self, what: str, *arguments: object) -> Any:
-        """Call nvmlDeviceGet<what>. An unsupported call is tried only once."""
-        if (what, arguments) in self._lacks:
-            return None
+    @property
+    def stale(self) -> bool:
+        """Whether NVML has been closed since this was opened."""
+        return self._session != self.driver.session
+
+    def get(self, what: str, *arguments: object, read: Read | None = None) -> Any:
+        """Call nvmlDeviceGet<what>."""
         try:
-            return self.driver.call("nvmlDeviceGet" + what, self._handle, *arguments)
+            return self._call(what, *arguments, read=read)
         except NvmlError as error:
-            if error.problem in ("lost", "no_driver"):
+            if error.problem in ("lost", "no_driver") and not self._answers():
                 raise
-            if error.problem in ("unsupported", "permission"):
-                self._lacks.add((what, arguments))
             return None
+
+    def _call(self, what: str, *arguments: object, read: Read | None = None) -> Any:
+        if self.stale:
+            raise NvmlError(_UNINITIALIZED)
+        return self.driver.call("nvmlDeviceGet" + what, self._handle, *arguments, read=read)
+
+    def _answers(self) -> bool:
+        """Whether any reading works. One that says the GPU is lost may be wrong."""
+        for what, *arguments in _SIGNS_OF_LIFE:
+            with suppress(NvmlError):
+                self._call(what, *arguments)
+                return True
+        return False
 
     def buffer(self, after_us: int) -> list[tuple[int, float]]:
         """The driver's power samples newer than a stamp, as (wall-clock µs, watts)."""
-        found = self.get("Samples", 0, after_us)
-        if found is None:
-            return []
-        member = _VALUE_MEMBERS[found[0]]
-        return [(one.timeStamp, getattr(one.sampleValue, member) / 1e3) for one in found[1]]
+        return self.get("Samples", 0, after_us, read=_samples) or []
 
     def instant_w(self) -> float | None:
         return self._field_w(_INSTANT_FIELD)
 
     def average_w(self) -> float | None:
-        power_w = _from_milli(self.get("PowerUsage"))
-        return self._field_w(_AVERAGE_FIELD) if power_w is None else power_w
+        return self._milli("PowerUsage") or self._field_w(_AVERAGE_FIELD)
 
     def _field_w(self, field: int) -> float | None:
-        values = self.get("FieldValues", (field,))
-        # An unsupported field reads 0, and only its own status tells.
-        if values is None or values[0].nvmlReturn != 0:
-            return None
-        return _from_milli(getattr(values[0].value, _VALUE_MEMBERS[values[0].valueType]))
+        power_w: float | None = self.get("FieldValues", (field,), read=_first_field)
+        return power_w
+
+    def _milli(self, what: str) -> float | None:
+        value: float | None = self.get(what, read=_from_milli)
+        return value
 
     def counter_j(self) -> float | None:
         """Energy since the driver was loaded. A read costs 3 to 4 ms of CPU."""
-        return _from_milli(self.get("TotalEnergyConsumption"))
+        return self._milli("TotalEnergyConsumption")
 
     def status(self) -> Status:
-        rates, memory = self.get("UtilizationRates"), self.get("MemoryInfo")
         reasons = self.get("CurrentClocksEventReasons")
         if reasons is None:
             reasons = self.get("CurrentClocksThrottleReasons")
@@ -166,27 +231,28 @@ class Device:
             self.get("ClockInfo", 1),
             self.get("ClockInfo", 2),
             self.get("Temperature", 0),
-            None if rates is None else rates.gpu,
-            None if memory is None else memory.used / 2**20,
-            _from_milli(self.get("EnforcedPowerLimit")),
+            self.get("UtilizationRates", read=lambda rates: rates.gpu),
+            self.get("MemoryInfo", read=lambda memory: memory.used / 2**20),
+            self._milli("EnforcedPowerLimit") or None,
             None if reasons is None else bool(reasons & _POWER_REASONS),
             None if reasons is None else bool(reasons & _THERMAL_REASONS),
         )
         return Status(*(math.nan if value is None else float(value) for value in values))
 
     def requested_limit_w(self) -> float | None:
-        return _from_milli(self.get("PowerManagementLimit"))
+        return self._milli("PowerManagementLimit") or None
 
     def limits(self) -> LimitState:
-        low_mw, high_mw = self.get("PowerManagementLimitConstraints") or (None, None)
-        mode = self.get("PowerManagementMode")
+        low_w, high_w = self.get(
+            "PowerManagementLimitConstraints", read=lambda both: list(map(_from_milli, both))
+        ) or (None, None)
         return LimitState(
             requested_w=self.requested_limit_w(),
-            enforced_w=_from_milli(self.get("EnforcedPowerLimit")),
-            default_w=_from_milli(self.get("PowerManagementDefaultLimit")),
-            allowed_min_w=_from_milli(low_mw),
-            allowed_max_w=_from_milli(high_mw),
-            managed=None if mode is None else bool(mode),
+            enforced_w=self._milli("EnforcedPowerLimit") or None,
+            default_w=self._milli("PowerManagementDefaultLimit") or None,
+            allowed_min_w=low_w,
+            allowed_max_w=high_w or None,
+            managed=self.get("PowerManagementMode", read=bool),
         )
 
     def set_limit_w(self, limit_w: float) -> None:
@@ -194,8 +260,11 @@ class Device:
 
     def process_ids(self) -> list[int] | None:
         """The processes that hold a compute context, as the driver numbers them."""
-        processes = self.get("ComputeRunningProcesses")
-        return None if processes is None else [process.pid for process in processes]
+        # The binding asks for version 3, which driver 470 lacks.
+        for what in ("ComputeRunningProcesses", "ComputeRunningProcesses_v2"):
+            if (processes := self.get(what)) is not None:
+                return [process.pid for process in processes]
+        return None
 
     def mig_instances(self) -> list["Device"]:
         mode = self.get("MigMode")
@@ -204,5 +273,18 @@ class Device:
         return [Device(self.driver, handle) for handle in handles if handle is not None]
 
 
-def _from_milli(value: float | None) -> float | None:
-    return None if value is None else value / 1e3
+def _from_milli(value: float) -> float:
+    """A value that is not finite becomes one that is as impossible, but that files can hold."""
+    return (value if abs(value) < _LARGEST_MILLI else _LARGEST_MILLI) / 1e3
+
+
+def _samples(answer: Any) -> list[tuple[int, float]]:
+    member = _VALUE_MEMBERS[answer[0]]
+    return [(one.timeStamp, _from_milli(getattr(one.sampleValue, member))) for one in answer[1]]
+
+
+def _first_field(fields: Any) -> float | None:
+    # An unsupported field reads 0, and only its own status tells.
+    if fields[0].nvmlReturn != 0:
+        return None
+    return _from_milli(getattr(fields[0].value, _VALUE_MEMBERS[fields[0].valueType]))

@@ -131,6 +131,9 @@ class Card:
     stamp_offset_s: float = 0.0
     bad_stamps: bool = False
     """The buffer also holds zero and repeated stamps."""
+    slow_when_idle: Sequence[float] = ()
+    """Two delays. The buffer gets one sample a second, except from the first after a load begins
+    until the second after it ends."""
     pid_offset: int = 0
     """Added to process ids, as the host's differ from a container's."""
 

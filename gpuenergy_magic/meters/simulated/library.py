@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count, islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,7 +35,7 @@ class SimulatedNvml:
     def __init__(self, world: World) -> None:
         self.world = world
         self._devices = [SimulatedDevice(world, gpu) for gpu in range(len(world.cards))]
-        self._initialised_s = math.nan
+        self._initialised_s: float | None = None
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         getter = name.removeprefix("nvmlDeviceGet")
@@ -58,6 +59,8 @@ class SimulatedNvml:
     def _enter(self, gpu: int | None = None) -> None:
         world = self.world
         world.refresh()
+        if self._initialised_s is None:
+            raise SimulatedError(_UNINITIALIZED)
         if not world.faults:
             return
         while world.has_fault("hang", gpu, now_s := clock.now_s()):
@@ -73,7 +76,7 @@ class SimulatedNvml:
         self._enter()
 
     def nvmlShutdown(self) -> None:
-        self._enter()
+        self._initialised_s = None
 
     def nvmlSystemGetDriverVersion(self) -> str:
         return "580.0.simulated"
@@ -93,9 +96,9 @@ class SimulatedNvml:
             raise SimulatedError(_NO_PERMISSION)
         return self._devices[index]
 
-    def nvmlDeviceGetHandleByUUID(self, uuid: str) -> "SimulatedDevice":
+    def nvmlDeviceGetHandleByUUID(self, uuid: bytes) -> "SimulatedDevice":
         for device in self._devices:
-            if device.UUID() == uuid:
+            if device.UUID().encode() == uuid:
                 return self.nvmlDeviceGetHandleByIndex(device.gpu)
         raise SimulatedError(_NOT_FOUND)
 
@@ -172,7 +175,7 @@ class SimulatedDevice:
         stamp_s = sensor.stamp_s or sensor.period_s
         newest = self._tick(stamp_s)
         samples = []
-        for tick in range(newest, newest - _RING_SAMPLES, -1):
+        for tick in islice(self._sampled_ticks(newest, stamp_s), _RING_SAMPLES):
             stamp_us = round((tick * stamp_s + offset_s) * 1e6)
             if stamp_us <= after_us:
                 break
@@ -187,6 +190,17 @@ class SimulatedDevice:
         if not samples:
             raise SimulatedError(_NOT_FOUND)
         return _UNSIGNED_INT, samples[::-1]
+
+    def _sampled_ticks(self, newest: int, stamp_s: float) -> Iterator[int]:
+        """The ticks at which the buffer took a sample, newest first."""
+        waveform, each_second = self.world.waveforms[self.gpu], round(1 / stamp_s)
+        for tick in count(newest, -1):
+            if not self.card.slow_when_idle or tick % each_second == 0:
+                yield tick
+                continue
+            rise_s, fall_s = self.card.slow_when_idle
+            if waveform.busy_s((tick - 0.1) * stamp_s - fall_s, tick * stamp_s - rise_s) > 1e-6:
+                yield tick
 
     def PowerUsage(self) -> int | None:
         return self._latest_mw(self._model.average)

@@ -1,18 +1,20 @@
 """Readings of boards, as the hooks and the sampler leave them in a job's folder."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import msgspec
 
 from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.driver_thread import ask_each
 from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
 
 from .versioned_files import Versioned
 
-PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0)
-PACE_WITHOUT_COUNTER = replace(PACE, poll_s=0.1)
+PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0, poll_without_counter_s=0.1)
+_GRACE_S = 1.0
+"""How long one board may keep a hook waiting after the others. A hook waits 2 s by default."""
 _StatusValues = Annotated[
     list[float | None], msgspec.Meta(min_length=len(Status._fields), max_length=len(Status._fields))
 ]
@@ -28,10 +30,16 @@ class BoardReadings(Versioned, omit_defaults=True):
     counters: list[tuple[float, float, int]] = msgspec.field(default_factory=list)
     limits: list[tuple[float, LimitState]] = msgspec.field(default_factory=list)
     losses: list[tuple[float, str]] = msgspec.field(default_factory=list)
+    stand_ins: list[tuple[float, float]] = msgspec.field(default_factory=list)
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
-        self.source = source
-        self.powers += samples
+        """A job has one source, which is the first to give readings."""
+        self.source = self.source or source
+        if source == self.source:
+            self.powers += samples
+
+    def stood_in(self, time_s: float, doubt_j: float) -> None:
+        self.stand_ins.append((time_s, doubt_j))
 
     def status(self, time_s: float, status: Status) -> None:
         self.statuses.append((time_s, list(status)))
@@ -47,7 +55,7 @@ class BoardReadings(Versioned, omit_defaults=True):
 
     @property
     def streams(self) -> tuple[list, ...]:  # type: ignore[type-arg]
-        return self.powers, self.statuses, self.counters, self.limits, self.losses
+        return self.powers, self.statuses, self.counters, self.limits, self.losses, self.stand_ins
 
     def extend(self, other: "BoardReadings") -> None:
         self.source = self.source or other.source
@@ -65,14 +73,19 @@ class BoardReadings(Versioned, omit_defaults=True):
 def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
     """Read each board's counter, limits, status and last seconds of power."""
     found = [BoardReadings(uuid) for uuid in uuids]
-    for readings in found:
-        try:
-            meter = backend.open_meter(readings.uuid, PACE)
-            readings.source = meter.source
-            meter.step(readings)
-        except MeterError as error:
-            readings.lost(now_s(), str(error))
+    answers = ask_each((partial(_read_board, backend, one.uuid) for one in found), _GRACE_S)
+    for readings, answer in zip(found, answers, strict=True):
+        if isinstance(answer, MeterError):
+            readings.lost(now_s(), str(answer))
+        else:
+            readings.extend(answer)
     return found
+
+
+def _read_board(backend: Backend, uuid: str) -> BoardReadings:
+    readings = BoardReadings(uuid)
+    backend.open_meter(uuid, PACE).step(readings)
+    return readings
 
 
 def by_board(pieces: Iterable[BoardReadings]) -> dict[str, BoardReadings]:
