@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..estimate.arrays import Floats
-from ..estimate.correction import Correction, correct
+from ..estimate.arrays import Floats, running_total
+from ..estimate.correction import Channel, Correction, correct
 from ..estimate.counter_log import CounterLog
 from ..estimate.idle import Idle, find_idle
 from ..estimate.power_estimate import Estimate
@@ -25,6 +25,8 @@ _MOST_POWER_W = 2000.0
 """More than any board draws, for one whose limit is unknown."""
 _FIRST_LOOK_S = 0.1
 """A sampler's first look at the limit comes within this of a window's start."""
+_POLLED_LAG_S = 0.6
+"""Polled readings show a change within this long."""
 
 Figures = dict[str, Floats]
 """For each field of `Usage`, its value in each window. NaN is unknown."""
@@ -48,7 +50,31 @@ def correct_trace(trace: Trace, windows_s: Floats, options: FitOptions) -> Corre
     counter = trace.counter if trace.counter_scope == "gpu" else CounterLog.empty()
     limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
     ceiling_w = _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
-    return correct(trace.channels, counter, trace.status, windows_s, ceiling_w, options)
+    found = correct(trace.channels, counter, trace.status, windows_s, ceiling_w, options)
+    if not trace.stand_ins or found.channel is None or found.channel.source != "buffer":
+        return found
+    # Two sensors with different lags share this channel. The polled one alone may do better.
+    doubt_j = np.hypot(found.estimate.systematic_j, _stand_in_doubt_j(trace, windows_s))
+    found = replace(found, estimate=replace(found.estimate, systematic_j=doubt_j))
+    polled = [one for one in trace.channels[1:] if _saw_all(one, *windows_s[0])]
+    other = correct(polled, counter, trace.status, windows_s, ceiling_w, options)
+    narrower = other.estimate.uncertainty_j[0] < found.estimate.uncertainty_j[0]
+    return other if polled and narrower else found
+
+
+def _stand_in_doubt_j(trace: Trace, windows_s: Floats) -> Floats:
+    time_s, doubt_j = np.array(sorted(trace.stand_ins)).T
+    first, stop = np.searchsorted(time_s, windows_s.T + np.array([[0.0], [_POLLED_LAG_S]]))
+    totals_j = running_total(doubt_j)
+    within_j: Floats = totals_j[stop] - totals_j[first]
+    return within_j
+
+
+def _saw_all(channel: Channel, start_s: float, end_s: float) -> bool:
+    time_s, profile = channel.power.time_s, channel.profile
+    if not len(time_s) or len(channel.power.gaps_s()):
+        return False
+    return bool(time_s[0] <= start_s + _FIRST_LOOK_S and time_s[-1] >= end_s + profile.mean_lag_s)
 
 
 def summary_of(trace: Trace, correction: Correction) -> GpuSummary:

@@ -4,19 +4,34 @@ import numpy as np
 
 from ..estimate.correction import Correction
 from ..notices import Notice, WarningCode
-from .trace import Trace
+from .trace import SetAside, Trace
 from .usage import PowerLimit
 
 NEGLIGIBLE_S = 1e-5
 """A window that lacks less than this is complete."""
 _WIDE_SHARE = 0.05
 _MAX_LOSSES, _MAX_LISTED_CHANGES = 3, 4
+_POWER = {"power_w": "power of {:.6g} W", "counter_j": "an energy count of {:.6g} J"}
+_STATUS = {
+    "graphics_clock_mhz": "a graphics clock of {:.6g} MHz",
+    "sm_clock_mhz": "an SM clock of {:.6g} MHz",
+    "memory_clock_mhz": "a memory clock of {:.6g} MHz",
+    "temperature_c": "a temperature of {:.6g} °C",
+    "utilization_pct": "utilisation of {:.6g}%",
+    "memory_mib": "{:.6g} MiB of memory in use",
+    "enforced_limit_w": "a power limit of {:.6g} W",
+}
 
 
 class GpuWarning(WarningCode):
     GPU_LOST = "The GPU stopped answering at {time_s:.1f} s. {reason}"
     NO_POWER = "{name} reports no power, so its energy is unknown."
     NO_READINGS = "No power readings arrived, so the energy is unknown."
+    IMPOSSIBLE_POWER = (
+        "The driver gave readings that this GPU cannot have had, such as {examples}. They were "
+        "left out of the energy."
+    )
+    IMPOSSIBLE_STATUS = "Impossible readings were left out, such as {examples}."
     GAP = (
         "There is a gap in the power readings: {missing_s:.2f} s in all, first at {first_s:.2f} s. "
         "That energy is unknown and is not in the total."
@@ -53,16 +68,26 @@ def gpu_warnings(trace: Trace, correction: Correction, limit: PowerLimit) -> lis
     start_s, end_s = correction.estimate.windows_s[0]
     losses = [loss for loss in trace.losses if loss[0] >= start_s][:_MAX_LOSSES]
     notices = [GpuWarning.GPU_LOST(time_s=time_s, reason=reason) for time_s, reason in losses]
+    set_aside = [one for one in trace.set_aside if one.last_s >= start_s]
+    notices += _of_impossible(GpuWarning.IMPOSSIBLE_POWER, _POWER, set_aside)
     if correction.estimate.has_energy[0]:
         notices += _of_gaps(trace, correction, end_s - start_s)
         notices += _of_counter(correction) + _of_profile(correction)
+    elif trace.losses and not losses and np.isnan(trace.status.values).all():  # gone already
+        notices.append(GpuWarning.GPU_LOST(time_s=start_s, reason=trace.losses[-1][1]))
     elif not trace.channels:
         notices.append(GpuWarning.NO_POWER(name=trace.name))
     elif not notices:
         notices.append(GpuWarning.NO_READINGS())
+    notices += _of_impossible(GpuWarning.IMPOSSIBLE_STATUS, _STATUS, set_aside)
     if limit.changes:
         notices.append(GpuWarning.LIMIT_CHANGED(steps=_steps(limit)))
     return notices
+
+
+def _of_impossible(code: GpuWarning, words: dict[str, str], found: list[SetAside]) -> list[Notice]:
+    examples = [words[one.quantity].format(one.example) for one in found if one.quantity in words]
+    return [code(examples=" and ".join(examples))] if examples else []
 
 
 def _of_gaps(trace: Trace, correction: Correction, duration_s: float) -> list[Notice]:

@@ -21,6 +21,18 @@ class Span(NamedTuple):
     end_s: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class SetAside:
+    """The impossible readings of one quantity, which are in no figure."""
+
+    quantity: str
+    """It is "power_w", "counter_j", or a field of `Status`."""
+    count: int
+    example: float
+    first_s: float
+    last_s: float
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
     """Readings, on any one clock. `TraceBuilder` makes one."""
@@ -36,6 +48,9 @@ class Trace:
     limits: list[tuple[float, LimitState]] = field(default_factory=list)
     losses: list[tuple[float, str]] = field(default_factory=list)
     """When the GPU stopped answering, and the driver's reason."""
+    stand_ins: list[tuple[float, float]] = field(default_factory=list)
+    """When polled readings stood in for the buffer's as power changed, and the doubt in joules."""
+    set_aside: list[SetAside] = field(default_factory=list)
     shared: bool = False
     earlier_idle: Idle | None = None
     """Used if the trace shows no idle level of its own."""
@@ -58,4 +73,9 @@ class Trace:
             counter=replace(self.counter, time_s=self.counter.time_s - origin_s),
             limits=[(time_s - origin_s, state) for time_s, state in self.limits],
             losses=[(time_s - origin_s, message) for time_s, message in self.losses],
+            stand_ins=[(time_s - origin_s, doubt_j) for time_s, doubt_j in self.stand_ins],
+            set_aside=[
+                replace(one, first_s=one.first_s - origin_s, last_s=one.last_s - origin_s)
+                for one in self.set_aside
+            ],
         )

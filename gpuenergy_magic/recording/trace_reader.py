@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from ..analysis.trace import Trace
 from ..analysis.trace_builder import TraceBuilder
+from ..calibration.profile_rules import choose_profile
 from ..estimate.arrays import Floats
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.power_log import DEFAULT_MAX_POINTS, MIN_GAP_S
+from ..estimate.sensor_profile import SensorProfile
 from ..estimate.status_log import COLUMNS
-from ..meters.protocol import COUNTER_TICK_S, LimitState, Pace
+from ..meters.protocol import COUNTER_TICK_S, LimitState, Pace, Source
 from ..sampling.client import SpoolIndex
 from ..sampling.spool import stream_path
 from .host import Sensors
@@ -81,48 +83,60 @@ class TraceReader:
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
         self._index, self._uuid, self.start_s = index, uuid, start_s
-        self._sensors, self._events_read = sensors.get(uuid, {}), 0
+        self._name = next(board.name for board in index.boards if board.uuid == uuid)
+        self._events_read = 0
         self._builder = TraceBuilder(
             uuid,
-            next(board.name for board in index.boards if board.uuid == uuid),
+            self._name,
             windows_s=windows_s,
             status_interval_s=Pace.status_s,
             max_blocks=max_blocks,
             max_points=max_points,
             max_status_rows=max(max_points // 4, _LEAST_STATUS_ROWS),
         )
-        for source, profile in self._sensors.items():
-            poll_s = profile.period_s if source == "buffer" else Pace.poll_s
-            self._builder.open_channel(source, profile, poll_s)
-        history_s = {"status": Pace.status_s, "counter": 2 * COUNTER_TICK_S}
-        history_s |= dict.fromkeys(self._sensors, HISTORY_S)
-        self._streams = {
-            name: _Stream(index.directory, uuid, name, start_s - before_s)
-            for name, before_s in history_s.items()
-        }
+        self._status = _Stream(index.directory, uuid, "status", start_s - Pace.status_s)
+        self._counter = _Stream(index.directory, uuid, "counter", start_s - 2 * COUNTER_TICK_S)
+        self._power: dict[Source, _Stream] = {}
+        for source, profile in sensors.get(uuid, {}).items():
+            self._follow(source, profile)
+
+    def _follow(self, source: Source, profile: SensorProfile) -> None:
+        poll_s = profile.period_s if source == "buffer" else Pace.poll_s
+        self._builder.open_channel(source, profile, poll_s)
+        from_s = self.start_s - HISTORY_S
+        self._power[source] = _Stream(self._index.directory, self._uuid, source, from_s)
 
     def read(self, until_s: float) -> Trace:
         """The trace from the start until a time."""
-        builder = self._builder
-        for source in self._sensors:
-            for time_s, power_w in self._streams[source].read_until(until_s):
+        builder, index = self._builder, self._index
+        if not self._power:  # the GPU had no power at the start, but may have now
+            for source in index.sources.get(self._uuid, ()):
+                profile = choose_profile(self._name, source, index.hello["driver_version"])
+                self._follow(source, profile)
+        self._read_events(until_s)
+        for source, stream in self._power.items():
+            for time_s, power_w in stream.read_until(until_s):
                 # What came before a rest is no history of this window, and the rest is no gap.
                 rests = np.flatnonzero((np.diff(time_s) > MIN_GAP_S) & (time_s[:-1] < self.start_s))
                 first = rests[-1] + 1 if len(rests) else 0
                 builder.add_power(source, time_s[first:], power_w[first:])
-        for time_s, values in self._streams["status"].read_until(until_s):
+        for time_s, values in self._status.read_until(until_s):
             builder.add_status(time_s, values)
-        for time_s, values in self._streams["counter"].read_until(until_s):
+        for time_s, values in self._counter.read_until(until_s):
             builder.add_counter(np.column_stack([time_s, values]))
+        return builder.build()
+
+    def _read_events(self, until_s: float) -> None:
         for event in self._index.gpu_events[self._uuid][self._events_read :]:
             if event["time_s"] > until_s:
                 break
             self._events_read += 1
             if event["kind"] == "limit":
-                builder.add_limit(event["time_s"], LimitState(**event["state"]))
-            else:
-                builder.add_loss(event["time_s"], event["message"])
-        return builder.build()
+                self._builder.add_limit(event["time_s"], LimitState(**event["state"]))
+            elif event["kind"] == "lost":
+                self._builder.add_loss(event["time_s"], event["message"])
+            elif event["time_s"] >= self.start_s:
+                self._builder.add_stand_in(event["time_s"], event["doubt_j"])
 
 
 def read_traces(readers: Sequence[TraceReader], until_s: float) -> Iterator[Trace]:

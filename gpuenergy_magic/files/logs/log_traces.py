@@ -18,6 +18,7 @@ from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
 from ...estimate.sensor_profile import SensorProfile
 from ...estimate.status_log import StatusLog
+from ...meters.possible import MOST_POWER_W
 from ...meters.protocol import LimitState, Source
 from ...notices import Notice
 from . import k20power_trace
@@ -29,6 +30,7 @@ from .log_warnings import LogWarning
 
 _UNKNOWN_GPU = "Unknown GPU"
 _MOST_W = 10_000
+"""A log that names no GPU may be a whole node's."""
 
 
 class PowerColumn(NamedTuple):
@@ -68,7 +70,11 @@ class LoggedGpu:
 
     def trace(self, windows_s: Floats) -> Trace:
         builder = TraceBuilder(
-            self.uuid, self.name, windows_s=windows_s, max_status_rows=len(self.status.time_s)
+            self.uuid,
+            self.name,
+            windows_s=windows_s,
+            max_status_rows=len(self.status.time_s),
+            most_power_w=_MOST_W if self.name == _UNKNOWN_GPU else MOST_POWER_W,
         )
         for time_s, state in self.limits:
             builder.add_limit(time_s, state)
