@@ -45,6 +45,12 @@ class Host:
         """The profile of each board's best source."""
         return {uuid: next(iter(sensors.values())) for uuid, sensors in self.sensors.items()}
 
+    @property
+    def lacks_chosen(self) -> bool:
+        """Whether all GPUs were chosen, and one of them could not be opened."""
+        refused = self.sampler is not None and self.sampler.index.hello["refused"]
+        return bool(refused) and "all" in (self.choice or ())
+
     def needs(self, uuid: str) -> list[Need]:
         """The extra readings that would narrow the interval of a window on one board."""
         profile = self.profiles.get(uuid)
@@ -56,6 +62,19 @@ class Host:
         return needs
 
 
+def sensors_of(
+    boards: Sequence[Board], sources: Mapping[str, Sequence[Source]], driver_version: str
+) -> tuple[dict[str, Sensors], list[Notice]]:
+    """The profiles that measurements use for each board with sources, and any unfit files."""
+    rules, notices = installed_rules(user_profile_directory(), SITE_PROFILE_DIRECTORY)
+    sensors: dict[str, Sensors] = {
+        board.uuid: {one: best_profile(board.name, one, driver_version, rules) for one in own}
+        for board in boards
+        if (own := sources.get(board.uuid))
+    }
+    return sensors, notices
+
+
 def find_host(gpus: GpuChoice = None) -> Host:
     """Find the chosen GPUs. It raises only for a choice that this machine cannot meet."""
     choice = parse_choice(gpus)
@@ -63,6 +82,7 @@ def find_host(gpus: GpuChoice = None) -> Host:
         sampler = shared_sampler()
     except GpuEnergyError as error:
         return Host(choice=choice, failure=str(error))
+    sampler.wake()
     index = sampler.index
     refused = index.hello["refused"]
     if not index.boards:
@@ -74,13 +94,8 @@ def find_host(gpus: GpuChoice = None) -> Host:
             'GPU. Choose "all" GPUs to measure the host\'s anyway.'
         )
         return Host(choice=choice, failure=failure)
-    rules, notices = installed_rules(user_profile_directory(), SITE_PROFILE_DIRECTORY)
     version = index.hello["driver_version"]
-    sensors = {
-        board.uuid: {source: best_profile(board.name, source, version, rules) for source in sources}
-        for board in boards
-        if (sources := index.sources.get(board.uuid))
-    }
+    sensors, notices = sensors_of(boards, index.sources, version)
     untested = [
         board.uuid
         for board in boards

@@ -119,6 +119,16 @@ class Sampler:
                 )
             sleep(0.002)
 
+    def wake(self) -> None:
+        """Have it open the driver again after a rest, so that no window has to wait for that."""
+        self.index.refresh()
+        if self.index.hello["resting"]:
+            self._send({"wake": True})
+        deadline_s = now_s() + SETTLE_TIMEOUT_S
+        while self.index.hello["resting"] and self.alive and now_s() < deadline_s:
+            sleep(0.002)
+            self.index.refresh()
+
     def open_window(self, needs: Mapping[str, Sequence[Need]]) -> int:
         """Start reading the GPUs with these UUIDs, and return the window's key."""
         key = next(self._keys)
