@@ -10,7 +10,7 @@ from .window_warnings import WindowWarning
 THIS_NODE_ONLY = "This covers this node only."
 
 Owners = Mapping[str, Mapping[str, Sequence[int]]]
-"""For each UUID, the process ids that are "ours", "others" and "unmatched"."""
+"""For each GPU that listed them, the process ids that are "ours", "others" and "unmatched"."""
 
 
 class Counted(NamedTuple):
@@ -34,6 +34,9 @@ def count_gpus(sampled: Sequence[Board], host_gpus: int, owners: Owners, chosen:
         reason = "all that CUDA shows, since this process was seen on none"
     numbers = ", ".join(str(board.index) for board in counted)
     coverage = f"Counted {len(counted)} of {host_gpus} GPUs (nvidia-smi index {numbers}): {reason}."
+    unasked = [str(b.index) for b in sampled if b not in counted and b.uuid not in owners]
+    if unasked:
+        coverage += f" Whether it used index {', '.join(unasked)} could not be found out."
 
     strangers = {}
     for board in counted:

@@ -71,7 +71,8 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     watch, index = ended.watch, sampler.index
     host, start_s, version = watch.host, watch.start_s, index.hello["driver_version"]
     settled, problems = _wait(ended, sampler)
-    counted = count_gpus(host.boards, len(index.boards), settled["owners"], host.choice is not None)
+    host_gpus = len(index.boards) + len(index.hello["refused"])
+    counted = count_gpus(host.boards, host_gpus, settled["owners"], host.choice is not None)
     windows_s = window_array(start_s, ended.end_s, phases)
     options = FitOptions(MAX_BLOCKS // len(counted.boards))
     readers = [
@@ -94,6 +95,9 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     result = combine(gpus, windows_s - start_s, [phase.label for phase in phases])
     if not result.complete and sampler.out_of_room():
         problems.append(WindowWarning.DISK_FULL(directory=os.path.dirname(index.directory)))
+    if host.lacks_chosen:
+        partial = [replace(phase, complete=False) for phase in result.phases]
+        result = replace(result, complete=False, phases=partial)
     _last_idle.update({gpu.uuid: gpu.idle for gpu in result.gpus if gpu.idle})
     left_limits = [
         WindowWarning.LIMIT_LEFT_OVER(description=left.describe())
