@@ -49,7 +49,7 @@ def _learn(trace: Trace, channel: Channel, driver_version: str, edges_s: Floats)
             return channel
         steps = []
         # Another process's work has edges that we know nothing of.
-        if len(channel.power.time_s) and not trace.shared:
+        if len(channel.power.time_s) and not trace.shared and not trace.stand_ins:
             expected = known.profile if known.settled and known.profile else built_in
             steps = steps_in(*as_updates(channel.power, expected), edges_s)
             known = _keep(known, learning.with_steps(known, built_in, steps))
