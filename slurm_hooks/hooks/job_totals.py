@@ -138,6 +138,8 @@ class JobTotals:
             builder.add_limit(time_s, state)
         for time_s, message in readings.losses:
             builder.add_loss(time_s, message)
+        for time_s, doubt_j in readings.stand_ins:
+            builder.add_stand_in(time_s, doubt_j)
         values = np.array([row[1] for row in readings.statuses], float).reshape(-1, len(COLUMNS))
         builder.add_status(np.array([row[0] for row in readings.statuses], float), values)
         builder.add_counter(np.array(readings.counters, float).reshape(-1, 3))
