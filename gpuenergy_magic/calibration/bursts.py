@@ -13,6 +13,7 @@ from ..estimate.arrays import Floats
 from ..meters.nvidia.burn import burn
 from ..meters.nvidia.meter import NvidiaMeter
 from ..meters.nvidia.nvml import Device
+from ..meters.possible import MOST_POWER_W, power_ceiling_w
 from ..meters.protocol import Pace, Source
 
 DURATION_S = 40.0
@@ -97,24 +98,28 @@ class BurnLoad:
 class _Samples:
     """A sink that keeps the buffer's samples, on the clock that measurements put them on."""
 
-    def __init__(self) -> None:
+    def __init__(self, ceiling_w: float) -> None:
         self.rows: list[tuple[float, float, float]] = []
+        self._ceiling_w = ceiling_w
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
-        self.rows += [(time_s, power_w, 0.0) for time_s, power_w in samples]
+        if source == "buffer":
+            self.rows += [(at_s, w, 0.0) for at_s, w in samples if 0 < w <= self._ceiling_w]
 
     def status(self, *_readings: object, **_details: object) -> None:
         """Only power matters here."""
 
-    counter = limit = lost = status
+    counter = limit = lost = stood_in = status
 
 
 def observe(
     device: Device, uuid: str, load: Load, progress: Callable[[float], None] = lambda _: None
 ) -> Observed:
     """`progress` is told the seconds gone, of about DURATION_S."""
-    samples = _Samples()
+    ceiling_w = power_ceiling_w(device.limits()) or MOST_POWER_W
+    samples = _Samples(ceiling_w)
     meter = NvidiaMeter(device.driver, uuid, Pace(status_s=1e9, counter_s=1e9))
+    meter.connect()
     getters: dict[Source, Callable[[], float | None]] = {
         "instant": device.instant_w,
         "average": device.average_w,
@@ -127,7 +132,7 @@ def observe(
             if meter.source == "buffer":
                 meter.step(samples)
             for source, getter in getters.items():
-                if power_w := getter():
+                if 0 < (power_w := getter() or 0.0) <= ceiling_w:
                     polls[source].append((now_s(), power_w))
             progress(now_s() - start_s)
             sleep(_POLL_S)

@@ -14,6 +14,7 @@ from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
 from ..meters.nvidia.backend import list_boards
 from ..meters.nvidia.nvml import Device, Driver
+from ..meters.possible import possible_status
 from ..meters.protocol import Board, Source
 from ..meters.selection import GpuChoice, select_boards, visible_boards
 from .bursts import BurnLoad, Load, Observed, observe
@@ -69,7 +70,7 @@ def _check_free(driver: Driver, board: Board) -> None:
     if others := _other_processes(device):
         raise GpuEnergyError(f"{gpu} is busy: process {others[0]} is using it. {advice}")
     for _ in range(5):
-        if (utilization_pct := device.status().utilization_pct) > _BUSY_PCT:
+        if (utilization_pct := possible_status(device.status()).utilization_pct) > _BUSY_PCT:
             raise GpuEnergyError(f"{gpu} is busy: utilisation is {utilization_pct:.0f}%. {advice}")
         sleep(0.1)
 
