@@ -1,28 +1,27 @@
 """What `gpuenergy devices` finds out, as it appears in the JSON. None is unsupported."""
 
+import math
 import os
 import platform
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from ..calibration.profile_rules import (
-    Rule,
-    choose_profile,
-    installed_rules,
-    user_profile_directory,
-)
 from ..limits.journal import Journal, left_over
 from ..meters.backends import simulation_setting
+from ..meters.driver_thread import ask_each
 from ..meters.nvidia import cuda
 from ..meters.nvidia.backend import list_boards, normal_bus_id
 from ..meters.nvidia.meter import NvidiaMeter
-from ..meters.nvidia.nvml import Device, Driver, NvmlError
-from ..meters.protocol import Board, Inventory, Pace
+from ..meters.nvidia.nvml import Device, Driver, NvmlError, text
+from ..meters.possible import MOST_POWER_W, possible_limits, possible_status, power_ceiling_w
+from ..meters.protocol import Board, Inventory, MeterError, Pace, Source
 from ..meters.selection import select_boards
 from ..meters.selection import visible_boards as predicted_boards
+from ..recording.host import sensors_of
 from ..version import __version__
 
 Facts = dict[str, Any]
@@ -85,18 +84,24 @@ def _ask(driver: Driver, journal: Journal, gpus: str | None) -> Facts:
     inventory, count, version = list_boards(driver), driver.count(), driver.version()
     in_cuda = _cuda_bus_ids(driver, inventory.boards)
     ordinals = _predicted_bus_ids(inventory.boards) if in_cuda is None else in_cuda
-    rules, notices = installed_rules(user_profile_directory())
-    warnings = list(map(str, notices))
-    described, journalled = [], journal.read()
-    for board in select_boards(inventory.boards, gpus or "all", os.environ):
-        try:
-            gpu = _identity(board, ordinals) | _state(driver.by_uuid(board.uuid))
-            described.append(gpu | _sensing(driver, board, version, rules))
-        except NvmlError as error:
-            warnings.append(f"GPU {board.index} could not be read. {error}")
+    boards = select_boards(inventory.boards, gpus or "all", os.environ)
+    answers = ask_each(partial(_readings, driver, board) for board in boards)
+    described, warnings, journalled = [], [], journal.read()
+    for board, answer in zip(boards, answers, strict=True):
+        if isinstance(answer, MeterError):
+            warnings.append(f"GPU {board.index} could not be read. {answer}")
             continue
+        gpu, impossible = answer
+        described.append(_identity(board, ordinals) | gpu)
+        if impossible:
+            warnings.append(f"GPU {board.index} gave impossible readings: {', '.join(impossible)}.")
         if left := left_over(journalled, board.uuid, gpu["power_limit"]["requested_w"]):
             warnings.append(left.describe())
+    sources = {g["uuid"]: [g["source"]] for g in described if g["source"] in get_args(Source)}
+    sensors, notices = sensors_of(boards, sources, version)
+    for gpu in described:
+        profile = sensors.get(gpu["uuid"], {}).get(gpu["source"])
+        gpu["profile"] = profile and asdict(profile)
     cuda_version = None
     with suppress(NvmlError):
         number = driver.call("nvmlSystemGetCudaDriverVersion")
@@ -108,7 +113,7 @@ def _ask(driver: Driver, journal: Journal, gpus: str | None) -> Facts:
         "cuda_count": None if in_cuda is None else len(in_cuda),
         "count_reason": _why_counts_differ(count, in_cuda, inventory),
         "error": None if inventory.boards else "The NVIDIA driver offers no GPU to this process.",
-        "warnings": inventory.refused + warnings,
+        "warnings": [*inventory.refused, *map(str, notices), *warnings],
         "gpus": described,
     }
 
@@ -152,21 +157,37 @@ def _identity(board: Board, ordinals: list[str]) -> Facts:
     }
 
 
+def _readings(driver: Driver, board: Board) -> tuple[Facts, list[str]]:
+    """What one GPU answers, with None for each impossible reading, and those in words."""
+    device = driver.by_uuid(board.uuid)
+    status, limits = device.status(), device.limits()
+    power_w = device.instant_w() or device.average_w() or None
+    read = {"power_w": power_w, **asdict(limits), **status._asdict()}
+    if not 0 < (power_w or 0) <= (power_ceiling_w(limits) or MOST_POWER_W):
+        power_w = None
+    limit = asdict(possible_limits(limits))
+    kept = {name: _known(value) for name, value in possible_status(status)._asdict().items()}
+    impossible = [
+        f"{name} of {read[name]:g}"
+        for name, value in {"power_w": power_w, **limit, **kept}.items()
+        if value != _known(read[name])
+    ]
+    shown = {name: kept[name] for name in kept if not name.endswith(("throttled", "limit_w"))}
+    facts = {"power_w": power_w, "power_limit": limit, **shown}
+    return facts | _state(device) | _sources(device, board), impossible
+
+
+def _known(value: float | None) -> float | None:
+    return None if value is None or math.isnan(value) else value
+
+
 def _state(device: Device) -> Facts:
     mig, persistence = device.get("MigMode"), device.get("PersistenceMode")
     memory, p_state = device.get("MemoryInfo"), device.get("PerformanceState")
-    readings = {
-        name: value if value == value else None
-        for name, value in device.status()._asdict().items()
-        if not name.endswith(("throttled", "limit_w"))
-    }
     return {
         "compute_mode": _COMPUTE_MODES.get(device.get("ComputeMode")),
         "mig": None if mig is None else bool(mig[0]),
         "persistence": None if persistence is None else bool(persistence),
-        "power_w": device.instant_w() or device.average_w() or None,
-        "power_limit": asdict(device.limits()),
-        **readings,
         "total_memory_mib": None if memory is None else memory.total / 2**20,
         "p_state": None if p_state == _UNKNOWN_P_STATE else p_state,
         "fan_pct": device.get("FanSpeed"),
@@ -176,21 +197,18 @@ def _state(device: Device) -> Facts:
             "lifetime_corrected": device.get("TotalEccErrors", _CORRECTED, _LIFETIME),
             "lifetime_uncorrected": device.get("TotalEccErrors", _UNCORRECTED, _LIFETIME),
         },
-        "inforom_version": device.get("InforomImageVersion"),
+        "inforom_version": device.get("InforomImageVersion", read=text),
     }
 
 
-def _sensing(driver: Driver, board: Board, version: str, rules: list[Rule]) -> Facts:
-    source = NvidiaMeter(driver, board.uuid, Pace()).source
-    device = driver.by_uuid(board.uuid)
+def _sources(device: Device, board: Board) -> Facts:
+    meter = NvidiaMeter(device.driver, board.uuid, Pace())
+    meter.connect()
     answers = {
-        "buffer": source == "buffer",
+        "buffer": meter.source == "buffer",
         "instant": device.instant_w(),
         "average": device.average_w(),
         "counter": device.counter_j(),
     }
-    return {
-        "sources": [name for name, answer in answers.items() if answer],
-        "source": source,
-        "profile": asdict(choose_profile(board.name, source, version, rules)) if source else None,
-    }
+    sources = [name for name, answer in answers.items() if answer]
+    return {"sources": sources, "source": meter.source or next(iter(sources), None)}

@@ -19,4 +19,6 @@ def switch(state: bool | None) -> str:
 
 def allowed_range(limit: Mapping[str, Any]) -> str:
     low_w, high_w = limit["allowed_min_w"], limit["allowed_max_w"]
-    return UNSUPPORTED if low_w is None else f"{low_w:g} to {reading(high_w, 'W')}"
+    return (
+        UNSUPPORTED if low_w is None or high_w is None else f"{low_w:g} to {reading(high_w, 'W')}"
+    )

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import click
@@ -11,7 +12,8 @@ from ..limits.changes import Change, Limits
 from ..limits.hold import Hold
 from ..limits.journal import left_over, near
 from ..meters.backends import simulation_setting
-from ..meters.protocol import Board
+from ..meters.driver_thread import ask_each
+from ..meters.protocol import Board, Inventory, MeterError
 from ..meters.selection import select_boards
 from ..notices import short_id
 from ..render.renderers.text import table_lines
@@ -38,7 +40,8 @@ def command(
     if (limit_w is not None) + self_test + restore > 1:
         raise click.UsageError("Give only one of --set, --self-test and --restore.")
     limits = Limits(simulation_setting())
-    boards = _boards(limits, gpus if limit_w or self_test else gpus or "all")
+    inventory = limits.backend.inventory()
+    boards = _boards(inventory, gpus if limit_w or self_test else gpus or "all")
     done: list[str] = []
     if limit_w is not None:
         done = _set(limits, boards, limit_w)
@@ -50,6 +53,7 @@ def command(
             for left in limits.restore([board.uuid for board in boards])
         ] or ["No limit needs restoring."]
     states, warnings = _states(limits, boards)
+    warnings += inventory.refused
     if as_json:
         simulated = limits.backend.simulated
         print_json({"simulated": simulated, "done": done, "warnings": warnings, "gpus": states})
@@ -60,8 +64,7 @@ def command(
             note(warning)
 
 
-def _boards(limits: Limits, gpus: str | None) -> list[Board]:
-    inventory = limits.backend.inventory()
+def _boards(inventory: Inventory, gpus: str | None) -> list[Board]:
     if not inventory.boards:
         raise GpuEnergyError(" ".join(inventory.refused) or "The NVIDIA driver lists no GPU.")
     if boards := select_boards(inventory.boards, gpus, os.environ):
@@ -113,8 +116,11 @@ def _self_test(limits: Limits, board: Board) -> str:
 
 def _states(limits: Limits, boards: list[Board]) -> tuple[list[dict[str, Any]], list[str]]:
     found, states, warnings = limits.journal.read(), [], []
-    for board in boards:
-        state = limits.backend.limit(board.uuid)
+    answers = ask_each(partial(limits.backend.limit, board.uuid) for board in boards)
+    for board, state in zip(boards, answers, strict=True):
+        if isinstance(state, MeterError):
+            warnings.append(f"GPU {board.index} could not be read. {state}")
+            continue
         holders = [one.entry.pid for one in found if one.alive and one.entry.uuid == board.uuid]
         left = left_over(found, board.uuid, state.requested_w)
         warnings += [left.describe()] if left else []

@@ -6,8 +6,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
 from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.recording import host
 from tests.cli.commands import limits_w
 
 
@@ -36,6 +38,28 @@ def test_devices_tells_the_three_numberings_apart(simulate, monkeypatch):
         ("average", "average"),
     ]
     assert facts["gpus"][1]["profile"]["name"] == "K20"
+
+
+def shown_profile():
+    return json.loads(invoke("devices --json").stdout)["gpus"][0]["profile"]
+
+
+def test_devices_shows_the_profile_that_a_measurement_would_use(
+    fake_time, simulate, monkeypatch, tmp_path
+):
+    simulate(Card("b200"))
+    assert shown_profile()["provenance"] == "assumed"
+    for _ in range(12):
+        fake_time.sleep(0.713)
+        with ge.measure() as m:
+            ge.burn(0.5)
+        assert m.complete
+    assert shown_profile()["provenance"] == m.gpus[0].profile.provenance == "learnt"
+
+    rule = {"gpu": "B200", "sources": ["buffer"], "profile": shown_profile() | {"name": "Ours"}}
+    (tmp_path / "site.json").write_text(json.dumps({"version": 1, "rules": [rule]}))
+    monkeypatch.setattr(host, "SITE_PROFILE_DIRECTORY", tmp_path)
+    assert shown_profile()["name"] == "Ours"
 
 
 def test_what_a_card_lacks_is_unsupported(simulate):
