@@ -1,4 +1,8 @@
+import threading
+
 import pytest
+
+from gpuenergy_magic.meters.driver_thread import DriverThread
 
 
 @pytest.fixture
@@ -12,6 +16,8 @@ def cell_time(request, monkeypatch):
     fake = request.getfixturevalue("fake_time")
 
     def ticking_s():
+        if isinstance(threading.current_thread(), DriverThread):  # its caller holds the lock
+            return fake.time_s
         with fake.lock:
             fake.time_s += 1e-6
             return fake.time_s
