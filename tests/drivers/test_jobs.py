@@ -8,9 +8,11 @@ from tests.slurm_hooks.fast_rig import FastRig
 NO_COUNTER = ["TotalEnergyConsumption"]
 
 
-def test_one_board_that_hangs_costs_the_others_nothing():
+@pytest.mark.parametrize("later_s", [0.0, 0.5])
+def test_one_board_that_hangs_costs_the_others_nothing(later_s):
     polled = Card("t4", unsupported=["Samples", *NO_COUNTER])
     with FastRig([Card(), Card(), polled, Card(unsupported=NO_COUNTER)], time_limit_s=5) as rig:
+        rig.clock.time_s += later_s  # against the sampler's grid of whole seconds
 
         def plan(start_s):
             rig.world.add_fault("hang", 1, start_s + 3)

@@ -72,14 +72,20 @@ class BoardReadings(Versioned, omit_defaults=True):
 
 def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
     """Read each board's counter, limits, status and last seconds of power."""
-    found = [BoardReadings(uuid) for uuid in uuids]
-    answers = ask_each((partial(_read_board, backend, one.uuid) for one in found), _GRACE_S)
-    for readings, answer in zip(found, answers, strict=True):
-        if isinstance(answer, MeterError):
-            readings.lost(now_s(), str(answer))
-        else:
-            readings.extend(answer)
-    return found
+    found: dict[str, BoardReadings] = {}
+    asked = uuids = list(uuids)
+    while asked:
+        answers = ask_each((partial(_read_board, backend, uuid) for uuid in asked), _GRACE_S)
+        answered = []
+        for uuid, answer in zip(asked, answers, strict=True):
+            if isinstance(answer, MeterError):
+                found[uuid] = BoardReadings(uuid, losses=[(now_s(), str(answer))])
+            else:
+                found[uuid] = answer
+                answered.append(uuid)
+        # The others' readings have grown old while a board hung.
+        asked = answered if len(answered) < len(asked) else []
+    return [found[uuid] for uuid in uuids]
 
 
 def _read_board(backend: Backend, uuid: str) -> BoardReadings:
