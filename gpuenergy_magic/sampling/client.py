@@ -149,6 +149,16 @@ class Sampler:
                 )
             sleep(_POLL_S)
 
+    def wake(self) -> None:
+        """Have it open the driver again after a rest, so that no window has to wait for that."""
+        self.index.refresh()
+        if self.index.hello["resting"]:
+            self._send({"wake": True})
+        deadline_s = now_s() + SETTLE_TIMEOUT_S
+        while self.index.hello["resting"] and self.alive and now_s() < deadline_s:
+            sleep(_POLL_S)
+            self.index.refresh()
+
     def new_window(self) -> WindowNews:
         """A window that is not open yet. Closing it then, or a second time, does no harm."""
         return self.index.follow(next(self._keys))
