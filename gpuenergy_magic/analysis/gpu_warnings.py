@@ -9,7 +9,8 @@ from .usage import PowerLimit
 
 NEGLIGIBLE_S = 1e-5
 """A window that lacks less than this is complete."""
-_WIDE_SHARE = 0.05
+WIDE_SHARE = 0.05
+"""An unknown sensor is worth a warning if the interval is wider than this."""
 _MAX_LOSSES, _MAX_LISTED_CHANGES = 3, 4
 _POWER = {"power_w": "power of {:.6g} W", "counter_j": "an energy count of {:.6g} J"}
 _STATUS = {
@@ -128,10 +129,10 @@ def _of_profile(correction: Correction) -> list[Notice]:
         notices.append(
             GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.short_name)
         )
-    if correction.estimate.restless:
+    if correction.estimate.restless and not used.cautious:
         notices.append(GpuWarning.PART_TIME(response_ms=response_ms, period_ms=used.period_s * 1e3))
     estimate = correction.estimate
-    if used.cautious and estimate.uncertainty_j[0] > _WIDE_SHARE * estimate.energy_j[0]:
+    if used.cautious and estimate.uncertainty_j[0] > WIDE_SHARE * estimate.energy_j[0]:
         notices.append(GpuWarning.UNKNOWN_SENSOR())
     return notices
 

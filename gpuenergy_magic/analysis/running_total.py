@@ -15,7 +15,7 @@ from ..estimate.sample_estimate import FitOptions
 from ..meters.protocol import Source
 from ..notices import Notice, WarningCode, from_stored, one_of_each_kind, to_stored
 from .gpu_summary import correct_trace, summary_of
-from .gpu_warnings import GpuWarning
+from .gpu_warnings import WIDE_SHARE, GpuWarning
 from .trace import Trace
 from .usage import EnergySource, PowerLimit, Usage, add_over_time, known_sum, limit_history
 
@@ -101,7 +101,11 @@ class RunningTotal:
         self._charge(trace, estimate, gpu, share)
         self._extend_curve(estimate)
         self._follow_limit(trace, start_s)
-        self.warn(*(one for one in summary.notices if one.code != GpuWarning.LIMIT_CHANGED.code))
+        # The total has the limit's whole history, and may be narrow where a stretch was wide.
+        usage, moot = self.usage(), {GpuWarning.LIMIT_CHANGED.code}
+        if (usage.uncertainty_j or 0) <= WIDE_SHARE * (usage.energy_j or 0):
+            moot.add(GpuWarning.UNKNOWN_SENSOR.code)
+        self._keep([one for one in (*self.notices, *summary.notices) if one.code not in moot])
 
     def _charge(self, trace: Trace, estimate: Estimate, gpu: Usage, share: float) -> None:
         idle = idle_pieces(trace.status, self.idle, estimate.nodes_s[:-1], estimate.corrected_w)
@@ -140,8 +144,11 @@ class RunningTotal:
         self.curve = [np.interp(grid_s, rows[0], row).tolist() for row in rows]
 
     def warn(self, *notices: Notice) -> None:
+        self._keep([*self.notices, *notices])
+
+    def _keep(self, notices: list[Notice]) -> None:
         """Keep the first few kinds of warning, one of each."""
-        stored = to_stored(one_of_each_kind([*self.notices, *notices])[:_MAX_WARNINGS])
+        stored = to_stored(one_of_each_kind(notices)[:_MAX_WARNINGS])
         self.warnings, self.warning_codes = stored["warnings"], stored["warning_codes"]
 
     @property

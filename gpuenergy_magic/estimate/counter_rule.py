@@ -61,17 +61,18 @@ def weigh_counter(
     """
     if len(counter.time_s) < 2:
         return Weighed(estimate, None, CounterEvidence())
+    bridged = bridge_gaps(estimate, log, counter, profile.mean_lag_s)
     if len(log.time_s) < 2:
-        return Weighed(bridge_gaps(estimate, log, counter), None, CounterEvidence())
+        return Weighed(bridged, None, CounterEvidence())
     comparison = CounterComparison(log, counter, profile)
     check = comparison.check(float(np.nan_to_num(estimate.uncertainty_j[0])))
     if check is None:
-        return Weighed(bridge_gaps(estimate, log, counter), None, CounterEvidence())
+        return Weighed(bridged, None, CounterEvidence())
     apart_j = abs(check.counter_j - check.sampled_j)
     if not check.agrees:
         return Weighed(_widened(estimate, apart_j / check.sampled_j), check, CounterEvidence())
 
-    estimate = bridge_gaps(estimate, log, counter)
+    estimate = bridged
     evidence = comparison.evidence(earlier, float(estimate.windows_s[0, 1]) if blind else -np.inf)
     known, measured = earlier + evidence, profile.counter_tick_s is not None
     check = replace(check, sees_more=measured or known.sees_more)

@@ -198,3 +198,11 @@ def test_readings_that_repeat_exactly_keep_their_energy(every):
     rig.time_s, rig.power_w = rig.time_s[::every], (rig.power_w[::every] / 4).round() * 4
     estimate = rig.estimate((1, 29))
     assert estimate.energy_j[0] == pytest.approx(rig.true_j(1, 29), rel=0.005)
+
+
+@pytest.mark.parametrize(("last_read_s", "complete"), [(7.9, True), (6.8, False)])
+def test_the_counter_is_not_carried_far_past_its_last_read(last_read_s, complete):
+    rig, read_s = Rig("h100", "buffer", [(2, 14, 1)]), np.array([4.0, 5.0, last_read_s])
+    rig.drop(6, 16)
+    counter = CounterLog(read_s, 680 * read_s, np.zeros(3))
+    assert (rig.estimate((4, 8), counter=counter).known_s[0] == pytest.approx(4)) == complete

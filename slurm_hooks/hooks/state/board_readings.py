@@ -12,7 +12,14 @@ from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pac
 
 from .versioned_files import Versioned
 
-PACE = Pace(drain_s=1.0, poll_s=0.25, status_s=1.0, counter_s=30.0, poll_without_counter_s=0.1)
+PACE = Pace(
+    drain_s=1.0,
+    poll_s=0.25,
+    status_s=1.0,
+    counter_s=30.0,
+    early_counter_s=1.0,
+    poll_without_counter_s=0.1,
+)
 _GRACE_S = 1.0
 """How long one board may keep a hook waiting after the others. A hook waits 2 s by default."""
 _StatusValues = Annotated[

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.hooks.job_sampler import JobSampler
 
@@ -140,3 +140,43 @@ def test_only_an_administrators_profile_is_used(site):
         )
         assert ("unknown_sensor" in record["gpus"][0]["warning_codes"]) == (job == 1)
         assert record["warning_codes"] == ([] if job == 1 else ["profiles_untrusted"])
+
+
+def test_a_gap_that_the_counter_fills_loses_nothing_to_the_idle_time_beside_it(site):
+    errors = []
+    for job in range(1, 9):
+        sleep(3.037)
+        site.prolog(job)
+        site.kill_samplers()
+        site.work(10, 0, 600)
+        site.epilog(job)
+        errors.append(site.record(job)["energy_j"] / site.true_energy_j(site.record(job)) - 1)
+    assert abs(np.mean(errors)) < 0.001
+
+
+def test_a_shared_job_with_no_sampler_stays_complete_through_its_neighbours_hooks(site):
+    site.describe("AutoDetect=nvml", gres="gpu:2,shard:8")
+    site.prolog(1)
+    site.kill_samplers()
+    for job in range(2, 12):
+        sleep(7.013)
+        site.prolog(job)
+        sleep(6.2)
+        site.epilog(job)
+    site.epilog(1)
+    assert site.record(1)["complete"]
+
+
+@pytest.mark.parametrize(("counter", "trusted"), [("true", True), ("readings", False)])
+def test_a_short_job_shows_what_its_counter_sees(install_fast, counter, trusted):
+    site, chance = install_fast(Card("a100", changes={"counter": counter})), random.Random(1)
+
+    def plan(start_s):
+        edges_s = start_s + 2 + np.cumsum([chance.uniform(0.02, 0.08) for _ in range(320)])
+        for from_s, to_s in edges_s.reshape(-1, 2):
+            site.world.add_load(0, from_s, to_s, 250)
+
+    record = site.fast_forward(1, 20, plan=plan)
+    assert abs(record["energy_j"] - site.true_energy_j(record)) < record["uncertainty_j"]
+    assert (record["uncertainty_j"] < 0.02 * record["energy_j"]) == trusted
+    assert record["gpus"][0]["warning_codes"] == ([] if trusted else ["unknown_sensor"])
