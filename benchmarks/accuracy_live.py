@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/accuracy_live.py [--quick] [--save DIRECTORY] [itself] [others] [polled]
 
-All of it takes about 7 minutes.
+All of it takes about 8 minutes.
 
 A lone burst's reference is the energy counter's rise between quiet ticks, less idle draw outside
 the burst. That is off by a joule or two, so under 100 ms it is the mean of a train of the same
@@ -144,9 +144,9 @@ def back_to_back(kind, repeats):
 def itself(kinds):
     become()
     print(measured(burst("copy", 0.1))["measurement"], f"\nDriver {device.driver.version()}\n")
-    for duration_s, repeats in ((0.01, 4), (0.02, 4), (0.05, 2), (0.1, 4), (1.0, 1)):
+    for duration_s, repeats in ((0.01, 4), (0.02, 4), (0.05, 4), (0.1, 4), (1.0, 1)):
         score = against_train if duration_s < SHORT_BURST_S else against_counter
-        for kind in kinds:
+        for kind in kinds[:: 2 if duration_s == 0.05 else 1]:
             work, group = burst(kind, duration_s), f"Itself: {duration_s * 1e3:g} ms"
             yield from with_zeus(work, score(work, repeats, group=group, load=kind))
     # Matrix products are left out: they meet the power limit, so no two of a train are alike.
@@ -170,7 +170,7 @@ def others(kinds):
         forget_sampler()
         for kind in kinds:
             work, group = burst(kind, 0.1), "Another card: 100 ms, after 20 measurements"
-            yield from with_zeus(work, against_counter(work, 2, group=group, load=kind, name=name))
+            yield from with_zeus(work, against_counter(work, 1, group=group, load=kind, name=name))
 
 
 def polled(kinds):

@@ -87,14 +87,24 @@ class LocalSampler(Sampler):
         except GpuEnergyError as error:
             events.write("failed", message=str(error))
         else:
-            clock.workers.add(self._scheduler)
+            self._unread, self._due_s = [], -math.inf
+            clock.workers.add(self)
 
     @property
     def alive(self):
         return self.close.alive
 
-    def _send(self, *commands):
+    def _send(self, *commands, ring=True):
         with self._clock.lock:
-            for command in commands:
-                self._scheduler.obey(json.loads(json.dumps(command)))
-            self._clock.step()
+            self._unread += json.loads(json.dumps(commands))
+            if ring:
+                self._due_s = -math.inf
+                self._clock.step()
+
+    def step(self):
+        """As the process does, it sleeps until it is due or rung, and then reads its commands."""
+        if self._clock.now_s() >= self._due_s:
+            while self._unread:
+                self._scheduler.obey(self._unread.pop(0))
+            self._due_s = self._scheduler.step()
+        return self._due_s

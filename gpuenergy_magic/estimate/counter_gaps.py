@@ -82,7 +82,8 @@ def _power_in_gap(
 def _unseen_s(log: PowerLog, times_s: Floats) -> Floats:
     """How much of the time between each two of some times has no readings."""
     beyond_s = times_s - times_s.clip(log.time_s[0], log.time_s[-1])
-    return np.diff(beyond_s + np.interp(times_s, log.time_s, log.missing_s))
+    unseen_s: Floats = np.diff(beyond_s + np.interp(times_s, log.time_s, log.missing_s))
+    return unseen_s
 
 
 def _filled(

@@ -27,6 +27,11 @@ _IDLE_OF_LOAD, _IDLE_OF_LOWEST = 1 / 15, 0.8
 """Idle power is seldom under the first share of a load's, or far under the lowest reading."""
 _CROWDED_ROOM = 2.0
 """Between two brief phases, the pause for a label doubles the variance of an edge's time."""
+_LAUNCH_S, _UNEVEN_S, _SHAPE_MATTERS_S = 0.00045, 1.25e-5, 0.1
+"""Work begins a little late, and its kernels differ in power. As time at the mean power, that has a
+variance of the first of these squared, plus the second times the duration, up to the third."""
+_LOAD_SWINGS = 3.0
+"""A load that the sensor saw only in passing may be this many times the readings' swing."""
 _UNSEEN_DIP_PERIODS = 0.25
 """A phase shorter than this cannot be told to dip below the lowest reading."""
 
@@ -224,6 +229,14 @@ class Curve:
     def impossible(self) -> bool:
         """Whether many of the fits in which power moved would need negative power."""
         return sum(self._impossible) >= _IMPOSSIBLE_FITS * max(len(self._impossible), 1)
+
+    def least_variance_j2(self, mean_w: Floats) -> Floats:
+        """Each window's variance from the load's own shape, however well the readings fit."""
+        swing_w = np.where(self._is_cut, 0.0, self._swing_w(self._edges_s))[self._window_edges]
+        load_w = np.fmin(mean_w, _LOAD_SWINGS * swing_w.max(axis=1))
+        duration_s = np.minimum(np.diff(self._windows_s)[:, 0], _SHAPE_MATTERS_S)
+        variance_j2: Floats = load_w**2 * (_LAUNCH_S**2 + _UNEVEN_S * duration_s) * (duration_s > 0)
+        return variance_j2
 
     def edge_variance_j2(self) -> Floats:
         """Each window's variance, beyond that of its pieces."""

@@ -82,6 +82,7 @@ def _estimate(
     unseen_j = unseen_energy_j(profile, log, windows_s, mean_w)
     variance_j2 = bare.variance_j2 + bare.sum_over_windows(curve.variance_j2)
     if not options.idle:
+        variance_j2 = np.maximum(variance_j2, curve.least_variance_j2(mean_w))
         variance_j2 = np.maximum(variance_j2, untimed_variance_j2(profile, log, windows_s))
         glimpsed_j = glimpsed_energy_j(
             profile, windows_s, options.ceiling_w - mean_w, options.hidden_work

@@ -52,7 +52,7 @@ def wait_for_gpu() -> None:
     if _framework_is_capturing(torch, cupy, library):
         return
     # A framework's failure is the user's to see, at their own next call to it.
-    if torch is not None:
+    if torch is not None and not contexts:
         with suppress(Exception):
             _wait_for_torch(torch)
     if jax is not None:

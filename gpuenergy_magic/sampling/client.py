@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -19,7 +20,7 @@ from ..detached import Helper, launch
 from ..errors import GpuEnergyError
 from ..meters.protocol import Board, Source
 from ..threads import ProcessLock
-from .spool import EVENTS
+from .spool import CROWDED_S, EVENTS
 
 START_TIMEOUT_S = 20.0
 SETTLE_TIMEOUT_S = 5.0
@@ -46,6 +47,8 @@ class WindowNews:
 
     key: int
     event: Event = field(default_factory=dict)
+    urgent: bool = True
+    """Whether the sampler is woken for it. That costs more than the reads of a crowded window."""
 
     @property
     def settled(self) -> bool:
@@ -108,6 +111,7 @@ class Sampler:
 
     _answers = True
     """False from a wait that timed out until one that does not."""
+    _opened_s = -math.inf
 
     def __init__(self, simulate: str) -> None:
         self.simulate = simulate
@@ -165,10 +169,15 @@ class Sampler:
 
     def open_window(self, window: WindowNews, needs: Mapping[str, Sequence[Need]]) -> None:
         """Start reading the GPUs with these UUIDs."""
-        self._send({"open": window.key, "needs": needs, "start_s": now_s()})
+        start_s, sources = now_s(), self.index.sources
+        # A buffer keeps what the sampler would miss by hearing of the window late.
+        can_wait = all(not own and "buffer" in sources[uuid][:1] for uuid, own in needs.items())
+        window.urgent = not (can_wait and start_s < self._opened_s + CROWDED_S)
+        self._opened_s = start_s
+        self._send({"open": window.key, "needs": needs, "start_s": start_s}, ring=window.urgent)
 
     def close_window(self, window: WindowNews, end_s: float, settle_s: float) -> None:
-        self._send({"close": window.key, "end_s": end_s, "settle_s": settle_s})
+        self._send({"close": window.key, "end_s": end_s, "settle_s": settle_s}, ring=window.urgent)
 
     def read_once(self, needs: Mapping[str, Sequence[Need]]) -> None:
         """Have these GPUs read now, and wait for that."""
@@ -192,13 +201,14 @@ class Sampler:
                 return
             sleep(_POLL_S)
 
-    def _send(self, *commands: Event) -> None:
+    def _send(self, *commands: Event, ring: bool = True) -> None:
         """Send all the commands or none. A file never blocks us, however long the sampler does."""
         # The first newline ends any line that a full disk cut short.
         line = f"\n{json.dumps(commands)}\n".encode()
         with suppress(OSError), open(self._commands_path, "ab", 0, opener=_open_existing) as file:
             file.write(line)
-        self.process.ring()
+        if ring:
+            self.process.ring()
 
     def out_of_room(self) -> bool:
         with suppress(OSError):

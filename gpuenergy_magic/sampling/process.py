@@ -32,8 +32,7 @@ def main(directory: str, commands_path: str, program_pid: str, simulate: str) ->
     pending = b""
     with open(commands_path, "rb", buffering=0) as commands:
         while True:
-            if wait_for_bell(min(max(scheduler.step() - now_s(), 0.0), _REST_S)) is None:
-                continue
+            wait_for_bell(min(max(scheduler.step() - now_s(), 0.0), _REST_S))
             *lines, pending = (pending + commands.read()).split(b"\n")
             for line in lines:
                 for command in _decode(line):

@@ -9,15 +9,13 @@ from .. import clock
 from ..meters.guarded_meter import GuardedMeter
 from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S, Backend, MeterError, Pace
 from .process_owners import Owners
-from .spool import EventLog, SpoolSink
+from .spool import CROWDED_S, EventLog, SpoolSink
 from .watched_gpu import WatchedGpu
 
 _OWNERS_S, _EARLY_OWNERS_S, _EARLY_OWNERS_FOR_S = 0.4, 0.2, 5.0
 """Processes are looked for often at first, or a short-lived child would come and go unseen."""
 _EARLY_LOOKS_S = (0.015, 0.05, 0.12)
 """The look at a window's start still sees the time before the work, so more follow soon."""
-_CROWDED_S = 0.15
-"""A window that opens this soon after another is one of a flood, and gets no reads of its own."""
 _FIRST_CHECK_S = 0.3
 """Over less than this, the counter's ticks are too coarse to check the samples by."""
 _UTILIZATION_S = 0.21
@@ -64,7 +62,8 @@ class Scheduler:
     def __init__(self, backend: Backend, directory: str, events: EventLog, root_pid: int) -> None:
         self._backend, self._events, self._root_pid = backend, events, root_pid
         self._windows: dict[int, _Window] = {}
-        self._opened_s = -math.inf
+        self._opened_s = self._lone_s = -math.inf
+        """When the last window opened, and the last that was not crowded."""
         self._rest_s = math.inf
         """When to close the driver if nothing is measured until then. Infinite once it is."""
         boards, refused = backend.inventory()
@@ -125,7 +124,9 @@ class Scheduler:
 
     def _open(self, key: int, start_s: float, needs: dict[str, list[str]]) -> None:
         needs = {uuid: own for uuid, own in needs.items() if uuid in self._gpus}
-        crowded = start_s < self._opened_s + _CROWDED_S
+        crowded = start_s < self._opened_s + CROWDED_S
+        if not crowded:
+            self._lone_s = start_s
         for uuid, own in needs.items():
             gpu = self._gpus[uuid]
             gpu.look(unless_within_s=Pace.status_s if crowded and "limit" not in own else 0.0)
@@ -134,18 +135,21 @@ class Scheduler:
             elif not any(uuid in other.needs for other in self._windows.values()):
                 # A read while power rises makes the driver stamp its samples late.
                 gpu.meter.postpone_counter(start_s + _FIRST_CHECK_S)
-            if "sensor" in own and not crowded:
+            if "sensor" in own and start_s < self._lone_s + CROWDED_S:
                 gpu.meter.poll_until(start_s + _SECOND_SOURCE_S)
+            elif "sensor" in own:
+                gpu.meter.poll_until(start_s)
         self._windows[key] = _Window(start_s, needs, crowded)
         self._opened_s = start_s
 
     def _close(self, window: _Window, end_s: float, settle_s: float) -> None:
         window.end_s, window.settle_s, window.owners_due_s = end_s, settle_s, 0.0
+        # A window just after a lone one shares the read at its start.
+        in_flood = self._lone_s + CROWDED_S <= window.start_s > end_s - CROWDED_S
         for uuid, needs in window.needs.items():
             gpu = self._gpus[uuid]
             gpu.look(unless_within_s=Pace.status_s if window.crowded else 0.0)
-            counted = gpu.sink.counted_s > window.start_s - _CROWDED_S
-            if "ticks" in needs and (counted or not window.crowded):
+            if "ticks" in needs and not in_flood:
                 # A second read, at rest, shows the counter's scale.
                 reads = 2 if "scale" in needs else 1
                 read_s = gpu.count_after(end_s + COUNTER_TICK_S + COUNTER_LAG_S, reads)
@@ -159,7 +163,7 @@ class Scheduler:
                 self._backend.close()
                 self._rest_s = math.inf
                 self._announce()
-            return self._rest_s
+            return self._next_without_windows_s(now_s)
         self._rest_s = now_s + _REST_AFTER_S
         settling = {key: one for key, one in self._windows.items() if now_s >= one.settle_s}
         for window in self._windows.values():
@@ -180,7 +184,12 @@ class Scheduler:
         for key, window in settling.items():
             self._settle(key, window, now_s)
         due_s += [window.due_s for window in self._windows.values()]
-        return min(due_s) if self._windows else self._rest_s
+        return min(due_s) if self._windows else self._next_without_windows_s(now_s)
+
+    def _next_without_windows_s(self, now_s: float) -> float:
+        """A client does not ring for a crowded window, so one more look for commands is due."""
+        look_s = self._opened_s + 2 * CROWDED_S
+        return look_s if now_s < look_s else self._rest_s
 
     def _hurry_last_reads(self, window: _Window) -> None:
         for uuid, needs in window.needs.items():

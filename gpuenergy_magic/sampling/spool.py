@@ -12,6 +12,9 @@ from typing import get_args
 from ..meters.protocol import LimitState, Source, Status
 
 EVENTS = "events.jsonl"
+CROWDED_S = 0.15
+"""A window that opens this soon after another is one of a flood, and gets no reads of its own.
+The sampler is sure to look for commands again this long after an opening."""
 POWER = struct.Struct("<df")
 STATUS = struct.Struct(f"<d{len(Status._fields)}f")
 COUNTER = struct.Struct("<ddd")

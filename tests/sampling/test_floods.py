@@ -1,0 +1,40 @@
+"""Many brief windows in a row cost the sampler little, and lose nothing."""
+
+import numpy as np
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.clock import now_s, sleep
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.library import SimulatedDevice
+
+
+def flood(world, count, busy_s, pause_s):
+    """Each measurement, with its true energy."""
+    found = []
+    for _ in range(count):
+        with ge.measure() as m:
+            start_s = now_s()
+            ge.burn(busy_s)
+        found.append((m, world.true_energy_j(0, start_s, now_s())))
+        sleep(pause_s)
+    return found
+
+
+@pytest.mark.parametrize("card", [Card(), Card("a100"), Card("t4", unsupported=["Samples"])])
+@pytest.mark.parametrize(("busy_s", "pause_s"), [(0.09, 0.01), (0.005, 0.14)])
+def test_none_is_lost_though_read_much_later(fake_time, simulate, card, busy_s, pause_s):
+    found = flood(simulate(card), 20, busy_s, pause_s)
+    sleep(30)
+    assert all(m.complete for m, _ in found)
+    assert np.mean([abs(m.energy_j - true_j) <= m.uncertainty_j for m, true_j in found]) >= 0.9
+
+
+@pytest.mark.parametrize("model", ["h100", "unknown"])
+def test_the_dear_counter_is_seldom_read(fake_time, simulate, monkeypatch, model):
+    reads, read = [], SimulatedDevice.TotalEnergyConsumption
+    monkeypatch.setattr(
+        SimulatedDevice, "TotalEnergyConsumption", lambda device: reads.append(1) or read(device)
+    )
+    assert flood(simulate(Card(model)), 50, 0.09, 0.01)[-1][0].complete
+    assert 0 < len(reads) <= 8
