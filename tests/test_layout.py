@@ -47,12 +47,23 @@ def test_no_two_files_share_a_name():
     assert repeated(path.name for path in FILES) == ["__init__.py"]
 
 
-def test_no_two_warnings_share_a_code():
+def warning_members():
     for name, path in MODULES.items():
         if "(WarningCode)" in path.read_text(encoding="utf-8"):
             import_module(name)
+    return [item for kind in WarningCode.__subclasses__() for item in kind.__members__.items()]
+
+
+def test_every_warning_code_is_in_the_manual():
+    manual = "".join(
+        (ROOT / "docs" / page).read_text("utf-8") for page in ("warnings.md", "slurm.md")
+    )
+    assert [name for name, _ in warning_members() if f"`{name.lower()}`" not in manual] == []
+
+
+def test_no_two_warnings_share_a_code():
     # Members with one wording are aliases, and would give one code between them.
-    members = [item for kind in WarningCode.__subclasses__() for item in kind.__members__.items()]
+    members = warning_members()
     assert len(members) > 50
     assert repeated([UNCODED, *(name.lower() for name, _ in members)]) == []
     assert [name for name, member in members if member.name != name] == []

@@ -9,9 +9,9 @@ import numpy as np
 from ..estimate.arrays import Floats, running_total
 from ..estimate.correction import Channel, Correction, correct
 from ..estimate.counter_log import CounterLog
+from ..estimate.fit_options import FitOptions
 from ..estimate.idle import Idle, find_idle
 from ..estimate.power_estimate import Estimate
-from ..estimate.sample_estimate import FitOptions
 from ..estimate.status_log import COLUMNS, StatusLog
 from ..notices import Notice
 from .gpu_warnings import NEGLIGIBLE_S, gpu_warnings
@@ -50,6 +50,7 @@ def correct_trace(trace: Trace, windows_s: Floats, options: FitOptions) -> Corre
     counter = trace.counter if trace.counter_scope == "gpu" else CounterLog.empty()
     limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
     ceiling_w = _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
+    options = replace(options, other_edges_s=trace.other_edges_s)
     found = correct(trace.channels, counter, trace.status, windows_s, ceiling_w, options)
     if not trace.stand_ins or found.channel is None or found.channel.source != "buffer":
         return found

@@ -9,9 +9,9 @@ import numpy as np
 from ..estimate.arrays import Z95, Floats, running_total
 from ..estimate.counter_check import CounterEvidence
 from ..estimate.fit_blocks import MAX_BLOCKS
+from ..estimate.fit_options import FitOptions
 from ..estimate.idle import Idle, idle_pieces
 from ..estimate.power_estimate import Estimate
-from ..estimate.sample_estimate import FitOptions
 from ..meters.protocol import Source
 from ..notices import Notice, WarningCode, from_stored, one_of_each_kind, to_stored
 from .gpu_summary import correct_trace, summary_of

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..estimate.arrays import Floats, range_maxima
 from ..estimate.fit_blocks import MAX_BLOCKS
-from ..estimate.sample_estimate import FitOptions
+from ..estimate.fit_options import FitOptions
 from ..notices import Notice
 from .gpu_summary import Figures, GpuSummary, rows_of, summarise_gpu
 from .result import SAME_TIME_S, Phase, PhaseGpu, Result

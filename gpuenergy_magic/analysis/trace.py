@@ -51,6 +51,8 @@ class Trace:
     stand_ins: list[tuple[float, float]] = field(default_factory=list)
     """When polled readings stood in for the buffer's as power changed, and the doubt in joules."""
     set_aside: list[SetAside] = field(default_factory=list)
+    other_edges_s: list[float] = field(default_factory=list)
+    """When other measurements of the same program began and ended."""
     shared: bool = False
     earlier_idle: Idle | None = None
     """Used if the trace shows no idle level of its own."""
@@ -72,6 +74,7 @@ class Trace:
             status=replace(self.status, time_s=self.status.time_s - origin_s),
             counter=replace(self.counter, time_s=self.counter.time_s - origin_s),
             limits=[(time_s - origin_s, state) for time_s, state in self.limits],
+            other_edges_s=[time_s - origin_s for time_s in self.other_edges_s],
             losses=[(time_s - origin_s, message) for time_s, message in self.losses],
             stand_ins=[(time_s - origin_s, doubt_j) for time_s, doubt_j in self.stand_ins],
             set_aside=[

@@ -11,11 +11,12 @@ from .counter_check import CounterCheck, CounterEvidence
 from .counter_gaps import bridge_gaps
 from .counter_log import CounterLog
 from .counter_rule import weigh_counter
-from .idle import behind_steady_readings
+from .fit_options import FitOptions
+from .idle import how_busy
 from .power_estimate import Estimate
 from .power_log import PowerLog
 from .profile_checks import leaps, moving_mean
-from .sample_estimate import FitOptions, estimate_from_samples
+from .sample_estimate import estimate_from_samples
 from .sensor_choice import SensorChoice, choose_sensor
 from .sensor_profile import SensorProfile
 from .status_log import StatusLog
@@ -84,8 +85,7 @@ def _correct_channel(
     channel: Channel, status: StatusLog, counter: CounterLog, windows_s: Floats, options: FitOptions
 ) -> Correction:
     log, profile = as_updates(channel.power, channel.profile)
-    behind = behind_steady_readings(log, status, profile, windows_s[0])
-    options = replace(options, idle=behind == "idle", hidden_work=behind == "hidden")
+    options = replace(options, busy=how_busy(log, status, profile, windows_s[0]))
     choice = SensorChoice(profile)
     if profile.provenance == "learnt":  # these very steps have been taken into account
         choice = SensorChoice(profile, () if options.idle else channel.rivals, checked=True)

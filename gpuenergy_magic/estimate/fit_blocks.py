@@ -1,5 +1,6 @@
 """Which stretches of a recording get a fit. Elsewhere a plain integral serves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ _LEVEL_PERIODS, _LEVEL_S = 3, 0.25
 """A fit reads this much further than the sensor's response, for the level beside its block."""
 _LOOK_PERIODS, _CROWD = 1.5, 4
 """This many phases within so many of the sensor's periods are more than a fit can tell apart."""
+_SAME_EDGE_PERIODS = 0.04
+"""Edges this close together are one, as are those of two measurements of one block."""
 _IDLE_HISTORY_S = 3.0
 """More than the 2.4 s that the driver's buffer holds from before a start."""
 SPAN_DEVIATIONS = 4.0
@@ -73,6 +76,14 @@ def resolvable(profile: SensorProfile, edges_s: Floats) -> Flags:
     for offset in range(1, _CROWD):
         flags[offset : offset + len(crowded)] &= ~crowded
     return flags
+
+
+def with_other_edges(profile: SensorProfile, edges_s: Floats, others_s: Sequence[float]) -> Floats:
+    """Sorted edges, and those of the others that the sensor can tell from them."""
+    for time_s in others_s:
+        if np.abs(edges_s - time_s).min(initial=np.inf) > _SAME_EDGE_PERIODS * profile.period_s:
+            edges_s = np.insert(edges_s, np.searchsorted(edges_s, time_s), time_s)
+    return edges_s
 
 
 def ranges_to_keep_s(

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from .arrays import Floats, range_maxima
+from .fit_options import Busy
 from .power_log import PowerLog
 from .sensor_profile import SensorProfile
 from .status_log import COLUMNS, StatusLog
@@ -107,24 +108,19 @@ def idle_pieces(status: StatusLog, level: Idle | None, time_s: Floats, power_w: 
     return np.where(np.isnan(before), np.nan, idle)
 
 
-Behind = Literal["idle", "hidden", "unknown"]
-"""What steady readings mean: that there was no work, that the work missed them, or either."""
-
-
-def behind_steady_readings(
-    log: PowerLog, status: StatusLog, profile: SensorProfile, window_s: Floats
-) -> Behind:
-    """What utilisation says of a window in which the readings did not move."""
+def how_busy(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s: Floats) -> Busy:
+    """What utilisation and the readings together say of the work in a window."""
     start_s, end_s = window_s
     power_w = log.power_w[max(int(np.searchsorted(log.time_s, start_s)) - 1, 0) :]
     noise_w = _NOISE_RANGE * float(np.sqrt(noise_w2(log.power_w).min())) if len(power_w) > 2 else 0
     moved = np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min(), noise_w)
     utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
     looks = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)
-    if moved or not looks.any() or log.time_s[-1] < end_s + profile.mean_lag_s:
-        return "unknown"
+    steady = not moved and log.time_s[-1] >= end_s + profile.mean_lag_s
     if utilization_pct[looks].any():
-        return "hidden" if utilization_pct[looks].mean() < _BUSY_PCT else "unknown"
+        return "hidden" if steady and utilization_pct[looks].mean() < _BUSY_PCT else "busy"
+    if not (steady and looks.any()):
+        return "unknown"
     # Only utilisation tells of a burst between a part-time sensor's looks, and it does so late.
     seen = not profile.misses_power or status.time_s[looks][-1] >= end_s + _UTILIZATION_S
     return "idle" if seen else "unknown"

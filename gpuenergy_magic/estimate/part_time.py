@@ -4,6 +4,7 @@ import numpy as np
 
 from .arrays import Floats, range_maxima, running_total
 from .power_log import PowerLog
+from .sensor_belief import SLACK_SHARE
 from .sensor_profile import SensorProfile
 
 _CONTEXT_S = 5.0
@@ -63,12 +64,19 @@ def glimpsed_energy_j(
 
 
 def untimed_variance_j2(profile: SensorProfile, log: PowerLog, windows_s: Floats) -> Floats:
-    """The variance from steps inside each window, each at any time between two looks."""
+    """The variance from steps inside each window, each at any time between two looks.
+
+    A step that may be an edge's counts only as often as work keeps away from its edges.
+    """
     if profile.kind != "part_time":
         return np.zeros(len(windows_s))
     unseen_s = max(profile.period_s - profile.response_s, 0)
     totals_j2 = running_total((np.diff(log.power_w) * unseen_s) ** 2 / 12)
     first, stop = np.searchsorted(log.time_s - profile.mean_lag_s, windows_s.T)
-    last = (stop - 1).clip(min=0)
-    variance_j2: Floats = totals_j2[last] - totals_j2[np.minimum(first, last)]
+    inside_j2, with_edges_j2 = (
+        np.diff(totals_j2[np.array([first - more, stop - 1 + more]).clip(0, len(totals_j2) - 1)].T)
+        for more in (0, 1)
+    )
+    inside_j2 = np.maximum(inside_j2, 0)
+    variance_j2: Floats = (inside_j2 + SLACK_SHARE * (with_edges_j2 - inside_j2))[:, 0]
     return variance_j2

@@ -1,12 +1,12 @@
 """Corrected power as pieces, each with its energy and variance."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from .arrays import Flags, Floats, Indices, range_swings
-from .fit_blocks import SPAN_DEVIATIONS, Block, plan_blocks, resolvable, smear_s
+from .fit_blocks import SPAN_DEVIATIONS, Block, plan_blocks, resolvable, smear_s, with_other_edges
+from .fit_options import FitOptions
 from .power_log import PowerLog
 from .profile_checks import without_spikes
 from .sample_times import SLOW_JITTER_PERIODS, timed_readings
@@ -40,15 +40,10 @@ class Curve:
     """The readings moved back by the sensor's mean lag, with fits in their place near edges."""
 
     def __init__(
-        self,
-        log: PowerLog,
-        profile: SensorProfile,
-        windows_s: Floats,
-        max_blocks: int,
-        cuts_s: Sequence[float],
-        idle: bool,
+        self, log: PowerLog, profile: SensorProfile, windows_s: Floats, options: FitOptions
     ) -> None:
-        self._log, self._profile, self._idle = log, profile, idle
+        self._log, self._profile, self._worked = log, profile, options.worked
+        max_blocks, cuts_s = options.max_blocks, options.cuts_s
         self._windows_s = windows_s
         self._edges_s = edges_s = np.unique(windows_s)
         self._window_edges: Indices = np.searchsorted(edges_s, windows_s)
@@ -87,13 +82,15 @@ class Curve:
         self._by_start: Indices = np.argsort(windows_s[:, 0], kind="stable")
         self._sorted_starts_s = windows_s[self._by_start, 0]
         resolved = resolvable(profile, edges_s)
-        self._jumps_s = edges_s[resolved & ~self._is_cut]
+        self._jumps_s = with_other_edges(
+            profile, edges_s[resolved & ~self._is_cut], options.other_edges_s
+        )
         for block in blocks:
             self._fit(block)
         if profile.slow:
             self._widen_handovers(np.ravel(bounds_s))
         level_w = np.interp(edges_s, log.time_s, log.power_w)
-        self._timing_j2 += (~resolved & (not idle)) * (level_w * unfitted_s) ** 2
+        self._timing_j2 += (~resolved & (not options.idle)) * (level_w * unfitted_s) ** 2
         for start_s, end_s in gaps_s:
             self._mark_gap(start_s, end_s)
 
@@ -130,7 +127,7 @@ class Curve:
         if profile.slow:
             uneven_s = np.maximum(timed.time_error_s, SLOW_JITTER_PERIODS * profile.period_s)
             timed = replace(timed, time_error_s=uneven_s)
-        fit = fit_power(profile, timed, nearby_s, span_s, self._idle)
+        fit = fit_power(profile, timed, nearby_s, span_s, self._worked)
         whole_j2 = self._take_energy(block, fit, power_w)
         self._take_timing(block, fit, nearby_s, interval_s)
         self._take_edges(block, fit, whole_j2)

@@ -1,37 +1,19 @@
 """Corrected power and its error, from one source's readings and one model of its sensor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from .arrays import Z95, Floats
-from .fit_blocks import MAX_BLOCKS
+from .fit_options import FitOptions
 from .part_time import glimpsed_energy_j, unseen_energy_j, untimed_variance_j2
 from .power_curve import Curve
 from .power_estimate import Estimate
 from .power_log import INTEGRATION_ERROR, PowerLog
 from .sensor_profile import SensorProfile
-from .step_fit import MOST_STEP_W
 
 _MAX_CLOSE_EDGES = 6
 """With more edges than this close together, their errors could bias the total."""
-
-
-@dataclass(frozen=True)
-class FitOptions:
-    """How much to fit, and what is known besides the readings."""
-
-    max_blocks: int = MAX_BLOCKS
-    """The most fits. With 0, the readings are only moved back by the sensor's lag."""
-    cuts_s: Sequence[float] = ()
-    """Edges that only divide a longer span. Power does not jump there, and errors cancel."""
-    idle: bool = False
-    """The GPU did no work, so no burst hides between two readings."""
-    hidden_work: bool = False
-    """The GPU did some work, and no reading shows it."""
-    ceiling_w: float = MOST_STEP_W
-    """The most that the card could draw."""
 
 
 def estimate_from_samples(
@@ -65,7 +47,7 @@ def _scaled_to(labelled: Estimate, whole: Estimate) -> Estimate:
 def _estimate(
     log: PowerLog, profile: SensorProfile, windows_s: Floats, options: FitOptions
 ) -> Estimate:
-    curve = Curve(log, profile, windows_s, options.max_blocks, options.cuts_s, options.idle)
+    curve = Curve(log, profile, windows_s, options)
     logged_j = log.total_at(log.logged_j, windows_s, profile.mean_lag_s)
     bare = Estimate(
         windows_s=windows_s,
@@ -85,7 +67,7 @@ def _estimate(
         variance_j2 = np.maximum(variance_j2, curve.least_variance_j2(mean_w))
         variance_j2 = np.maximum(variance_j2, untimed_variance_j2(profile, log, windows_s))
         glimpsed_j = glimpsed_energy_j(
-            profile, windows_s, options.ceiling_w - mean_w, options.hidden_work
+            profile, windows_s, options.ceiling_w - mean_w, options.busy == "hidden"
         )
         variance_j2 = np.maximum(variance_j2, (glimpsed_j / Z95) ** 2)
     return replace(

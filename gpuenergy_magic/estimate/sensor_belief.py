@@ -40,7 +40,7 @@ _WORST_MISFIT = 9.0
 """A step is left out if the best model's mean squared error is this many times the expected."""
 _LOAD_EDGE_S = 0.001
 """How closely the work usually follows its edge. An H100 takes this long to reach full power."""
-_SLACK_SHARE, _SLACK_S = 0.3, 0.05
+SLACK_SHARE, _SLACK_S = 0.3, 0.05
 """This share of programs does something else between an edge and the work, for about this long."""
 _STRAY_SHARE, _SLOW_LOAD_SHARE, _FAULT_SHARE = 0.2, 0.05, 1e-5
 """The shares of steps that come at another time than most, that a ramping load makes look slow,
@@ -192,9 +192,9 @@ def _apparent_delays(side: str) -> Floats:
     later_s = (_DELAYS_S[:, None] - _DELAYS_S) * (-1 if side == "fall" else 1)
     chances: Floats = np.ones_like(later_s) * (_DELAY_WIDTHS_S / _DELAY_WIDTHS_S.sum())[:, None]
     if side != "untimed":
-        shares = np.where(later_s > 0, _SLACK_SHARE, _WRONG_SIDE_SHARE)
+        shares = np.where(later_s > 0, SLACK_SHARE, _WRONG_SIDE_SHARE)
         chances = shares * np.exp(-np.abs(later_s) / _SLACK_S) / _SLACK_S * _DELAY_WIDTHS_S[:, None]
-        chances += (1 - _SLACK_SHARE - _WRONG_SIDE_SHARE) * _smoothing(_LOAD_EDGE_S)
+        chances += (1 - SLACK_SHARE - _WRONG_SIDE_SHARE) * _smoothing(_LOAD_EDGE_S)
     return chances
 
 

@@ -99,11 +99,11 @@ def fit_power(
     readings: Readings,
     edges_s: Floats,
     span_s: tuple[float, float],
-    idle: bool = False,
+    worked: bool | None = None,
 ) -> Fit:
     """Fit steps at the edges, and on a grid over `span_s`, to the readings.
 
-    `idle` says that the GPU is known to have done no work, so that nothing hides between readings.
+    `worked` says whether the GPU did any work, if that is known.
     """
     time_s, power_w = readings.time_s, readings.power_w
     edges_s = edges_s[:: len(edges_s) // _MAX_EDGE_STEPS + 1]
@@ -119,7 +119,7 @@ def fit_power(
     drift_w2 = (_DRIFT_SHARE * float(power_w.min()) + _DRIFT_W) ** 2
     prior_w2 = np.ones(len(knots_s) + len(by_model))
     prior_w2[0] = _FREE_W2
-    edge_steps_w = _edge_steps_w(responses[:, at_edges], power_w, steady_w2, idle)
+    edge_steps_w = _edge_steps_w(responses[:, at_edges], power_w, steady_w2, worked)
     prior_w2[at_edges] = edge_steps_w**2 + drift_w2
     prior_w2[on_grid] = (_FIRST_GRID_SHARE * float(np.ptp(power_w))) ** 2 + drift_w2
     slopes_w_s = np.diff(power_w) / np.maximum(np.diff(time_s), profile.period_s / 2)
@@ -164,15 +164,17 @@ def _model_errors(profile: SensorProfile, since_s: Floats) -> Floats:
     return np.array([by_delay, by_response]) / 2
 
 
-def _edge_steps_w(responses: Floats, power_w: Floats, steady_w2: Floats, idle: bool) -> Floats:
+def _edge_steps_w(
+    responses: Floats, power_w: Floats, steady_w2: Floats, worked: bool | None
+) -> Floats:
     """How large a step to expect at each edge. `responses` has a column for each, in order."""
     swing_w = float(np.ptp(power_w))
     # The most that any reading shows of the phase between two edges, and so of those by an edge.
     shown = np.abs(np.diff(responses, axis=1)).max(axis=0, initial=0)
     shown = np.minimum(np.append(shown, 1), np.append(1, shown))[: responses.shape[1]]
-    moved = swing_w**2 > _MOVED_VARIANCES * steady_w2.min() and not idle
+    moved = swing_w**2 > _MOVED_VARIANCES * steady_w2.min() if worked is None else worked
     seen_w = swing_w * (_EDGE_SWINGS + moved / np.maximum(shown, _BLIND_SHARE))
     # Of a phase that falls between the sensor's looks, quiet readings prove nothing.
-    blind = (shown < _BLIND_SHARE) & (not idle)
+    blind = (shown < _BLIND_SHARE) & (worked is not False)
     steps_w: Floats = np.where(blind, np.maximum(seen_w, _BLIND_LEVELS * power_w.min()), seen_w)
     return np.minimum(steps_w, max(MOST_STEP_W, _EDGE_SWINGS * swing_w))

@@ -12,8 +12,8 @@ from ..analysis.result import Result, Work
 from ..analysis.summary import combine, summarise, window_array
 from ..analysis.trace import Span, Trace
 from ..estimate.fit_blocks import MAX_BLOCKS
+from ..estimate.fit_options import FitOptions
 from ..estimate.idle import Idle
-from ..estimate.sample_estimate import FitOptions
 from ..limits.journal import Found, left_over
 from ..meters.protocol import Board
 from ..notices import Notice
@@ -21,7 +21,7 @@ from ..sampling.client import Sampler
 from .counted_gpus import THIS_NODE_ONLY, Owners, count_gpus, is_distributed
 from .phases import phases_of
 from .sensor_learning import summarise_and_learn
-from .trace_reader import TraceReader, read_traces
+from .trace_reader import HISTORY_S, TraceReader, read_traces
 from .watch import Watch
 from .window_warnings import WindowWarning
 
@@ -39,6 +39,7 @@ class Ended:
     """When the sensors will have caught up."""
     label: str
     marks: Sequence[tuple[float, str]]
+    nearby_edges_s: Sequence[float]
     work: Work | None
     notices: Sequence[Notice]
     journalled: Sequence[Found]
@@ -81,11 +82,17 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
         TraceReader(index, board.uuid, host.sensors, start_s, windows_s, options.max_blocks)
         for board in counted.boards
     ]
+    others_s = [t for t in ended.nearby_edges_s if start_s - HISTORY_S < t < ended.settled_s]
 
     def summary(board: Board, trace: Trace) -> GpuSummary:
         sharing = [WindowWarning.MIG()] if board.mig_uuids else []
         sharing += counted.strangers.get(board.uuid, ())
-        trace = replace(trace, shared=bool(sharing), earlier_idle=last_idle.get(board.uuid))
+        trace = replace(
+            trace,
+            shared=bool(sharing),
+            earlier_idle=last_idle.get(board.uuid),
+            other_edges_s=others_s,
+        )
         found = summarise_and_learn(
             trace.counted_from(start_s), version, windows_s - start_s, options
         )

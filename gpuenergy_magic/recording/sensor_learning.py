@@ -11,7 +11,7 @@ from ..calibration.learnt_sensors import Learnt, keep, recall
 from ..calibration.profile_rules import choose_profile
 from ..estimate.arrays import Floats
 from ..estimate.correction import Channel
-from ..estimate.sample_estimate import FitOptions
+from ..estimate.fit_options import FitOptions
 from ..estimate.sensor_choice import steps_in
 from ..estimate.update_period import as_updates
 

@@ -10,8 +10,9 @@ from gpuenergy_magic.estimate.correction import Channel
 from gpuenergy_magic.estimate.counter_check import CounterEvidence
 from gpuenergy_magic.estimate.counter_rule import weigh_counter
 from gpuenergy_magic.estimate.fit_blocks import ranges_to_keep_s
+from gpuenergy_magic.estimate.fit_options import FitOptions
 from gpuenergy_magic.estimate.power_log import PowerReducer
-from gpuenergy_magic.estimate.sample_estimate import FitOptions, estimate_from_samples
+from gpuenergy_magic.estimate.sample_estimate import estimate_from_samples
 from gpuenergy_magic.meters.simulated.cards import MODELS
 from gpuenergy_magic.meters.simulated.waveform import Waveform
 

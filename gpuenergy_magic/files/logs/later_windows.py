@@ -12,7 +12,7 @@ from ...analysis.usage import ADDING, Usage
 from ...calibration.profile_rules import choose_profile
 from ...estimate.arrays import Floats
 from ...estimate.correction import Correction
-from ...estimate.sample_estimate import FitOptions
+from ...estimate.fit_options import FitOptions
 from ...estimate.series_estimate import estimate_from_series
 from ...estimate.status_log import COLUMNS, StatusLog
 from .load_options import LoadOptions, chosen_places

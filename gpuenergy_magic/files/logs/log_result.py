@@ -11,7 +11,7 @@ from ...analysis.summary import combine, window_array
 from ...analysis.trace import Span
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
-from ...estimate.sample_estimate import FitOptions
+from ...estimate.fit_options import FitOptions
 from ...notices import Notice
 from . import k20power_formula, k20power_trace
 from .clock_repair import usual_interval_s
