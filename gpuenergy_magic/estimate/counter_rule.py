@@ -213,8 +213,9 @@ def _with_more_energy(estimate: Estimate, more_j: float, profile: SensorProfile)
     first = np.searchsorted(nodes_s[1:], nodes_s[:-1] - profile.settle_s)
     stop = np.searchsorted(nodes_s[:-1], nodes_s[1:] + profile.settle_s)
     changing = range_swings(power_w, first, stop) / power_w.max() + _LEVEL_ERROR
-    shares_w = changing * power_w / (changing @ estimate.pieces_j)
+    # A dot product this long would wake BLAS threads, which then spin.
+    shares_w = changing * power_w / (changing * estimate.pieces_j).sum()
     power_w = np.maximum(power_w + more_j * shares_w, 0)
     # Lifting a piece to zero must not change the total.
-    power_w *= (estimate.energy_j[0] + more_j) / (power_w @ estimate.spans_s)
+    power_w *= (estimate.energy_j[0] + more_j) / (power_w * estimate.spans_s).sum()
     return replace(estimate, corrected_w=power_w)
