@@ -134,6 +134,7 @@ def printed(directory):
         yield from _keys(f"{command} --json", json.loads(_printed(gpuenergy, command, "--json")))
     record = (SAMPLES / "job-record-v1.jsonl").read_text()
     job = json.loads(record)
+    directory /= "accounting"
     folder = directory / "jobs" / str(job["job_id"] // 10_000)
     folder.mkdir(parents=True)
     (folder / f"2026-01.{job['cluster']}.{job['node']}.jsonl").write_text(record)
