@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -97,18 +98,26 @@ def measured(world, chance, group, work, duration_s):
     }
 
 
-def score(seed):
-    """The rows for one random card, with a home directory of its own."""
-    chance = random.Random(seed)
-    kind, counter = KINDS[seed % 3], COUNTERS[seed // 3 % 3]
-    card, clock = random_card(chance, kind, counter), FakeClock(1000 + chance.random())
+@contextmanager
+def new_user(card, chance):
+    """A host with one card, a home directory with nothing in it, and a fake clock."""
+    clock = FakeClock(1000 + chance.random())
     with (
         tempfile.TemporaryDirectory() as home,
         use_clock(clock),
         mock.patch.object(shared_sampler, "Sampler", partial(LocalSampler, clock=clock)),
         mock.patch.dict(os.environ, GPUENERGY_SIMULATE=f"{home}/world", XDG_STATE_HOME=home),
     ):
-        row = partial(measured, World.create(Path(home, "world"), [card]), chance)
+        yield World.create(Path(home, "world"), [card])
+        shared_sampler.forget_sampler()
+
+
+def score(seed):
+    """The rows for one random card."""
+    chance = random.Random(seed)
+    kind, counter = KINDS[seed % 3], COUNTERS[seed // 3 % 3]
+    with new_user(card := random_card(chance, kind, counter), chance) as world:
+        row = partial(measured, world, chance)
         rows = [row("The first, of 1 s", burst, 1.0)]
         rows += [
             row("The next 20, of 30 ms to 2 s", ordinary, between(chance, 0.03, 2))
@@ -117,7 +126,6 @@ def score(seed):
         rows += [row("Then 100 ms", burst, 0.1) for _ in range(3)]
         rows += [row("Then 3 s, restless", restless, 3.0) for _ in range(2)]
         rows.append(row("Then 100 ms, idle", lambda _, duration_s: sleep(duration_s), 0.1))
-        shared_sampler.forget_sampler()
     return [one | {"kind": kind, "counter": counter, "card": card, "seed": seed} for one in rows]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..estimate.arrays import Floats, running_total
+from ..estimate.arrays import Z95, Floats, running_total
 from ..estimate.correction import Channel, Correction, correct
 from ..estimate.counter_log import CounterLog
 from ..estimate.fit_options import FitOptions
@@ -19,10 +19,6 @@ from .result import GpuResult, Series
 from .trace import Trace
 from .usage import ADDING, EnergySource, PowerLimit, Usage, limit_history
 
-_OVERSHOOT = 1.5
-"""Real cards pass their power limit for a while: 968 W has been seen under 700 W."""
-_MOST_POWER_W = 2000.0
-"""More than any board draws, for one whose limit is unknown."""
 _FIRST_LOOK_S = 0.1
 """A sampler's first look at the limit comes within this of a window's start."""
 _POLLED_LAG_S = 0.6
@@ -48,9 +44,7 @@ def summarise_gpu(trace: Trace, windows_s: Floats, options: FitOptions) -> GpuSu
 def correct_trace(trace: Trace, windows_s: Floats, options: FitOptions) -> Correction:
     """Run the estimator on a trace."""
     counter = trace.counter if trace.counter_scope == "gpu" else CounterLog.empty()
-    limits_w = [state.default_w or state.enforced_w or 0 for _, state in trace.limits]
-    ceiling_w = _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
-    options = replace(options, other_edges_s=trace.other_edges_s)
+    ceiling_w, options = trace.ceiling_w, replace(options, other_edges=trace.other_edges)
     found = correct(trace.channels, counter, trace.status, windows_s, ceiling_w, options)
     if not trace.stand_ins or found.channel is None or found.channel.source != "buffer":
         return found
@@ -59,7 +53,9 @@ def correct_trace(trace: Trace, windows_s: Floats, options: FitOptions) -> Corre
     found = replace(found, estimate=replace(found.estimate, systematic_j=doubt_j))
     polled = [one for one in trace.channels[1:] if _saw_all(one, *windows_s[0])]
     other = correct(polled, counter, trace.status, windows_s, ceiling_w, options)
-    narrower = other.estimate.uncertainty_j[0] < found.estimate.uncertainty_j[0]
+    # One sensor loses no energy, so a difference between the two counts against the mixture.
+    apart_j = abs(other.estimate.energy_j[0] - found.estimate.energy_j[0])
+    narrower = other.estimate.uncertainty_j[0] < found.estimate.uncertainty_j[0] + Z95 * apart_j
     return other if polled and narrower else found
 
 

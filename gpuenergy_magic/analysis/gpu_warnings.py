@@ -46,11 +46,12 @@ class GpuWarning(WarningCode):
     COUNTER_RESTARTED = "The driver's energy counter restarted, so the samples alone were used."
     COUNTER_DISAGREES = (
         "The driver's energy counter gives {counter_j:.1f} J where the power samples give "
-        "{sampled_j:.1f} J. The samples were used, and the interval covers both."
+        "{sampled_j:.1f} J, over the measurement and a moment around it. The samples were used, "
+        "and the interval covers the difference."
     )
     PART_TIME = (
-        "This sensor watches only {response_ms:.0f} ms of every {period_ms:.0f} ms, by its "
-        "profile, and the load changes quickly, so the interval is wide. A longer run narrows it, "
+        "This sensor watches only part of every {period_ms:.0f} ms, by its profile, "
+        "and the load changes quickly, so the interval is wide. A longer run narrows it, "
         "as do repeats with pauses of varying length."
     )
     PROFILE_OVERRULED = (
@@ -123,14 +124,13 @@ def _of_profile(correction: Correction) -> list[Notice]:
     if correction.channel is None or correction.profile is None:
         return []
     assumed, used, notices = correction.channel.profile, correction.profile, []
-    response_ms = used.response_s * 1e3
     if correction.overruled:
         pace = "quickly" if used.mean_lag_s < assumed.mean_lag_s else "slowly"
         notices.append(
             GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.short_name)
         )
     if correction.estimate.restless and not used.cautious:
-        notices.append(GpuWarning.PART_TIME(response_ms=response_ms, period_ms=used.period_s * 1e3))
+        notices.append(GpuWarning.PART_TIME(period_ms=used.period_s * 1e3))
     estimate = correction.estimate
     if used.cautious and estimate.uncertainty_j[0] > WIDE_SHARE * estimate.energy_j[0]:
         notices.append(GpuWarning.UNKNOWN_SENSOR())

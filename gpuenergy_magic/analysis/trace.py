@@ -11,6 +11,10 @@ from ..meters.protocol import LimitState
 
 _MODULE_CHIPS = ("GH200", "GB200", "GB300")
 """On Grace Hopper and Grace Blackwell the counter is reported to include the CPU."""
+_OVERSHOOT = 1.5
+"""Real cards pass their power limit for a while: 968 W has been seen under 700 W."""
+_MOST_POWER_W = 2000.0
+"""More than any board draws, for one whose limit is unknown."""
 
 
 class Span(NamedTuple):
@@ -51,8 +55,8 @@ class Trace:
     stand_ins: list[tuple[float, float]] = field(default_factory=list)
     """When polled readings stood in for the buffer's as power changed, and the doubt in joules."""
     set_aside: list[SetAside] = field(default_factory=list)
-    other_edges_s: list[float] = field(default_factory=list)
-    """When other measurements of the same program began and ended."""
+    other_edges: list[tuple[float, bool]] = field(default_factory=list)
+    """When other measurements of the same program began (True) and ended."""
     shared: bool = False
     earlier_idle: Idle | None = None
     """Used if the trace shows no idle level of its own."""
@@ -60,6 +64,12 @@ class Trace:
     @property
     def counter_scope(self) -> Literal["gpu", "module"]:
         return "module" if any(chip in self.name for chip in _MODULE_CHIPS) else "gpu"
+
+    @property
+    def ceiling_w(self) -> float:
+        """The most that the card could draw."""
+        limits_w = [state.default_w or state.enforced_w or 0 for _, state in self.limits]
+        return _OVERSHOOT * max(limits_w, default=0) or _MOST_POWER_W
 
     def counted_from(self, origin_s: float) -> "Trace":
         """The same trace, with its times in seconds after `origin_s`."""
@@ -74,7 +84,7 @@ class Trace:
             status=replace(self.status, time_s=self.status.time_s - origin_s),
             counter=replace(self.counter, time_s=self.counter.time_s - origin_s),
             limits=[(time_s - origin_s, state) for time_s, state in self.limits],
-            other_edges_s=[time_s - origin_s for time_s in self.other_edges_s],
+            other_edges=[(time_s - origin_s, began) for time_s, began in self.other_edges],
             losses=[(time_s - origin_s, message) for time_s, message in self.losses],
             stand_ins=[(time_s - origin_s, doubt_j) for time_s, doubt_j in self.stand_ins],
             set_aside=[

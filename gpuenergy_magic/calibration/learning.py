@@ -33,7 +33,7 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
         verdicts = [*verdicts, *(one for _, one in judged if one is not None)][-_VERDICTS:]
         if sum(verdicts) >= _CONTRADICTIONS:
             # The new steps were timed by the old period, so even they are not kept.
-            return Learnt(gpu=learnt.gpu, driver=learnt.driver, source=learnt.source)
+            return without_sensor(learnt)
         learnt = replace(learnt, verdicts=verdicts if any(verdicts) else [])
         if len(steps) >= _ENOUGH_STEPS:
             return learnt
@@ -55,6 +55,11 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
     return replace(
         learnt, profile=profile, rivals=rivals, settled=settled, steps=list(map(asdict, steps))
     )
+
+
+def without_sensor(learnt: Learnt) -> Learnt:
+    """A fresh start. What was learnt of the counter rested on the sensor, so it goes too."""
+    return Learnt(gpu=learnt.gpu, driver=learnt.driver, source=learnt.source)
 
 
 def rivals_of(
@@ -87,6 +92,7 @@ def with_counter(learnt: Learnt, new: CounterEvidence, agreed: bool) -> Learnt:
         learnt,
         counter={name: value * fading for name, value in asdict(evidence).items()},
         counter_tested=evidence.scale_weight > _TESTED_ERROR**-2,
+        counter_judged=evidence.sees_more or evidence.chances > _MOST_CHANCES / 2,
     )
 
 

@@ -37,6 +37,8 @@ class Learnt:
     """The profile rests on enough steps to take the place of a published one."""
     counter_tested: bool = False
     """The energy counter's scale is known well enough that more reads would add nothing."""
+    counter_judged: bool = False
+    """It has shown that it sees what the samples miss, or has had many chances to."""
     counter: dict[str, float] = field(default_factory=dict)
     """The fields of a `CounterEvidence`."""
     verdicts: list[bool] = field(default_factory=list)

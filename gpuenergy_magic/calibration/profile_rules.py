@@ -88,12 +88,20 @@ def choose_profile(
     )
 
 
-def best_profile(
-    gpu_name: str, source: Source, driver_version: str, installed: Sequence[Rule]
-) -> SensorProfile:
-    """The profile for a live measurement: an installed one, a measured one, or what was learnt."""
-    profile = choose_profile(gpu_name, source, driver_version, installed)
-    if profile.established or any(profile is rule.profile for rule in installed):
-        return profile
-    learnt = recall(gpu_name, driver_version, source)
-    return learnt.profile if learnt.settled and learnt.profile else profile
+def best_profiles(
+    gpu_name: str, sources: Sequence[Source], driver_version: str, installed: Sequence[Rule]
+) -> dict[Source, SensorProfile]:
+    """Each source's profile for a live measurement: installed, measured, or what was learnt.
+
+    The sources keep their order, but for those with one of the first two, which come first.
+    """
+    given: dict[Source, SensorProfile] = {}
+    others: dict[Source, SensorProfile] = {}
+    for source in sources:
+        profile = choose_profile(gpu_name, source, driver_version, installed)
+        if profile.established or any(profile is rule.profile for rule in installed):
+            given[source] = profile
+        else:
+            learnt = recall(gpu_name, driver_version, source)
+            others[source] = learnt.profile if learnt.settled and learnt.profile else profile
+    return given | others

@@ -16,7 +16,7 @@ from ..estimate.sensor_profile import SensorProfile
 from ..meters.backends import simulation_setting
 from ..meters.nvidia.nvml import Driver
 from ..meters.protocol import Board
-from ..render.sensor_words import sensor_model
+from ..render.sensor_words import sensor_model, sensor_period
 from ..render.units import printable
 from . import terminal
 from .options import gpus_option
@@ -112,10 +112,7 @@ def _describe(
 
 
 def _model(profile: SensorProfile) -> str:
-    return (
-        f"every {_ms(profile.period_s)}, {sensor_model(profile.kind, _ms(profile.response_s))}, "
-        f"delay {_ms(profile.delay_s)}"
-    )
+    return f"{sensor_period(profile)}, {sensor_model(profile)}"
 
 
 def _ms(time_s: float) -> str:

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
+from ..calibration.learnt_sensors import recall
 from ..limits.journal import Journal, left_over
 from ..meters.backends import simulation_setting
 from ..meters.driver_thread import ask_each
@@ -18,10 +19,10 @@ from ..meters.nvidia.backend import list_boards, normal_bus_id
 from ..meters.nvidia.meter import NvidiaMeter
 from ..meters.nvidia.nvml import Device, Driver, NvmlError, text
 from ..meters.possible import MOST_POWER_W, possible_limits, possible_status, power_ceiling_w
-from ..meters.protocol import Board, Inventory, MeterError, Pace, Source
+from ..meters.protocol import Board, Inventory, MeterError, Pace
 from ..meters.selection import select_boards
 from ..meters.selection import visible_boards as predicted_boards
-from ..recording.host import sensors_of
+from ..recording.host import Sensors, sensors_of
 from ..version import __version__
 
 Facts = dict[str, Any]
@@ -97,11 +98,10 @@ def _ask(driver: Driver, journal: Journal, gpus: str | None) -> Facts:
             warnings.append(f"GPU {board.index} gave impossible readings: {', '.join(impossible)}.")
         if left := left_over(journalled, board.uuid, gpu["power_limit"]["requested_w"]):
             warnings.append(left.describe())
-    sources = {g["uuid"]: [g["source"]] for g in described if g["source"] in get_args(Source)}
+    sources = {gpu["uuid"]: gpu.pop("power_sources") for gpu in described}
     sensors, notices = sensors_of(boards, sources, version)
     for gpu in described:
-        profile = sensors.get(gpu["uuid"], {}).get(gpu["source"])
-        gpu["profile"] = profile and asdict(profile)
+        gpu |= _sensor(gpu["name"], version, sensors.get(gpu["uuid"], {}))
     cuda_version = None
     with suppress(NvmlError):
         number = driver.call("nvmlSystemGetCudaDriverVersion")
@@ -211,4 +211,14 @@ def _sources(device: Device, board: Board) -> Facts:
         "counter": device.counter_j(),
     }
     sources = [name for name, answer in answers.items() if answer]
-    return {"sources": sources, "source": meter.source or next(iter(sources), None)}
+    return {"sources": sources, "source": next(iter(sources), None), "power_sources": meter.sources}
+
+
+def _sensor(gpu_name: str, driver_version: str, sensors: Sensors) -> Facts:
+    """The first source, its profile, and one that is still being learnt to take its place."""
+    if not sensors:
+        return {"profile": None, "learning": None}
+    source, profile = next(iter(sensors.items()))
+    learnt = recall(gpu_name, driver_version, source)
+    learning = None if learnt.settled or profile.established else learnt.profile
+    return {"source": source, "profile": asdict(profile), "learning": learning and asdict(learning)}

@@ -2,7 +2,8 @@
 
 import click
 
-from ..render.sensor_words import sensor_model
+from ..estimate.sensor_profile import SensorProfile
+from ..render.sensor_words import sensor_model, sensor_period
 from ..render.units import printable
 from .device_facts import Facts, collect
 from .device_words import UNSUPPORTED, allowed_range, reading, switch
@@ -98,10 +99,14 @@ def _gpu_rows(gpu: Facts) -> Rows:
         ("Power sources", ", ".join(gpu["sources"]) or None),
         ("Source used", gpu["source"] or "none, so its energy would be unknown"),
         ("Sensor profile", gpu["profile"] and _profile(gpu["profile"])),
+        *([("Learnt so far", _profile(gpu["learning"]))] if gpu["learning"] else []),
     ]
 
 
-def _profile(profile: Facts) -> str:
-    model = sensor_model(profile["kind"], f"{profile['response_s'] * 1e3:.4g} ms")
-    period = f"{profile['period_s'] * 1e3:.4g} ms"
-    return f"{profile['name']} ({profile['provenance']}): {model}, every {period}"
+def _profile(fields: Facts) -> str:
+    profile = SensorProfile(**fields)
+    origin = f" from {profile.reference}" if profile.provenance == "learnt" else ""
+    return (
+        f"{profile.name} ({profile.provenance}{origin}): "
+        f"{sensor_model(profile)}, {sensor_period(profile)}"
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from ..meters.protocol import Source
 from .arrays import Z95, Floats
 from .counter_check import CounterCheck, CounterEvidence
+from .counter_comparison import CounterComparison
 from .counter_gaps import bridge_gaps
 from .counter_log import CounterLog
 from .counter_rule import weigh_counter
@@ -93,8 +94,9 @@ def _correct_channel(
         choice = choose_sensor(log, profile, np.setdiff1d(windows_s, options.cuts_s))
     estimate, choice = _from_samples(log, choice, windows_s, options)
     blind = any(one.misses_power for one in (choice.profile, *choice.rivals))
+    comparison = CounterComparison(log, choice.profile, blind, counter, status)
     estimate, check, evidence = weigh_counter(
-        estimate, log, choice.profile, counter, channel.counter_evidence, blind
+        estimate, comparison, channel.counter_evidence, options.other_edges
     )
     return Correction(estimate, channel, choice.profile, choice.overruled, check, evidence)
 
@@ -130,15 +132,16 @@ def _from_samples(
         estimate = estimate_from_samples(log, quick, windows_s, options)
         estimate = replace(estimate, variance_j2=np.maximum(estimate.variance_j2, slow_j2))
     brief = replace(options, max_blocks=min(options.max_blocks, _RIVAL_BLOCKS))
-    apart_j, restless = np.zeros(len(windows_s)), estimate
+    apart_j, restless, missable_j2 = np.zeros(len(windows_s)), estimate, estimate.missable_j2
     for rival in choice.rivals:
         other = estimate_from_samples(log, rival, windows_s, brief)
         if choice.checked or not (other.impossible and rival.slow):
             apart_j = np.fmax(apart_j, np.abs(other.energy_j - estimate.energy_j))
+        missable_j2 = max(missable_j2, other.missable_j2)
         if other.restless and not restless.restless:
             restless = other
     variance_j2 = np.maximum(estimate.variance_j2, restless.variance_j2) + (apart_j / Z95) ** 2
-    return replace(estimate, variance_j2=variance_j2), choice
+    return replace(estimate, variance_j2=variance_j2, missable_j2=missable_j2), choice
 
 
 def _within_physics(estimate: Estimate, ceiling_w: float) -> Estimate:

@@ -17,11 +17,15 @@ class FitOptions:
     """The most fits. With 0, the readings are only moved back by the sensor's lag."""
     cuts_s: Sequence[float] = ()
     """Edges that only divide a longer span. Power does not jump there, and errors cancel."""
-    other_edges_s: Sequence[float] = ()
-    """More times at which power may jump, though no window has an edge there."""
+    other_edges: Sequence[tuple[float, bool]] = ()
+    """When other measurements began (True) and ended. Power may jump there too."""
     busy: Busy = "unknown"
     ceiling_w: float = MOST_STEP_W
     """The most that the card could draw."""
+
+    @property
+    def other_edges_s(self) -> list[float]:
+        return [time_s for time_s, _ in self.other_edges]
 
     @property
     def idle(self) -> bool:

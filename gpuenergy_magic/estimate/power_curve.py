@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Flags, Floats, Indices, range_swings
+from .arrays import Flags, Floats, Indices, range_swings, running_total
 from .fit_blocks import SPAN_DEVIATIONS, Block, plan_blocks, resolvable, smear_s, with_other_edges
 from .fit_options import FitOptions
 from .power_log import PowerLog
@@ -32,6 +32,8 @@ _LAUNCH_S, _UNEVEN_S, _SHAPE_MATTERS_S = 0.00045, 1.25e-5, 0.1
 variance of the first of these squared, plus the second times the duration, up to the third."""
 _LOAD_SWINGS = 3.0
 """A load that the sensor saw only in passing may be this many times the readings' swing."""
+_ABOVE_READINGS, _SMOOTHING_PERIODS = 1.1, (1, 2, 3, 5)
+"""Power this far above a quick sensor's highest reading is averaged over more and more periods."""
 _UNSEEN_DIP_PERIODS = 0.25
 """A phase shorter than this cannot be told to dip below the lowest reading."""
 
@@ -143,6 +145,8 @@ class Curve:
         unexplained_j = fit.unexplained_j * self._profile.slow
         # Lifting a dip to the floor must not create energy, so the rest gives that much back.
         self.energy_j[pieces] = floor_j + kept_j * max(1 - lacking_j / (kept_j.sum() + 1e-12), 0)
+        if not self._profile.slow:
+            self._smooth_spikes(first, last, _ABOVE_READINGS * float(power_w.max()))
         if np.ptp(power_w) > _MOVED_SHARE * power_w.min():
             self._impossible.append(lacking_j + unexplained_j > _IMPOSSIBLE_SHARE * kept_j.sum())
         self.peak_w[pieces] = np.nan
@@ -151,6 +155,26 @@ class Curve:
             (whole_j2 + unexplained_j**2) * self.spans_s[pieces] / (block.end_s - block.start_s)
         )
         return whole_j2
+
+    def _smooth_spikes(self, first: int, last: int, highest_w: float) -> None:
+        """Spread out any peak that the readings do not support, within its own phase.
+
+        The grid is finer than the readings, so a fit may put a step's energy into too little time.
+        """
+        pieces = slice(first, last)
+        spikes = first + np.flatnonzero(self.energy_j[pieces] > highest_w * self.spans_s[pieces])
+        for phase in np.unique(np.searchsorted(self._edges_s, self.nodes_s[spikes], "right")):
+            low, high = np.searchsorted(self.nodes_s, self._edges_s[[phase - 1, phase]])
+            low, high = max(low, first), min(high, last)
+            nodes_s, spans_s = self.nodes_s[low : high + 1], self.spans_s[low:high]
+            totals_j = running_total(self.energy_j[low:high])
+            for periods in _SMOOTHING_PERIODS:
+                steps = max(int(np.ptp(nodes_s) / (periods * self._profile.period_s)), 1)
+                grid_s = np.linspace(nodes_s[0], nodes_s[-1], steps + 1)
+                energy_j = np.diff(np.interp(nodes_s, grid_s, np.interp(grid_s, nodes_s, totals_j)))
+                self.energy_j[low:high] = energy_j
+                if steps == 1 or (energy_j <= highest_w * spans_s).all():
+                    break
 
     def _widen_handovers(self, bounds_s: Floats) -> None:
         """Add the error where a fit ends: the plain integral is exact only at steady power."""

@@ -31,6 +31,8 @@ class Estimate:
     """The part of the error that is independent from one stretch of time to the next."""
     systematic_j: Floats
     """The part that may lean the same way throughout, as half a 95% interval."""
+    missable_j2: float = 0.0
+    """The whole's variance that a counter shares if it only adds up the sensor's readings."""
     bridged_s: float = 0.0
     """Time without samples whose energy the counter gave."""
     impossible: bool = False

@@ -7,6 +7,7 @@ import numpy as np
 from .arrays import Floats
 from .power_log import PowerLog
 from .sensor_profile import SensorProfile
+from .step_fit import step_response
 
 LONGEST_MEAN_S = 1.0
 """No card is known to average for longer."""
@@ -22,6 +23,12 @@ def leaps(log: PowerLog, profile: SensorProfile) -> bool:
         np.searchsorted(log.time_s, log.time_s + _LEAP_RESPONSES * profile.response_s, "right") - 1
     )
     return bool(np.abs(log.power_w[later] - log.power_w).max() > _LEAP_SHARE * np.ptp(log.power_w))
+
+
+def outruns(log: PowerLog, profile: SensorProfile, ceiling_w: float) -> bool:
+    """Whether a reading changes by more than any possible load could make this sensor's."""
+    since_s = profile.delay_s + np.diff(log.time_s) + profile.period_s / 2
+    return bool((np.abs(np.diff(log.power_w)) > ceiling_w * step_response(profile, since_s)).any())
 
 
 def moving_mean(profile: SensorProfile, window_s: float) -> SensorProfile:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .arrays import Z95, Floats
 from .fit_options import FitOptions
-from .part_time import glimpsed_energy_j, unseen_energy_j, untimed_variance_j2
+from .part_time import missed_by
 from .power_curve import Curve
 from .power_estimate import Estimate
 from .power_log import INTEGRATION_ERROR, PowerLog
@@ -40,6 +40,7 @@ def _scaled_to(labelled: Estimate, whole: Estimate) -> Estimate:
         labelled,
         corrected_w=labelled.corrected_w * scale,
         variance_j2=np.where(labelled.is_whole, whole.variance_j2[0], widened_j2),
+        missable_j2=whole.missable_j2,
         impossible=whole.impossible,
     )
 
@@ -61,19 +62,15 @@ def _estimate(
         impossible=curve.impossible,
     )
     mean_w = bare.energy_j / np.maximum(bare.known_s, 1e-9)
-    unseen_j = unseen_energy_j(profile, log, windows_s, mean_w)
+    missed = missed_by(profile, log, windows_s, mean_w, options)
     variance_j2 = bare.variance_j2 + bare.sum_over_windows(curve.variance_j2)
     if not options.idle:
         variance_j2 = np.maximum(variance_j2, curve.least_variance_j2(mean_w))
-        variance_j2 = np.maximum(variance_j2, untimed_variance_j2(profile, log, windows_s))
-        glimpsed_j = glimpsed_energy_j(
-            profile, windows_s, options.ceiling_w - mean_w, options.busy == "hidden"
-        )
-        variance_j2 = np.maximum(variance_j2, (glimpsed_j / Z95) ** 2)
     return replace(
         bare,
         uncorrected_j=np.where(bare.has_energy, bare.uncorrected_j, np.nan),
-        variance_j2=np.maximum(variance_j2, 0) + (unseen_j / Z95) ** 2,
+        variance_j2=np.maximum(variance_j2, missed.least_j2) + missed.restless_j2,
+        missable_j2=float(missed.summed_j2[0]),
         systematic_j=Z95 * INTEGRATION_ERROR * np.nan_to_num(bare.energy_j),
-        restless=bool(unseen_j.any()),
+        restless=bool(missed.restless_j2.any()),
     )

@@ -25,6 +25,8 @@ _SLOW_READINGS = 14
 _MAX_READINGS, _MAX_EDGES = 36, 3
 EARLIEST_S, LATEST_S = -0.06, 0.3
 """A step that shows between these times after an edge is put down to it."""
+_EDGE_SPANS = 1.5
+"""Edges share in a step if they are within this many of its lengths of each other."""
 _LATE_STAMP_S = 0.02
 """A buffer's stamp, or our poll, comes up to this long after an update."""
 _PLATEAU_SHARES = (0.75, 1.5)
@@ -188,7 +190,10 @@ def _place(
     late = side == "fall" and len(earlier_s) and before >= _LEVEL_READINGS
     if not (len(near_s) or late) or (earlier_s > begun_s - LATEST_S).sum() > _MAX_EDGES:
         return None
-    return side, earlier_s[-_MAX_EDGES:], rows
+    # An edge further from the nearest than the step is long could only pass for a long delay.
+    reach_s = _EDGE_SPANS * (ended_s - begun_s) + 2 * np.diff(log.time_s[rows]).min()
+    nearest_s = earlier_s[np.abs(earlier_s - begun_s).argmin()]
+    return side, earlier_s[np.abs(earlier_s - nearest_s) < reach_s][-_MAX_EDGES:], rows
 
 
 def _stays_high(log: PowerLog, move: _Move) -> bool:

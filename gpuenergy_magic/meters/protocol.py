@@ -142,6 +142,9 @@ class Meter(Protocol):
         That is the first from `time_s` on that is a whole number of ticks after the last read.
         """
 
+    def probe_counter(self, times: int) -> None:
+        """Read some ticks of the counter in a row, this often, once the device has been busy."""
+
     def process_ids(self) -> list[int] | None:
         """The processes that use the device, as the driver numbers them. None if it won't say."""
 

@@ -19,6 +19,7 @@ from ..meters.protocol import Board
 from ..notices import Notice
 from ..sampling.client import Sampler
 from .counted_gpus import THIS_NODE_ONLY, Owners, count_gpus, is_distributed
+from .neighbours import Edge
 from .phases import phases_of
 from .sensor_learning import summarise_and_learn
 from .trace_reader import HISTORY_S, TraceReader, read_traces
@@ -39,7 +40,7 @@ class Ended:
     """When the sensors will have caught up."""
     label: str
     marks: Sequence[tuple[float, str]]
-    nearby_edges_s: Sequence[float]
+    nearby: Sequence[Edge]
     work: Work | None
     notices: Sequence[Notice]
     journalled: Sequence[Found]
@@ -82,7 +83,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
         TraceReader(index, board.uuid, host.sensors, start_s, windows_s, options.max_blocks)
         for board in counted.boards
     ]
-    others_s = [t for t in ended.nearby_edges_s if start_s - HISTORY_S < t < ended.settled_s]
+    nearby = [edge for edge in ended.nearby if start_s - HISTORY_S < edge[0] < read_until_s]
 
     def summary(board: Board, trace: Trace) -> GpuSummary:
         sharing = [WindowWarning.MIG()] if board.mig_uuids else []
@@ -91,7 +92,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
             trace,
             shared=bool(sharing),
             earlier_idle=last_idle.get(board.uuid),
-            other_edges_s=others_s,
+            other_edges=nearby,
         )
         found = summarise_and_learn(
             trace.counted_from(start_s), version, windows_s - start_s, options

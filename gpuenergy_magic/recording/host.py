@@ -1,13 +1,13 @@
 """The GPUs that a choice means on this machine, with their sampler and their sensor profiles."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..calibration.learnt_sensors import recall
 from ..calibration.profile_rules import (
     SITE_PROFILE_DIRECTORY,
-    best_profile,
+    best_profiles,
     installed_rules,
     user_profile_directory,
 )
@@ -36,8 +36,8 @@ class Host:
     boards: Sequence[Board] = ()
     sensors: Mapping[str, Sensors] = field(default_factory=dict)
     """For the UUID of each board that reports power."""
-    untested_counters: Collection[str] = ()
-    """The UUIDs of the boards whose counter has yet to show that it has the samples' scale."""
+    counter_tests: Mapping[str, Sequence[Need]] = field(default_factory=dict)
+    """For the same UUIDs, the reads that would show what is not yet known of the counter."""
     notices: Sequence[Notice] = ()
 
     @property
@@ -58,7 +58,10 @@ class Host:
             return ["ticks"]
         needs: list[Need] = ["sensor"] if profile.provenance == "assumed" else []
         if profile.misses_power or profile.timing_error_s > _SHARP_S:
-            needs += ["ticks", "scale"] if uuid in self.untested_counters else ["ticks"]
+            needs += ["ticks", *self.counter_tests.get(uuid, ())]
+        sources = list(self.sensors[uuid])
+        if "buffer" in sources[1:]:
+            needs.append("poll")
         return needs
 
 
@@ -68,11 +71,20 @@ def sensors_of(
     """The profiles that measurements use for each board with sources, and any unfit files."""
     rules, notices = installed_rules(user_profile_directory(), SITE_PROFILE_DIRECTORY)
     sensors: dict[str, Sensors] = {
-        board.uuid: {one: best_profile(board.name, one, driver_version, rules) for one in own}
+        board.uuid: best_profiles(board.name, own, driver_version, rules)
         for board in boards
         if (own := sources.get(board.uuid))
     }
     return sensors, notices
+
+
+def _counter_tests(gpu_name: str, driver_version: str, sensors: Sensors) -> list[Need]:
+    source, profile = next(iter(sensors.items()))
+    if profile.counter_tick_s:
+        return []
+    learnt = recall(gpu_name, driver_version, source)
+    tests: list[Need] = [] if learnt.counter_tested else ["scale"]
+    return tests if learnt.counter_judged else [*tests, "probe"]
 
 
 def find_host(gpus: GpuChoice = None) -> Host:
@@ -96,18 +108,17 @@ def find_host(gpus: GpuChoice = None) -> Host:
         return Host(choice=choice, failure=failure)
     version = index.hello["driver_version"]
     sensors, notices = sensors_of(boards, index.sources, version)
-    untested = [
-        board.uuid
+    counter_tests = {
+        board.uuid: _counter_tests(board.name, version, sensors[board.uuid])
         for board in boards
-        for source, profile in list(sensors.get(board.uuid, {}).items())[:1]
-        if not (profile.counter_tick_s or recall(board.name, version, source).counter_tested)
-    ]
+        if board.uuid in sensors
+    }
     notices += [WindowWarning.GPU_REFUSED(reason=reason) for reason in refused]
     return Host(
         choice=choice,
         sampler=sampler,
         boards=boards,
         sensors=sensors,
-        untested_counters=untested,
+        counter_tests=counter_tests,
         notices=notices,
     )

@@ -2,22 +2,29 @@
 
 from collections import deque
 
+Edge = tuple[float, bool]
+"""A time, and whether a window began then or ended."""
+
 _NEIGHBOURS = 6
 """On each side. The fit cannot tell more than this apart within a slow sensor's reach."""
 
-_edges_s: deque[float] = deque(maxlen=2 * _NEIGHBOURS)
-_listeners: deque[list[float]] = deque(maxlen=_NEIGHBOURS + 1)
+_edges: deque[Edge] = deque(maxlen=2 * _NEIGHBOURS)
+_listeners: deque[list[Edge]] = deque(maxlen=_NEIGHBOURS + 1)
 
 
-def begin(start_s: float) -> list[float]:
-    """Note a window's start. The list holds its neighbours' edges and its own, and grows."""
-    _listeners.append(edges_s := list(_edges_s))
-    note_edge(start_s)
-    return edges_s
+def note_start(time_s: float) -> list[Edge]:
+    """Return a new window's list of its neighbours' edges, which later windows add to."""
+    edges = list(_edges)
+    _tell((time_s, True))
+    _listeners.append(edges)
+    return edges
 
 
-def note_edge(time_s: float) -> None:
-    """Tell the latest windows of a start or an end."""
-    _edges_s.append(time_s)
-    for edges_s in tuple(_listeners):
-        edges_s.append(time_s)
+def note_end(time_s: float) -> None:
+    _tell((time_s, False))
+
+
+def _tell(edge: Edge) -> None:
+    _edges.append(edge)
+    for edges in tuple(_listeners):
+        edges.append(edge)

@@ -12,6 +12,7 @@ from ..calibration.profile_rules import choose_profile
 from ..estimate.arrays import Floats
 from ..estimate.correction import Channel
 from ..estimate.fit_options import FitOptions
+from ..estimate.profile_checks import outruns
 from ..estimate.sensor_choice import steps_in
 from ..estimate.update_period import as_updates
 
@@ -46,8 +47,12 @@ def _learn(trace: Trace, channel: Channel, driver_version: str, edges_s: Floats)
     # Another process's work has edges that we know nothing of.
     if len(channel.power.time_s) and not trace.shared and not trace.stand_ins:
         expected = known.profile if known.settled and known.profile else built_in
-        steps = steps_in(*as_updates(channel.power, expected), edges_s)
-        known = _keep(known, learning.with_steps(known, built_in, steps))
+        log, expected = as_updates(channel.power, expected)
+        learnt = learning.with_steps(known, built_in, steps := steps_in(log, expected, edges_s))
+        # A load that always ends in stages passes for a slow sensor, but for its quicker rises.
+        if learnt.profile and learnt.profile.slow and outruns(log, learnt.profile, trace.ceiling_w):
+            learnt = learning.without_sensor(learnt)
+        known = _keep(known, learnt)
     if known.profile and (known.settled or built_in.provenance == "assumed"):
         rivals = learning.rivals_of(known, built_in, steps)
         return replace(channel, profile=known.profile, rivals=rivals)

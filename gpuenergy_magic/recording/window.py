@@ -49,7 +49,7 @@ class Window:
         self._power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
         self._choice = parse_choice(gpus)
         self._marks: list[tuple[float, str]] = []
-        self._nearby_edges_s: list[float] = []
+        self._nearby: list[neighbours.Edge] = []
         self._counts: list[float] = []
         self._count_unit = ""
         self._notices: dict[Notice, None] = {}
@@ -119,7 +119,7 @@ class Window:
         self._watch = Watch(host, self._power_limit_w, edges=True)
         self._start_s = self._watch.start_s
         _open[self] = None
-        self._nearby_edges_s = neighbours.begin(self._start_s)
+        self._nearby = neighbours.note_start(self._start_s)
 
     def stop(self, end_s: float | None = None) -> None:
         """End the window, now or at a moment just past. A second call does nothing."""
@@ -138,7 +138,7 @@ class Window:
         end_s = now_s() if end_s is None else max(end_s, self._start_s)
         if self._end_s is None:
             self._end_s = end_s
-            neighbours.note_edge(end_s)
+            neighbours.note_end(end_s)
         _open.pop(self, None)
         if (watch := self._watch) is not None:
             watch.close(self._end_s, self._settle_s)
@@ -209,7 +209,7 @@ class Window:
             settled_s=end_s + self._settle_s,
             label=self._label,
             marks=[(time_s, _encodable(text)) for time_s, text in self._marks],
-            nearby_edges_s=self._nearby_edges_s,
+            nearby=self._nearby,
             work=Work(count=sum(self._counts), unit=self._count_unit) if self._counts else None,
             notices=list(self._notices),
             journalled=self._journalled,

@@ -8,7 +8,7 @@ from ..analysis.usage import known_sum
 from ..recording.marks_file import LEAD, TAIL
 from ..version import __version__
 from . import units
-from .sensor_words import sensor_model, sensor_timing
+from .sensor_words import sensor_model, sensor_period, sensor_timing
 
 GAIN = (
     "The interval leaves out the sensor's gain error, which is typically about 5% against an "
@@ -57,7 +57,7 @@ def compose(results: list[Result], finding: str) -> str:
     sentences = [
         f"GPU energy was {how.format(f'gpuenergy {__version__}')} "
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
-        *_distinct(map(_correction, _last_of_each_sensor(gpus))),
+        *_corrections(gpus),
         *_counter(gpus),
         finding,
         *waits(results),
@@ -106,20 +106,22 @@ def _limit(gpus: list[GpuResult]) -> str:
     return f"at power limits from {limits[0]:g} to {limits[-1]:g} W"
 
 
-def _last_of_each_sensor(gpus: list[GpuResult]) -> list[GpuResult]:
-    """A profile that is being learnt moves a little from run to run. The last speaks for all."""
-    return list({(gpu.name, gpu.source): gpu for gpu in gpus}.values())
+def _corrections(gpus: list[GpuResult]) -> list[str]:
+    """One sentence for each source that was used."""
+    # A profile that is being learnt moves a little from run to run. The last speaks for all.
+    last = {(gpu.name, gpu.source): gpu for gpu in gpus}
+    sources = Counter(name for name, source in last if source)
+    return _distinct(_correction(gpu, sources[gpu.name] > 1) for gpu in last.values())
 
 
-def _correction(gpu: GpuResult) -> str | None:
+def _correction(gpu: GpuResult, one_of_several: bool) -> str | None:
+    came = f"came from {_SOURCES[gpu.source]}{' in some cases' if one_of_several else ''}"
     if (profile := gpu.profile) is None:
-        return f"Energy came from {_SOURCES['counter']}." if gpu.source == "counter" else None
-    model = sensor_model(profile.kind, f"{profile.response_s * 1e3:.4g} ms")
-    delay = f" and a delay of {profile.delay_s * 1e3:.3g} ms" if profile.delay_s else ""
+        return f"Energy {came}." if gpu.source == "counter" else None
     return (
-        f"Power came from {_SOURCES[gpu.source]}, updated every {profile.period_s * 1e3:.4g} ms, "
-        f"and was corrected for the sensor's response, modelled as {model}{delay} "
-        f"({_PROVENANCE[profile.provenance]}; {sensor_timing(profile)}), before being integrated."
+        f"Power {came}, updated {sensor_period(profile)}, and was corrected for the sensor's "
+        f"response, modelled as {sensor_model(profile)} ({_PROVENANCE[profile.provenance]}; "
+        f"{sensor_timing(profile)}), before being integrated."
     )
 
 

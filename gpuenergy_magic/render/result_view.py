@@ -5,7 +5,7 @@ from ..notices import short_id
 from . import cost, phrases, units
 from .phase_table import is_blurred, phase_table
 from .report import Details, Report, Table
-from .sensor_words import sensor_timing
+from .sensor_words import sensor_model, sensor_timing
 
 _PHASE_ROWS, _PHASE_ROWS_IN_FULL = 12, 200
 _WIDE_INTERVAL = 0.02
@@ -153,6 +153,7 @@ def _gpu_facts(gpu: GpuResult) -> list[str]:
         origin = f"learnt from {profile.reference}" if profile.provenance == "learnt" else ""
         facts.append(
             f'{gpu.source} readings, profile "{profile.name}" ({origin or profile.provenance}), '
+            + (f"{sensor_model(profile)}, " if origin else "")
             + sensor_timing(profile)
         )
     if idle := gpu.idle:

@@ -9,9 +9,15 @@ _MODELS = {
 }
 
 
-def sensor_model(kind: str, response: str) -> str:
-    """Describe a profile's `kind`, given its response time in words."""
-    return _MODELS[kind].format(response)
+def sensor_model(profile: SensorProfile) -> str:
+    """Describe how a sensor responds."""
+    delay = f" and a delay of {profile.delay_s * 1e3:.3g} ms" if profile.delay_s else ""
+    return _MODELS[profile.kind].format(f"{profile.response_s * 1e3:.4g} ms") + delay
+
+
+def sensor_period(profile: SensorProfile) -> str:
+    """Say how often a sensor updates."""
+    return f"every {profile.period_s * 1e3:.4g} ms"
 
 
 def sensor_timing(profile: SensorProfile) -> str:

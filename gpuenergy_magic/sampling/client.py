@@ -31,11 +31,13 @@ _POLL_S = 0.002
 _COMMANDS = "commands.jsonl"
 
 Event = dict[str, Any]
-Need = Literal["ticks", "scale", "sensor", "limit"]
+Need = Literal["ticks", "scale", "probe", "sensor", "poll", "limit"]
 """What a window needs of a GPU besides the regular readings:
 
 ticks: the counter, a whole number of ticks apart around its edges.
-scale: one more read of the counter, to test it against the samples.
+scale: two more reads of the counter, to test it against the samples.
+probe: some ticks in a row under load, to test whether the counter sees what the samples miss.
+poll: the second source throughout, since someone has installed a profile for it.
 sensor: a second source, and readings until power is at rest, since the sensor is not known.
 limit: a look at once, since the power limit has just changed.
 """
@@ -238,6 +240,8 @@ def _start(directory: str, commands_path: str, simulate: str) -> Helper:
 
 
 def _end(process: Helper, directory: str) -> None:
+    # The files go first. Should we be killed halfway, the sampler is still there to finish.
+    shutil.rmtree(directory, ignore_errors=True)
     process.kill()
     process.ring_until_ended(_END_TIMEOUT_S)
-    shutil.rmtree(directory, ignore_errors=True)
+    shutil.rmtree(directory, ignore_errors=True)  # one that was just starting may have made more

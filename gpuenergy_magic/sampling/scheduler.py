@@ -135,7 +135,11 @@ class Scheduler:
             elif not any(uuid in other.needs for other in self._windows.values()):
                 # A read while power rises makes the driver stamp its samples late.
                 gpu.meter.postpone_counter(start_s + _FIRST_CHECK_S)
-            if "sensor" in own and start_s < self._lone_s + CROWDED_S:
+            if "probe" in own:
+                gpu.meter.probe_counter(1)
+            if "poll" in own:
+                gpu.meter.poll_until(math.inf)
+            elif "sensor" in own and start_s < self._lone_s + CROWDED_S:
                 gpu.meter.poll_until(start_s + _SECOND_SOURCE_S)
             elif "sensor" in own:
                 gpu.meter.poll_until(start_s)
@@ -150,8 +154,8 @@ class Scheduler:
             gpu = self._gpus[uuid]
             gpu.look(unless_within_s=Pace.status_s if window.crowded else 0.0)
             if "ticks" in needs and not in_flood:
-                # A second read, at rest, shows the counter's scale.
-                reads = 2 if "scale" in needs else 1
+                # Later reads, at rest, show the counter's scale.
+                reads = 3 if "scale" in needs else 1
                 read_s = gpu.count_after(end_s + COUNTER_TICK_S + COUNTER_LAG_S, reads)
                 window.settle_s = max(window.settle_s, read_s, end_s + _UTILIZATION_S)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.meters.guarded_meter import GuardedMeter
@@ -30,6 +31,8 @@ _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
 """The least and most time between provisional records. One costs as much as 7 s of sampling."""
 _LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
+_COUNTER_PROBES = 4
+"""How often a job tests what an unmeasured card's counter sees. Each time costs 30 ms of CPU."""
 
 
 def main(config_path: str, node_name: str, name: str) -> None:
@@ -112,6 +115,8 @@ class JobSampler:
         backend, gpus = open_backend(self._job.simulate), self._job.gpus
         for gpu in gpus:
             meter = GuardedMeter(backend.open_meter(gpu.uuid, PACE), alone=len(gpus) == 1)
+            if choose_profile(gpu.name, "buffer", None).counter_tick_s is None:
+                meter.meter.probe_counter(_COUNTER_PROBES)
             self._meters.append((meter, BoardReadings(gpu.uuid)))
         return math.inf
 

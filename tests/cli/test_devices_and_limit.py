@@ -49,17 +49,32 @@ def test_devices_shows_the_profile_that_a_measurement_would_use(
 ):
     simulate(Card("b200"))
     assert shown_profile()["provenance"] == "assumed"
-    for _ in range(12):
+    for number in range(12):
         fake_time.sleep(0.713)
         with ge.measure() as m:
             ge.burn(0.5)
         assert m.complete
+        if number in (0, 11):
+            assert ("Learnt so far" in invoke("devices").stdout) == (number == 0)
     assert shown_profile()["provenance"] == m.gpus[0].profile.provenance == "learnt"
 
     rule = {"gpu": "B200", "sources": ["buffer"], "profile": shown_profile() | {"name": "Ours"}}
     (tmp_path / "site.json").write_text(json.dumps({"version": 1, "rules": [rule]}))
     monkeypatch.setattr(host, "SITE_PROFILE_DIRECTORY", tmp_path)
     assert shown_profile()["name"] == "Ours"
+
+
+def test_a_source_with_an_installed_profile_comes_first(fake_time, simulate, monkeypatch, tmp_path):
+    simulate(Card("rtx4090"))
+    profile = {"name": "Ours", "kind": "average", "period_s": 0.1, "response_s": 0.1}
+    rule = {"gpu": "4090", "sources": ["instant"], "profile": profile | {"timing_error_s": 0.003}}
+    rule["profile"]["provenance"] = "calibrated"
+    (tmp_path / "site.json").write_text(json.dumps({"version": 1, "rules": [rule]}))
+    monkeypatch.setattr(host, "SITE_PROFILE_DIRECTORY", tmp_path)
+    assert re.search("Source used +instant\n +Sensor profile +Ours", invoke("devices").stdout)
+    with ge.measure() as m:
+        ge.burn(5)
+    assert (m.gpus[0].source, m.gpus[0].profile.name) == ("instant", "Ours")
 
 
 def test_what_a_card_lacks_is_unsupported(simulate):

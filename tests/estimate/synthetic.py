@@ -8,11 +8,13 @@ from gpuenergy_magic.analysis.trace import Trace
 from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.estimate.correction import Channel
 from gpuenergy_magic.estimate.counter_check import CounterEvidence
+from gpuenergy_magic.estimate.counter_comparison import CounterComparison
 from gpuenergy_magic.estimate.counter_rule import weigh_counter
 from gpuenergy_magic.estimate.fit_blocks import ranges_to_keep_s
 from gpuenergy_magic.estimate.fit_options import FitOptions
 from gpuenergy_magic.estimate.power_log import PowerReducer
 from gpuenergy_magic.estimate.sample_estimate import estimate_from_samples
+from gpuenergy_magic.estimate.status_log import StatusLog
 from gpuenergy_magic.meters.simulated.cards import MODELS
 from gpuenergy_magic.meters.simulated.waveform import Waveform
 
@@ -70,9 +72,9 @@ class Rig:
             log, self.profile, np.vstack([whole_s, bounds_s]), FitOptions()
         )
         if counter is not None:
-            estimate = weigh_counter(
-                estimate, log, self.profile, counter, CounterEvidence(), self.profile.misses_power
-            ).estimate
+            blind = self.profile.misses_power
+            comparison = CounterComparison(log, self.profile, blind, counter, StatusLog.empty())
+            estimate = weigh_counter(estimate, comparison, CounterEvidence()).estimate
         return _without_whole(estimate)
 
     def trace(self, profile=None, **more):

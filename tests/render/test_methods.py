@@ -1,8 +1,12 @@
+import re
+
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.usage import PowerLimit
 from gpuenergy_magic.clock import sleep
+from gpuenergy_magic.measurement import result_of
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.render import methods
+from gpuenergy_magic.sampling.shared_sampler import forget_sampler
 from tests.render.made_up import gpu, result
 
 
@@ -28,7 +32,20 @@ def test_a_learnt_sensor_says_so_and_how_well_it_is_known(fake_time, simulate):
         paragraph = measurement.methods()
     timing = f"timing known to ±{2e3 * measurement.gpus[0].profile.timing_error_s:.2g} ms"
     assert f"(learnt from steps in the power of this model of card; {timing})" in paragraph
-    assert f"(learnt from 8 steps in power, driver 580), {timing}" in measurement._repr_html_()
+    details = rf"\(learnt from 8 steps in power, driver 580\), a moving mean over .* ms, {timing}"
+    assert re.search(details, measurement._repr_html_())
+
+
+def test_runs_that_used_different_sources_say_so(fake_time, simulate):
+    results = []
+    for unsupported in ([], ["Samples"]):
+        forget_sampler()
+        simulate(Card("h100", unsupported=unsupported))
+        with ge.measure() as measurement:
+            ge.burn(0.1)
+        results.append(result_of(measurement))
+    assert methods.compose(results, "").count("in some cases") == 2
+    assert "in some cases" not in methods.compose(results[:1], "")
 
 
 def test_a_counter_alone_is_named(fake_time, simulate):

@@ -15,6 +15,8 @@ _PROBE_S = 5.0
 """A source that did not work is tried again this often."""
 _SLOWEST_COUNT_S = 0.5
 """A read of the counter that takes longer than this cannot be dated."""
+_BUSY_S, _RUN_TICKS, _BETWEEN_RUNS_S = 1.3, 8, 3.0
+"""Runs of ticks are read only well into the work, since reads disturb the samples at its edges."""
 _SLOWING = 1.15
 """From one a second, reads of the counter take a dozen in half a minute to show what it sees."""
 _POLLED_LAG_S: dict[Source, float] = {"instant": 0.1, "average": 0.55}
@@ -36,6 +38,7 @@ class NvidiaMeter:
         self._counted_s: float | None = None
         self._counter_every_s = pace.early_counter_s
         self._planned_s: list[float] = []
+        self._probes, self._idle_s = 0, 0.0
         self._limit: LimitState | None = None
         self._due_s: dict[Reading, float] = {"power": 0.0, "status": 0.0, "counter": 0.0}
         self._probe_due_s = 0.0
@@ -59,6 +62,9 @@ class NvidiaMeter:
     def plan_counter(self, time_s: float) -> float:
         insort(self._planned_s, read_s := self._on_ticks_s(time_s))
         return read_s
+
+    def probe_counter(self, times: int) -> None:
+        self._probes, self._idle_s = times, clock.now_s()
 
     def _on_ticks_s(self, time_s: float) -> float:
         """Reads that are a whole number of ticks apart hold a known number of them."""
@@ -123,7 +129,8 @@ class NvidiaMeter:
         if now_s >= min([due_s["counter"], *self._planned_s[:1]]):
             self._read_counter(device, sink)
         if now_s >= due_s["status"]:
-            due_s["status"] = clock.next_multiple_s(now_s + pace.status_s / 2, pace.status_s)
+            # An extra look must not put off the next, or a period's utilisation could go unseen.
+            due_s["status"] = clock.next_multiple_s(now_s, pace.status_s)
             self._read_status(device, sink)
         if now_s >= self._probe_due_s:
             self._probe(device)
@@ -162,6 +169,13 @@ class NvidiaMeter:
     def _read_status(self, device: Device, sink: Sink) -> None:
         status = device.status()
         sink.status(clock.now_s(), status)
+        if not status.utilization_pct > 0:
+            self._idle_s = max(self._idle_s, clock.now_s())
+        elif self._probes and clock.now_s() > self._idle_s + _BUSY_S:
+            self._probes, self._idle_s = self._probes - 1, clock.now_s() + _BETWEEN_RUNS_S
+            first_s = self.plan_counter(clock.now_s())
+            for tick in range(1, _RUN_TICKS + 1):
+                insort(self._planned_s, first_s + tick * COUNTER_TICK_S)
         enforced_w = None if math.isnan(status.enforced_limit_w) else status.enforced_limit_w
         if self._limit is None or enforced_w != self._limit.enforced_w:
             self._read_limit(device, sink)

@@ -130,6 +130,7 @@ def test_only_an_administrators_profile_is_used(site):
     profile = {"name": "Cautious", "kind": "lag", "period_s": 0.02, "response_s": 0.014}
     profile |= {"timing_error_s": 0.5, "provenance": "calibrated", "cautious": True}
     rules = {"version": 1, "rules": [{"gpu": "H100", "sources": ["buffer"], "profile": profile}]}
+    intervals_j = []
     for job, mode in ((1, 0o644), (2, 0o666)):
         (folder := site.root / f"profiles{job}").mkdir()
         (folder / "site.json").write_text(json.dumps(rules))
@@ -138,8 +139,9 @@ def test_only_an_administrators_profile_is_used(site):
         record = site.fast_forward(
             job, 2, plan=lambda t: site.world.add_load(0, t + 0.3, t + 1, 400)
         )
-        assert ("unknown_sensor" in record["gpus"][0]["warning_codes"]) == (job == 1)
+        intervals_j.append(record["uncertainty_j"])
         assert record["warning_codes"] == ([] if job == 1 else ["profiles_untrusted"])
+    assert intervals_j[0] > 1.5 * intervals_j[1]
 
 
 def test_a_gap_that_the_counter_fills_loses_nothing_to_the_idle_time_beside_it(site):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from itertools import count
 
 import pytest
@@ -28,6 +29,7 @@ def run_until(rig, hook, job, change):
             hook.run(str(rig.config), now_s() - 1)
             os._exit(0)
         finally:
+            traceback.print_exc()
             os._exit(1)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert status in (0, KILLED)
