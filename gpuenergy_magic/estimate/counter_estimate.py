@@ -110,10 +110,12 @@ def _beside(comparison: CounterComparison, edge_s: float, side: int, lag_s: floa
         readings_w = log.power_w[near & outside]
         # Work just outside the window may have had pauses that the sensor did not see.
         lowest_w = log.power_w[away_s < _REST_REACH_S].min(initial=readings_w.min())
+        level_w = float(readings_w.mean())
     else:
         near[away_s.argmin()] = True
         readings_w = log.power_w[near]
         lowest_w = readings_w.min()
-    level_w = float(readings_w.mean())
+        between_s = np.linspace(earlier_s, later_s, 5) + profile.mean_lag_s
+        level_w = float(np.interp(between_s, log.time_s, log.power_w).mean())
     error_w = float(np.hypot((readings_w.max() - lowest_w) / 2, _LEVEL_ERROR * level_w))
     return _Beside(read, level_w, error_w)

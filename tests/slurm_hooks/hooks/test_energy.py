@@ -156,6 +156,19 @@ def test_a_gap_that_the_counter_fills_loses_nothing_to_the_idle_time_beside_it(s
     assert abs(np.mean(errors)) < 0.001
 
 
+@pytest.mark.parametrize("model", ["a100", "rtx4090", "v100"])
+def test_a_counter_read_at_a_jobs_edge_leans_neither_way(install_fast, model):
+    site, errors = install_fast(Card(model)), []
+    for job in range(1, 7):
+        sleep(3.037)
+        site.prolog(job)
+        sleep(0.03)
+        site.work(10, 0, 250)
+        site.epilog(job)
+        errors.append(site.record(job)["energy_j"] / site.true_energy_j(site.record(job)) - 1)
+    assert abs(np.mean(errors)) < 0.0008
+
+
 def test_a_shared_job_with_no_sampler_stays_complete_through_its_neighbours_hooks(site):
     site.describe("AutoDetect=nvml", gres="gpu:2,shard:8")
     site.prolog(1)
