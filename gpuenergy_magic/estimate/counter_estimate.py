@@ -18,6 +18,9 @@ _LATE_S = 0.05
 """A reading may still show the work this long after its profile says that it cannot."""
 _READ_STALL_S = 0.002
 """A read while power rises costs an H100's counter this much of the step, give or take as much."""
+_STEP_TIMING_S = 0.005
+"""An H100's counter adds up samples too, so each change in the readings puts it off by this much of
+the change, as a standard deviation. From its differences with the buffer under restless loads."""
 _REST_REACH_S = 2.0
 """The lowest reading this close to an edge is what the GPU may have drawn in an unseen pause."""
 _CONTEXT_S = 0.25
@@ -74,6 +77,9 @@ def counted_energy(
         energy_j += _READ_STALL_S * max(energy_j / duration_s - levels_w[0], 0)
     errors_j = errors_w * np.abs(away_s).clip(min=max(COUNTER_TICK_S / 2, lag_s))
     variance_j2 = errors_j @ errors_j + (_READ_STALL_S * np.ptp(log.power_w)) ** 2
+    changes_w = np.diff(log.power_w[slice(*np.searchsorted(log.time_s, read_s))])
+    beyond_edges_w2 = max((changes_w**2).sum() - 2 * np.ptp(log.power_w) ** 2, 0)
+    variance_j2 += _STEP_TIMING_S**2 * beyond_edges_w2
     variance_j2 += tick_variance_j2(np.diff(read_s), levels_w[:1], levels_w[1:])[0]
     return Counted(energy_j, float(variance_j2)) if energy_j > 0 else None
 
