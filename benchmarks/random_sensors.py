@@ -25,6 +25,7 @@ import gpuenergy_magic as ge
 from gpuenergy_magic.clock import now_s, sleep, use_clock
 from gpuenergy_magic.meters.simulated.cards import Card, Sensor
 from gpuenergy_magic.meters.simulated.world import World
+from gpuenergy_magic.recording import neighbours
 from gpuenergy_magic.sampling import shared_sampler
 from tests.fake_time import FakeClock, LocalSampler
 
@@ -110,6 +111,7 @@ def new_user(card, chance):
     ):
         yield World.create(Path(home, "world"), [card])
         shared_sampler.forget_sampler()
+        neighbours._edges.clear()  # the next user's clock passes through the same times
 
 
 def score(seed):

@@ -10,7 +10,7 @@ import pytest
 from gpuenergy_magic import clock
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.meters.simulated.world import World
-from gpuenergy_magic.recording import host, window
+from gpuenergy_magic.recording import host, neighbours, window
 from gpuenergy_magic.sampling import shared_sampler
 from tests.fake_time import FakeClock, LocalSampler
 
@@ -37,6 +37,7 @@ def isolated(monkeypatch, tmp_path_factory):
     for left_open in window.open_windows():
         left_open.stop()
     shared_sampler.forget_sampler()
+    neighbours._edges.clear()  # the next fake clock passes through the same times
 
 
 @pytest.fixture

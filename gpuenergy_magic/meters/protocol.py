@@ -81,8 +81,6 @@ class Pace:
     poll_s: float = 0.025
     status_s: float = 0.2
     counter_s: float = 5.0
-    early_counter_s: float = 5.0
-    """The counter is read this often at first, and then less and less often."""
     poll_without_counter_s: float = 0.025
 
 

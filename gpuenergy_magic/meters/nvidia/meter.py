@@ -17,8 +17,6 @@ _SLOWEST_COUNT_S = 0.5
 """A read of the counter that takes longer than this cannot be dated."""
 _BUSY_S, _RUN_TICKS, _BETWEEN_RUNS_S = 1.3, 8, 3.0
 """Runs of ticks are read only well into the work, since reads disturb the samples at its edges."""
-_SLOWING = 1.15
-"""From one a second, reads of the counter take a dozen in half a minute to show what it sees."""
 _POLLED_LAG_S: dict[Source, float] = {"instant": 0.1, "average": 0.55}
 """How late a polled value is on average, on the slowest cards: half its window and its period."""
 
@@ -36,7 +34,6 @@ class NvidiaMeter:
         self._poll_due_s, self._poll_until_s = 0.0, -math.inf
         self._epoch, self._has_counter = -1, False
         self._counted_s: float | None = None
-        self._counter_every_s = pace.early_counter_s
         self._planned_s: list[float] = []
         self._probes, self._idle_s = 0, 0.0
         self._limit: LimitState | None = None
@@ -153,8 +150,7 @@ class NvidiaMeter:
         self._counted_s = before_s
         self._planned_s = [time_s for time_s in self._planned_s if time_s > before_s]
         # Two reads a tick apart, before a job's work begins, show the counter's scale.
-        self._due_s["counter"] = before_s + (COUNTER_TICK_S if first else self._counter_every_s)
-        self._counter_every_s = min(_SLOWING * self._counter_every_s, self._pace.counter_s)
+        self._due_s["counter"] = before_s + (COUNTER_TICK_S if first else self._pace.counter_s)
         energy_j, after_s = device.counter_j(), clock.now_s()
         if energy_j and after_s < before_s + _SLOWEST_COUNT_S:
             self._has_counter = True

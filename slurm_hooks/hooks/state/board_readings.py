@@ -17,7 +17,6 @@ PACE = Pace(
     poll_s=0.25,
     status_s=1.0,
     counter_s=30.0,
-    early_counter_s=1.0,
     poll_without_counter_s=0.1,
 )
 _GRACE_S = 1.0
