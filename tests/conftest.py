@@ -1,6 +1,7 @@
 """Every test has a home directory of its own, and none can reach a real GPU."""
 
 import os
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ SHARED = Path(__file__).parents[2] / "shared"
 sys.path.insert(0, NO_REAL_NVML)
 # Tests run side by side, and BLAS threads would only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell's background jobs ignore Ctrl-C, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
