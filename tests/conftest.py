@@ -22,6 +22,7 @@ sys.path.insert(0, NO_REAL_NVML)
 # Tests run side by side, and BLAS threads would only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell's background jobs ignore Ctrl-C, and so would every program that a test starts.
+# Workers inherit the change and must skip it: an old xdist may start them off the main thread.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

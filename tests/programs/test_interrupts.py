@@ -141,7 +141,6 @@ def test_an_interrupt_of_the_first_read_leaves_numpy_whole(world):
         with ge.measure() as m:
             pass
         sent = []
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.addaudithook(interrupt)
         try:
             m.energy_j
