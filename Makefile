@@ -15,12 +15,12 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-notebooks: .venv/has-dev
+notebooks: .venv/has-dev .venv/has-frameworks
 	PATH="$(CURDIR)/$(BIN):$$PATH" GPUENERGY_SIMULATE=1 $(BIN)/jupyter execute notebooks/*.ipynb
 
 # Needs root, Chromium and Slurm. .ci/run installs them.
-test-system: .venv/has-dev
-	$(BIN)/pytest -m "browser or cluster or install" $(ARGS)
+test-system: .venv/has-dev .venv/has-frameworks
+	$(BIN)/pytest -m "browser or cluster or install or frameworks" $(ARGS)
 
 # Each direct dependency at its lower bound. Give the oldest Python that you have as PYTHON.
 test-oldest: .venv/has-dev

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .measurement import Measurement, measure
     from .meters.nvidia.burn import burn
     from .notebook.monitor import monitor
-    from .recording.window import count, label
+    from .recording.labelling import count, label
     from .study.comparisons.compare import Comparison, compare
     from .study.repeats.repeat import Repeated, repeat
     from .study.sessions.session import Session
@@ -39,8 +39,8 @@ _HOMES = {
     "GpuEnergyError": "errors",
     "Measurement": "measurement",
     "burn": "meters.nvidia.burn",
-    "count": "recording.window",
-    "label": "recording.window",
+    "count": "recording.labelling",
+    "label": "recording.labelling",
     "load": "loading",
     "measure": "measurement",
 }

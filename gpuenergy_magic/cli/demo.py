@@ -16,7 +16,8 @@ from ..clock import sleep
 from ..errors import GpuEnergyError
 from ..meters.backends import SIMULATE_VARIABLE, simulation_setting
 from ..recording.host import find_host
-from ..recording.window import Window, label
+from ..recording.labelling import label
+from ..recording.window import Window
 from .terminal import note
 
 TOUR = "tour.ipynb"
@@ -66,7 +67,7 @@ def _measure_loads() -> None:
 
     burn(0.0)  # making the CUDA context is not part of the show
     window = Window(label="demo")
-    window.mark(0.0, "idle")
+    window.marks.add(0.0, "idle")
     window.start()
     try:
         sleep(0.8)

@@ -45,7 +45,7 @@ class LivePlot:
                     return None
                 subject = Subject(address=address, label=units.printable(window.label), raw=raw)
                 introduced = True
-            news, sent = window.marks_after(sent, MAX_LABELS)
+            news, sent = window.marks.after(sent, MAX_LABELS)
             return FrameRequest(
                 subject, [(time_s, units.shortened(text, 80)) for time_s, text in news]
             )

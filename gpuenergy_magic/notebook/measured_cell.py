@@ -20,7 +20,7 @@ class MeasuredCell:
                 flags.gpus, label=flags.label, sync=flags.sync, power_limit_w=flags.power_limit_w
             )
             if flags.per:
-                window.count(*flags.per)
+                window.marks.count(*flags.per)
             if not (window.failure or flags.quiet) and cell_output.is_watched(shell):
                 from .live_plot import LivePlot
 

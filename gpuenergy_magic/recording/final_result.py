@@ -19,6 +19,7 @@ from ..meters.protocol import Board
 from ..notices import Notice
 from ..sampling.client import Sampler
 from .counted_gpus import THIS_NODE_ONLY, Owners, count_gpus, is_distributed
+from .marks import Marks
 from .neighbours import Edge
 from .phases import phases_of
 from .sensor_learning import summarise_and_learn
@@ -39,10 +40,8 @@ class Ended:
     settled_s: float
     """When the sensors will have caught up."""
     label: str
-    marks: Sequence[tuple[float, str]]
+    marks: Marks
     nearby: Sequence[Edge]
-    work: Work | None
-    notices: Sequence[Notice]
     journalled: Sequence[Found]
     """The changes of power limit that were on record at the start."""
     distributed: bool
@@ -51,7 +50,7 @@ class Ended:
 def final_result(ended: Ended) -> Result:
     """Work out the figures, once the sampler has been waited for. With none they are unknown."""
     watch = ended.watch
-    phases = phases_of(ended.marks, watch.start_s, ended.end_s)
+    phases = phases_of(ended.marks.labels, watch.start_s, ended.end_s)
     failure = watch.host.failure
     if failure is None and not watch.closed:
         failure = "This is a fork of the process that started the measurement. Read it there."
@@ -64,7 +63,7 @@ def final_result(ended: Ended) -> Result:
     return replace(
         result,
         label=ended.label,
-        work=ended.work,
+        work=Work(count=work[0], unit=work[1]) if (work := ended.marks.work) else None,
         started_at=started.isoformat(timespec="milliseconds"),
         host=socket.gethostname(),
     )
@@ -119,7 +118,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
         result,
         simulated=bool(sampler.simulate),
         driver_version=version,
-        notices=[*left_limits, *watch.notices, *ended.notices, *problems, *result.notices],
+        notices=[*left_limits, *watch.notices, *ended.marks.notices, *problems, *result.notices],
         coverage=f"{counted.coverage} {THIS_NODE_ONLY if distributed else ''}".strip(),
     )
 

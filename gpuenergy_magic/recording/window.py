@@ -1,6 +1,5 @@
 """A window of live measurement: its start, labels, counts and end. Figures are worked out later."""
 
-import math
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -10,14 +9,13 @@ from ..errors import GpuEnergyError
 from ..limits.hold import checked_watts
 from ..limits.journal import Found, Journal
 from ..meters.selection import GpuChoice, parse_choice
-from ..notices import Notice
 from ..platforms import at_fork
 from ..threads import atomically
-from . import marks_file, neighbours
+from . import neighbours
 from .host import Host, find_host
+from .marks import Marks, encodable
 from .queued_work import wait_for_gpu
 from .watch import Watch, WatchAddress
-from .window_warnings import WindowWarning
 
 if TYPE_CHECKING:
     from ..analysis.result import Result
@@ -45,14 +43,11 @@ class Window:
         power_limit_w: float | None = None,
         distributed: bool = False,
     ) -> None:
-        self._label, self._sync, self._distributed = _encodable(str(label)), sync, distributed
+        self._label, self._sync, self._distributed = encodable(str(label)), sync, distributed
         self._power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
         self._choice = parse_choice(gpus)
-        self._marks: list[tuple[float, str]] = []
+        self.marks = Marks()
         self._nearby: list[neighbours.Edge] = []
-        self._counts: list[float] = []
-        self._count_unit = ""
-        self._notices: dict[Notice, None] = {}
         self._journalled: list[Found] = []
         self._host: Host | None = None
         self._watch: Watch | None = None
@@ -143,28 +138,6 @@ class Window:
         if (watch := self._watch) is not None:
             watch.close(self._end_s, self._settle_s)
 
-    def mark(self, time_s: float, text: str) -> None:
-        """Start a phase in this window alone. A time before the start means the start."""
-        self._marks.append((time_s, text))
-
-    def marks_after(self, seen: int, most: int) -> tuple[list[tuple[float, str]], int]:
-        """The newest of the marks that follow the first `seen`, and how many there are in all."""
-        marks = self._marks
-        total = len(marks)
-        return marks[max(seen, total - most) : total], total
-
-    def count(self, amount: float, unit: str) -> None:
-        """Add to the work done. An unusable count is a warning, as it must not stop the work."""
-        if not 0 <= amount < math.inf:
-            self._notices[WindowWarning.COUNT_UNUSABLE()] = None
-        elif self._counts and unit != self._count_unit:
-            self._notices[WindowWarning.COUNT_OTHER_UNIT(unit=unit, counted=self._count_unit)] = (
-                None
-            )
-        else:
-            self._count_unit = unit
-            self._counts.append(float(amount))
-
     def snapshot(self) -> "Result":
         """Provisional figures while it is open, at a cost that does not grow with its length."""
         return atomically(self._snapshot)
@@ -175,7 +148,7 @@ class Window:
         if (address := self.address) is None:
             raise GpuEnergyError("Only an open window on a usable GPU has a snapshot.")
         self._feed = self._feed or LiveFeed(address)
-        return self._feed.snapshot(self.marks_after(0, MAX_PHASES)[0])
+        return self._feed.snapshot(self.marks.after(0, MAX_PHASES)[0])
 
     def result(self) -> "Result":
         """Wait for the sensors to settle, and work the figures out once."""
@@ -196,11 +169,10 @@ class Window:
             self._result = self._work_out(watch, end_s)
             # The sampler's files can go once no window needs them.
             self._host = Host(choice=self._choice, failure=self.failure)
-            self._watch, self._feed, self._marks = None, None, []
+            self._watch, self._feed, self.marks = None, None, Marks()
         return self._result
 
     def _work_out(self, watch: Watch, end_s: float) -> "Result":
-        from ..analysis.result import Work
         from .final_result import Ended, final_result
 
         ended = Ended(
@@ -208,58 +180,16 @@ class Window:
             end_s=end_s,
             settled_s=end_s + self._settle_s,
             label=self._label,
-            marks=[(time_s, _encodable(text)) for time_s, text in self._marks],
+            marks=self.marks,
             nearby=self._nearby,
-            work=Work(count=sum(self._counts), unit=self._count_unit) if self._counts else None,
-            notices=list(self._notices),
             journalled=self._journalled,
             distributed=self._distributed,
         )
         return final_result(ended)
 
 
-def _encodable(text: str) -> str:
-    """Escape what is not UTF-8, as in some file names, since it could not be saved."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def open_windows() -> tuple[Window, ...]:
     return tuple(_open)
-
-
-def label(text: str, *, sync: bool = True) -> None:
-    """Start a phase in every open measurement. It lasts until the next label or the end.
-
-    That includes the `gpuenergy run` that started this process. Queued GPU work is waited for
-    first, unless `sync` is off here or in the measurements.
-    """
-    windows, marks_path = tuple(_open), marks_file.enclosing_path()
-    if windows or marks_path:
-        if sync and (any(window.waits_for_gpu for window in windows) or not windows):
-            wait_for_gpu()
-        time_s, text = now_s(), str(text)
-        for window in windows:
-            window.mark(time_s, text)
-        if marks_path:
-            marks_file.send(marks_path, time_s, text)
-
-
-def count(amount: float, unit: str = "units") -> None:
-    """Add to the work done in every open measurement, as in `count(4096, "tokens")`.
-
-    That includes the `gpuenergy run` that started this process.
-    """
-    windows, marks_path = tuple(_open), marks_file.enclosing_path()
-    if windows or marks_path:
-        try:
-            number = float(amount)
-        except Exception:  # each framework has an error of its own for a tensor of several values
-            number = math.nan
-        unit = _encodable(str(unit))
-        for window in windows:
-            window.count(number, unit)
-        if marks_path:
-            marks_file.send_count(marks_path, number, unit)
 
 
 at_fork(after_in_child=_open.clear)

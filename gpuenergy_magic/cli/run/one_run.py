@@ -75,10 +75,10 @@ class OneRun:
             window.start()
             stack.callback(window.stop)
             if waits and plan.k20power:
-                window.mark(0.0, LEAD)
+                window.marks.add(0.0, LEAD)
                 waits.lead()
             if waits:
-                window.mark(now_s() if plan.k20power else 0.0, COMMAND)
+                window.marks.add(now_s() if plan.k20power else 0.0, COMMAND)
             with ExitStack() as showing:
                 if plan.live and window.failure is None:
                     showing.enter_context(LiveLine(window))
@@ -87,7 +87,7 @@ class OneRun:
                     end_s = now_s()
                     self._tail_s = end_s if waits else math.inf
             if waits and not self._runner.ended_by:
-                window.mark(end_s, TAIL)
+                window.marks.add(end_s, TAIL)
                 waits.tail()
             else:
                 window.stop(end_s)
@@ -96,12 +96,12 @@ class OneRun:
     def _label(self, time_s: float, text: str) -> None:
         with self._marking:
             if time_s < self._tail_s:  # a last mark may be read just after the command's end
-                self._window.mark(time_s, text)
+                self._window.marks.add(time_s, text)
         if enclosing := marks_file.enclosing_path():
             marks_file.send(enclosing, time_s, text)
 
     def _count(self, amount: float, unit: str) -> None:
-        self._window.count(amount, unit)
+        self._window.marks.count(amount, unit)
         if enclosing := marks_file.enclosing_path():
             marks_file.send_count(enclosing, amount, unit)
 
