@@ -1,0 +1,78 @@
+"""Limits on the files that we read. They lie far above real files, and are quick to check."""
+
+import re
+from itertools import accumulate
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+MAX_COLUMNS = 5000
+"""A table with every field of nvidia-smi for each of 16 GPUs has about 3000."""
+MAX_LINE_CHARACTERS = 1_000_000
+"""Not for saved JSON, which is one line."""
+MAX_NESTING = 100
+"""What we save nests about ten deep. Python's own parsers overflow at several hundred."""
+MAX_SETTINGS_CHARACTERS = 10_000_000
+
+_Text = TypeVar("_Text", bound=str | bytes)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_TOML_TEXT = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?""")
+_DOTTED_KEY = re.compile(rf"(?:\.[^.=,\n]*){{{MAX_NESTING}}}")
+
+
+class PastLimitError(msgspec.DecodeError, ValueError):
+    """Whoever catches a parser's errors catches this too, and adds the file's name."""
+
+
+def check_lines(text: str, first_line: int = 1) -> None:
+    """Refuse text that has too long a line."""
+    start = 0
+    while len(text) - start > MAX_LINE_CHARACTERS:
+        end = text.rfind("\n", start, start + MAX_LINE_CHARACTERS + 1)
+        if end < 0:
+            number = first_line + text.count("\n", 0, start)
+            raise PastLimitError(
+                f"line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+            )
+        start = end + 1
+
+
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise PastLimitError(f"it has {count:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def shallow_json(text: _Text) -> _Text:
+    """Give JSON back, unless it nests too deeply."""
+    content = text.encode(errors="replace") if isinstance(text, str) else text
+    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if any(depth > MAX_NESTING for depth in accumulate(1 if b in b"[{" else -1 for b in brackets)):
+        raise PastLimitError(f"it nests deeper than the limit of {MAX_NESTING} levels")
+    return text
+
+
+def settings_json(path: Path) -> str:
+    """The text of a small JSON file, such as a sensor profile, if it is within the limits."""
+    return shallow_json(_settings_text(path))
+
+
+def settings_toml(path: Path) -> str:
+    """The text of a TOML file, if it is within the limits."""
+    text = _settings_text(path)
+    check_lines(text)
+    structure = _TOML_TEXT.sub("", text)
+    if _DOTTED_KEY.search(shallow_json(structure)):
+        raise PastLimitError(f"a key nests deeper than the limit of {MAX_NESTING} levels")
+    return text
+
+
+def _settings_text(path: Path) -> str:
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(MAX_SETTINGS_CHARACTERS + 1)
+    if len(text) > MAX_SETTINGS_CHARACTERS:
+        raise PastLimitError(
+            f"it is longer than the limit of {MAX_SETTINGS_CHARACTERS:,} characters"
+        )
+    return text
