@@ -10,6 +10,7 @@ import platformdirs
 
 from .errors import GpuEnergyError
 from .factors import Factors
+from .input_limits import settings_toml
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -35,7 +36,7 @@ def configured_factors() -> Factors:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(settings_toml(path))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError) as error:

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.factors import Factors
+from gpuenergy_magic.input_limits import settings_toml, shallow_json
 from gpuenergy_magic.meters.backends import simulation_setting
 
 if sys.version_info >= (3, 11):
@@ -62,7 +63,7 @@ class Site(msgspec.Struct, frozen=True):
 
 def load_config(path: Path) -> Config:
     try:
-        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Config)
+        return msgspec.convert(tomllib.loads(settings_toml(path)), Config)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise GpuEnergyError(f"The configuration {path} cannot be used: {error}") from None
 
@@ -93,6 +94,6 @@ def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> SiteFa
 
 def _read_site(path: Path) -> Site:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Site)
+        return msgspec.json.decode(shallow_json(path.read_bytes()), type=Site)
     except (OSError, msgspec.DecodeError) as error:
         raise GpuEnergyError(f"{path} cannot be used: {error}") from None

@@ -12,6 +12,7 @@ import platformdirs
 
 from ..errors import GpuEnergyError
 from ..estimate.sensor_profile import SensorProfile
+from ..input_limits import settings_json
 from ..meters.protocol import Source
 from ..notices import Notice, WarningCode
 from .learnt_sensors import recall
@@ -51,7 +52,7 @@ def user_profile_directory() -> Path:
 
 def read_rules(path: Path) -> tuple[Rule, ...]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = settings_json(path)
         return msgspec.json.decode(text, type=ProfileFile).rules
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise GpuEnergyError(f"The sensor profile {path} cannot be used: {error}") from None

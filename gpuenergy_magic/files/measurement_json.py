@@ -8,6 +8,7 @@ import numpy as np
 
 from ..analysis.result import Result
 from ..errors import GpuEnergyError
+from ..input_limits import shallow_json
 from ..notices import from_stored, to_stored
 
 FORMAT, VERSION = "gpuenergy-measurement", 1
@@ -40,6 +41,10 @@ def result_from(document: object) -> Result:
     """The reverse of `document_of`, on parsed JSON. It raises `msgspec.ValidationError`."""
     extras = msgspec.convert(document, _Extras)
     result = msgspec.convert(document, Result, dec_hook=_array)
+    for part in (result, *result.gpus, *result.phases):
+        for name in ("energy_j", "uncertainty_j", "uncorrected_energy_j", "mean_power_w"):
+            if (getattr(part, name) or 0) < 0:
+                raise msgspec.ValidationError(f"{name} is {getattr(part, name)}, which is negative")
     result = replace(result, notices=from_stored(extras.warnings, extras.warning_codes))
     return result if extras.origin else _from_first_release(result)
 
@@ -63,7 +68,7 @@ def encode_value(value: object) -> bytes:
 
 def decode(text: str | bytes, name: str) -> Result:
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        header = msgspec.json.decode(shallow_json(text), type=_Header)
         if header.format != FORMAT:
             raise GpuEnergyError(
                 f'{name} is not a saved measurement: its "format" is {header.format[:60]!r}, and '

@@ -8,6 +8,7 @@ import msgspec
 
 from ..errors import GpuEnergyError
 from ..files import measurement_json
+from ..input_limits import shallow_json
 from ..measurement import Measurement
 from .comparisons.compare import Comparison
 from .repeats.repeat import Repeated
@@ -41,7 +42,8 @@ def is_study(path: Path) -> bool:
 
 def load(path: Path) -> AnyStudy:
     try:
-        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+        text = shallow_json(path.read_text(encoding="utf-8-sig"))
+        document = msgspec.json.decode(text, type=dict[str, Any])
         kind, version = _TYPES.get(str(document.get("format"))), document.get("version")
         if kind is None:
             raise GpuEnergyError(f'{path} is not a saved study: "format" is not one of ours.')
@@ -53,7 +55,7 @@ def load(path: Path) -> AnyStudy:
         return msgspec.convert(document, kind, dec_hook=_measurement)
     except OSError as error:
         raise GpuEnergyError(f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise GpuEnergyError(f"{path} is not a valid saved study: {error}.") from None
 
 
