@@ -118,6 +118,11 @@ class Result(Usage):
     active: Active | None = None
     phases: list[Phase] = field(default_factory=list)
     gpus: list[GpuResult] = field(default_factory=list)
+    command: list[str] | None = None
+    exit_status: int | None = None
+    """Of the command that `gpuenergy run` measured, as a shell gives it."""
+    attempts: "list[Result]" = field(default_factory=list)
+    """In a run log, what each process measured. They may overlap."""
 
     @property
     def warnings(self) -> list[str]:

@@ -24,6 +24,7 @@ class _Extras(msgspec.Struct):
     warnings: list[str] = []
     warning_codes: list[str] = []
     origin: str | None = None
+    attempts: list[object] = []
 
 
 def encode(result: Result) -> bytes:
@@ -34,7 +35,7 @@ def document_of(result: Result) -> dict[str, object]:
     """A result's fields as they are saved."""
     document = {field.name: getattr(result, field.name) for field in fields(result)}
     warnings = to_stored(document.pop("notices"))
-    return {**document, **warnings}
+    return {**document, **warnings, "attempts": list(map(document_of, result.attempts))}
 
 
 def result_from(document: object) -> Result:
@@ -46,6 +47,7 @@ def result_from(document: object) -> Result:
             if (getattr(part, name) or 0) < 0:
                 raise msgspec.ValidationError(f"{name} is {getattr(part, name)}, which is negative")
     result = replace(result, notices=from_stored(extras.warnings, extras.warning_codes))
+    result = replace(result, attempts=list(map(result_from, extras.attempts)))
     return result if extras.origin else _from_first_release(result)
 
 

@@ -1,5 +1,7 @@
 """One measurement in the report model."""
 
+import shlex
+
 from ..analysis.result import GpuResult, Result
 from ..notices import short_id
 from . import cost, phrases, units
@@ -144,6 +146,9 @@ def _facts(result: Result) -> list[str]:
     origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
     if known := [f"{name} {value}" for name, value in origin.items() if value]:
         facts.append(", ".join(known) + ".")
+    if result.command:
+        status = "" if result.exit_status is None else f" (exit status {result.exit_status})"
+        facts.append(f"Command{status}: {shlex.join(result.command)}")
     return facts
 
 
