@@ -28,11 +28,11 @@ class Notice:
     details: tuple[tuple[str, object], ...] = ()
     """The names and values that fill in the wording."""
     gpus: tuple[str, ...] = ()
-    """The UUIDs that it concerns, unless it concerns all."""
+    """The GPUs that it concerns, as people know them, unless it concerns all."""
 
     def __str__(self) -> str:
         sentence = self.wording.format_map(dict(self.details))
-        return f"{', '.join(map(short_id, self.gpus))}: {sentence}" if self.gpus else sentence
+        return f"{', '.join(self.gpus)}: {sentence}" if self.gpus else sentence
 
 
 class WarningCode(Enum):

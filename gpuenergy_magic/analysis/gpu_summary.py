@@ -93,6 +93,7 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         **rows_of({name: values[:1] for name, values in figures.items()})[0],
         uuid=trace.uuid,
         name=trace.name,
+        nvml_index=trace.nvml_index,
         source=source,
         profile=correction.profile or (named.profile if named else None),
         idle=idle,

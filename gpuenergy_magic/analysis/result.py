@@ -9,7 +9,7 @@ from ..estimate.arrays import Floats
 from ..estimate.counter_check import CounterCheck
 from ..estimate.idle import Idle
 from ..estimate.sensor_profile import SensorProfile
-from ..notices import Notice
+from ..notices import Notice, short_id
 from .trace import Trace
 from .usage import EnergySource, PowerLimit, Usage
 
@@ -51,6 +51,8 @@ class Series:
 class GpuResult(Usage):
     uuid: str
     name: str
+    nvml_index: int | None = None
+    """The number that `nvidia-smi` gave it at the time."""
     source: EnergySource | None = None
     profile: SensorProfile | None = None
     idle: Idle | None = None
@@ -62,6 +64,11 @@ class GpuResult(Usage):
     series: Series
     trace: Trace | None = field(default=None, repr=False, compare=False)
     """The readings, for windows that are chosen later. Its form is private."""
+
+    @property
+    def known_as(self) -> str:
+        """What people call it: "GPU 3", or without a number the start of its UUID."""
+        return short_id(self.uuid) if self.nvml_index is None else f"GPU {self.nvml_index}"
 
 
 @dataclass(frozen=True, kw_only=True)

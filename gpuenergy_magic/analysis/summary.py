@@ -71,10 +71,10 @@ def _notices(gpus: Sequence[GpuSummary]) -> list[Notice]:
     for one in gpus:
         for notice in one.notices:
             # Figures that differ only past the digits shown would give the same line twice.
-            concerned.setdefault(str(notice), (notice, {}))[1][one.gpu.uuid] = None
+            concerned.setdefault(str(notice), (notice, {}))[1][one.gpu.known_as] = None
     return [
-        notice if len(uuids) == len(gpus) else replace(notice, gpus=tuple(uuids))
-        for notice, uuids in concerned.values()
+        notice if len(names) == len(gpus) else replace(notice, gpus=tuple(names))
+        for notice, names in concerned.values()
     ]
 
 

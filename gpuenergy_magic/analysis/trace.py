@@ -45,6 +45,7 @@ class Trace:
     """Of its form in a saved measurement."""
     uuid: str
     name: str
+    nvml_index: int | None = None
     channels: list[Channel] = field(default_factory=list)
     """The sources of power, the likeliest best first."""
     status: StatusLog = field(default_factory=StatusLog.empty)

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ class TraceReader:
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
         self._index, self._uuid, self.start_s = index, uuid, start_s
-        self._name = next(board.name for board in index.boards if board.uuid == uuid)
+        board = next(board for board in index.boards if board.uuid == uuid)
+        self._name, self._nvml_index = board.name, board.index
         self._events_read = 0
         self._builder = TraceBuilder(
             uuid,
@@ -124,7 +126,7 @@ class TraceReader:
             builder.add_status(time_s, values)
         for time_s, values in self._counter.read_until(until_s):
             builder.add_counter(np.column_stack([time_s, values]))
-        return builder.build()
+        return replace(builder.build(), nvml_index=self._nvml_index)
 
     def _read_events(self, until_s: float) -> None:
         for event in self._index.gpu_events[self._uuid][self._events_read :]:

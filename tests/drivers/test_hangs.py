@@ -30,7 +30,7 @@ def test_the_others_are_measured_in_good_time(fake_time, simulate, after_s):
         assert m.gpus[gpu].complete
         assert m.gpus[gpu].energy_j == pytest.approx(true_j[gpu], rel=0.005)
     (lost,) = (warning for warning in m.warnings if "hangs" in warning)
-    assert lost.startswith(world.uuid(1)[:12])
+    assert lost.startswith("GPU 1: ")
     assert waited_s < 2.5
     assert not m.complete
 
