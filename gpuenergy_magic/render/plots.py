@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..estimate.arrays import Floats
+from .names import shortened_apart
 
 # Mid tones, which stand out from both white and near-black.
 COLOURS = ("#2f80ed", "#e8790c", "#1fa971", "#b05ce0", "#e0508c", "#14a8c2", "#b39a12", "#a0705a")
 NEUTRAL_INK, PRINT_INK = "#7d838c", "#24292f"
 LIMIT_COLOUR, SIMULATED_COLOUR = "#e5484d", "#c98500"
-_CHARACTER_SHARE = 0.0095
+_LINE_NAME, _BAND_NAME = 36, 24
+_CHARACTER_SHARE = 0.011
 """Of the plot's width, for one character of a band's name."""
 
 
@@ -29,6 +31,8 @@ class Line:
     filled: bool = False
     steps: bool = True
     """Each value holds until the next."""
+    subject: str = ""
+    """Whose it is, where its name does not say. A hover shows both."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,19 @@ class Chart:
     bands: Sequence[Band] = ()
     simulated: bool = False
     description: str = ""
+    note: str = ""
+    """A sentence under a picture, on what it leaves out."""
+
+    def with_short_names(self) -> "Chart":
+        """The same chart, with names that suit a legend."""
+        lines = shortened_apart((n.name for panel in self.panels for n in panel.lines), _LINE_NAME)
+        bands = shortened_apart((band.name for band in self.bands), _BAND_NAME)
+        panels = [
+            replace(panel, lines=[replace(line, name=lines[line.name]) for line in panel.lines])
+            for panel in self.panels
+        ]
+        named = [band._replace(name=bands[band.name]) for band in self.bands]
+        return replace(self, panels=panels, bands=named)
 
     def titled_bands(self) -> list[Band]:
         """The bands that have room for their names, and that no earlier name runs into."""
@@ -108,6 +125,8 @@ class Scatter(NamedTuple):
     y_title: str
     best_name: str
     simulated: bool
+    note: str = ""
+    """A sentence under it, on what it leaves out."""
 
 
 class Bar(NamedTuple):
@@ -129,6 +148,11 @@ class Bars(NamedTuple):
 
 
 Plot = Chart | Scatter | Bars
+
+
+def gpu_colours(numbers: Sequence[int | None]) -> list[str]:
+    """The colour of each GPU, which follows its number. One with no number goes by its place."""
+    return [COLOURS[(place if n is None else n) % len(COLOURS)] for place, n in enumerate(numbers)]
 
 
 def ticks(low: float, high: float, most: int) -> list[float]:

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from .names import shortened_apart
+from .units import in_one_unit, printable
+
 if TYPE_CHECKING:
     from .plots import Plot
 
@@ -23,6 +26,19 @@ class Table(NamedTuple):
     name_columns: int = 1
     remarks: bool = False
     """The last column holds free text, which may wrap."""
+    colours: Sequence[str] = ()
+    """For each row, the colour that it has in a plot."""
+
+    def shown_rows(self, name_length: int | None = None) -> list[tuple[str, ...]]:
+        """The rows as printable text, with one unit down a column and long names shortened."""
+        columns = []
+        for place, cells in enumerate(zip(*self.rows, strict=True)):
+            if place < self.name_columns and name_length:
+                short = shortened_apart(cells, name_length)
+                columns.append([short[name] for name in cells])
+            else:
+                columns.append(list(map(printable, in_one_unit(cells))))
+        return list(zip(*columns, strict=True))
 
     def holds_figures(self, column: int) -> bool:
         return column >= self.name_columns and not self.holds_remarks(column)
@@ -34,10 +50,9 @@ class Table(NamedTuple):
 class Details(NamedTuple):
     """What HTML folds away, and text leaves out."""
 
-    table: Table
+    table: Table | None
     facts: Sequence[str] = ()
     unfolded: bool = False
-    table_in_text: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

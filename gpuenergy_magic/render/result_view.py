@@ -6,6 +6,7 @@ from ..analysis.result import GpuResult, Result
 from ..notices import short_id
 from . import cost, phrases, units
 from .phase_table import is_blurred, phase_table
+from .plots import gpu_colours
 from .report import Details, Report, Table
 from .sensor_words import sensor_model, sensor_timing
 
@@ -33,9 +34,10 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
     )
     notes = [_work(result), _active(result), *throttling, cost.line(result), result.coverage]
     phase_rows = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
-    details = Details(
-        _gpu_table(result), _facts(result), unfolded=in_full, table_in_text=several_gpus
-    )
+    tables = [phase_table(result, phase_rows)] if result.phases else []
+    if several_gpus:
+        tables.append(_gpu_table(result))
+    details = Details(None if several_gpus else _gpu_table(result), _facts(result), in_full)
     return Report(
         label=result.label,
         simulated=result.simulated,
@@ -43,7 +45,7 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
         context=[_power(result), _above_idle(result), phrases.hardware(result.gpus)],
         notes=[*notes, _advice(result)],
         warnings=result.warnings,
-        tables=[phase_table(result, phase_rows)] if result.phases else [],
+        tables=tables,
         details=details if result.gpus else None,
         footnotes=[phrases.INTERVAL_NOTE] if result.uncertainty_j else [],
     )
@@ -120,7 +122,7 @@ def _gpu_table(result: Result) -> Table:
     header = ("GPU", "Energy", "Mean", "Peak", "SM clock", "Utilisation", "Hottest")
     rows = [
         (
-            short_id(gpu.uuid),
+            gpu.known_as,
             units.energy_of(gpu),
             units.quantity(gpu.mean_power_w, "W"),
             units.quantity(gpu.peak_power_w, "W"),
@@ -130,7 +132,7 @@ def _gpu_table(result: Result) -> Table:
         )
         for gpu in result.gpus
     ]
-    return Table(header, rows)
+    return Table(header, rows, colours=gpu_colours([gpu.nvml_index for gpu in result.gpus]))
 
 
 def _facts(result: Result) -> list[str]:
@@ -141,6 +143,7 @@ def _facts(result: Result) -> list[str]:
     alike: dict[str, list[str]] = {}
     for gpu in result.gpus:
         name = gpu.uuid if len(result.gpus) == 1 else short_id(gpu.uuid)
+        name = name if gpu.nvml_index is None else f"{gpu.known_as} ({name})"
         alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
     facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
     origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}

@@ -5,13 +5,13 @@ import heapq
 import numpy as np
 
 from ..analysis.result import GpuResult, Result
-from ..notices import short_id
 from . import decimate, phrases, units
-from .plots import COLOURS, LIMIT_COLOUR, NEUTRAL_INK, Band, Chart, Line, Panel
+from .plots import COLOURS, LIMIT_COLOUR, NEUTRAL_INK, Band, Chart, Line, Panel, gpu_colours
 
 NOTEBOOK_POINTS, FILE_POINTS = 600, 3000
 _BAND_COLOURS = (COLOURS[2], COLOURS[1], COLOURS[3], COLOURS[5], COLOURS[4], COLOURS[6])
 _MAX_BANDS = 200
+_LIMIT = "Power limit"
 
 
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
@@ -25,23 +25,22 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
         points = power_points if column in ("corrected_w", "raw_w") else power_points // 4
         time_s, values = decimate.steps(gpu.series.time_s, getattr(gpu.series, column), points)
         filled = alone and column == "corrected_w" and not bands
-        return Line(time_s / unit_s, values, name, colour, dashed, filled, column != "raw_w")
+        subject = "" if name in (gpu.known_as, _LIMIT) else gpu.known_as
+        steps = column != "raw_w"
+        return Line(time_s / unit_s, values, name, colour, dashed, filled, steps, subject)
 
     power, limits, clocks, utilisation = [], {}, [], []
-    for number, gpu in enumerate(result.gpus):
-        name, colour = short_id(gpu.uuid), COLOURS[number % len(COLOURS)]
-        power.append(line(gpu, "corrected_w", "Corrected power" if alone else name, colour))
+    colours = gpu_colours([gpu.nvml_index for gpu in result.gpus])
+    for gpu, colour in zip(result.gpus, colours, strict=True):
+        power.append(line(gpu, "corrected_w", gpu.known_as, colour))
         if raw:
             power.append(line(gpu, "raw_w", "Raw readings", NEUTRAL_INK))
-        limit = line(gpu, "enforced_limit_w", "Power limit", LIMIT_COLOUR, dashed=True)
+        limit = line(gpu, "enforced_limit_w", _LIMIT, LIMIT_COLOUR, dashed=True)
         limits[limit.y.tobytes()] = limit  # boards with one limit share one line
+        clocks.append(line(gpu, "sm_clock_mhz", gpu.known_as, colour))
         if alone:
-            clocks.append(line(gpu, "sm_clock_mhz", "SM clock", COLOURS[3]))
             clocks.append(line(gpu, "memory_clock_mhz", "Memory clock", NEUTRAL_INK, dashed=True))
-            utilisation.append(line(gpu, "utilization_pct", "Utilisation", COLOURS[2]))
-        else:
-            clocks.append(line(gpu, "sm_clock_mhz", name, colour))
-            utilisation.append(line(gpu, "utilization_pct", name, colour))
+        utilisation.append(line(gpu, "utilization_pct", gpu.known_as, colour))
 
     panels = [
         Panel("Power", "W", _known([*power, *limits.values()])),
@@ -73,7 +72,7 @@ def _bands(result: Result, unit_s: float) -> list[Band]:
         Band(
             phase.start_s / unit_s,
             phase.end_s / unit_s,
-            units.shortened(phase.label, 24),
+            phase.label,
             _BAND_COLOURS[order.setdefault(phase.label, len(order)) % len(_BAND_COLOURS)],
         )
         for phase in sorted(visible, key=lambda phase: phase.start_s)

@@ -1,6 +1,7 @@
 """Numbers as people read them, with no more digits than the uncertainty supports."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,6 +11,29 @@ if TYPE_CHECKING:
 _TIME_UNITS = ((1.0, "s", 1.0), (1e-3, "ms", 1e-3), (1e-6, "µs", 1e-6), (0.0, "ns", 1e-9))
 _TIMELINE_UNITS = ((10800.0, "h", 3600.0), (600.0, "min", 60.0), (0.1, "s", 1.0), (0.0, "ms", 1e-3))
 _ENERGY_UNITS = ((3.6e6, "kWh", 3.6e6), (1e5, "Wh", 3600.0), (1e4, "kJ", 1e3), (1.0, "J", 1.0))
+
+
+class Amount(str):
+    """A figure as written, which can be written again in the unit of a larger one."""
+
+    size: float
+    beside: Callable[[float], str]
+    """Writes it for a column whose largest figure has this size."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def _amount(size: float, beside: Callable[[float], str]) -> Amount:
+    amount = Amount(beside(size))
+    amount.size, amount.beside = size, beside
+    return amount
+
+
+def in_one_unit(cells: Sequence[str]) -> list[str]:
+    """A column's cells, with its energies or times in the unit of the largest."""
+    largest = max((cell.size for cell in cells if isinstance(cell, Amount)), default=0.0)
+    return [cell.beside(largest) if isinstance(cell, Amount) else cell for cell in cells]
 
 
 def energy_unit(energy_j: float) -> tuple[str, float]:
@@ -57,9 +81,13 @@ def energy(
 ) -> str:
     if energy_j is None:
         return "unknown"
-    unit, size_j = energy_unit(max(energy_j, uncertainty_j or 0.0))
-    figure = with_interval(energy_j / size_j, uncertainty_j and uncertainty_j / size_j)
-    return f"{at_least(complete)}{figure} {unit}"
+
+    def beside(largest_j: float) -> str:
+        unit, size_j = energy_unit(largest_j)
+        figure = with_interval(energy_j / size_j, uncertainty_j and uncertainty_j / size_j)
+        return f"{at_least(complete)}{figure} {unit}"
+
+    return _amount(max(abs(energy_j), uncertainty_j or 0.0), beside)
 
 
 def energy_of(figures: "HasEnergy", shares: float = 1.0) -> str:
@@ -73,11 +101,23 @@ def duration(duration_s: float) -> str:
         return "{} h {:02d} min".format(*divmod(round(duration_s / 60), 60))
     if duration_s >= 120:
         return "{} min {:02d} s".format(*divmod(round(duration_s), 60))
-    if duration_s >= 0.9995 or duration_s == 0:
-        return f"{significant(duration_s)} s"
-    if duration_s >= 1e-3:
-        return f"{significant(duration_s * 1e3)} ms"
-    return f"{significant(duration_s * 1e6)} µs"
+
+    def beside(largest_s: float) -> str:
+        unit, size_s = time_unit(max(largest_s / 0.9995, 1e-6) if largest_s else 1.0)
+        return f"{significant(duration_s / size_s)} {unit}"
+
+    return _amount(duration_s, beside)
+
+
+def duration_with_interval(duration_s: float, half_s: float | None) -> str:
+    """Write a time with its interval, which is shown as no less than 1/3000 of it."""
+
+    def beside(largest_s: float) -> str:
+        unit, size_s = time_unit(largest_s)
+        half = half_s and max(half_s, duration_s / 3000) / size_s
+        return f"{with_interval(duration_s / size_s, half)} {unit}"
+
+    return _amount(duration_s, beside)
 
 
 def quantity(value: float | None, unit: str) -> str:

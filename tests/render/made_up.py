@@ -31,6 +31,7 @@ def gpu(number=0, power_w=(100.0, 700.0, 300.0, 300.0), duration_s=0.82, **chang
     usual = {
         "uuid": f"GPU-{number}bcdef01-2345",
         "name": "NVIDIA H100",
+        "nvml_index": number,
         "source": "buffer",
         "idle": Idle(124.0, 0.5, 1980.0, "before"),
         "power_limit_w": PowerLimit(start=700.0, end=700.0),

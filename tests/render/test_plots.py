@@ -1,5 +1,6 @@
 import base64
 import json
+from itertools import groupby
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,10 +9,11 @@ import pytest
 from gpuenergy_magic import Measurement
 from gpuenergy_magic.analysis.result import Result
 from gpuenergy_magic.render import decimate
+from gpuenergy_magic.render.plots import COLOURS
 from gpuenergy_magic.render.renderers import plotly
 from gpuenergy_magic.render.timeline import timeline
 from tests.render.made_up import HOSTILE, gpu, phase, result
-from tests.render.views import as_svg
+from tests.render.views import as_html, as_svg
 
 
 def texts(picture):
@@ -36,7 +38,7 @@ def test_a_level_that_holds_is_two_points():
 
 def test_the_svg_has_axes_a_legend_and_phases():
     shown = texts(as_svg(result(phases=[phase("load", 0, 0.3), phase(HOSTILE, 0.3, 0.82)])))
-    wanted = {"Power (W)", "Time (s)", "600", "0.8", "Power limit", "Utilisation", "load"}
+    wanted = {"Power (W)", "Time (s)", "600", "0.8", "Power limit", "GPU 0", "load"}
     assert wanted <= set(shown)
 
 
@@ -87,4 +89,23 @@ def test_plotly_accepts_the_figure():
 
 def test_packed_arrays_hold_the_series():
     packed = plotly.packed(timeline(result()))["data"][0]["y"]
-    assert np.frombuffer(base64.b64decode(packed["bdata"]), "<f4").tolist() == [100, 700, 300, 300]
+    values = np.frombuffer(base64.b64decode(packed["bdata"]), "<f4").tolist()
+    assert [value for value, _ in groupby(values)] == [100, 700, 300]
+
+
+def test_a_gpu_keeps_its_number_and_colour_whichever_others_are_shown():
+    for numbers in ([5], [5, 2], [2, 5], range(8)):
+        made = result(gpus=[gpu(number) for number in numbers])
+        traces = [one for one in Measurement(made).figure().data if one.name == "GPU 5"]
+        assert [one.line.color for one in traces] == [COLOURS[5]] * 3
+        assert f'color:{COLOURS[5]}">■</span>&nbsp;GPU 5<' in as_html(made)
+
+
+def test_the_nearest_point_to_a_pointer_has_the_value_and_the_phase_that_hold_there():
+    phases = [phase("load", 0, 0.3), phase("", 0.3, 0.5), phase("train", 0.5, 0.82)]
+    traces = plotly.figure_dict(timeline(result(phases=phases)))["data"]
+    power, clock = (one for one in traces if one["name"] == "GPU 0" and one["yaxis"] != "y3")
+    for time_s, power_w, name in [(0.27, 100, "load"), (0.31, 700, ""), (0.546, 700, "train")]:
+        near = [np.argmin(abs(one["x"] - time_s)) for one in (power, clock, traces[-1])]
+        assert (power["y"][near[0]], traces[-1]["text"][near[2]]) == (power_w, name)
+        assert clock["x"][near[1]] == pytest.approx(time_s, abs=0.02)

@@ -1,13 +1,15 @@
 """The renderers, on reports and plots that no front end made."""
 
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from gpuenergy_magic.render import units
 from gpuenergy_magic.render.plots import Bar, Bars, Chart, Dot, Line, Panel, Scatter
-from gpuenergy_magic.render.renderers import csv, html, svg, text
+from gpuenergy_magic.render.renderers import csv, html, plotly, svg, text
 from gpuenergy_magic.render.report import Details, Report, Rows, Table
 from tests.render.made_up import HOSTILE
 
@@ -76,6 +78,34 @@ def test_columns_line_up_under_wide_combining_and_control_characters():
     ]
 
 
+def test_a_column_has_one_unit():
+    rows = [
+        ["a", units.energy(5577, 4), units.duration(0.152)],
+        ["b", units.energy(24680, 40, complete=False), units.duration(35.2)],
+        ["c", units.energy(None), units.duration(150)],
+    ]
+    assert Table(["", "Energy", "Time"], rows).shown_rows() == [
+        ("a", "5.577 ± 0.004 kJ", "0.152 s"),
+        ("b", "at least 24.68 ± 0.04 kJ", "35.2 s"),
+        ("c", "unknown", "2 min 30 s"),
+    ]
+
+
+def test_every_view_keeps_long_names_apart():
+    names = [f"/data/{'checkpoints/' * 12}{end}/{'weights/' * 9}" for end in ("early", "late")]
+    report = replace(REPORT, tables=[Table(["Name"], [[name] for name in names])])
+    lines = [Line(np.arange(2.0), np.ones(2), name) for name in names]
+    chart = Chart([Panel("", "", lines)], "", (0, 1))
+    dots = [Dot(name, n, 0.1, n, 0.1, best=True) for n, name in enumerate(names, 1)]
+    drawn = [chart, Scatter(dots, "", "", "", False), Bars("", [Bar(n, 1) for n in names], False)]
+    views = [re.sub("<title>.*?</title>|<.*?>", " ", svg.render(plot)) for plot in drawn]
+    views += [text.render(report), re.sub("<.*?>", " ", html.fragment(report))]
+    views.append(" ".join(trace["name"] for trace in plotly.figure_dict(chart)["data"]))
+    for view in views:
+        assert (view.count("early"), view.count("late"), names[0] in view) == (1, 1, False)
+    assert f'title="{names[0]}"' in html.fragment(report)
+
+
 def test_html_bounds_a_table_and_says_so():
     shown = html.fragment(replace(REPORT, tables=[Table(["Name"], [["row"]] * 2003)]))
     assert (shown.count(">row<"), "3 more rows" in shown) == (2000, True)
@@ -91,7 +121,7 @@ def test_every_part_of_a_report_stays_text(view, listing):
         simulated=True,
         lead_table=odd,
         tables=[odd],
-        details=Details(odd, [HOSTILE], table_in_text=True),
+        details=Details(odd, [HOSTILE]),
         plots=plots(HOSTILE, simulated=True),
         listing=listing,
     )

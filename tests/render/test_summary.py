@@ -1,6 +1,8 @@
 import pytest
 
+import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.result import Active, Result, Work
+from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.render import units
 from tests.render.made_up import HOSTILE, gpu, phase, result
@@ -107,7 +109,7 @@ def test_several_gpus_get_a_row_each():
     shown = as_text(result(gpus=[gpu(0), gpu(1), gpu(2, energy_j=None)]))
     assert "3 × NVIDIA H100, limit 700 W each" in shown
     assert "mean at least 503 W, peak at least 712 W" in shown
-    assert shown.splitlines()[-2].split()[:2] == ["GPU-2bcdef01", "unknown"]
+    assert shown.splitlines()[-2].split()[:3] == ["GPU", "2", "unknown"]
 
 
 @pytest.mark.parametrize("view", [*SUMMARIES, as_svg])
@@ -146,3 +148,18 @@ def test_the_report_needs_nothing_else():
 )
 def test_digits_follow_the_uncertainty(figures, shown):
     assert units.energy(*figures) == shown
+
+
+def test_several_gpus_show_their_figures_without_opening_details():
+    shown, _, folded = as_html(result(gpus=[gpu(5), gpu(2)])).partition("<details")
+    assert (shown.count("GPU 5<"), shown.count("GPU 2<"), "<table" in folded) == (1, 1, False)
+    assert "GPU 5 (GPU-5bcdef01), GPU 2 (GPU-2bcdef01): NVIDIA H100" in folded
+
+
+def test_a_measured_gpu_has_the_number_that_nvidia_smi_gives_it(fake_time, simulate, monkeypatch):
+    simulate(Card(), Card(), Card("jetson"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
+    with ge.measure(gpus=[0, 1]) as m:
+        ge.burn(1, gpu=1)
+    assert [one.nvml_index for one in m.gpus] == [2, 1]
+    assert any(warning.startswith("GPU 2: ") for warning in m.warnings)

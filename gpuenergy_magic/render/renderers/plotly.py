@@ -2,23 +2,28 @@
 
 import base64
 import html
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..plots import NEUTRAL_INK, SIMULATED_COLOUR, Band, Chart, Line, Panel
+from ..plots import NEUTRAL_INK, PRINT_INK, SIMULATED_COLOUR, Band, Chart, Line, Panel
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 Json = dict[str, Any]
 
+_UNWANTED_BUTTONS = ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]
 CONFIG = {
     "displaylogo": False,
     # JupyterLab resizes the plot itself. A responsive one is 0 px high once a long name redraws it.
     "responsive": False,
-    "modeBarButtonsToRemove": ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"],
+    "showSendToCloud": False,
 }
+_HOVER_STOPS, _SPARSE_POINTS = 40, 200
+_NUDGE = 1e-5
+"""Of the x range: too little to see, and enough to tell two 32-bit floats apart."""
 _CLEAR, _GRID = "rgba(0,0,0,0)", "rgba(128,134,142,0.18)"
 _GAP_PX, _TOP_PX, _BOTTOM_PX = 16, 50, 42
 
@@ -31,9 +36,10 @@ def figure(chart: Chart) -> "go.Figure":
 
 def figure_dict(chart: Chart) -> Json:
     """The figure as a dict, with numpy arrays in it. It has no background, to suit any theme."""
+    chart = chart.with_short_names()
     plot_px = sum(panel.height_px + _GAP_PX for panel in chart.panels) - _GAP_PX
     layout = _layout(chart, plot_px)
-    data, listed, top_px = [], {""}, plot_px
+    data, phases, listed, top_px = [], [], {""}, plot_px
     for number, panel in enumerate(chart.panels, 1):
         suffix = str(number) if number > 1 else ""
         domain = [(top_px - panel.height_px) / plot_px, top_px / plot_px]
@@ -42,9 +48,11 @@ def figure_dict(chart: Chart) -> Json:
         top_px -= panel.height_px + _GAP_PX
         for line in panel.lines:
             placing = {"yaxis": f"y{suffix}", "showlegend": line.name not in listed}
-            data.append(_trace(line, panel.unit) | placing)
+            data.append(_trace(_hoverable(line, chart.x_range), panel.unit) | placing)
             listed.add(line.name)
-    return {"data": data, "layout": layout}
+        if chart.bands:
+            phases.append(_band_names(chart) | {"yaxis": f"y{suffix}"})
+    return {"data": data + phases, "layout": layout}
 
 
 def packed(chart: Chart) -> Json:
@@ -71,8 +79,15 @@ def _layout(chart: Chart, plot_px: int) -> Json:
         "paper_bgcolor": _CLEAR,
         "plot_bgcolor": _CLEAR,
         "font": {"color": NEUTRAL_INK, "size": 11, "family": "system-ui, Helvetica, sans-serif"},
-        "hovermode": "x",
-        "modebar": {"bgcolor": _CLEAR, "color": NEUTRAL_INK, "activecolor": "#2f80ed"},
+        "hovermode": "x unified",
+        "hoverdistance": -1,
+        "hoverlabel": {"bgcolor": PRINT_INK, "font": {"color": "#ffffff", "size": 11}},
+        "modebar": {
+            "bgcolor": _CLEAR,
+            "color": NEUTRAL_INK,
+            "activecolor": "#2f80ed",
+            "remove": [*_UNWANTED_BUTTONS, "sendChartToCloud"],
+        },
         "legend": {
             "orientation": "h",
             "x": 0,
@@ -89,6 +104,8 @@ def _layout(chart: Chart, plot_px: int) -> Json:
             "ticks": "outside",
             "tickcolor": NEUTRAL_INK,
             "hoverformat": ".3f",
+            "spikethickness": 1,
+            "spikecolor": NEUTRAL_INK,
         },
         "shapes": _shapes(chart),
         "annotations": _annotations(chart),
@@ -107,7 +124,42 @@ def _y_axis(panel: Panel) -> Json:
     }
 
 
+def _hoverable(line: Line, x_range: tuple[float, float]) -> Line:
+    """The same steps, with points along them, since a hover shows the nearest point's value."""
+    if not line.steps or not 1 < len(line.x) < _SPARSE_POINTS:
+        return line
+    ends = line.x[1:] - _NUDGE * (x_range[1] - x_range[0])
+    added = np.setdiff1d(np.concatenate([ends, np.linspace(*x_range, _HOVER_STOPS)]), line.x)
+    added = added[(added > line.x[0]) & (added < line.x[-1])]
+    before = np.searchsorted(line.x, added)
+    x, y = np.insert(line.x, before, added), np.insert(line.y, before, line.y[before - 1])
+    return replace(line, x=x, y=y)
+
+
+def _band_names(chart: Chart) -> Json:
+    """An unseen trace that names the band under the pointer, by a point each side of each edge."""
+    nudge = _NUDGE * (chart.x_range[1] - chart.x_range[0])
+    edges = {edge for band in chart.bands for edge in (band.start, band.end)}
+    x = np.unique([edge + side for edge in edges for side in (-nudge, nudge)])
+    names = np.full(len(x), "", object)
+    for band in sorted(chart.bands):
+        names[(x > band.start) & (x < band.end)] = plain(band.name)
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "x": x,
+        "y": np.zeros(len(x)),
+        "text": names.tolist(),
+        "name": "",
+        "showlegend": False,
+        "hovertemplate": "<i>%{text}</i><extra></extra>",
+        "line": {"color": _CLEAR},
+    }
+
+
 def _trace(line: Line, unit: str) -> Json:
+    # A template would read "%{" in a name, so that goes in as a value.
+    whose = plain(", ".join(filter(None, (line.subject, line.name))))
     trace: Json = {
         "type": "scatter",
         "mode": "lines",
@@ -115,7 +167,8 @@ def _trace(line: Line, unit: str) -> Json:
         "y": line.y,
         "name": plain(line.name),
         "legendgroup": plain(line.name),
-        "hovertemplate": f"%{{y:.0f}} {unit}<extra></extra>",
+        "meta": [f"{whose}: " if whose else ""],
+        "hovertemplate": f"%{{meta[0]}}%{{y:.0f}} {unit}<extra></extra>",
         "line": {
             "color": line.colour,
             "width": 1 if line.dashed else 1.8,

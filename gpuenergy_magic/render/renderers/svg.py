@@ -3,7 +3,8 @@
 from ..plots import PRINT_INK, Chart, Plot, Scatter
 from . import svg_bars, svg_canvas, svg_lines, svg_scatter
 
-WIDTH_PX = 760
+WIDTH_PX = 680
+"""It fits a window of 700 px. In less room the picture shrinks."""
 
 
 def render(plot: Plot, *, width_px: int = WIDTH_PX, ink: str = PRINT_INK) -> str:

@@ -3,11 +3,12 @@
 import math
 
 from .. import units
+from ..names import shortened_apart
 from ..plots import COLOURS, Bars, ticks
 from .svg_canvas import STAMP_PX, Drawing, text
 
 _MAIN_COLOUR, _PART_COLOUR = COLOURS[:2]
-_CHARACTER_PX, _ROW_PX, _LONGEST_NAME = 6.8, 20, 44
+_CHARACTER_PX, _ROW_PX, _LONGEST_NAME = 6.8, 20, 36
 _AXIS_PX, _TOP_PX, _BASE_PX, _MOST_AXIS_NAMES = 62, 32, 182, 8
 
 
@@ -22,9 +23,11 @@ def draw(plot: Bars, width_px: int) -> Drawing:
 
 
 def _in_rows(plot: Bars, width_px: int) -> tuple[list[str], int]:
-    names = [units.shortened(bar.name, _LONGEST_NAME) for bar in plot.bars]
+    short = shortened_apart((bar.name for bar in plot.bars), _LONGEST_NAME)
+    names = [short[bar.name] for bar in plot.bars]
+    captions = units.in_one_unit([bar.caption for bar in plot.bars])
     left_px = round(12 + _CHARACTER_PX * max(map(len, names)))
-    captions_px = 12 + _CHARACTER_PX * max(len(bar.caption) for bar in plot.bars)
+    captions_px = 12 + _CHARACTER_PX * max(map(len, captions))
     scale_px = (width_px - left_px - captions_px) / _longest(plot)
     parts = []
     for row, (name, bar) in enumerate(zip(names, plot.bars, strict=True)):
@@ -34,7 +37,7 @@ def _in_rows(plot: Bars, width_px: int) -> tuple[list[str], int]:
             text(0, y_px + 11, name, "start"),
             _box(left_px, y_px, bar.length * scale_px - part_px, 14, _MAIN_COLOUR),
             _box(end_px - part_px, y_px, part_px, 14, _PART_COLOUR),
-            text(end_px + 5, y_px + 11, bar.caption, "start"),
+            text(end_px + 5, y_px + 11, captions[row], "start"),
         ]
     return parts, 28 + _ROW_PX * len(plot.bars)
 

@@ -1,5 +1,6 @@
 """What every SVG plot is made with: the root element, and text."""
 
+import textwrap
 from html import escape
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from ..plots import SIMULATED_COLOUR
 RIGHT_MARGIN_PX = 16
 STAMP_PX = 81
 """The room that the word SIMULATED takes in the top right corner."""
+_NOTE_CHARACTER_PX, _LINE_PX = 6.4, 16
 
 
 class Drawing(NamedTuple):
@@ -33,6 +35,15 @@ def upright_text(x_px: float, y_px: float, content: str) -> str:
     return text(-y_px, x_px, content, attributes='transform="rotate(-90)"')
 
 
+def with_note(drawing: Drawing, note: str, width_px: int) -> Drawing:
+    """Add a sentence under a drawing."""
+    lines = textwrap.wrap(note, int(width_px / _NOTE_CHARACTER_PX))
+    top_px = drawing.height_px + 11
+    written = [text(4, top_px + _LINE_PX * row, line, "start") for row, line in enumerate(lines)]
+    height_px = drawing.height_px + _LINE_PX * len(lines)
+    return Drawing(drawing.title, [*drawing.elements, *written], height_px)
+
+
 def escaped(content: str) -> str:
     return escape(units.printable(content), quote=False)
 
@@ -46,6 +57,6 @@ def document(drawing: Drawing, width_px: int, ink: str, *, simulated: bool) -> s
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width_px}" height="{height_px}" '
         f'viewBox="0 0 {width_px} {height_px}" role="img" font-size="11.5" fill="{ink}" '
-        'font-family="Helvetica,Arial,sans-serif">'
+        'font-family="Helvetica,Arial,sans-serif" style="max-width:100%;height:auto">'
         f"<title>{escaped(title)}</title>{''.join(elements)}</svg>"
     )

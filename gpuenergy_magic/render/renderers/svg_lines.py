@@ -6,7 +6,7 @@ import numpy as np
 
 from ...estimate.arrays import Floats
 from ..plots import Chart, Line, Panel, ticks
-from .svg_canvas import RIGHT_MARGIN_PX, STAMP_PX, Drawing, text, upright_text
+from .svg_canvas import RIGHT_MARGIN_PX, STAMP_PX, Drawing, text, upright_text, with_note
 
 _LEFT_PX, _BOTTOM_PX, _GAP_PX, _ROW_PX = 62, 40, 16, 18
 _CHARACTER_PX = 6.6
@@ -29,6 +29,7 @@ class _Scale:
 
 
 def draw(chart: Chart, width_px: int, ink: str) -> Drawing:
+    chart = chart.with_short_names()
     x = _Scale(*chart.x_range, _LEFT_PX, width_px - RIGHT_MARGIN_PX)
     legend, top_px = _legend(chart, width_px)
     top_px += _ROW_PX if chart.titled_bands() else 4
@@ -42,7 +43,8 @@ def draw(chart: Chart, width_px: int, ink: str) -> Drawing:
         parts.append(text(x(value), bottom_px + 17, f"{value:g}"))
     parts.append(text((x.low_px + x.high_px) / 2, bottom_px + 34, chart.x_title))
     bands = _bands(chart, x, top_px, bottom_px)
-    return Drawing(chart.description, [*bands, *parts, *legend], bottom_px + _BOTTOM_PX)
+    drawing = Drawing(chart.description, [*bands, *parts, *legend], bottom_px + _BOTTOM_PX)
+    return with_note(drawing, chart.note, width_px)
 
 
 def _stroke(line: Line) -> str:

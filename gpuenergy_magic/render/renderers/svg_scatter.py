@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from .. import units
+from ..names import shortened_apart
 from ..plots import COLOURS, Scatter, ticks
-from .svg_canvas import Drawing, escaped, text, upright_text
+from .svg_canvas import Drawing, escaped, text, upright_text, with_note
 
-_CHARACTER_PX = 6.8
+_CHARACTER_PX, _LONGEST_NAME = 6.8, 36
 _LEFT_PX, _RIGHT_MARGIN_PX, _TOP_PX, _BOTTOM_PX = 70, 20, 28, 328
 _LOG_FROM = 8.0
 """An axis whose values span this factor is logarithmic."""
@@ -35,6 +35,7 @@ def draw(scatter: Scatter, width_px: int, ink: str) -> Drawing:
         text(_LEFT_PX + 15, 14, scatter.best_name, "start"),
     ]
     taken = [(x(dot.x) - 5, y(dot.y) - 5, x(dot.x) + 5, y(dot.y) + 5) for dot in dots]
+    short = shortened_apart((dot.name for dot in dots), _LONGEST_NAME)
     for dot in sorted(dots, key=lambda dot: not dot.best):
         x_px, y_px = x(dot.x), y(dot.y)
         whiskers = f"M{x(dot.x - dot.x_half)} {y_px}H{x(dot.x + dot.x_half)}"
@@ -42,9 +43,10 @@ def draw(scatter: Scatter, width_px: int, ink: str) -> Drawing:
         parts.append(f'<path d="{whiskers}" stroke="{ink}"/>')
         parts += [
             _circle(x_px, y_px, dot.best, dot.name),
-            _label(dot.name, x_px, y_px, taken, width_px),
+            _label(short[dot.name], x_px, y_px, taken, width_px),
         ]
-    return Drawing(f"{scatter.y_title} against {scatter.x_title}", parts, _BOTTOM_PX + 42)
+    drawing = Drawing(f"{scatter.y_title} against {scatter.x_title}", parts, _BOTTOM_PX + 42)
+    return with_note(drawing, scatter.note, width_px)
 
 
 def _axis(
@@ -74,7 +76,6 @@ def _axis(
 
 def _label(name: str, x_px: float, y_px: float, taken: list[Box], plot_px: int) -> str:
     """Write a name at the first free place beside its dot. With none, the tooltip must do."""
-    name = units.shortened(name, 48)
     width_px = _CHARACTER_PX * len(name)
     for rise_px in (-6, 8, 0, -18, 20, -30, 32):
         for left_px in (x_px + 8, x_px - 8 - width_px):

@@ -17,8 +17,6 @@ def render(report: Report) -> str:
     lines += filter(None, report.notes)
     for table in report.tables:
         lines += _placed(table, report)
-    if report.details and report.details.table_in_text:
-        lines += _placed(report.details.table, report)
     lines += [f"Warning: {warning}" for warning in report.warnings]
     lines += filter(None, report.footnotes)
     return "\n".join(map(units.printable, lines)).rstrip()
@@ -37,13 +35,12 @@ def _placed(table: Table, report: Report) -> list[str]:
     """A table's lines: between blank ones in a listing, or else indented, with short names."""
     if report.listing:
         return ["", *table_lines(table), ""]
-    rows = [[units.shortened(name, _LONGEST_NAME), *rest] for name, *rest in table.rows]
-    return [f"  {line}" for line in table_lines(table._replace(rows=rows))]
+    return [f"  {line}" for line in table_lines(table, _LONGEST_NAME)]
 
 
-def table_lines(table: Table) -> list[str]:
+def table_lines(table: Table, name_length: int | None = None) -> list[str]:
     """Line a table up in columns, with figures to the right and the rest to the left."""
-    rows = [list(map(units.printable, row)) for row in (table.header, *table.rows)]
+    rows = [tuple(map(units.printable, table.header)), *table.shown_rows(name_length)]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     to_right = [table.holds_figures(column) for column in range(len(widths))]
 

@@ -1,0 +1,62 @@
+"""Shortening names that stand together, so that the parts in which they differ stay."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from .units import printable
+
+_WORD = re.compile(r"\w{1,16}=[^\W_]{0,16}|[^\W_]{1,16}|.")
+"""A name is cut only between these. A variable stays with the start of its value."""
+
+
+def shortened_apart(names: Iterable[str], length: int) -> dict[str, str]:
+    """Map each name to a printable one of about `length`, or more if the differences need it."""
+    shown = {name: printable(name) for name in names}
+    if all(len(text) <= length for text in shown.values()):
+        return shown
+    words = {name: _WORD.findall(text) for name, text in shown.items()}
+    forks = _forks(words)
+    return {
+        name: text if len(text) <= length else _around(words[name], forks[name], length)
+        for name, text in shown.items()
+    }
+
+
+def _forks(words: dict[str, list[str]]) -> dict[str, list[int]]:
+    """For each name, the places of the words at which it parts from another."""
+    forks: dict[str, list[int]] = {name: [] for name in words}
+    groups = [list(words)] if len(words) > 1 else []
+    while groups:
+        group = groups.pop()
+        columns = zip(*(words[name] for name in group), strict=False)
+        place = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+        branches = defaultdict(list)
+        for name in group:
+            forks[name].append(min(place, len(words[name]) - 1))
+            if place < len(words[name]):
+                branches[words[name][place]].append(name)
+        groups += [branch for branch in branches.values() if len(branch) > 1]
+    return forks
+
+
+def _around(words: Sequence[str], forks: Sequence[int], length: int) -> str:
+    """Keep the words at the forks, and then as many near them and near the start as fit."""
+    kept = set(forks) or {0}
+    for reach in range(1, length):
+        nearby = [*(fork + side * reach for fork in forks for side in (-1, 1)), reach - 1]
+        for place in nearby:
+            if 0 <= place < len(words) and place not in kept:
+                if len(_joined(words, kept | {place})) > length:
+                    return _joined(words, kept)
+                kept.add(place)
+    return _joined(words, kept)
+
+
+def _joined(words: Sequence[str], kept: set[int]) -> str:
+    text, last = "", -1
+    for place in sorted(kept):
+        text += words[place] if place == last + 1 else f"…{words[place]}"
+        last = place
+    return text if last == len(words) - 1 else f"{text}…"
