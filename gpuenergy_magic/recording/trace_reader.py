@@ -33,7 +33,7 @@ _LAYOUTS = {
 }
 
 
-class _Stream:
+class Stream:
     """A place in one file of records that are in order of time."""
 
     def __init__(self, directory: str, uuid: str, name: str, from_s: float) -> None:
@@ -96,9 +96,9 @@ class TraceReader:
             max_points=max_points,
             max_status_rows=max(max_points // 4, _LEAST_STATUS_ROWS),
         )
-        self._status = _Stream(index.directory, uuid, "status", start_s - Pace.status_s)
-        self._counter = _Stream(index.directory, uuid, "counter", start_s - 2 * COUNTER_TICK_S)
-        self._power: dict[Source, _Stream] = {}
+        self._status = Stream(index.directory, uuid, "status", start_s - Pace.status_s)
+        self._counter = Stream(index.directory, uuid, "counter", start_s - 2 * COUNTER_TICK_S)
+        self._power: dict[Source, Stream] = {}
         for source, profile in sensors.get(uuid, {}).items():
             self._follow(source, profile)
 
@@ -106,7 +106,7 @@ class TraceReader:
         poll_s = profile.period_s if source == "buffer" else Pace.poll_s
         self._builder.open_channel(source, profile, poll_s)
         from_s = self.start_s - HISTORY_S
-        self._power[source] = _Stream(self._index.directory, self._uuid, source, from_s)
+        self._power[source] = Stream(self._index.directory, self._uuid, source, from_s)
 
     def read(self, until_s: float) -> Trace:
         """The trace from the start until a time."""
