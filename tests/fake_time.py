@@ -11,7 +11,7 @@ import weakref
 
 from gpuenergy_magic.clock import Clock
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.meters.driver_thread import DriverThread
 from gpuenergy_magic.sampling.client import Sampler, SpoolIndex
 from gpuenergy_magic.sampling.scheduler import Scheduler
@@ -83,7 +83,8 @@ class LocalSampler(Sampler):
         self.close = weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True)
         events = EventLog(directory)
         try:
-            self._scheduler = Scheduler(open_backend(simulate), directory, events, os.getpid())
+            backend, cpus = open_backend(simulate), open_cpu_meter(simulate)
+            self._scheduler = Scheduler(backend, cpus, directory, events, os.getpid())
         except GpuEnergyError as error:
             events.write("failed", message=str(error))
         else:

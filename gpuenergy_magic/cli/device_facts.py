@@ -12,7 +12,7 @@ from typing import Any
 
 from ..calibration.learnt_sensors import recall
 from ..limits.journal import Journal, left_over
-from ..meters.backends import simulation_setting
+from ..meters.backends import open_cpu_meter, simulation_setting
 from ..meters.driver_thread import ask_each
 from ..meters.nvidia import cuda
 from ..meters.nvidia.backend import list_boards, normal_bus_id
@@ -49,6 +49,7 @@ def collect(gpus: str | None) -> Facts:
         **dict.fromkeys(("count_reason", "error", "kernel")),
         "warnings": [],
         "gpus": [],
+        **_cpus(simulate),
     }
     try:
         facts |= _ask(Driver(simulate), Journal(simulate), gpus)
@@ -57,6 +58,15 @@ def collect(gpus: str | None) -> Facts:
     if facts["error"]:
         facts["kernel"] = _seen_by_kernel()
     return facts
+
+
+def _cpus(simulate: str) -> Facts:
+    meter = open_cpu_meter(simulate)
+    return {
+        "cpus": [asdict(zone) for zone in meter.zones],
+        "cpus_left_out": meter.left_out,
+        "cpus_problem": meter.problem or None,
+    }
 
 
 def _installed(package: str) -> str | None:

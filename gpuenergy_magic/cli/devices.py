@@ -26,6 +26,8 @@ def command(gpus: str | None, as_json: bool) -> None:
         for gpu in facts["gpus"]:
             click.echo()
             _show(f"GPU {gpu['nvml_index']}: {gpu['name']}", _gpu_rows(gpu))
+        click.echo()
+        _show("CPU and DRAM", _cpu_rows(facts))
         for warning in facts["warnings"]:
             click.echo(f"\nWarning: {printable(warning)}")
     if facts["error"]:
@@ -61,6 +63,14 @@ def _host_rows(facts: Facts) -> Rows:
             ("Kernel module", kernel["module"] or "not loaded"),
             ("Device files", ", ".join(kernel["device_files"]) or "no /dev/nvidia*"),
         ]
+    return rows
+
+
+def _cpu_rows(facts: Facts) -> Rows:
+    rows: Rows = [(zone["name"], "counted, through RAPL") for zone in facts["cpus"]]
+    rows += [(name, f"not counted: {why}") for name, why in facts["cpus_left_out"].items()]
+    if problem := facts["cpus_problem"]:
+        rows.append(("Energy", f"{'incomplete' if facts['cpus'] else 'unknown'}. {problem}"))
     return rows
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from .protocol import Backend
+from .protocol import Backend, CpuMeter, Pace
 
 SIMULATE_VARIABLE = "GPUENERGY_SIMULATE"
 
@@ -18,3 +18,15 @@ def open_backend(simulate: str) -> Backend:
     from .nvidia.backend import NvidiaBackend
 
     return NvidiaBackend(simulate)
+
+
+def open_cpu_meter(simulate: str, interval_s: float = Pace.drain_s) -> CpuMeter:
+    """Find the host's CPU counters. A simulated host has only those in its world's `powercap`."""
+    from .rapl import POWERCAP, RaplMeter
+
+    if not simulate:
+        return RaplMeter(POWERCAP, interval_s)
+    meter = RaplMeter(os.path.join(simulate, "powercap"), interval_s)
+    if not meter.zones and not meter.left_out:
+        meter.problem = "The simulated host has no CPU."
+    return meter

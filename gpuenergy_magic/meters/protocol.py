@@ -1,7 +1,8 @@
 """What the sampler, the Slurm hooks and the power limits need of a device, whoever made it.
 
 A `Backend` lists a vendor's boards and opens a `Meter` on one. The meter gives its readings to a
-`Sink`. All times are those of `clock.now_s`.
+`Sink`. A `CpuMeter` does the same for the host's processors and memory, which have only counters.
+All times are those of `clock.now_s`.
 """
 
 from collections.abc import Sequence
@@ -168,3 +169,38 @@ class Backend(Protocol):
     def limit(self, uuid: str) -> LimitState: ...
 
     def set_limit_w(self, uuid: str, limit_w: float) -> None: ...
+
+
+ZoneKind = Literal["package", "dram"]
+
+
+@dataclass(frozen=True)
+class Zone:
+    """A part of the host that has an energy counter. No two of a meter's zones overlap."""
+
+    name: str
+    """Such as "package-0" or "package-0/dram". It is the zone's identity on its host."""
+    kind: ZoneKind
+    range_j: float
+    """The counter starts again from zero when it gets here."""
+
+
+class CpuSink(Protocol):
+    def zone_counter(self, zone: Zone, time_s: float, counter_j: float) -> None:
+        """Take a counter as it was read, so that another process's readings can be merged in."""
+
+
+class CpuMeter(Protocol):
+    """Reads the host's processors and memory at a steady pace. It never raises."""
+
+    zones: list[Zone]
+    left_out: dict[str, str]
+    """Why each of the host's other zones is not counted."""
+    problem: str
+    """A sentence on why some or all zones cannot be read, or else empty."""
+
+    def step(self, sink: CpuSink) -> float:
+        """Take the readings that are due, and return the time at which to step again."""
+
+    def hurry(self) -> None:
+        """Make the next step read, due or not."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..clock import now_s, sleep
 from ..errors import GpuEnergyError
 from ..helper_side import block_signals, program_runs, wait_for_bell
-from ..meters.backends import open_backend
+from ..meters.backends import open_backend, open_cpu_meter
 from .scheduler import Scheduler
 from .spool import EventLog
 
@@ -25,7 +25,8 @@ def main(directory: str, commands_path: str, program_pid: str, simulate: str) ->
     threading.Thread(target=_last_as_long_as_program, args=[directory], daemon=True).start()
     events = EventLog(directory)
     try:
-        scheduler = Scheduler(open_backend(simulate), directory, events, int(program_pid))
+        backend, cpus = open_backend(simulate), open_cpu_meter(simulate)
+        scheduler = Scheduler(backend, cpus, directory, events, int(program_pid))
     except GpuEnergyError as error:
         events.write("failed", message=str(error))
         return

@@ -1,4 +1,4 @@
-"""Which GPUs the sampler reads, and until when."""
+"""Which devices the sampler reads, and until when."""
 
 import math
 from contextlib import suppress
@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import clock
 from ..meters.guarded_meter import GuardedMeter
-from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S, Backend, MeterError, Pace
+from ..meters.protocol import COUNTER_LAG_S, COUNTER_TICK_S, Backend, CpuMeter, MeterError, Pace
 from .process_owners import Owners
-from .spool import CROWDED_S, EventLog, SpoolSink
+from .spool import CROWDED_S, CpuSpoolSink, EventLog, SpoolSink
 from .watched_gpu import WatchedGpu
 
 _OWNERS_S, _EARLY_OWNERS_S, _EARLY_OWNERS_FOR_S = 0.4, 0.2, 5.0
@@ -59,7 +59,9 @@ class _Window:
 class Scheduler:
     """Serves the windows that a client opens and closes. Call `step` at the time it returns."""
 
-    def __init__(self, backend: Backend, directory: str, events: EventLog, root_pid: int) -> None:
+    def __init__(
+        self, backend: Backend, cpus: CpuMeter, directory: str, events: EventLog, root_pid: int
+    ) -> None:
         self._backend, self._events, self._root_pid = backend, events, root_pid
         self._windows: dict[int, _Window] = {}
         self._opened_s = self._lone_s = -math.inf
@@ -74,10 +76,13 @@ class Scheduler:
             )
             for board in boards
         }
+        self._cpus, self._cpu_sink = cpus, CpuSpoolSink(directory, cpus.zones)
         self._host = {
             "driver_version": backend.version(),
             "boards": [asdict(board) for board in boards],
             "refused": refused,
+            "zones": [asdict(zone) for zone in cpus.zones],
+            "zone_problem": cpus.problem,
         }
         self._announced: list[tuple[str, ...]] = []
         """The sources of each GPU, as the last hello gave them."""
@@ -115,6 +120,8 @@ class Scheduler:
         """Wake up, open a window, close one, or learn that the client is waiting for one."""
         if self._rest_s == math.inf and ("wake" in command or "open" in command):
             self._wake()
+        if "open" in command or "close" in command:
+            self._cpus.hurry()
         if "open" in command:
             self._open(command["open"], command["start_s"], command["needs"])
         elif window := self._windows.get(command.get("close", -1)):
@@ -179,7 +186,9 @@ class Scheduler:
             if window.awaited or not window.crowded:
                 self._hurry_last_reads(window)
         wanted = {uuid for window in self._windows.values() for uuid in window.needs}
-        due_s = [gpu.step() for uuid, gpu in self._gpus.items() if uuid in wanted]
+        # The CPUs come first, since a GPU may take many milliseconds to answer.
+        due_s = [self._cpus.step(self._cpu_sink)]
+        due_s += [gpu.step() for uuid, gpu in self._gpus.items() if uuid in wanted]
         if [gpu.meter.sources for gpu in self._gpus.values()] != self._announced:
             self._announce()
         for key, window in self._windows.items():
@@ -196,6 +205,7 @@ class Scheduler:
         return look_s if now_s < look_s else self._rest_s
 
     def _hurry_last_reads(self, window: _Window) -> None:
+        self._cpus.hurry()
         for uuid, needs in window.needs.items():
             gpu = self._gpus[uuid]
             gpu.meter.hurry("power")

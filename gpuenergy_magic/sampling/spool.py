@@ -6,10 +6,11 @@ import os
 import struct
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import get_args
 
-from ..meters.protocol import LimitState, Source, Status
+from ..meters.protocol import LimitState, Source, Status, Zone
 
 EVENTS = "events.jsonl"
 CROWDED_S = 0.15
@@ -23,6 +24,11 @@ _RECENT_SAMPLES = 200
 
 def stream_path(directory: str, uuid: str, stream: str) -> str:
     return os.path.join(directory, f"{uuid}.{stream}")
+
+
+def zone_id(zone: Zone) -> str:
+    """What stands for a UUID in the name of a zone's file."""
+    return zone.name.replace("/", "-")
 
 
 class Appender:
@@ -89,3 +95,15 @@ class SpoolSink:
 
     def stood_in(self, time_s: float, doubt_j: float) -> None:
         self._events.write("stood_in", uuid=self._uuid, time_s=time_s, doubt_j=doubt_j)
+
+
+class CpuSpoolSink:
+    """The CPU counters' readings, on their way to disk."""
+
+    def __init__(self, directory: str, zones: Sequence[Zone]) -> None:
+        self._files = {
+            zone: Appender(stream_path(directory, zone_id(zone), "counter")) for zone in zones
+        }
+
+    def zone_counter(self, zone: Zone, time_s: float, counter_j: float) -> None:
+        self._files[zone].write(COUNTER.pack(time_s, counter_j, 0))

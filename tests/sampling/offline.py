@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpuenergy_magic.analysis.summary import summarise, window_array
 from gpuenergy_magic.calibration.profile_rules import choose_profile
-from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.meters.simulated.world import World
 from gpuenergy_magic.recording.trace_reader import TraceReader, read_traces
 from gpuenergy_magic.sampling.client import SpoolIndex
@@ -20,7 +20,8 @@ class Offline:
         self.clock, self.directory = clock, str(directory)
         self.world = World.create(Path(directory, "world"), cards)
         backend = open_backend(str(self.world.directory))
-        self.scheduler = Scheduler(backend, self.directory, EventLog(self.directory), os.getpid())
+        cpus, events = open_cpu_meter(str(self.world.directory)), EventLog(self.directory)
+        self.scheduler = Scheduler(backend, cpus, self.directory, events, os.getpid())
         clock.workers.add(self.scheduler)
         self.start_s = clock.time_s
         uuids = [self.world.uuid(gpu) for gpu in range(len(cards))]
