@@ -10,6 +10,7 @@ from ..estimate.counter_check import CounterCheck
 from ..estimate.idle import Idle
 from ..estimate.sensor_profile import SensorProfile
 from ..notices import Notice, short_id
+from .cpu_energy import HostEnergy
 from .trace import Trace
 from .usage import EnergySource, PowerLimit, Usage
 
@@ -107,7 +108,7 @@ class Active:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Usage):
+class Result(HostEnergy, Usage):
     duration_s: float
     label: str = ""
     simulated: bool = False

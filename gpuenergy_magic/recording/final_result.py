@@ -19,6 +19,7 @@ from ..meters.protocol import Board
 from ..notices import Notice
 from ..sampling.client import Sampler
 from .counted_gpus import THIS_NODE_ONLY, Owners, count_gpus, is_distributed
+from .cpu_reader import CpuReader
 from .marks import Marks
 from .neighbours import Edge
 from .phases import phases_of
@@ -116,6 +117,7 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
     distributed = ended.distributed or is_distributed(os.environ)
     return replace(
         result,
+        **vars(CpuReader(index, start_s).read(read_until_s, ended.end_s)),
         simulated=bool(sampler.simulate),
         driver_version=version,
         notices=[*left_limits, *watch.notices, *ended.marks.notices, *problems, *result.notices],

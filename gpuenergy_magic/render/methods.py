@@ -7,7 +7,7 @@ from ..analysis.result import GpuResult, Result
 from ..analysis.usage import known_sum
 from ..recording.marks_file import LEAD, TAIL
 from ..version import __version__
-from . import units
+from . import host_words, units
 from .sensor_words import sensor_model, sensor_period, sensor_timing
 
 GAIN = (
@@ -45,7 +45,7 @@ def paragraph(result: Result) -> str:
             " This is a 95% interval for the sensor's timing and sampling, and does not cover "
             "run-to-run variation."
         )
-    return compose([result], finding)
+    return f"{compose([result], finding)} {host_words.method(result)}".rstrip()
 
 
 def compose(results: list[Result], finding: str) -> str:

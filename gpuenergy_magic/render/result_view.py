@@ -4,7 +4,7 @@ import shlex
 
 from ..analysis.result import GpuResult, Result
 from ..notices import short_id
-from . import cost, phrases, units
+from . import cost, host_words, phrases, units
 from .phase_table import is_blurred, phase_table
 from .plots import gpu_colours
 from .report import Details, Report, Table
@@ -33,6 +33,7 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
         with_share=result.duration_s >= _FEW_POLLS_S,
     )
     notes = [_work(result), _active(result), *throttling, cost.line(result), result.coverage]
+    notes.append(host_words.line(result))
     phase_rows = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
     tables = [phase_table(result, phase_rows)] if result.phases else []
     if several_gpus:
@@ -146,6 +147,7 @@ def _facts(result: Result) -> list[str]:
         name = name if gpu.nvml_index is None else f"{gpu.known_as} ({name})"
         alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
     facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
+    facts += host_words.facts(result)
     origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
     if known := [f"{name} {value}" for name, value in origin.items() if value]:
         facts.append(", ".join(known) + ".")
