@@ -1,15 +1,16 @@
 """Reading the factors that a user has configured, from files and from the environment."""
 
 import os
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
 import platformdirs
 
 from .errors import GpuEnergyError
-from .factors import Factors
+from .factors import Factors, Priced, UsedFactors
 from .input_limits import settings_toml
 
 if sys.version_info >= (3, 11):
@@ -19,19 +20,42 @@ else:
 
 FILE_NAME, VERSION = "factors.toml", 1
 _NAMES = Factors.__struct_fields__
+_Result = TypeVar("_Result", bound=Priced)
 
 
-def configured_factors() -> Factors:
-    """Take each factor from the environment, or else the user's file, or else the site's."""
+def priced(result: _Result) -> _Result:
+    """A result with today's factors, unless it has its own."""
+    return result if result.factors else replace(result, factors=configured_factors())
+
+
+def configured_factors() -> UsedFactors:
+    """Take each factor from the environment, or else the user's file, or else the site's.
+
+    It never raises. A factor that cannot be used is unknown, and the `note` says why.
+    """
     directories = platformdirs.PlatformDirs("gpuenergy")
-    settings: dict[str, Any] = {}
+    given: dict[str, tuple[object, str]] = {}
+    problems = []
     for directory in (directories.site_config_path, directories.user_config_path):
-        settings |= _read_file(directory / FILE_NAME)
+        path = directory / FILE_NAME
+        try:
+            given |= {name: (value, str(path)) for name, value in _read_file(path).items()}
+        except GpuEnergyError as error:
+            given = {}  # the file may have been meant to override any of them
+            problems.append(str(error))
     for name in _NAMES:
         variable = f"GPUENERGY_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
-            settings |= _checked({name: text}, f"{variable}={text}")
-    return Factors(**settings)
+            given[name] = (text, f"{variable}={text}")
+    usable: dict[str, Any] = {}
+    for name, (value, origin) in given.items():
+        try:
+            usable[name] = _checked(name, value)
+        except ValueError as error:
+            problems.append(f"{origin} cannot be used: {error}.")
+    if "pue" in given and "pue" not in usable:  # both figures would be too low without it
+        usable = {}
+    return UsedFactors(**usable, note=" ".join(problems).encode(errors="replace").decode())
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -45,15 +69,21 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise GpuEnergyError(
             f"{path} has version {version!r}, and this gpuenergy reads version {VERSION}."
         )
-    if unknown := [name for name in settings if name not in _NAMES]:
-        raise GpuEnergyError(f"{path} sets {unknown[0]}. The factors are {', '.join(_NAMES)}.")
-    return _checked(settings, str(path))
+    return settings
 
 
-def _checked(settings: dict[str, Any], origin: str) -> dict[str, Any]:
+def _checked(name: str, value: object) -> str | float:
+    """A factor as its own type, or a ValueError that says what is wrong with it."""
+    if name not in _NAMES:
+        raise ValueError(f"it sets {name}. The factors are {', '.join(_NAMES)}")
+    if name == "currency":
+        if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+            raise ValueError("currency must be text in UTF-8")
+        return value
     try:
-        factors = msgspec.convert(settings, Factors, strict=False)
-    except msgspec.ValidationError as error:
-        hint = " Write a number as in 0.25, with no unit." if "`float" in str(error) else ""
-        raise GpuEnergyError(f"{origin} cannot be used: {error}.{hint}") from None
-    return {name: getattr(factors, name) for name in settings}
+        number = float(str(value))
+    except ValueError:
+        raise ValueError(f"{name} is not a number. Write it as in 0.25, with no unit") from None
+    alone: dict[str, Any] = {name: number}
+    Factors(**alone)  # which checks its range
+    return number

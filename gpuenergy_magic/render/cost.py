@@ -1,19 +1,25 @@
 """Cost and carbon, always with the factors that they came from."""
 
+from typing import Protocol
+
 from ..analysis.usage import HasEnergy
-from ..errors import GpuEnergyError
-from ..factor_settings import configured_factors
-from ..factors import Factors
+from ..factors import Factors, UsedFactors
 from . import units
 
 
-def line(result: HasEnergy) -> str:
-    """Describe cost and carbon by the user's factors. It is empty with none, and never raises."""
-    try:
-        factors = configured_factors()
-    except GpuEnergyError as error:
-        return units.printable(f"Cost and carbon are left out. {error}")
-    return describe(result, factors)
+class _HasFactors(HasEnergy, Protocol):
+    @property
+    def factors(self) -> UsedFactors | None: ...
+
+
+def line(result: _HasFactors) -> str:
+    """Describe cost and carbon by a result's own factors. It is empty with none."""
+    if (factors := result.factors) is None:
+        return ""
+    figures = describe(result, factors)
+    if not factors.note:
+        return figures
+    return f"{figures or 'Cost and carbon are left out'}. {units.printable(factors.note)}"
 
 
 def describe(result: HasEnergy, factors: Factors) -> str:
