@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import GpuEnergyError
+from .factor_settings import priced
+from .factors import Priced
 from .files import result_reader
 from .files.logs.log_text import Progress
 from .measurement import Measurement
@@ -58,7 +60,8 @@ def open_file(
     path: Path, options: result_reader.LoadOptions, progress: Progress | None = None
 ) -> Measurement | study_reader.AnyStudy:
     if not study_reader.is_study(path):
-        return Measurement(result_reader.load(path, options, progress))
+        return Measurement(priced(result_reader.load(path, options, progress)))
     if options != result_reader.LoadOptions():
         raise GpuEnergyError(f"{path} holds several measurements, so it takes no options.")
-    return study_reader.load(path)
+    study = study_reader.load(path)
+    return priced(study) if isinstance(study, Priced) else study

@@ -9,6 +9,7 @@ from ..estimate.arrays import Floats
 from ..estimate.counter_check import CounterCheck
 from ..estimate.idle import Idle
 from ..estimate.sensor_profile import SensorProfile
+from ..factors import Priced
 from ..notices import Notice, short_id
 from .cpu_energy import HostEnergy
 from .trace import Trace
@@ -108,7 +109,7 @@ class Active:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(HostEnergy, Usage):
+class Result(Priced, HostEnergy, Usage):
     duration_s: float
     label: str = ""
     simulated: bool = False

@@ -14,6 +14,7 @@ from ..analysis.trace import Span, Trace
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.fit_options import FitOptions
 from ..estimate.idle import Idle
+from ..factor_settings import configured_factors
 from ..limits.journal import Found, left_over
 from ..meters.protocol import Board
 from ..notices import Notice
@@ -67,6 +68,7 @@ def final_result(ended: Ended) -> Result:
         work=Work(count=work[0], unit=work[1]) if (work := ended.marks.work) else None,
         started_at=started.isoformat(timespec="milliseconds"),
         host=socket.gethostname(),
+        factors=configured_factors(),
     )
 
 

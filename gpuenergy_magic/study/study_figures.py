@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..factors import Priced
 from ..notices import Notice, from_stored
 
 
@@ -16,6 +17,8 @@ class StudyFigures:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warning_codes", [notice.code for notice in notices_of(self)])
+        if isinstance(self, Priced):
+            Priced.__post_init__(self)
 
 
 def notices_of(figures: StudyFigures) -> list[Notice]:

@@ -2,6 +2,7 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.result import Active, Result, Work
+from gpuenergy_magic.factors import UsedFactors
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.render import units
@@ -32,10 +33,10 @@ def test_every_view_carries_the_marks(view, changes, words):
 
 
 @pytest.mark.parametrize("view", SUMMARIES)
-def test_every_summary_has_the_notes(view, monkeypatch):
-    monkeypatch.setenv("GPUENERGY_CO2_G_PER_KWH", "400")
+def test_every_summary_has_the_notes(view):
     shown = view(
         result(
+            factors=UsedFactors(co2_g_per_kwh=400),
             work=Work(count=4096, unit="tokens"),
             active=Active(duration_s=0.5, energy_j=350.0, threshold_w=140.0),
             coverage="Counted 1 of 8 GPUs.",

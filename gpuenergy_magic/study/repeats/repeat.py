@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...analysis.result import Result, Work
 from ...errors import GpuEnergyError
+from ...factor_settings import configured_factors
 from ...limits.hold import checked_watts
 from ...measurement import Measurement, result_of
 from ...meters.selection import GpuChoice
@@ -135,6 +136,7 @@ def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:
         complete=all(result.complete for result in pooled.used),
         simulated=any(result.simulated for result in results),
         work=pooling.work_of(pooled.used, number),
+        factors=results[0].factors or configured_factors(),
         number=number,
         runs=[Measurement(result) for result in results],
         **to_stored(pooling.notices_of_runs(results, pooled)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...analysis.result import Result, Work
+from ...factors import Priced
 from ...measurement import Measurement, result_of
 from ...notices import Notice, prefixed
 from ..study_figures import StudyFigures, notices_of
@@ -13,7 +14,7 @@ Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class RepeatFigures(StudyFigures):
+class RepeatFigures(StudyFigures, Priced):
     """Figures for one execution, from several runs of `number` executions each."""
 
     label: str = ""

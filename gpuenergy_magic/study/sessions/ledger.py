@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...analysis.result import Result
 from ...clock import sleep
+from ...factor_settings import configured_factors
 from ...notices import Notice, one_of_each_kind, to_stored
 from ...recording.window import Window
 from ...render import phrases, units
@@ -133,6 +134,7 @@ class Ledger:
             idle_s=total.idle_before_s,
             idle_power_w=self._idle_w,
             simulated=self._simulated,
+            factors=configured_factors(),
             hardware=list(self._hardware),
             cells=[*self._cells, *folded],
             **to_stored([*self._own_notices, *self._notices]),

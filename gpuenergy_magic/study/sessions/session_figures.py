@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...analysis.usage import HasEnergy, add_energies
+from ...factors import Priced
 from ..study_figures import StudyFigures
 
 
@@ -39,7 +40,7 @@ def total_of(cells: Sequence[Cell]) -> Cell:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class SessionFigures(StudyFigures):
+class SessionFigures(StudyFigures, Priced):
     energy_j: float | None
     uncertainty_j: float | None
     complete: bool
