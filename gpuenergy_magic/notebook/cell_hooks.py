@@ -4,8 +4,11 @@ A cell magic that ran the body would lose `await`, and would add frames to trace
 `%%gpuenergy` line is rewritten, to a call that starts measuring, and the shell's events end it.
 """
 
+import linecache
 import re
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
@@ -61,7 +64,7 @@ class CellHooks:
                 return lines
         except UsageError:
             return lines
-        return [f"get_ipython().{_ENTRY}({line!r})\n", *self._as_cell(lines[1:])]
+        return [_call(line), *self._as_cell(lines[1:])]
 
     def _as_cell(self, body: list[str]) -> list[str]:
         """Do to the body what IPython does only at a cell's start, such as finding `%%bash`."""
@@ -77,6 +80,7 @@ class CellHooks:
         __tracebackhide__ = True
         shell = self._shell
         execution = shell.displayhook.exec_result
+        _show_as_typed(sys._getframe(1), line)
         # Under %%timeit the line runs in every loop, and one measurement covers them all.
         if any(one.execution is execution and one.line == line for one in self._open):
             return
@@ -106,6 +110,17 @@ class CellHooks:
             wrapper.remove()
         for one in reversed(ended):
             one.measured.finish()
+
+
+def _show_as_typed(caller: FrameType, line: str) -> None:
+    """Have tracebacks quote the magic's line, as a comment, in place of what it became."""
+    source = linecache.getlines(caller.f_code.co_filename)
+    if source[caller.f_lineno - 1 : caller.f_lineno] == [_call(line)]:
+        source[caller.f_lineno - 1] = f"# %%gpuenergy {line}".rstrip() + "\n"
+
+
+def _call(line: str) -> str:
+    return f"get_ipython().{_ENTRY}({line!r})\n"
 
 
 def _is_silent(execution: ExecutionResult | None) -> bool:

@@ -12,7 +12,6 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 
 from . import flag_actions, flags, measured_cell, study_magics
@@ -32,7 +31,6 @@ class GpuEnergyMagics(Magics):
 
     @no_var_expand
     @needs_local_scope
-    @output_can_be_silenced
     @line_cell_magic
     def gpuenergy(
         self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None
@@ -62,12 +60,12 @@ class GpuEnergyMagics(Magics):
         else:
             chosen, source = flags.parse_cell_line(line, expand), f"\n{cell}"
         if chosen.repeats:
-            _repeat(shell, chosen, source)
+            _repeat(shell, chosen, source, local_ns)
             return None
-        statement = Statement(shell, source)
+        statement = Statement(shell, source, local_ns)
         measuring = measured_cell.MeasuredCell(shell, chosen)
         try:
-            return statement.run(local_ns)
+            return statement.run()
         finally:
             measuring.finish()
 
@@ -107,13 +105,16 @@ GpuEnergyMagics.gpuenergy.__doc__ = (
 )
 
 
-def _repeat(shell: InteractiveShell, chosen: flags.Flags, source: str) -> None:
+def _repeat(
+    shell: InteractiveShell, chosen: flags.Flags, source: str, local_ns: dict[str, Any] | None
+) -> None:
     __tracebackhide__ = True
     with flag_actions.usage_errors():
         flag_actions.check_target(chosen)
         repeated = study_magics.run_repeated(
             shell,
             source,
+            local_ns,
             number=chosen.number,
             runs=chosen.runs,
             precision=chosen.precision,

@@ -11,6 +11,9 @@ from ..errors import GpuEnergyError
 from . import cell_output
 from .flags import Flags
 
+_LAST = "gpuenergy_last"
+"""A key of `shell.meta`, which outlasts %reload_ext."""
+
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
@@ -29,8 +32,14 @@ def check_target(flags: Flags) -> None:
 
 
 def store(shell: InteractiveShell, flags: Flags, outcome: object) -> None:
+    shell.meta[_LAST] = outcome
     if flags.variable is not None:
         shell.user_ns[flags.variable] = outcome
+
+
+def last(shell: InteractiveShell) -> Any:
+    """What a magic stored last, with or without `-v`, or None."""
+    return shell.meta.get(_LAST)
 
 
 def save(flags: Flags, outcome: Any) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from ..analysis.result import Result
+from ..measurement import Measurement, window_of
 from ..meters.selection import GpuChoice, parse_choice
 from ..recording.window import Window
 from ..study.sessions.ledger import Ledger
+from . import flag_actions
 from .session_footers import NotebookFooters, TerminalFooters
 
-_OWN_SUMMARY = re.compile(r"\s*%%gpuenergy(_sweep)?\b")
+_OWN_SUMMARY = re.compile(r"\s*(%%gpuenergy(_sweep|_profile)?\b|%gpuenergy\b.*\s*\Z)")
 _SWITCHES = re.compile(r"^%gpuenergy_session\b.*", re.MULTILINE)
 
 
@@ -98,16 +100,26 @@ class EveryCell:
             window.stop()
         finally:
             fill: Callable[[Result], None] | None = None
-            if self._footed and not _OWN_SUMMARY.match(info.raw_cell or ""):
-                fill = self._footers.reserve(window)
-            self.ledger.add(window, fill)
+            if _OWN_SUMMARY.match(info.raw_cell or ""):
+                self.ledger.add(self._magics_window(window), name=window.label)
+            else:
+                fill = self._footers.reserve(window) if self._footed else None
+                self.ledger.add(window, fill)
         if fill and self._footers.worth_waiting_for(window):
             self.ledger.wait()
         self._footers.cell_ended()
+
+    def _magics_window(self, whole: Window) -> Window:
+        """What a cell's own magic measured, so that the cell has one figure, or else the whole."""
+        if isinstance(last := flag_actions.last(self._shell), Measurement):
+            own = window_of(last)
+            if (own.start_s or 0.0) >= (whole.start_s or 0.0):
+                return own
+        return whole
 
 
 def _first_line(source: str) -> str:
     """The first line that says what the cell does, or else its very first."""
     lines = [line.strip() for line in source[:2000].splitlines() if line.strip()]
-    telling = (line for line in lines if not line.startswith(("%%", "import ", "from ")))
-    return next(telling, lines[0] if lines else "")[:100]
+    telling = (line for line in lines if not line.startswith(("%%", "#", "import ", "from ")))
+    return next(telling, lines[0] if lines else "")

@@ -4,15 +4,20 @@ import ast
 from types import TracebackType
 from typing import Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
 
 
 class Statement:
     """Code that is compiled at once, so that neither compiling nor a syntax error is measured."""
 
-    def __init__(self, shell: InteractiveShell, source: str) -> None:
+    def __init__(
+        self, shell: InteractiveShell, source: str, local_ns: dict[str, Any] | None = None
+    ) -> None:
+        """`local_ns` holds the variables of the function that the magic stands in, if any."""
         __tracebackhide__ = True
-        self._shell = shell
         ipython: Any = shell  # these methods have no annotations
         # The transform drops leading blank lines, which would shift a traceback's numbers.
         blank = source[: len(source) - len(source.lstrip())].count("\n")
@@ -21,16 +26,46 @@ class Statement:
         number = len(shell.user_ns.get("_ih", ())) - 1
         name = ipython.compile.cache(python, number, raw_code=source)
         tree = ipython.transform_ast(ipython.compile.ast_parse(python, name))
-        last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        self._scopes = (shell.user_global_ns, shell.user_ns)
+        if local_ns is not None and local_ns is not shell.user_ns:
+            self._scopes = _scopes_in_a_function(tree, shell.user_global_ns, local_ns)
+        last = None
+        if tree.body and isinstance(final := tree.body[-1], ast.Expr) and not _is_silenced(python):
+            last, tree.body = final.value, tree.body[:-1]
         self._body = ipython.compile(tree, name, "exec")
         self._value = last and ipython.compile(ast.Expression(last), name, "eval")
 
-    def run(self, local_ns: dict[str, Any] | None) -> Any:
+    def run(self) -> Any:
         """Run the code, and return the value of its last expression, if it ends in one."""
         __tracebackhide__ = True
-        scopes = (self._shell.user_global_ns, self._shell.user_ns if local_ns is None else local_ns)
-        exec(self._body, *scopes)
-        return eval(self._value, *scopes) if self._value else None
+        exec(self._body, *self._scopes)
+        return eval(self._value, *self._scopes) if self._value else None
+
+
+def _is_silenced(python: str) -> bool:
+    """Whether a semicolon follows the last statement."""
+    last = ast.parse(python).body[-1]
+    line = python.encode().splitlines()[(last.end_lineno or 1) - 1]
+    return line[last.end_col_offset :].lstrip().startswith(b";")
+
+
+def _scopes_in_a_function(
+    tree: ast.Module, global_ns: dict[str, Any], local_ns: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The scopes in which code sees a function's variables. Python lets it set none of them."""
+    nodes = list(ast.walk(tree))
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    if isinstance(last := tree.body[-1] if tree.body else None, _ASSIGNMENTS):
+        targets = last.targets if isinstance(last, ast.Assign) else [last.target]
+        for node in (node for target in targets for node in ast.walk(target)):
+            is_set = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            if is_set and (name := ast.unparse(node)) not in (*declared, "_"):
+                raise UsageError(
+                    f"Inside a function, a magic cannot set {name}. Write `{name} = %gpuenergy "
+                    "expression`, or put the statement under `with gpuenergy_magic.measure():`."
+                )
+    # A comprehension or a lambda looks only in the first scope.
+    return (global_ns if declared else {**global_ns, **local_ns}), local_ns
 
 
 def users_part(traceback: TracebackType | None) -> TracebackType | None:

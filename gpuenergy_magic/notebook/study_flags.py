@@ -2,10 +2,11 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -15,6 +16,7 @@ from .flag_actions import check_target
 
 _ASSIGNMENT = re.compile(r"([^\W\d]\w*)\s*=\s*")
 _POSSIBLE_END = re.compile(r"(?<=[^,\s])\s+(?![\s,])|\s*;|\s*$")
+_VARIABLE_PART = re.compile(r"\$[^\W\d]\w*|\{.*?\}")
 _WORD = re.compile(r"[^\s,]+[\s,]*|[\s,]+")
 _FIELDS = {"-v": "variable", "-q": "quiet", "--save": "save", "--gpus": "gpus", "--no-sync": "sync"}
 
@@ -39,12 +41,22 @@ def words(
     return chosen, others
 
 
-def sweep_line(shell: InteractiveShell, line: str) -> tuple[flags.Flags, dict[str, Any], str]:
-    """The flags, each variable's values, and the setup code."""
+class SweepLine(NamedTuple):
+    flags: flags.Flags
+    over: dict[str, Any]
+    """Each variable's values."""
+    setup: str
+    per: Callable[..., tuple[float, str]] | None
+    """Reads `--per` among the notebook's variables as they then are."""
+
+
+def sweep_line(shell: InteractiveShell, line: str) -> SweepLine:
     given, sources = [], {}
     while True:
-        found, line = flags.split(line)
-        given += found
+        found, rest = flags.split(line)
+        if found and line.removesuffix(rest).rstrip().endswith(";"):  # as in `-v s; setup()`
+            found[-1], rest = found[-1].removesuffix(";"), f";{rest}"
+        given, line = given + found, rest
         if not (assignment := _ASSIGNMENT.match(line)):
             break
         name, line = assignment[1], line[assignment.end() :]
@@ -56,12 +68,31 @@ def sweep_line(shell: InteractiveShell, line: str) -> tuple[flags.Flags, dict[st
             "%%gpuenergy_sweep takes flags, values such as batch=[8, 32], and then any setup code "
             "after a semicolon." + (f" It cannot use {line!r}." if line else "")
         )
+    per = None
+    if "--per" in given[:-2] and _VARIABLE_PART.search(" ".join(given[given.index("--per") :][:3])):
+        first = given.index("--per")
+        per, given[first : first + 3] = partial(_work, shell, given[first : first + 3]), []
+    used = {name for word in given for name in _names_in(word)}
+    if swept := sorted(used & sources.keys()):
+        raise UsageError(
+            f"{swept[0]} changes from point to point, and of the flags only --per can follow it."
+        )
     chosen = _parsed(shell, given)
     if chosen.raw or (chosen.power_limit_w and "power_limits_w" in sources):
         flag = "--raw" if chosen.raw else "--power-limit"
         raise UsageError(f"{flag} cannot go with this sweep.")
     over = {name: evaluate(shell, source) for name, source in sources.items()}
-    return chosen, over, line.removeprefix(";").strip()
+    return SweepLine(chosen, over, line.removeprefix(";").strip(), per)
+
+
+def _names_in(word: str) -> list[str]:
+    return re.findall(r"\w+", " ".join(_VARIABLE_PART.findall(word)))
+
+
+def _work(shell: InteractiveShell, words: list[str], /, **_values: object) -> tuple[float, str]:
+    per = flags.parse(words, flags.expander(shell.user_ns)).per
+    assert per is not None
+    return per
 
 
 def _expression(name: str, line: str) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 """The magics that turn measurements into decisions. What they need is imported on first use."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -11,6 +10,7 @@ from . import cell_output, flag_actions, flags, study_flags
 from .statement import Statement, users_part
 
 if TYPE_CHECKING:
+    from ..measurement import Measurement
     from ..study.repeats.repeat import Repeated
     from ..study.study_base import Study
 
@@ -18,13 +18,15 @@ _EVERY_CELL = "gpuenergy_every_cell"
 """A key of `shell.meta`, where a session outlasts %reload_ext."""
 
 
-def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repeated":
+def run_repeated(
+    shell: InteractiveShell, source: str, local_ns: dict[str, Any] | None, **options: Any
+) -> "Repeated":
     """Repeat a cell's body and show the result. The options are those of `repeat`."""
     __tracebackhide__ = True
     from ..study.repeats.repeat import repeat
 
     try:
-        repeated = repeat(partial(Statement(shell, source).run, None), **options)
+        repeated = repeat(Statement(shell, source, local_ns).run, **options)
     except BaseException as error:
         error.with_traceback(users_part(error.__traceback__))
         raise error  # a bare raise would bring the old traceback back on Python 3.10
@@ -33,8 +35,12 @@ def run_repeated(shell: InteractiveShell, source: str, **options: Any) -> "Repea
     return repeated
 
 
-def _show(shell: InteractiveShell, study: "Study") -> None:
-    if getattr(shell, "kernel", None) is None:
+def _show(shell: InteractiveShell, study: "Study | Measurement") -> None:
+    from ..measurement import Measurement, result_of
+
+    if isinstance(study, Measurement):
+        cell_output.show(shell, result_of(study))
+    elif getattr(shell, "kernel", None) is None:
         print(study)
     else:
         study._ipython_display_()
@@ -68,29 +74,31 @@ class GpuEnergyStudyMagics(Magics):
             %%gpuenergy_sweep [flags] batch=[8, 32] dtype=dtypes [; setup code]
             %%gpuenergy_sweep [flags] power_limits_w=[300, 500, 700]
 
-        The flags are those of %%gpuenergy, and hold for each point. Code after a semicolon runs
-        once before each point, unmeasured. Setting a power limit takes root.
+        The flags are those of %%gpuenergy, and hold for each point. --per may use the point's
+        variables, as in --per $batch images. Code after a semicolon runs once before each point,
+        unmeasured. Setting a power limit takes root.
         """
         __tracebackhide__ = True
         from ..study.sweeps.sweep import sweep
 
         shell = self.shell
         with flag_actions.usage_errors():
-            chosen, over, setup_source = study_flags.sweep_line(shell, line)
+            chosen, over, setup_source, per = study_flags.sweep_line(shell, line)
             body, setup = Statement(shell, f"\n{cell}"), Statement(shell, setup_source)
             held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
             limits_w = over.pop("power_limits_w", held_w)
 
             def prepare(**values: object) -> None:
                 shell.user_ns.update(values)
-                setup.run(None)
+                setup.run()
 
-            options = ("number", "runs", "precision", "budget_s", "per", "gpus", "label", "sync")
+            options = ("number", "runs", "precision", "budget_s", "gpus", "label", "sync")
             swept = sweep(
-                lambda **_values: body.run(None),
+                lambda **_values: body.run(),
                 over,
                 power_limits_w=limits_w,
                 setup=prepare,
+                per=per or chosen.per,
                 quiet=chosen.quiet,
                 **{name: getattr(chosen, name) for name in options},
             )
@@ -131,7 +139,22 @@ class GpuEnergyStudyMagics(Magics):
                     "-v and --save go with report."
                 )
 
-    def _hand_over(self, chosen: flags.Flags, study: "Study") -> None:
+    @no_var_expand
+    @line_magic
+    def gpuenergy_last(self, line: str) -> None:
+        """Show the latest result of any of these magics again, as after reloading the page.
+
+        %gpuenergy_last [-v NAME] [-q] [--save FILE]
+        """
+        with flag_actions.usage_errors():
+            chosen, others = study_flags.words(self.shell, "%gpuenergy_last", line)
+        if others:
+            raise UsageError("%gpuenergy_last takes only the flags -v, -q, --save.")
+        if (outcome := flag_actions.last(self.shell)) is None:
+            raise UsageError("Nothing has been measured by a magic since the kernel started.")
+        self._hand_over(chosen, outcome)
+
+    def _hand_over(self, chosen: flags.Flags, study: "Study | Measurement") -> None:
         flag_actions.store(self.shell, chosen, study)
         if not chosen.quiet:
             _show(self.shell, study)

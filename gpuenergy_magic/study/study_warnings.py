@@ -26,11 +26,15 @@ class StudyWarning(WarningCode):
     BUDGET_SPENT = (
         "The budget of {budget_s:g} s ran out {when}. Allow more with --budget, or budget_s."
     )
-    # Comparisons
+    # Comparisons and sweeps
     SIMULATED_AND_REAL = "Some of these are simulated and some are real."
     GPUS_DIFFER = (
         "The GPUs differed: {values}. Each sensor has a gain error of about {gain:.0%}, which the "
         "ratios allow for."
+    )
+    GPU_COUNTS_DIFFER = (
+        "They do not count the same number of GPUs: {values}. Each board adds its idle power. To "
+        "count the same ones, choose them with --gpus, or gpus."
     )
     LIMITS_DIFFER = "The power limits differed: {values}."
     DRIVERS_DIFFER = "The drivers differed: {values}."

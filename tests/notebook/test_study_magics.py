@@ -79,6 +79,9 @@ def test_a_sweep_over_power_limits(real_time, terminal):
         ("%%gpuenergy_sweep x=3\nseen.append(1)", "list of one or more"),
         ("%%gpuenergy_sweep x=[1] --save s.png\nseen.append(1)", "format"),
         ("%%gpuenergy_sweep x=[1, 2]\n1 / 0", "Every point"),
+        ("%%gpuenergy_sweep -n $x x=[1, 2]\nseen.append(1)", "only --per can follow"),
+        ("%%gpuenergy_sweep --per $typo images x=[1]\nseen.append(1)", "typo"),
+        ("%gpuenergy_last", "Nothing has been measured"),
         ("%gpuenergy_compare seen seen", "seen is of type list"),
         ("%gpuenergy_compare a b -n 3", "only the flags"),
         ("%gpuenergy_session sideways", "on, off"),
@@ -144,3 +147,50 @@ def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys)
     assert re.search(r"(In\[2\], line |input-2-\w+>:)3\b", shown)
     assert "ZeroDivisionError" in shown
     assert "pacing.py" not in shown
+
+
+@pytest.mark.parametrize(
+    ("line", "counts"),
+    [
+        ("--per $batch images batch=[8, 128]", [8, 128]),
+        ("batch=[8, 128] --per {n} images; n = 2 * batch", [16, 256]),
+        ("--per 3 images batch=[8, 128]", [3, 3]),
+    ],
+)
+def test_each_point_of_a_sweep_counts_its_own_work(terminal, line, counts):
+    names = run(terminal, "batch = 64", f"%%gpuenergy_sweep {ONCE} -v s {line}\npass")
+    assert [point.result.work.count for point in names["s"].points] == counts
+
+
+@pytest.mark.parametrize("magic", ["%%gpuenergy -v m\n# a remark\n", "%gpuenergy -v m "])
+def test_a_measured_cell_has_one_figure_in_a_session(terminal, capsys, magic):
+    run(terminal, "%gpuenergy_session on", f"{magic}ge.burn(0.05)")
+    names = run(terminal, "%gpuenergy_session report -q -v r")
+    (row,) = names["r"].cells
+    assert (row.energy_j, row.duration_s) == (names["m"].energy_j, names["m"].duration_s)
+    assert row.name.endswith("ge.burn(0.05)")
+    assert "GPU: " not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cell", ["%%gpuenergy\nge.burn(0.1)", "%gpuenergy -n 1 -r 2 ge.burn(0.1)"])
+def test_the_last_result_can_be_had_again(terminal, capsys, cell):
+    run(terminal, cell)
+    shown = capsys.readouterr().out
+    assert repr(run(terminal, "x = 1", "%gpuenergy_last -v again")["again"]) == shown.rstrip()
+    assert capsys.readouterr().out == shown
+
+
+@pytest.mark.parametrize("flags", ["-q", ONCE])
+def test_inside_a_function_a_statement_sees_its_variables(terminal, flags):
+    source = f"def f(k):\n    %gpuenergy {flags} seen.extend(k * n for n in (1, 2))\nf(3)"
+    assert run(terminal, source)["seen"] == [3, 6]
+    with pytest.raises(UsageError, match="cannot set x"):
+        run(terminal, f"def f():\n    %gpuenergy {flags} x = seen.pop()\n    return x\nf()")
+    assert terminal.user_ns["seen"] == [3, 6]
+
+
+def test_a_traceback_quotes_the_magic_as_it_was_typed(terminal, capsys):
+    terminal.run_cell("%%gpuenergy -q\n1 / 0", store_history=True)
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
+    assert "%%gpuenergy -q" in shown
+    assert "get_ipython" not in shown

@@ -91,6 +91,27 @@ def test_the_area_under_a_curve_is_one_executions_energy(repeated, number):
     assert np.diff(time_s) @ power_w[:-1] == pytest.approx(100 / number)
 
 
+def test_a_loops_curve_does_not_end_with_the_next_loops_start(fake_time, world):
+    result = ge.repeat(lambda: (ge.burn(0.1), ge.burn(0.1, level=0.2)), number=5, runs=2)
+    time_s, power_w = one_execution(result)
+    assert power_w[-2] == pytest.approx(196, rel=0.1)
+    assert np.diff(time_s) @ power_w[:-1] == pytest.approx(result.energy_j, rel=0.01)
+
+
+def test_long_names_that_start_alike_have_a_curve_each_and_stay_whole(repeated, tmp_path):
+    names = [f"{'a rather long label, ' * 4}{end}" for end in ("fp32", "bf16")]
+    comparison = ge.compare(*(repeated(j, j, label=n) for j, n in zip((9, 5), names, strict=True)))
+    comparison.save(tmp_path / "c.svg")
+    assert re.findall(r"(fp32|bf16)</text>", (tmp_path / "c.svg").read_text()) == ["fp32", "bf16"]
+    assert re.match(r".{,48}bf16 used 44% less energy than .{,48}fp32", repr(comparison))
+    assert [entry.name for entry in comparison.entries] == names
+
+
+def test_the_ratios_come_first(repeated):
+    header = repr(ge.compare(repeated(2, 2), repeated(1, 1))).splitlines()[1]
+    assert re.split(r"\s{2,}", header.strip())[:2] == ["Energy ratio", "Time ratio"]
+
+
 def test_bad_arguments_are_named(repeated):
     with pytest.raises(ge.GpuEnergyError, match="2 to 32"):
         ge.compare(repeated(1))

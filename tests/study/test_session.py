@@ -81,3 +81,10 @@ def test_time_that_blocks_share_counts_once(fake_time, world):
     assert [cell.name for cell in report.cells] == ["epoch", "late"]
     assert step.duration_s + 0.4 < report.duration_s <= whole.duration_s
     assert "overlapped" in report.warnings[0]
+
+
+def test_a_long_name_is_stored_whole(fake_time, world):
+    session = ge.Session()
+    with session.measure("step " * 100):
+        pass
+    assert session.report().cells[0].name == "step " * 100

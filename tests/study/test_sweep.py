@@ -5,6 +5,7 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.result import Work
+from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.study.sweeps.sweep import _judged
 from gpuenergy_magic.study.sweeps.sweep_figures import Point
 
@@ -96,3 +97,48 @@ def test_a_win_within_the_noise_is_not_called_clear(repeated):
 def test_values_that_print_alike_are_told_apart(fake_time, world):
     result = ge.sweep(lambda step: step(), {"step": [lambda: 1, lambda: 2]}, **ONCE)
     assert [point.name for point in result.points] == ["step=<lambda>", "step=<lambda> #2"]
+
+
+def test_points_that_count_different_gpus_say_so_and_claim_no_saving(fake_time, simulate):
+    simulate(*[Card()] * 8)
+
+    def swept(**options):
+        return ge.sweep(lambda g: ge.burn(3, gpu=g), {"g": [0, 1, 2]}, **ONCE, **options)
+
+    unlike = swept()
+    assert unlike.warning_codes == ["gpu_counts_differ"]
+    assert "g=0, GPU 0; g=1, GPU 0 + GPU 1; g=2, GPU 0 + GPU 1 + GPU 2." in unlike.warnings[0]
+    assert "but the points count different GPUs" in repr(unlike)
+    assert "saves" not in repr(unlike)
+    assert swept(gpus=[0, 1, 2]).warning_codes == []
+
+
+def test_long_values_are_stored_whole_and_shown_by_what_differs(fake_time, world, tmp_path):
+    paths = [f"/data/{'checkpoints/' * 9}{end}.pt" for end in ("early", "late")]
+    result = ge.sweep(lambda path: ge.burn(1 / paths.index(path)), {"path": paths}, **ONCE)
+    for suffix in ("json", "csv", "svg"):
+        result.save(tmp_path / f"s.{suffix}")
+    assert [point.values["path"] for point in ge.load(tmp_path / "s.json").points] == paths
+    assert all(f",{path}," in (tmp_path / "s.csv").read_text() for path in paths)
+    assert "late.pt" in repr(result).splitlines()[0]
+    assert paths[0] not in repr(result)
+    assert "early.pt (failed)" in (tmp_path / "s.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("runs", "other_s", "said"),
+    [
+        (2, 2.0, "It is also the fastest for the same images."),
+        (2, 1.004, "other is as fast within the noise"),
+        (2, 0.996, "other is as fast within the noise"),
+        (1, 2.0, "A single run cannot show"),
+    ],
+)
+def test_a_point_is_called_fastest_only_if_it_really_is(repeated, runs, other_s, said):
+    def point(name, energy_j, duration_s, count):
+        work = Work(count=count, unit="images")
+        result = repeated(*[energy_j] * runs, duration_s=duration_s, work=work)
+        return Point(name=name, values={}, result=result)
+
+    points = [point("big", 800, 10.0, 10), point("other", 100, other_s, 1)]
+    assert said in repr(_judged(points, "", None))

@@ -1,18 +1,18 @@
 """Comparing results, to learn whether one way of doing the work is really cheaper."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import GpuEnergyError
 from ...measurement import Measurement
-from ...notices import Notice, short_id, to_stored
-from ...render import methods
+from ...notices import to_stored
+from ..likeness import mismatches
 from ..repeats.repeat import Repeated
-from ..repeats.repeat_figures import common_unit, notices_by_name, results_of
+from ..repeats.repeat_figures import common_unit, notices_by_name, short_names
 from ..study_base import Study
 from ..study_warnings import StudyWarning
 from . import comparison_view
-from .comparison_figures import GAIN_SHARE, ComparisonEntry, ComparisonFigures, boards_of, judge
+from .comparison_figures import ComparisonEntry, ComparisonFigures, judge
 
 MAX_ENTRIES = 32
 
@@ -57,37 +57,14 @@ def compare_named(results: Sequence[tuple[str | None, object]]) -> Comparison:
     (base_name, base), *others = repeats.items()
     entries = [ComparisonEntry(name=base_name, verdict="baseline", result=base)]
     entries += [judge(name, result, base, unit) for name, result in others]
+    called = dict(zip(short_names(repeats).values(), repeats.values(), strict=True))
+    notices = mismatches(called)
+    if unit is None and any(one.work for one in repeats.values()):
+        notices.append(StudyWarning.ENTRY_UNITS_DIFFER())
     return Comparison(
         different=any(entry.verdict in ("less", "more") for entry in entries),
         unit=unit,
         simulated=any(result.simulated for result in repeats.values()),
         entries=entries,
-        **to_stored(_mismatches(repeats, unit) + notices_by_name(repeats)),
+        **to_stored(notices + notices_by_name(called)),
     )
-
-
-def _mismatches(repeats: Mapping[str, Repeated], unit: str | None) -> list[Notice]:
-    """Warn of whatever makes the entries unlike, other than their work."""
-    measured = {name: one for name, one in repeats.items() if one.energy_j is not None}
-    runs = {name: results_of(one) for name, one in measured.items()}
-    boards, limits, drivers = {}, {}, {}
-    for name, results in runs.items():
-        uuids = sorted({short_id(uuid) for uuid, _ in boards_of(measured[name])})
-        boards[name] = f"{methods.hardware(results[0])} ({', '.join(uuids)})"
-        limits_w = methods.limits_w(gpu for result in results for gpu in result.gpus)
-        limits[name] = " and ".join(f"{watts:g} W" for watts in limits_w) or "unknown"
-        drivers[name] = results[0].driver_version or "unknown"
-    notices = []
-    if len({one.simulated for one in measured.values()}) > 1:
-        notices.append(StudyWarning.SIMULATED_AND_REAL())
-    for warning, values in (
-        (StudyWarning.GPUS_DIFFER, boards),
-        (StudyWarning.LIMITS_DIFFER, limits),
-        (StudyWarning.DRIVERS_DIFFER, drivers),
-    ):
-        if len(set(values.values())) > 1:
-            listed = "; ".join(f"{name}, {value}" for name, value in values.items())
-            notices.append(warning(values=listed, gain=GAIN_SHARE))
-    if unit is None and any(one.work for one in repeats.values()):
-        notices.append(StudyWarning.ENTRY_UNITS_DIFFER())
-    return notices

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..repeats.repeat import Repeated
-from ..repeats.repeat_figures import units_done
+from ..repeats.repeat_figures import boards_of, units_done
 from ..statistics import Ratio, ratio_of
 from ..study_figures import StudyFigures
 
@@ -71,8 +71,3 @@ def judge(name: str, result: Repeated, base: Repeated, unit: str | None) -> Comp
         duration_ratio=duration_ratio,
         result=result,
     )
-
-
-def boards_of(repeated: Repeated) -> set[tuple[str, str]]:
-    """The UUID and name of every GPU that a run counted."""
-    return {(gpu.uuid, gpu.name) for run in repeated.runs for gpu in run.gpus}

@@ -6,6 +6,7 @@ from ...render import units
 from ...render.plots import COLOURS, Chart, Line, Panel
 from ...render.report import Report, Row, Table
 from ..repeats import power_curves, repeat_view
+from ..repeats.repeat_figures import boards_of, short_names, some_names
 from ..statistics import Ratio
 from .comparison_figures import STATE_SHARE, ComparisonEntry, ComparisonFigures
 
@@ -18,20 +19,25 @@ _SINGLE_RUNS = (
 def methods_paragraph(comparison: ComparisonFigures) -> str:
     said = []
     for entry in comparison.entries[1:]:
-        said.append(_sentence(entry, comparison))
+        said.append(
+            _sentence(entry, comparison, {one.name: one.name for one in comparison.entries})
+        )
         if entry.energy_ratio is not None:
             said.append(f"The ratio is {_ratio(entry.energy_ratio).removeprefix('× ')}.")
     said.append(f"Intervals of ratios allow a further {STATE_SHARE:.0%} for the card's state.")
     return repeat_view.protocol([entry.result for entry in comparison.entries], " ".join(said))
 
 
-def _sentence(entry: ComparisonEntry, comparison: ComparisonFigures) -> str:
+def _sentence(entry: ComparisonEntry, comparison: ComparisonFigures, names: dict[str, str]) -> str:
     base, ratio = comparison.entries[0], entry.energy_ratio
+    name, base_name = names[entry.name], names[base.name]
     basis = f" for the same {comparison.unit}" if comparison.unit else ""
     if ratio is None:
-        return f"{entry.name} cannot be compared with {base.name}: energy is missing."
+        return f"{name} cannot be compared with {base_name}: energy is missing."
+    if len(boards_of(entry.result)) != len(boards_of(base.result)):
+        basis += ", on a different number of GPUs"
     if entry.verdict == "within_noise":
-        return f"The difference between {entry.name} and {base.name}{basis} is within the noise."
+        return f"The difference between {name} and {base_name}{basis} is within the noise."
     if min(len(one.result.runs) for one in (entry, base)) == 1:
         basis += ", in a single run"
     amount = f"{abs(ratio.value - 1):.0%} {entry.verdict} energy than"
@@ -39,7 +45,7 @@ def _sentence(entry: ComparisonEntry, comparison: ComparisonFigures) -> str:
         amount = f"{units.significant(ratio.value, 2)} times the energy of"
     elif ratio.value < 0.05:
         amount = f"1/{1 / ratio.value:.0f} of the energy of"
-    return f"{entry.name} used {amount} {base.name}{basis}."
+    return f"{name} used {amount} {base_name}{basis}."
 
 
 def _ratio(ratio: Ratio | None) -> str:
@@ -59,31 +65,38 @@ def _time_ratio(ratio: Ratio | None) -> str:
 
 
 def _row(entry: ComparisonEntry, unit: str | None) -> list[str]:
-    cells = [entry.name, *repeat_view.cells(entry.result, unit)]
+    ratios = [_ratio(entry.energy_ratio), _time_ratio(entry.duration_ratio)]
     if entry.verdict == "baseline":
-        return [*cells, "baseline", "baseline"]
-    energy = _ratio(entry.energy_ratio)
-    if entry.verdict == "within_noise":
-        energy += ", noise"
-    return [*cells, _time_ratio(entry.duration_ratio), energy]
+        ratios = ["baseline"] * 2
+    elif entry.verdict == "within_noise":
+        ratios[0] += ", noise"
+    return [entry.name, *ratios, *repeat_view.cells(entry.result, unit)]
+
+
+def _colours(comparison: ComparisonFigures) -> list[str]:
+    return [COLOURS[place % len(COLOURS)] for place in range(len(comparison.entries))]
 
 
 def summary(comparison: ComparisonFigures) -> Report:
     unit, entries = comparison.unit, comparison.entries
-    notes = [_sentence(entry, comparison) for entry in entries[1:]]
-    lead = notes.pop().removesuffix(".") if len(notes) == 1 else f"Compared with {entries[0].name}"
+    names = short_names(entry.name for entry in entries)
+    notes = [_sentence(entry, comparison, names) for entry in entries[1:]]
+    lead = f"Compared with {names[entries[0].name]}"
+    if len(notes) == 1:
+        lead = notes.pop().removesuffix(".")
     if any(len(entry.result.runs) == 1 for entry in entries):
         notes.append(_SINGLE_RUNS)
-    basis = f" Ratios are for equal {unit}." if unit else ""
-    header = ["", *repeat_view.header(unit), "Time ratio", "Energy ratio"]
+    header = ["", "Energy ratio", "Time ratio", *repeat_view.header(unit)]
+    table_rows = [_row(entry, unit) for entry in entries]
     return Report(
         simulated=comparison.simulated,
         lead=lead,
         context=repeat_view.shared_hardware([entry.result for entry in entries]),
-        lead_table=Table(header, [_row(entry, unit) for entry in entries]),
+        lead_table=Table(header, table_rows, colours=_colours(comparison)),
         notes=notes,
         warnings=comparison.warnings,
-        footnotes=[f"Figures are for one execution, with 95% intervals.{basis}"],
+        details=repeat_view.executions({entry.name: entry.result for entry in entries}, unit),
+        footnotes=[repeat_view.basis_note(unit)],
     )
 
 
@@ -112,13 +125,17 @@ def plot(comparison: ComparisonFigures) -> Chart | None:
     longest_s = max(float(time_s[-1]) for time_s, _ in drawn.values())
     unit, size_s = units.time_unit(longest_s)
     lines = [
-        Line(time_s / size_s, power_w, units.shortened(name, 40), colour, filled=True)
-        for (name, (time_s, power_w)), colour in zip(drawn.items(), COLOURS * 4, strict=False)
+        Line(drawn[entry.name][0] / size_s, drawn[entry.name][1], entry.name, colour, filled=True)
+        for entry, colour in zip(comparison.entries, _colours(comparison), strict=True)
+        if entry.name in drawn
     ]
+    names = short_names(entry.name for entry in comparison.entries)
+    missing = [short for name, short in names.items() if name not in drawn]
     return Chart(
         [Panel("Power", "W", lines, height_px=200)],
         x_title=f"Time in one execution ({unit})",
         x_range=(0.0, 1.02 * longest_s / size_s),
         simulated=comparison.simulated,
         description="Power through one execution of each",
+        note=f"Not shown, for lack of energy readings: {some_names(missing)}." if missing else "",
     )

@@ -1,5 +1,7 @@
 """A repeat's power over time, for all its GPUs together. Each value holds until the next."""
 
+import math
+
 import numpy as np
 
 from ...analysis.result import Result
@@ -28,8 +30,26 @@ def one_execution(repeated: RepeatFigures) -> tuple[Floats, Floats]:
     run = min(known, key=lambda run: abs((run.energy_j or 0.0) - typical_j))
     steps = min(max(_readings(run) // repeated.number, 1), _CURVE_POINTS)
     loops = repeated.number if steps > 1 else 1
-    power_w = _mean_powers_w(run, steps * loops).reshape(loops, steps).mean(axis=0)
-    return np.linspace(0, run.duration_s / repeated.number, steps + 1), np.append(power_w, 0.0)
+    loops_w = _mean_powers_w(run, steps * loops).reshape(loops, steps)
+    time_s = np.linspace(0, run.duration_s / repeated.number, steps + 1)
+    blur_s = max((gpu.profile.period_s for gpu in run.gpus if gpu.profile), default=0.0)
+    blurred_steps = min(math.ceil(blur_s / time_s[1]), steps // 2)
+    return time_s, np.append(_mean_loop_w(loops_w, blurred_steps), 0.0)
+
+
+def _mean_loop_w(loops_w: Floats, blurred_steps: int) -> Floats:
+    """The mean of the rows, without the blur between one loop's end and the next one's start.
+
+    Only the last loop ends at an edge that the correction knows. So the end is taken from it, and
+    the energy that this moves goes to the start, within the powers seen. The area stays as it was.
+    """
+    mean_w: Floats = loops_w.mean(axis=0)
+    total_w, end = np.nansum(mean_w), slice(len(mean_w) - blurred_steps, None)
+    moved_w = mean_w[end] - loops_w[-1, end]
+    mean_w[end] -= moved_w
+    mean_w[:blurred_steps] += moved_w[::-1]
+    mean_w = mean_w.clip(np.fmin.reduce(loops_w, None), np.fmax.reduce(loops_w, None))
+    return mean_w * float(total_w / (np.nansum(mean_w) or 1.0))
 
 
 def _mean_powers_w(run: Result, steps: int) -> Floats:

@@ -1,6 +1,6 @@
 """What a repeat found."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,9 +8,12 @@ from ...analysis.result import Result, Work
 from ...factors import Priced
 from ...measurement import Measurement, result_of
 from ...notices import Notice, prefixed
+from ...render.names import shortened_apart
 from ..study_figures import StudyFigures, notices_of
 
 Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
+
+_NAME_IN_A_SENTENCE = 48
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -58,6 +61,11 @@ def results_of(*repeats: RepeatFigures) -> list[Result]:
     return [result_of(run) for repeated in repeats for run in repeated.runs]
 
 
+def boards_of(repeated: RepeatFigures) -> frozenset[tuple[str, str]]:
+    """The UUID and name of every GPU that a run counted."""
+    return frozenset((gpu.uuid, gpu.name) for run in repeated.runs for gpu in run.gpus)
+
+
 def common_unit(repeats: Iterable[RepeatFigures]) -> str | None:
     """The unit in which all counted their work, if there is one."""
     seen = {one.work.unit if one.work and one.work.count else None for one in repeats}
@@ -69,6 +77,17 @@ def units_done(repeated: RepeatFigures, unit: str | None) -> float:
     return repeated.work.count if unit is not None and repeated.work else 1.0
 
 
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Map the names of entries or points to what a sentence calls them."""
+    return shortened_apart(names, _NAME_IN_A_SENTENCE)
+
+
+def some_names(names: Sequence[str], between: str = "; ", most: int = 4) -> str:
+    """List the first few, and count the rest."""
+    more = f", and {len(names) - most} more" if len(names) > most else ""
+    return between.join(names[:most]) + more
+
+
 def notices_by_name(repeats: Mapping[str, RepeatFigures]) -> list[Notice]:
     """Each warning once, with the names that it concerns unless that is all of them."""
     concerned: dict[Notice, list[str]] = {}
@@ -76,6 +95,6 @@ def notices_by_name(repeats: Mapping[str, RepeatFigures]) -> list[Notice]:
         for notice in notices_of(repeated):
             concerned.setdefault(notice, []).append(name)
     return [
-        notice if len(names) == len(repeats) > 1 else prefixed("; ".join(names), notice)
+        notice if len(names) == len(repeats) > 1 else prefixed(some_names(names), notice)
         for notice, names in concerned.items()
     ]

@@ -1,7 +1,7 @@
 """A repeat in the report model. Comparisons and sweeps word their repeats alike."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -34,9 +34,7 @@ def _counts(repeated: RepeatFigures) -> str:
 
 def _time(repeated: RepeatFigures) -> str:
     """Write the time of one execution, with its interval."""
-    unit, size_s = units.time_unit(repeated.duration_s)
-    value, half = repeated.duration_s / size_s, (repeated.duration_uncertainty_s or 0.0) / size_s
-    return f"{units.with_interval(value, half and max(half, value / 3000))} {unit}"
+    return units.duration_with_interval(repeated.duration_s, repeated.duration_uncertainty_s)
 
 
 def progress_text(progress: RunProgress, plan: Plan) -> str:
@@ -94,14 +92,38 @@ def _run_table(results: list[Result]) -> Table:
 
 
 def cells(repeated: RepeatFigures, unit: str | None) -> list[str]:
-    """A repeat's part of a row in a comparison or a sweep, under `header(unit)`."""
-    each = [units.energy_of(repeated, units_done(repeated, unit))] if unit else []
-    power = units.quantity(repeated.mean_power_w, "W")
-    return [str(len(repeated.runs)), _time(repeated), power, units.energy_of(repeated), *each]
+    """A repeat's part of a row in a comparison or a sweep, under `header(unit)`.
+
+    With a unit, energy and time are for one of it, since that is what is judged.
+    """
+    done, half_s = units_done(repeated, unit), repeated.duration_uncertainty_s
+    return [
+        units.energy_of(repeated, done),
+        units.duration_with_interval(repeated.duration_s / done, half_s and half_s / done),
+        units.quantity(repeated.mean_power_w, "W"),
+    ]
 
 
 def header(unit: str | None) -> list[str]:
-    return ["Runs", "Time", "Mean", "Energy", *([f"Energy / {unit}"] if unit else [])]
+    basis = f" / {unit}" if unit else ""
+    return [f"Energy{basis}", f"Time{basis}", "Mean"]
+
+
+def basis_note(unit: str | None) -> str:
+    basis = f"one of the {unit} counted" if unit else "one execution"
+    return f"Figures are for {basis}, with 95% intervals."
+
+
+def executions(repeats: Mapping[str, RepeatFigures], unit: str | None) -> Details:
+    """What is folded away under a comparison or a sweep: each one's runs, and one execution."""
+    titles = ["", "Runs", "Loops"]
+    rows = [[name, f"{len(one.runs):,}", f"{one.number:,}"] for name, one in repeats.items()]
+    if unit:
+        titles += [f"{unit} / loop", "Energy / loop", "Time / loop", f"{unit} per joule"]
+        for row, one in zip(rows, repeats.values(), strict=True):
+            rate = one.units_per_j and phrases.units_per_joule(one.units_per_j, one.complete)
+            row += [units.count(units_done(one, unit)), *cells(one, None)[:2], rate or "unknown"]
+    return Details(Table(titles, rows))
 
 
 def shared_hardware(repeats: Sequence[RepeatFigures]) -> list[str]:

@@ -12,19 +12,20 @@ from ...clock import sleep
 from ...factor_settings import configured_factors
 from ...notices import Notice, one_of_each_kind, to_stored
 from ...recording.window import Window
-from ...render import phrases, units
+from ...render import phrases
 from ...threads import ProcessLock, atomically, in_background, uninterrupted
 from ..study_warnings import StudyWarning
 from .session_figures import Cell, total_of
 from .session_report import SessionReport
 
 MAX_CELLS = 10_000
-_MAX_UNSETTLED, _MAX_WARNINGS, _NAME_LENGTH = 500, 8, 120
+_MAX_UNSETTLED, _MAX_WARNINGS = 500, 8
 _ROOM_CHECK_S = 0.005
 
 
 class _Unsettled(NamedTuple):
     window: Window
+    name: str
     idle_s: float
     on_settled: Callable[[Result], None] | None
 
@@ -49,11 +50,14 @@ class Ledger:
         self._idle_w: float | None = None
         self._simulated = False
 
-    def add(self, window: Window, on_settled: Callable[[Result], None] | None = None) -> None:
+    def add(
+        self, window: Window, on_settled: Callable[[Result], None] | None = None, name: str = ""
+    ) -> None:
+        """Take an ended window. Its row has `name`, or else the window's label."""
         start_s, end_s = window.start_s or 0.0, window.end_s or 0.0
         idle_s = max(start_s - (self._last_end_s or start_s), 0.0)
         self._last_end_s = end_s
-        self._unsettled.append(_Unsettled(window, idle_s, on_settled))
+        self._unsettled.append(_Unsettled(window, name or window.label, idle_s, on_settled))
         in_background(self._settle_unless_busy)
         while len(self._unsettled) > _MAX_UNSETTLED:
             sleep(_ROOM_CHECK_S)
@@ -82,9 +86,9 @@ class Ledger:
     def _settle(self) -> None:
         with self._settling():
             while self._unsettled:
-                window, _, on_settled = self._unsettled[0]
+                window, name, _, on_settled = self._unsettled[0]
                 result = _result_of(window)
-                atomically(partial(self._note_oldest, result))
+                atomically(partial(self._note_oldest, replace(result, label=name)))
                 if on_settled is not None:
                     with suppress(Exception):  # a footer that cannot be shown costs only itself
                         on_settled(result)
@@ -95,7 +99,7 @@ class Ledger:
     def note(self, result: Result, idle_s: float) -> None:
         self._cells.append(
             Cell(
-                name=units.shortened(result.label, _NAME_LENGTH),
+                name=result.label,
                 started_at=result.started_at,
                 duration_s=result.duration_s,
                 idle_before_s=idle_s,

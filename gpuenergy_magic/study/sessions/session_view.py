@@ -72,7 +72,7 @@ def _ranked(session: SessionFigures) -> list[Cell]:
 def _table_row(session: SessionFigures, cell: Cell) -> list[str]:
     energy_j, timed = cell.energy_j, cell.complete and cell.duration_s and supports_a_mean(cell)
     return [
-        units.shortened(cell.name, 56),
+        cell.name,
         units.energy_of(cell),
         f"{energy_j / session.energy_j:.0%}" if energy_j is not None and session.energy_j else "",
         units.duration(cell.duration_s),

@@ -13,12 +13,14 @@ from ...limits.hold import checked_watts
 from ...meters.selection import GpuChoice
 from ...notices import to_stored
 from ...recording.host import find_host
+from ...recording.marks import encodable
 from ...render import units
 from ...render.report import Value
+from ..likeness import mismatches
 from ..progress import Display, progress_line
 from ..repeats.plan import checked_work, make_plan, refuse_lazy
 from ..repeats.repeat import run_plan
-from ..repeats.repeat_figures import common_unit, notices_by_name
+from ..repeats.repeat_figures import common_unit, notices_by_name, short_names, some_names
 from ..study_base import Study
 from ..study_warnings import StudyWarning
 from . import sweep_view
@@ -27,6 +29,7 @@ from .sweep_figures import Point, SweepFigures, placed
 _T = TypeVar("_T")
 
 MAX_POINTS = 1000
+_ERROR_SHOWN = 500
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -47,7 +50,7 @@ def sweep(
     runs: int | None = None,
     precision: float | None = None,
     budget_s: float | None = None,
-    per: tuple[float, str] | None = None,
+    per: tuple[float, str] | Callable[..., tuple[float, str]] | None = None,
     gpus: GpuChoice = None,
     label: str = "",
     sync: bool = True,
@@ -57,6 +60,7 @@ def sweep(
 
     power_limits_w: try each combination at each of these limits. Setting one takes root.
     setup: called with the same values before each point, and not measured.
+    per: the work of one execution, or a function of the values that gives it.
 
     The rest are as for `repeat`, and hold for each point. A point that fails is reported among the
     others. An interrupt ends the sweep, which returns its finished points.
@@ -64,22 +68,24 @@ def sweep(
     if not callable(body) or not (setup is None or callable(setup)):
         raise GpuEnergyError("sweep() takes functions as its body and its setup.")
     refuse_lazy(body)
-    plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
+    plan = make_plan(number, runs, precision, budget_s)
+    work = None if callable(per) else checked_work(per)
     settings = _settings({} if over is None else over, power_limits_w)
     gpus = find_host(gpus).choice
 
+    blanks = _blank_points(settings)
+    names = short_names(blank.name for blank in blanks)
+
     def measure(values: dict[str, object], limit_w: float | None, show: Display) -> Point:
-        point = _blank_point(values, limit_w)
-        if any(earlier.name == point.name for earlier in points):  # as two models may print alike
-            point = replace(point, name=f"{point.name} #{len(points) + 1}")
-        heading = f"{len(points) + 1} of {len(settings)}, {point.name}"
+        point = blanks[len(points)]
+        heading = f"{len(points) + 1} of {len(settings)}, {names[point.name]}"
         try:
             if setup is not None:
                 setup(**values)
             result = run_plan(
                 partial(body, **values),
                 plan,
-                work,
+                checked_work(per(**values)) if callable(per) else work,
                 lambda text: show(f"{heading}: {text}"),
                 gpus=gpus,
                 label=point.name,
@@ -89,7 +95,7 @@ def sweep(
         except Exception as error:
             # As text, since the exception's frames would keep their GPU memory.
             kind = "" if isinstance(error, GpuEnergyError) else f"{type(error).__name__}: "
-            return replace(point, error=units.shortened(f"{kind}{error}", 500))
+            return replace(point, error=encodable(f"{kind}{error}"))
         return replace(point, result=result)
 
     points: list[Point] = []
@@ -131,11 +137,16 @@ def _listed(name: str, values: Iterable[_T]) -> list[_T]:
     raise GpuEnergyError(f"Give a list of one or more values for {name}, not {values!r}.")
 
 
-def _blank_point(values: dict[str, object], limit_w: float | None) -> Point:
-    plain = {name: _plain(value) for name, value in values.items()}
-    parts = [f"{name}={value}" for name, value in plain.items()]
-    parts += [] if limit_w is None else [f"{limit_w:g} W"]
-    return Point(name=", ".join(parts), values=plain, power_limit_w=limit_w)
+def _blank_points(settings: list[tuple[dict[str, object], float | None]]) -> list[Point]:
+    points: dict[str, Point] = {}
+    for values, limit_w in settings:
+        plain = {name: _plain(value) for name, value in values.items()}
+        parts = [f"{name}={value}" for name, value in plain.items()]
+        name = ", ".join(parts if limit_w is None else [*parts, f"{limit_w:g} W"])
+        while name in points:  # as two models may print alike
+            name += f" #{len(points) + 1}"
+        points[name] = Point(name=name, values=plain, power_limit_w=limit_w)
+    return list(points.values())
 
 
 def _plain(value: object) -> Value:
@@ -143,24 +154,28 @@ def _plain(value: object) -> Value:
         return value
     if isinstance(value, Real) and math.isfinite(value):
         return int(value) if isinstance(value, Integral) else float(value)
-    return units.shortened(str(getattr(value, "__name__", value)).removeprefix("torch."), 60)
+    return encodable(str(getattr(value, "__name__", value)).removeprefix("torch."))
 
 
 def _judged(points: list[Point], label: str, interrupted_of: int | None) -> Sweep:
-    repeats = {point.name: point.result for point in points if point.result}
+    called = short_names(point.name for point in points)
+    repeats = {called[point.name]: point.result for point in points if point.result}
     unit = common_unit(repeats.values())
     known = placed(points, unit)
     best = [one.point for one in known if not any(other.beats(one) for other in known)]
     failures: dict[str, list[str]] = {}
     for point in points:
         if point.error is not None:
-            failures.setdefault(point.error, []).append(point.name)
+            failures.setdefault(point.error, []).append(called[point.name])
     notices = [
-        StudyWarning.POINT_FAILED(names="; ".join(names), error=error)
+        StudyWarning.POINT_FAILED(
+            names=some_names(names), error=units.shortened(error, _ERROR_SHOWN)
+        )
         for error, names in failures.items()
     ]
     if interrupted_of:
         notices.insert(0, StudyWarning.SWEEP_INTERRUPTED(done=len(points), planned=interrupted_of))
+    notices += mismatches(repeats, limits_vary=any(point.power_limit_w for point in points))
     if unit is None and any(result.work for result in repeats.values()):
         notices.append(StudyWarning.POINT_UNITS_DIFFER())
     return Sweep(
