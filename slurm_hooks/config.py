@@ -39,6 +39,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     time_limit_s: Annotated[float, Meta(ge=1, le=600)] = 5.0
     write_as: str = ""
     readers: str = "everyone"
+    own_jobs: bool = False
     restore_power_limit: bool = False
     max_job_days: Annotated[float, Meta(gt=0, le=1e4)] = 60.0
     profile_dir: _Absolute = "/etc/gpuenergy/profiles"

@@ -26,8 +26,9 @@ from ..hooks.state.board_readings import read_once
 from ..hooks.state.hook_log import LOG_NAME
 from ..hooks.state.node_state import PARCEL_NAMES, PENDING
 from ..hooks.state.trusted_paths import require_trusted
+from ..records.site_location import MARK
 from .executed_files import files_run_by
-from .install import HOOKS, MARK, try_writing
+from .install import HOOKS, try_writing
 from .unreadable_state import unreadable_state
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"

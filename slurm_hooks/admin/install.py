@@ -22,9 +22,9 @@ from ..hooks.state.trusted_paths import make_trusted
 from ..hooks.state.versioned_files import write_whole
 from ..hooks.writer_process import WriterProcess
 from ..records.accounting_dir import AccountingDir
+from ..records.site_location import MARK
 
 HOOKS = ("prolog", "epilog")
-MARK = b"`gpuenergy-slurm install` writes it"
 PACKAGES = (
     *("gpuenergy_magic", "slurm_hooks", "msgspec", "numpy"),
     *("platformdirs", "pynvml", "tomli", "typing_extensions"),
@@ -111,6 +111,7 @@ def _write_config(path: Path, given: dict[str, str]) -> Config:
         raise GpuEnergyError(f"--write-as or --readers is unknown here: {error}.") from None
     make_trusted(Path(values["state_dir"]))
     quoted = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    quoted["own_jobs"] = "# own_jobs = true"
     write_whole(path, _fill(CONFIG_NAME, quoted).encode(), mode=0o644)
     click.echo(f"Wrote {path}.")
     return load_config(path)

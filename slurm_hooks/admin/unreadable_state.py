@@ -9,10 +9,10 @@ from pathlib import Path
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..hooks.epilog_notes import decode_note
-from ..hooks.pending_records import Parcel
 from ..hooks.state.edge_files import EDGE_NAMES, Edge
 from ..hooks.state.job_state import JOB_NAME, JobState
 from ..hooks.state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING, UNREADABLE
+from ..hooks.state.parcels import Parcel
 from ..hooks.state.process_identity import SAMPLER_NAME, Process
 from ..hooks.state.released_tally import decode_tallies
 from ..hooks.state.sample_file import SAMPLES_NAME, decode_samples

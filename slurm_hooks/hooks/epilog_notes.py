@@ -41,15 +41,15 @@ def _follow(node: Node, path: Path, job_id: str) -> None:
     with node.lock():
         jobs = [job for job in node.jobs() if str(job.request.job_id) == job_id]
         for job in jobs:
-            if job.end_s is None and job.wall_offset_s + job.start_s < written_s:
+            if job.end_s is None and job.offset_s() + job.start_s < written_s:
                 if request is None and (kept := node.kept(f"{path.name}*")):
                     job.warn(JobWarning.STATE_UNREADABLE(path=kept[-1]))
                 abandon(node, job, CutShort.EPILOG_UNFINISHED())
-                job.end_s = written_s - job.wall_offset_s  # not now, when the board is another's
+                job.end_s = written_s - job.offset_s()  # not now, when the board is another's
                 node.save(job)
     if request is not None:
         if not jobs:
             job = node.new_job(request)
-            job.start_s = written_s - job.wall_offset_s
+            job.start_s = written_s - job.offset_s()
             close_without_state(node, job)
         path.unlink()

@@ -20,8 +20,9 @@ _FOLD_LAG_S = 10.0
 
 def close(node: Node, job: JobState, last_edge: Edge | None = None) -> None:
     """Turn a job that has ended into a pending record. It may be repeated, or cut short."""
-    from .pending_records import Parcel, post
+    from .pending_records import post
     from .record_builder import build_record
+    from .state.parcels import Parcel
 
     node.sampler(job).kill_group()
     with suppress(FileNotFoundError), locked(node.folder(job), node.patience_s):
@@ -35,8 +36,9 @@ def close_without_state(node: Node, job: JobState) -> None:
     unreadable = [path for path in node.kept(f"{job.request.job_id}.*") if path.is_dir()]
     if not (unreadable or job.request.numbers):
         return
-    from .pending_records import Parcel, post
+    from .pending_records import post
     from .record_builder import build_record
+    from .state.parcels import Parcel
 
     job.end_s = job.start_s
     if unreadable:

@@ -25,7 +25,7 @@ from .state.job_state import JobState
 from .state.node_state import Node, locked
 from .state.process_identity import FINISH
 from .state.sample_file import SAMPLES_NAME, append_samples
-from .state.versioned_files import NewerState
+from .state.versioned_files import NewerState, write_state
 
 _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
@@ -140,10 +140,14 @@ class JobSampler:
     def _show(self) -> float:
         """Write the provisional record."""
         from .record_builder import build_record
+        from .state.parcels import RUNNING_NAME, Parcel
         from .writer_process import WriterProcess
 
         self._stop_showing()
+        self._node.reload_config()
         record = build_record(self._node, self._job)
+        with suppress(OSError):  # the shared copy matters more
+            write_state(self._node.folder(self._job) / RUNNING_NAME, Parcel(record))
         # The child keeps the lock, so a final record is never overtaken by this one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
             job = self._node.load(self._job.name)
@@ -196,5 +200,6 @@ class JobSampler:
         self.leaving = True
         self._stop_showing()
         if job is not None:
+            self._node.reload_config()
             close(self._node, job)
             deliver(self._node, job.request.cluster, self._node.patience_s)

@@ -101,9 +101,11 @@ class JobTotals:
             if end_s > self._until_s(gpu) + _SHORTEST_S:
                 tally.uncharged |= tally.share is None
                 elapsed_s, share = end_s - self._job.start_s, tally.share or 0.0
+                start_s, earlier_j = tally.total.until_s, tally.total.energy_j or 0.0
                 tally.total.advance(
                     trace, elapsed_s, share=share, is_end=is_end, max_blocks=max_blocks
                 )
+                _follow_idle(tally, trace, start_s, (tally.total.energy_j or 0.0) - earlier_j)
 
         for change in self._share_changes(gpu):
             if change.time_s < until_s:
@@ -150,3 +152,24 @@ class JobTotals:
             builder.open_channel(source, profile, poll_s)
             builder.add_power(source, *np.array(readings.powers, float).reshape(-1, 2).T)
         return builder.build().counted_from(self._job.start_s)
+
+
+def _follow_idle(tally: Tally, trace: Trace, start_s: float, added_j: float) -> None:
+    """Note since when the board has been idle, after a stretch that added some energy."""
+    end_s, looks_s = tally.total.until_s, trace.status.time_s
+    times_s = np.append(start_s, looks_s[(looks_s > start_s) & (looks_s <= end_s)])
+    # Time in which nobody looked is NaN, and counts as work.
+    working = np.flatnonzero(trace.status.at("utilization_pct", times_s) != 0)
+    if not len(working):
+        if tally.idle_since_s is None:
+            tally.idle_since_s, tally.idle_since_energy_j = start_s, 0.0
+        tally.idle_since_energy_j += added_j
+    elif working[-1] == len(times_s) - 1:
+        tally.idle_since_s = None
+    else:
+        tally.idle_since_s = since_s = float(times_s[working[-1] + 1])
+        idle_j = added_j * (end_s - since_s) / (end_s - start_s)  # all that a counter can tell
+        for power in (channel.power for channel in trace.channels):
+            if len(since_w := power.power_w[(power.time_s >= since_s) & (power.time_s <= end_s)]):
+                idle_j = (tally.share or 0.0) * float(since_w.mean()) * (end_s - since_s)
+        tally.idle_since_energy_j = idle_j

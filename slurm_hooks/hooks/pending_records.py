@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuenergy_magic.clock import now_s, wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import to_stored
@@ -13,34 +15,29 @@ from gpuenergy_magic.notices import to_stored
 from ..records.accounting_dir import AccountingDir
 from ..records.job_record import Record, record_id
 from ..records.job_warnings import JobWarning
+from .node_status import node_health
 from .state.node_state import PARCEL_NAMES, PENDING, Node, locked
-from .state.versioned_files import Versioned, write_state
+from .state.parcels import DELIVERY_NAME, Delivery, Parcel
+from .state.versioned_files import write_state
 from .writer_process import WriterProcess
 
 _BATCH = 100
 
 
-class Parcel(Versioned):
-    """A record that awaits delivery."""
-
-    record: Record
-    unless_known: bool = False
-    """It was made without the job's state, so the job may have a better record already."""
-
-
 def post(node: Node, name: str, parcel: Parcel) -> None:
     """Put a record where it survives a reboot. If the node's disk is full, deliver it at once."""
+    path = node.pending / f"{name}.json"
     try:
-        write_state(node.pending / f"{name}.json", parcel, durable=True)
+        write_state(path, parcel, durable=True)
     except OSError as error:
         node.log(f"The record of job {parcel.record.job_id} could not be kept here. {error}")
         with locked(node.pending, node.patience_s / 2):
-            if not _send(node, [parcel], node.patience_s / 2):
+            if _send(node, parcel.record.cluster, {path: parcel}, node.patience_s / 2)[0] == 0:
                 raise GpuEnergyError("Nor could it be delivered.") from None
 
 
 def deliver(node: Node, cluster: str, timeout_s: float) -> bool:
-    """Send the records that wait, and return whether none is left."""
+    """Send the records that wait and the node's health, and return whether all arrived."""
     deadline_s = now_s() + timeout_s
     with suppress(TimeoutError), locked(node.pending, timeout_s):
         for torn in node.pending.glob(".*"):
@@ -54,11 +51,11 @@ def deliver(node: Node, cluster: str, timeout_s: float) -> bool:
             for path in paths[:_BATCH]:
                 if parcel := node.read(path, Parcel.decode) or _stand_in(node, cluster, path):
                     parcels[path] = parcel
-            done = _send(node, list(parcels.values()), deadline_s - now_s()) if parcels else 0
+            done, problem = _send(node, cluster, parcels, deadline_s - now_s())
             for path in list(parcels)[:done]:
                 path.unlink()
-            if done < len(parcels) or not paths:
-                return not paths
+            if problem or not any(node.pending.glob(PARCEL_NAMES)):
+                return not problem
     return False
 
 
@@ -82,15 +79,26 @@ def _stand_in(node: Node, cluster: str, path: Path) -> Parcel | None:
     return parcel
 
 
-def _send(node: Node, parcels: list[Parcel], timeout_s: float) -> int:
-    """Have a child write some records, and return how many it wrote."""
+def _send(
+    node: Node, cluster: str, parcels: dict[Path, Parcel], timeout_s: float
+) -> tuple[int, str]:
+    """Have a child write some records. Return how many it wrote, and what went wrong."""
 
     def add(parcel: Parcel) -> Callable[[AccountingDir], None]:
         return lambda accounting: accounting.add(parcel.record, unless_known=parcel.unless_known)
 
-    clusters = {parcel.record.cluster for parcel in parcels}
-    tasks = [*map(add, parcels), lambda accounting: accounting.prepare(node.config_path, clusters)]
+    clusters = {parcel.record.cluster for parcel in parcels.values()}
+    health = node_health(node.config, node.name, delivered=parcels)
+    health = replace(health, cluster=cluster or health.cluster or min(clusters, default=""))
+    tasks = [
+        *map(add, parcels.values()),
+        lambda accounting: accounting.prepare(node.config_path, clusters),
+        lambda accounting: accounting.show_health(health),
+    ]
     done, problem = WriterProcess(node.config, tasks).finish(max(timeout_s, 0.2))
     if done < len(parcels):
         node.log(f"Records wait on this node for {node.config.accounting_dir}. {problem}")
-    return min(done, len(parcels))
+    if done and parcels:
+        with suppress(OSError):
+            write_state(node.directory / DELIVERY_NAME, Delivery(health.cluster, health.time))
+    return min(done, len(parcels)), problem

@@ -10,12 +10,13 @@ from ..records.job_record import CURVE_POINTS, GpuRecord, Record, record_id
 from ..records.job_warnings import BoardWarning, JobWarning
 from .job_totals import JobTotals
 from .site_profiles import site_rules
+from .state.board_readings import BoardReadings
 from .state.edge_files import Edge
 from .state.job_state import JobState
 from .state.node_state import Node
 from .state.tally_file import Tally
 
-_CURVE_STEP_S = 0.25
+_CURVE_STEP_S, _RECENT_S, _LARGE_STEP_S = 0.25, 5.0, 60.0
 _CHARGED = ("energy_j", "uncertainty_j", "uncorrected_energy_j", "above_idle_energy_j")
 
 
@@ -30,6 +31,9 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
     total = add_energies(gpus)
     unreadable = [JobWarning.STATE_UNREADABLE(path=path) for path in node.kept(f"{job.name}.*")]
     _, of_profiles = site_rules(node.config.profile_dir)
+    notices, offset_s = [*job.notices, *unreadable, *of_profiles], job.offset_s()
+    if abs(step_s := offset_s - job.wall_offset_s) > _LARGE_STEP_S:
+        notices.append(JobWarning.CLOCK_STEPPED(step_s=step_s))
     return Record(
         id=record_id(request.cluster, request.node, job.name),
         cluster=request.cluster,
@@ -42,15 +46,15 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
         uid=request.uid,
         account=request.account,
         partition=request.partition,
-        start=round(job.wall_offset_s + job.start_s, 3),
-        end=round(job.wall_offset_s + end_s, 3),
+        start=round(offset_s + job.start_s, 3),
+        end=round(offset_s + end_s, 3),
         running=job.end_s is None,
         energy_j=_rounded(total.energy_j),
         uncertainty_j=_rounded(total.uncertainty_j),
         complete=had_epilog and total.complete and not job.part_missing,
         simulated=bool(job.simulate),
         driver_version=job.driver_version,
-        **to_stored([*job.notices, *unreadable, *of_profiles]),
+        **to_stored(notices),
         gpus=gpus,
     )
 
@@ -61,6 +65,8 @@ def _gpu_record(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) 
     tally = totals.advance(gpu, end_s, may_fit=ended, is_end=ended)
     total, figures = tally.total, _figures(tally)
     complete = bool(figures.pop("complete")) and not tally.uncharged
+    if not ended:
+        figures |= _present_figures(job, tally, totals.readings(gpu))
     shared = tally.crowded or gpu.mig or job.request.partial
     curve_w = []
     if figures["board_energy_j"] is not None:
@@ -98,6 +104,20 @@ def _figures(tally: Tally) -> dict[str, float | None]:
             figures["above_idle_energy_j"] = max(usage.above_idle_energy_j - uncertainty_j, 0)
     if figures["idle_s"] is not None:
         figures["idle_energy_j"] = min(total.idle_energy_j, energy_j)
+    return figures
+
+
+def _present_figures(
+    job: JobState, tally: Tally, readings: BoardReadings
+) -> dict[str, float | None]:
+    """What a running job's board is doing now."""
+    recent_s = job.start_s + tally.total.until_s - _RECENT_S
+    recent_w = [watts for time_s, watts in readings.powers if time_s > recent_s]
+    figures = {"power_w": sum(recent_w) / len(recent_w) if recent_w else None}
+    if tally.idle_since_s is not None:
+        figures["idle_since"] = job.offset_s() + job.start_s + tally.idle_since_s
+        if tally.total.energy_j is not None:
+            figures["idle_since_energy_j"] = tally.idle_since_energy_j
     return figures
 
 

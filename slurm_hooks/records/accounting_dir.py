@@ -1,6 +1,5 @@
 """Writing to the accounting directory. No link inside it is followed."""
 
-import grp
 import os
 import pwd
 import stat
@@ -15,8 +14,11 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import to_stored
 
 from ..config import Config, Site, site_name
-from .job_record import Record, record_path, running_path
+from .access import Access, admit_user
+from .job_record import USERS, Record, own_dir, record_path, running_path
 from .job_warnings import CutShort, JobWarning
+from .mounts import require_mounted
+from .node_health import NodeHealth, health_path
 from .released_warnings import coded_notices
 
 _SEARCHED_BYTES = 4 << 20
@@ -33,14 +35,14 @@ class AccountingDir:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._mode = {"everyone": 0o644, "owner": 0o600}.get(config.readers, 0o640)
         try:
-            self._gid = grp.getgrnam(config.readers).gr_gid if self._mode == 0o640 else -1
+            self._access = Access(config)
             user = pwd.getpwnam(config.write_as) if config.write_as else None
         except KeyError as error:
             raise GpuEnergyError(f"readers or write_as is unknown here: {error}.") from None
+        require_mounted(Path(config.accounting_dir), Path(config.state_dir))
         if user and user.pw_uid != os.geteuid():
-            os.setgroups(list({user.pw_gid, self._gid} - {-1}))
+            os.setgroups(list({user.pw_gid, self._access.gid} - {-1}))
             os.setgid(user.pw_gid)
             os.setuid(user.pw_uid)
         # It is never created: if it is missing, its file system may not be mounted.
@@ -48,13 +50,16 @@ class AccountingDir:
 
     def prepare(self, config_path: str, clusters: Iterable[str] = ()) -> None:
         """Bring the site's factors and its choice of readers up to date."""
-        for name in ("jobs", "running"):
+        copies = self._config.own_jobs or os.access(USERS, os.F_OK, dir_fd=self._root)
+        for name in ("jobs", "running", USERS) if copies else ("jobs", "running"):
             with self._folder(Path(name)):
                 pass
         site = msgspec.json.encode(Site(1, config_path, self._config.factors)) + b"\n"
         for path in {Path(site_name(cluster)) for cluster in ("", *clusters)}:
             if self._tail(path) != site:
                 self._replace(path, site, f".site.{os.uname().nodename}.{os.getpid()}")
+            with self._open(path, os.O_RDONLY) as descriptor:
+                self._access.apply(descriptor, path)
 
     def probe(self) -> None:
         """Write a file and remove it, to learn whether records could be written."""
@@ -64,28 +69,46 @@ class AccountingDir:
         with self._folder(Path("jobs")) as folder:
             os.unlink(name, dir_fd=folder)
 
+    def probe_own_jobs(self) -> None:
+        """Raise if the hooks could not open a user's folder to that user."""
+        with self._folder(own_dir(_HERE, 0)) as folder:
+            if not admit_user(folder, 0):
+                raise GpuEnergyError("Its file system has no POSIX ACLs.")
+
     def add(self, record: Record, *, unless_known: bool = False) -> None:
         """Append a record, unless a writer that was then killed has done so."""
         if unless_known and (orphan := self._orphan(record)):
             record, unless_known = orphan, False
-        path, line = record_path(_HERE, record), msgspec.json.encode(_with_codes(record)) + b"\n"
-        tail = self._tail(path)
-        held = any(old.id == record.id for old in _records_of(record.job_id, tail))
-        if not held and not (unless_known and self._knows_attempt(record)):
-            with self._open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
-                _write(descriptor, line if tail[-1:] in (b"", b"\n") else b"\n" + line)
-                os.fsync(descriptor)
-        path = running_path(_HERE, record)
-        if all(old.id == record.id for old in _records_of(record.job_id, self._tail(path))):
-            with self._folder(path.parent) as folder:
-                for name in (path.name, f".{path.name}"):
-                    with suppress(FileNotFoundError):
-                        os.unlink(name, dir_fd=folder)
+        line = msgspec.json.encode(_with_codes(record)) + b"\n"
+        wanted = not (unless_known and self._knows_attempt(record))
+        for top in self._places(record):
+            tail = self._tail(path := record_path(top, record))
+            if wanted and all(old.id != record.id for old in _records_of(record.job_id, tail)):
+                with self._open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
+                    _write(descriptor, line if tail[-1:] in (b"", b"\n") else b"\n" + line)
+                    os.fsync(descriptor)
+            path = running_path(top, record)
+            if all(old.id == record.id for old in _records_of(record.job_id, self._tail(path))):
+                with self._folder(path.parent) as folder:
+                    for name in (path.name, f".{path.name}"):
+                        with suppress(FileNotFoundError):
+                            os.unlink(name, dir_fd=folder)
 
     def show_running(self, record: Record) -> None:
         """Replace a job's provisional record."""
-        path = running_path(_HERE, record)
-        self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
+        for top in self._places(record):
+            path = running_path(top, record)
+            self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
+
+    def show_health(self, health: NodeHealth) -> None:
+        path = health_path(_HERE, health)
+        self._replace(path, msgspec.json.encode(health) + b"\n", f".{path.name}")
+
+    def _places(self, record: Record) -> list[Path]:
+        """Where a record goes. The site's own comes last, since a retry goes by what is there."""
+        if self._config.own_jobs and record.uid is not None:
+            return [own_dir(_HERE, record.uid), _HERE]
+        return [_HERE]
 
     def _orphan(self, record: Record) -> Record | None:
         """The provisional record, closed, of a job whose state was lost. None if it has none."""
@@ -130,7 +153,7 @@ class AccountingDir:
             if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
                 raise GpuEnergyError(f"{path} in the accounting directory is not a plain file.")
             if flags & os.O_CREAT:
-                self._admit_readers(descriptor, self._mode)
+                self._access.apply(descriptor, path)
             yield descriptor
         finally:
             os.close(descriptor)
@@ -139,20 +162,13 @@ class AccountingDir:
     def _folder(self, path: Path) -> Iterator[int]:
         with ExitStack() as stack:
             folder = self._root
-            for name in path.parts:
+            for depth, name in enumerate(path.parts, 1):
                 with suppress(FileExistsError):
                     os.mkdir(name, 0o700, dir_fd=folder)
                 folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
                 stack.callback(os.close, folder)
-                self._admit_readers(folder, self._mode | (self._mode & 0o444) >> 2)
+                self._access.apply(folder, Path(*path.parts[:depth]))
             yield folder
-
-    def _admit_readers(self, descriptor: int, mode: int) -> None:
-        status = os.fstat(descriptor)
-        if self._gid not in (-1, status.st_gid):
-            os.fchown(descriptor, -1, self._gid)
-        if status.st_mode & 0o777 != mode:
-            os.fchmod(descriptor, mode)
 
 
 def _is_same_attempt(old: Record, new: Record) -> bool:

@@ -6,11 +6,13 @@ The accounting directory:
     site.<cluster>.json                         the same, as that cluster last wrote them
     jobs/<job id // 10000>/<YYYY-MM>.<cluster>.<node>.jsonl
     running/<job id>.<cluster>.<node>.jsonl     one provisional record, replaced as the job runs
+    .nodes/<cluster>.<node>.json                the node's backlog and health
+    .users/<uid>/                               with `own_jobs`, a copy of that user's records
 
 Each file has one writer, its node, which is what makes appending safe on NFS. A job id leads to
 one folder, and the month is that of the record's end, in UTC. A line is one record; the writer
 ends a torn line before it adds the next. Any file may be gzipped or removed, and a late record
-then starts a plain file beside the gzipped one. Names that start with a dot are unfinished writes.
+then starts a plain file beside the gzipped one. Readers pass over names that start with a dot.
 
 Records with one `id` are the same record: count it once, and prefer one that is not `running`.
 
@@ -31,6 +33,7 @@ from gpuenergy_magic.analysis.usage import EnergySource, PowerLimit, Usage
 from ..allocation.gpu_mapping import Method
 
 FORMAT, VERSION = "gpuenergy-job", 1
+NODES, USERS = ".nodes", ".users"
 JOBS_PER_FOLDER = 10_000
 CURVE_POINTS = 60
 REUSE_GAP_S = 3600.0
@@ -56,6 +59,13 @@ class GpuRecord(Usage):
     """Time for which the board was allocated, but its utilisation read 0."""
     idle_energy_j: float | None = None
     """The part of `energy_j` that was spent in `idle_s`."""
+    power_w: float | None = None
+    """The mean of the last seconds. Only a provisional record has it, and the next two."""
+    idle_since: float | None = None
+    """Seconds since 1970, if utilisation has read 0 ever since."""
+    idle_since_energy_j: float | None = None
+    job_limit_w: float | None = None
+    """The power limit that the hooks set at the job's request."""
     power_limit_w: PowerLimit = field(default_factory=PowerLimit)
     """The times of its changes count from the record's `start`."""
     curve_w: list[int | None] = field(default_factory=list)
@@ -92,6 +102,11 @@ class Record:
     uncertainty_j: float | None = None
     complete: bool = False
     """False if `energy_j` is a lower bound, as it is while the job runs."""
+    unconfirmed_energy_j: float | None = None
+    """With no epilog, what was sampled after `end`, when the job was last known to run."""
+    cpu_energy_j: float | None = None
+    """Of the node's CPU packages, if the job had it alone. Like DRAM's, it is not in `energy_j`."""
+    dram_energy_j: float | None = None
     simulated: bool = False
     driver_version: str | None = None
     warnings: list[str] = field(default_factory=list)
@@ -106,18 +121,25 @@ def record_id(cluster: str, node: str, job_name: str) -> str:
     return f"{cluster}/{node}/{job_name}"
 
 
+def own_dir(accounting_dir: Path, uid: int) -> Path:
+    """One user's copies, which are laid out as an accounting directory."""
+    return accounting_dir / USERS / str(uid)
+
+
 def job_folder(accounting_dir: Path, job_id: int) -> Path:
     return accounting_dir / "jobs" / str(job_id // JOBS_PER_FOLDER)
 
 
 def record_path(accounting_dir: Path, record: Record) -> Path:
     month = time.strftime("%Y-%m", time.gmtime(record.end))
-    return job_folder(accounting_dir, record.job_id) / f"{month}.{_writer(record)}.jsonl"
+    name = f"{month}.{writer_name(record.cluster, record.node)}.jsonl"
+    return job_folder(accounting_dir, record.job_id) / name
 
 
 def running_path(accounting_dir: Path, record: Record) -> Path:
-    return accounting_dir / "running" / f"{record.job_id}.{_writer(record)}.jsonl"
+    name = f"{record.job_id}.{writer_name(record.cluster, record.node)}.jsonl"
+    return accounting_dir / "running" / name
 
 
-def _writer(record: Record) -> str:
-    return f"{quote(record.cluster, safe='')}.{quote(record.node, safe='')}"
+def writer_name(cluster: str, node: str) -> str:
+    return f"{quote(cluster, safe='')}.{quote(node, safe='')}"

@@ -14,6 +14,10 @@ class JobWarning(WarningCode):
     PROLOG_READ_FAILED = "The prolog could not read the GPUs. {reason}"
     EPILOG_READ_FAILED = "The epilog could not read the GPUs. {reason}"
     BEGAN_LATE = "Measuring began {late_s:.0f} s late."
+    CLOCK_STEPPED = (
+        "The node's clock was moved by {step_s:+.0f} s during the job, which is dated by the later "
+        "setting."
+    )
     BOARD_UNOPENED = "{reason}"
     PROFILES_UNTRUSTED = "The site's sensor profiles were left out. {reason}"
     STATE_UNREADABLE = "Some of the job's state is damaged or from a newer release. See {path}."

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from gpuenergy_magic.clock import boot_id, now_s, wall_s
 from gpuenergy_magic.notices import Notice, to_stored
 
 from ...allocation.gpu_mapping import HeldBoard
@@ -11,6 +12,8 @@ from .process_identity import Process
 from .versioned_files import Versioned
 
 JOB_NAME = "job.json"
+_CLOCK_STEP_S = 1.0
+"""A smaller change is no more than the delay between reading two clocks on a busy node."""
 
 
 class JobState(Versioned, kw_only=True):
@@ -25,6 +28,7 @@ class JobState(Versioned, kw_only=True):
     simulate: str
     boot: str
     wall_offset_s: float
+    """The time of the boot since 1970, by the clock as it stood at the prolog."""
     start_s: float
     hook: Process
     """The last hook to work on this job."""
@@ -39,6 +43,12 @@ class JobState(Versioned, kw_only=True):
     """Jobs that held its boards when it came, and may or may not have been over."""
     warnings: list[str] = msgspec.field(default_factory=list)
     warning_codes: list[str] = msgspec.field(default_factory=list)
+
+    def offset_s(self) -> float:
+        """What makes its times seconds since 1970. If the clock was set meanwhile, that counts."""
+        present_s = wall_s() - now_s()
+        stepped = self.boot == boot_id() and abs(present_s - self.wall_offset_s) > _CLOCK_STEP_S
+        return present_s if stepped else self.wall_offset_s
 
     @property
     def notices(self) -> list[Notice]:

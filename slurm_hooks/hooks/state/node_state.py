@@ -13,6 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from gpuenergy_magic.clock import boot_id, now_s, wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import Notice
@@ -67,15 +69,23 @@ class Node:
     def __init__(self, config_path: str, name: str, *, may_be_outdated: bool = False) -> None:
         if not boot_id():
             raise GpuEnergyError("/proc gives no boot id, so a restart could go unseen.")
-        require_trusted(Path(config_path))
         self.config_path, self.name, self._may_be_outdated = config_path, name, may_be_outdated
-        self.config: Config = load_config(Path(config_path))
+        self.config = self._load_config()
         self.directory = Path(self.config.state_dir, name)
         self.pending = self.directory / PENDING
         for path in (self.directory.parent, self.directory, self.pending):
             make_trusted(path)
         self.patience_s = 0.4 * self.config.time_limit_s
         """How long to wait for any one thing, so that there is time left to say what failed."""
+
+    def _load_config(self) -> Config:
+        require_trusted(Path(self.config_path))
+        return load_config(Path(self.config_path))
+
+    def reload_config(self) -> None:
+        """Take up changed settings, lest a sampler reopen records that the site has closed."""
+        with suppress(GpuEnergyError, OSError):  # the next hook logs it
+            self.config = replace(self._load_config(), state_dir=self.config.state_dir)
 
     def time_left_s(self, started_s: float) -> float:
         """How long a hook may still work. Its script stops it a little before the limit."""
@@ -167,7 +177,7 @@ class Node:
                 jobs.append(job)
             elif not os.path.lexists(folder / JOB_NAME):
                 _remove(folder)  # a killed hook left it half made
-        return sorted(jobs, key=lambda job: job.wall_offset_s + job.start_s)
+        return sorted(jobs, key=lambda job: job.offset_s() + job.start_s)
 
     def forget(self, job: JobState) -> None:
         with self.lock():

@@ -22,6 +22,9 @@ class Tally(msgspec.Struct):
     """Another job has held the board too."""
     uncharged: bool = False
     """For some time the share was unknown, and nothing was charged."""
+    idle_since_s: float | None = None
+    """Seconds from the job's start, if utilisation has read 0 ever since."""
+    idle_since_energy_j: float = 0.0
 
     def __post_init__(self) -> None:
         rows = self.total.curve

@@ -57,7 +57,10 @@ def test_a_released_tally_gives_the_record_that_the_release_made_of_it(resume, j
     record = msgspec.json.decode(msgspec.json.encode(build_record(node, job)))
     del record["warning_codes"]
     codes = record["gpus"][0].pop("warning_codes")
-    assert record in lines(RELEASED / "records-of-the-tallies.jsonl")
+    released = {one["id"]: one for one in lines(RELEASED / "records-of-the-tallies.jsonl")}
+    old = released[record["id"]]
+    for new_part, old_part in ((record.pop("gpus")[0], old.pop("gpus")[0]), (record, old)):
+        assert new_part == dict.fromkeys(new_part) | old_part  # later fields are unknown
     assert codes == (["job_limit_changed"] if job_id == 101 else ["board_shared"])
 
 
