@@ -17,6 +17,7 @@ from .usage import EnergySource, PowerLimit, Usage
 
 SAME_TIME_S = 1e-7
 """Times are saved to this precision, so two that are closer are the same."""
+_LEAST_KNOWN_SHARE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,6 +39,19 @@ class Series:
     def __post_init__(self) -> None:
         if {array.shape for array in self.columns().values()} != {(self.time_s.size,)}:
             raise ValueError("the arrays of a series differ in length")
+
+    @classmethod
+    def of_energy(
+        cls, time_s: Floats, energy_j: Floats, missing_s: Floats, **status: Floats
+    ) -> "Series":
+        """The mean power between times, from the energy and the time missing up to each."""
+        spans_s = time_s[1:] - time_s[:-1]
+        known = spans_s - (missing_s[1:] - missing_s[:-1]) > _LEAST_KNOWN_SHARE * spans_s
+        power_w = (energy_j[1:] - energy_j[:-1]) / np.where(known, spans_s, np.nan)
+        unknown = np.full(len(time_s), np.nan)
+        corrected_w = np.append(power_w, power_w[-1:]) if len(power_w) else unknown
+        given = {"time_s": time_s, "corrected_w": corrected_w, **status}
+        return cls(**{column.name: given.get(column.name, unknown) for column in fields(cls)})
 
     def columns(self) -> dict[str, Floats]:
         return {column.name: getattr(self, column.name) for column in fields(self)}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from .arrays import Z95, Floats, range_swings
-from .fit_blocks import smear_s
+from .fit_blocks import SPAN_DEVIATIONS, smear_s
 from .power_estimate import Estimate
 from .sensor_profile import SensorProfile
 
@@ -38,7 +38,10 @@ def estimate_from_series(
     edges_s = windows_s.ravel()
     first = (np.searchsorted(time_s, edges_s - profile.settle_s) - 1).clip(min=0)
     stop = (np.searchsorted(time_s, edges_s + profile.settle_s) + 1).clip(max=len(time_s))
-    piece_s = np.diff(time_s)[(np.searchsorted(time_s, edges_s) - 1).clip(0, len(time_s) - 2)]
+    pieces = (np.searchsorted(time_s, edges_s) - 1).clip(0, len(time_s) - 2)
+    # The energy up to each time is known, so an edge near one errs little, however long its piece.
+    nearest_s = np.minimum(abs(edges_s - time_s[pieces]), abs(time_s[pieces + 1] - edges_s))
+    piece_s = np.minimum(np.diff(time_s)[pieces], SPAN_DEVIATIONS * nearest_s)
     error_s = np.hypot(smear_s(profile, piece_s), profile.timing_error_s)
     edges_j = np.nan_to_num(range_swings(corrected_w, first, stop) * error_s)
     edges_j[np.isin(edges_s, windows_s[0])] = 0.0
