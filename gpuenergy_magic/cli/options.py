@@ -22,6 +22,13 @@ def positive(text: str) -> float:
     raise click.BadParameter(f"{text!r} is not a number above 0.")
 
 
+def percentage(text: str) -> float:
+    """Parse "1%" as 0.01. A bare 0.5 could mean a half, or half of one per cent."""
+    if not text.endswith("%") or positive(text[:-1]) >= 100:
+        raise click.BadParameter(f"{text!r} is not a percentage under 100, such as 1%.")
+    return float(text[:-1]) / 100
+
+
 def _checked_gpus(text: str) -> str:
     try:
         parse_choice(text)

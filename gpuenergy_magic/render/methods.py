@@ -66,7 +66,12 @@ def compose(results: list[Result], finding: str) -> str:
         sentences.insert(0, "These figures are SIMULATED, and describe no real hardware.")
     if not all(result.complete for result in results):
         sentences.append("Some readings were missing, so the energy is a lower bound.")
-    if any(gpu.shared for gpu in gpus):
+    if any("share_estimate" in result.warning_codes for result in results):
+        sentences.append(
+            "This is an estimate: each moment's energy was split equally among the requests then "
+            "in progress."
+        )
+    elif any(gpu.shared for gpu in gpus):
         sentences.append("The GPU was shared, and the energy includes that of other work.")
     return units.printable(" ".join([*sentences, GAIN]))
 
