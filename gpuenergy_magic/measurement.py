@@ -1,16 +1,19 @@
 """`Measurement`: a window and its result, with the ways to show and save it."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
+from .clock import now_s
 from .errors import GpuEnergyError
-from .meters.selection import GpuChoice
+from .meters.selection import GpuChoice, parse_choice
+from .recording.running.shared_window import SharedWindow
 from .recording.window import Window
 from .threads import atomically
 
@@ -19,6 +22,10 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
     from .analysis.result import GpuResult, Phase, Result
+    from .measured_function import MeasuredFunction
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Measurement:
@@ -38,8 +45,12 @@ class Measurement:
     gpus: "list[GpuResult]"
     phases: "list[Phase]"
 
-    def __init__(self, source: "Window | Result") -> None:
-        self._source = source
+    def __init__(
+        self, source: "Window | Result", again: "Callable[[], Measurement] | None" = None
+    ) -> None:
+        """`again` makes another like it, for each call of a function that it decorates."""
+        self._source, self._again = source, again
+        self._highest_j = 0.0
 
     def start(self) -> "Measurement":
         window = window_of(self)
@@ -50,7 +61,7 @@ class Measurement:
         return self
 
     def stop(self) -> "Measurement":
-        """End the measurement. This does not wait for the figures."""
+        """End the measurement. This does not wait for the figures, unless it has a log."""
         window_of(self).stop()
         return self
 
@@ -59,6 +70,67 @@ class Measurement:
 
     def __exit__(self, *_exception: object) -> None:
         self.stop()
+
+    async def __aenter__(self) -> "Measurement":
+        import asyncio
+
+        if (window := window_of(self)).may_block:
+            await asyncio.to_thread(window.prepare)
+        return self.start()
+
+    async def __aexit__(self, *_exception: object) -> None:
+        import asyncio
+
+        if window_of(self).may_block:
+            # Shielded, since a task that is cancelled must still stop its measurement.
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.stop))
+        else:
+            self.stop()
+
+    async def ready(self) -> "Measurement":
+        """Wait for the figures without blocking the event loop. Reading them is then immediate."""
+        import asyncio
+
+        if isinstance(self._source, Window):
+            await asyncio.sleep(self._source.result_due_s - now_s())
+            await asyncio.to_thread(self._source.result)
+        return self
+
+    def __call__(self, function: Callable[P, T]) -> "MeasuredFunction[P, T, Measurement]":
+        """Measure each call of a function. Its `measurements` are those of the latest calls."""
+        from .measured_function import measured
+
+        if self._again is None or not callable(function):
+            raise GpuEnergyError("Only what measure() returns can decorate, and only a function.")
+        return measured(function, self._again)
+
+    def read(self) -> dict[str, float]:
+        """The figures so far, as plain numbers for a tracker's `log()`. NaN is unknown.
+
+        While it runs this never waits, and `energy_j` never falls. Afterwards it gives the final
+        figures, with `provisional` 0.
+        """
+        window = self._source
+        if not isinstance(window, Window) or window.end_s is not None:
+            return _final_reading(result_of(self))
+        if window.start_s is None:
+            raise GpuEnergyError("This measurement has not been started.")
+        so_far, work = window.so_far(), window.marks.work
+        elapsed_s = now_s() - window.start_s
+        energy_j, power_w = (so_far.energy_j, so_far.power_w) if so_far else (math.nan, math.nan)
+        duration_s = so_far.duration_s if so_far else elapsed_s
+        if not math.isnan(energy_j):
+            energy_j = self._highest_j = max(energy_j, self._highest_j)
+        return {
+            "energy_j": energy_j,
+            "duration_s": duration_s,
+            "power_w": power_w,
+            **_per_unit(energy_j, work[0] if work else None),
+            "age_s": elapsed_s - duration_s,
+            "provisional": 1,
+            "complete": int(so_far is not None and so_far.complete),
+            "simulated": int(window.simulated),
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` (everything), `.csv` (the series), `.html` (a report) or `.svg`."""
@@ -116,6 +188,24 @@ class Measurement:
         return None if self._unfinished() else atomically(partial(_as_html, result_of(self)))
 
 
+def _final_reading(result: "Result") -> dict[str, float]:
+    energy_j = math.nan if result.energy_j is None else result.energy_j
+    return {
+        "energy_j": energy_j,
+        "duration_s": result.duration_s,
+        "power_w": math.nan if result.mean_power_w is None else result.mean_power_w,
+        **_per_unit(energy_j, result.work.count if result.work else None),
+        "age_s": 0.0,
+        "provisional": 0,
+        "complete": int(result.complete),
+        "simulated": int(result.simulated),
+    }
+
+
+def _per_unit(energy_j: float, work: float | None) -> dict[str, float]:
+    return {"work": work, "energy_per_unit_j": energy_j / work} if work else {}
+
+
 def _as_text(result: "Result") -> str:
     from .render.renderers import text
     from .render.result_view import summary
@@ -155,18 +245,51 @@ def _say_once(failure: str) -> None:
     logging.getLogger("gpuenergy").warning("gpuenergy: nothing is being measured. %s", failure)
 
 
+@overload
+def measure(gpus: Callable[P, T], /) -> "MeasuredFunction[P, T, Measurement]": ...
+@overload
 def measure(
     gpus: GpuChoice = None,
     *,
     label: str = "",
     sync: bool = True,
     power_limit_w: float | None = None,
-) -> Measurement:
-    """Measure a `with` block, or from `start()` to `stop()`.
+    log: str | os.PathLike[str] | None = None,
+    share: bool = False,
+) -> Measurement: ...
+def measure(
+    gpus: GpuChoice | Callable[P, T] = None,
+    *,
+    label: str = "",
+    sync: bool = True,
+    power_limit_w: float | None = None,
+    log: str | os.PathLike[str] | None = None,
+    share: bool = False,
+) -> "Measurement | MeasuredFunction[P, T, Measurement]":
+    """Measure a `with` or `async with` block, each call of a function, or `start()` to `stop()`.
 
     gpus: CUDA ordinals, UUIDs or "all". By default, those that this process or its children use.
     label: a name for the measurement.
     sync: wait for queued GPU work at the start, at labels and at the end.
     power_limit_w: hold the GPUs to this limit meanwhile. Setting it takes root.
+    log: a file to append to as the work goes, so that a kill loses little. `load` opens it.
+    share: split the energy equally with the other shared measurements that overlap this one.
     """
-    return Measurement(Window(gpus, label=label, sync=sync, power_limit_w=power_limit_w))
+    if share and (log is not None or power_limit_w is not None):
+        raise GpuEnergyError(
+            "A shared measurement takes no log and no power limit. Give them to a plain "
+            "measurement around the whole server."
+        )
+    if not isinstance(log, str | os.PathLike | None):
+        raise GpuEnergyError(f'log is the name of a file, as in log="run.log", and not {log!r}.')
+    # Made absolute now, since the program may change directory.
+    path = None if log is None else os.path.abspath(os.path.expanduser(log))
+    choice = None if callable(gpus) else parse_choice(gpus)
+
+    def fresh() -> Measurement:
+        if share:
+            return Measurement(SharedWindow(choice, label=label, sync=False), fresh)
+        window = Window(choice, label=label, sync=sync, power_limit_w=power_limit_w, log=path)
+        return Measurement(window, fresh)
+
+    return fresh()(gpus) if callable(gpus) else fresh()

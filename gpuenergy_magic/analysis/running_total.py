@@ -16,6 +16,7 @@ from ..meters.protocol import Source
 from ..notices import Notice, WarningCode, from_stored, one_of_each_kind, to_stored
 from .gpu_summary import correct_trace, summary_of
 from .gpu_warnings import WIDE_SHARE, GpuWarning
+from .result import GpuResult
 from .trace import Trace
 from .usage import EnergySource, PowerLimit, Usage, add_over_time, known_sum, limit_history
 
@@ -73,11 +74,12 @@ class RunningTotal:
         share: float = 1.0,
         is_end: bool = False,
         max_blocks: int = MAX_BLOCKS,
-    ) -> None:
+    ) -> tuple[GpuResult, Estimate]:
         """Add the stretch from `self.until_s` to `until_s`, charging a share of its energy.
 
         The trace counts from the start, and reaches some seconds past both ends of the stretch.
-        `is_end` says that the work ends here, so that power may jump.
+        `is_end` says that the work ends here, so that power may jump. It returns the board's
+        figures and the estimate for this stretch alone.
         """
         start_s = self.until_s
         cuts_s = [time_s for time_s, cut in ((start_s, start_s > 0), (until_s, not is_end)) if cut]
@@ -106,6 +108,7 @@ class RunningTotal:
         if (usage.uncertainty_j or 0) <= WIDE_SHARE * (usage.energy_j or 0):
             moot.add(GpuWarning.UNKNOWN_SENSOR.code)
         self._keep([one for one in (*self.notices, *summary.notices) if one.code not in moot])
+        return gpu, estimate
 
     def _charge(self, trace: Trace, estimate: Estimate, gpu: Usage, share: float) -> None:
         idle = idle_pieces(trace.status, self.idle, estimate.nodes_s[:-1], estimate.corrected_w)

@@ -1,5 +1,8 @@
 """A window of live measurement: its start, labels, counts and end. Figures are worked out later."""
 
+import os
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -9,6 +12,7 @@ from ..errors import GpuEnergyError
 from ..limits.hold import checked_watts
 from ..limits.journal import Found, Journal
 from ..meters.selection import GpuChoice, parse_choice
+from ..notices import Notice
 from ..platforms import at_fork
 from ..threads import atomically
 from . import neighbours
@@ -20,15 +24,21 @@ from .watch import Watch, WatchAddress
 if TYPE_CHECKING:
     from ..analysis.result import Result
     from .live_feed import LiveFeed
+    from .running.attempt_log import AttemptLog
+    from .running.follower_link import FollowerLink
+    from .running.messages import SoFar
 
 _open: dict["Window", None] = {}
 """Changed and copied only in single steps, so that it needs no lock."""
+shared_in_context: ContextVar[tuple["Window", ...]] = ContextVar("gpuenergy_shared", default=())
+"""The shared requests that this thread or task began, or inherited. Some may have ended."""
 
 
 class Window:
     """With no usable GPU it still runs: `failure` says why, and the energy is unknown.
 
     `distributed` says that the work has ranks on other nodes, where the environment cannot.
+    `command` is the program that does the work, if that is not this one.
 
     It has no lock, which a fork or a signal handler could find held. Each step after the start may
     be made twice instead, whether by two threads or after an interrupt.
@@ -42,6 +52,8 @@ class Window:
         sync: bool = True,
         power_limit_w: float | None = None,
         distributed: bool = False,
+        log: str | None = None,
+        command: list[str] | None = None,
     ) -> None:
         self._label, self._sync, self._distributed = encodable(str(label)), sync, distributed
         self._power_limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
@@ -56,6 +68,14 @@ class Window:
         self._end_s: float | None = None
         self._settle_s = 0.0
         self._result: Result | None = None
+        self._command = command and list(map(encodable, command))
+        self.exit_status: int | None = None
+        """The command's. Set it before the window is stopped."""
+        self._log_path = log
+        self._log: AttemptLog | None = None
+        self._log_notices: list[Notice] = []
+        self._link: FollowerLink | None = None
+        self._pid = os.getpid()
 
     @property
     def label(self) -> str:
@@ -95,11 +115,30 @@ class Window:
         return self._sync and self._host is not None and self._host.sampler is not None
 
     @property
+    def simulated(self) -> bool:
+        return self.host.sampler is not None and bool(self.host.sampler.simulate)
+
+    @property
+    def may_block(self) -> bool:
+        """Whether starting or stopping it can take longer than an event loop should wait."""
+        return True
+
+    @property
+    def result_due_s(self) -> float:
+        """When `result` will no longer have to wait."""
+        return (self._end_s or 0.0) + self._settle_s
+
+    @property
     def host(self) -> Host:
         """Its GPUs and their sampler, which are found at the first use."""
         if self._host is None:
             self._host = find_host(self._choice)
         return self._host
+
+    def prepare(self) -> None:
+        """Do ahead of `start`, on any thread, what would make it slow."""
+        if self.failure is None and self.waits_for_gpu:
+            wait_for_gpu()
 
     def start(self) -> None:
         if self._start_s is not None:
@@ -110,11 +149,27 @@ class Window:
         if self._power_limit_w is None and host.sampler is not None:
             self._journalled = Journal(host.sampler.simulate).read()
         self._settle_s = max((profile.settle_s for profile in host.profiles.values()), default=0.0)
-        # No call follows this one, so no interrupt can leave an open watch with nobody to close it.
-        self._watch = Watch(host, self._power_limit_w, edges=True)
+        self._pid, log = os.getpid(), self._begin_log()
+        try:
+            # No call follows this one, so no interrupt can leave a watch with nobody to close it.
+            self._watch = Watch(host, self._power_limit_w, edges=True)
+        except BaseException:
+            if log is not None:
+                log.end_unmeasured(0.0, None)
+            raise
         self._start_s = self._watch.start_s
         _open[self] = None
         self._nearby = neighbours.note_start(self._start_s)
+        if log is not None:
+            self._log, self._link = log, log.follow(self._watch, self.marks)
+
+    def _begin_log(self) -> "AttemptLog | None":
+        if self._log_path is None:
+            return None
+        atomically(partial(import_module, ".running.attempt_log", __package__))
+        from .running.attempt_log import AttemptLog
+
+        return AttemptLog(self._log_path, self.host, self._label, self._command)
 
     def stop(self, end_s: float | None = None) -> None:
         """End the window, now or at a moment just past. A second call does nothing."""
@@ -137,6 +192,34 @@ class Window:
         _open.pop(self, None)
         if (watch := self._watch) is not None:
             watch.close(self._end_s, self._settle_s)
+            if os.getpid() == self._pid:
+                self._stop_following(watch, self._end_s)
+
+    def _stop_following(self, watch: Watch, end_s: float) -> None:
+        """A log's end is waited for, since the program may be about to exit."""
+        log, link = self._log, self._link
+        if log is not None and link is not None:
+            link.note_end(end_s, self.exit_status)
+            watch.wait_until_settled(end_s + self._settle_s)
+            self._log_notices = log.warn(link.close_log())
+        elif log is not None:
+            self._log_notices = log.end_unmeasured(self.duration_s, self.exit_status)
+        self._log = self._link = None
+        if link is not None:
+            link.close()
+
+    def so_far(self) -> "SoFar | None":
+        """The energy so far, without waiting. None unless it is open on a usable GPU."""
+        if (link := self._link) is None and self.address is not None:
+            link = atomically(self._follow)
+        return link.so_far() if link else None
+
+    def _follow(self) -> "FollowerLink | None":
+        from .running.follower_link import FollowerLink
+
+        if self._link is None and (address := self.address) and os.getpid() == self._pid:
+            self._link = FollowerLink(address, self.marks)
+        return self._link
 
     def snapshot(self) -> "Result":
         """Provisional figures while it is open, at a cost that does not grow with its length."""
@@ -185,11 +268,16 @@ class Window:
             journalled=self._journalled,
             distributed=self._distributed,
         )
-        return final_result(ended)
+        result = final_result(ended)
+        notices = [*result.notices, *self._log_notices]
+        return replace(result, command=self._command, exit_status=self.exit_status, notices=notices)
 
 
 def open_windows() -> tuple[Window, ...]:
-    return tuple(_open)
+    """Those that a label or a count here belongs to."""
+    if not (shared := shared_in_context.get()):
+        return tuple(_open)
+    return (*_open, *(window for window in shared if window.end_s is None))
 
 
 at_fork(after_in_child=_open.clear)

@@ -1,0 +1,187 @@
+"""Reading the log that `measure(log=...)` and `gpuenergy run --log` append to."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from datetime import datetime
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..analysis.attempts import joined
+from ..analysis.cpu_energy import CpuResult
+from ..analysis.gpu_summary import GpuSummary, figures_of
+from ..analysis.result import GpuResult, Result, Series, Work
+from ..analysis.summary import combine, window_array
+from ..analysis.usage import known_sum
+from ..errors import GpuEnergyError
+from ..estimate.arrays import Floats
+from ..notices import from_stored
+from ..recording.phases import phases_of
+from ..recording.running.log_file import FORMAT, VERSION, RunLogWarning
+from ..recording.running.log_lines import STATUS, Heading, Step
+from ..render import units
+from .logs.later_windows import reworked
+from .logs.load_options import LoadOptions
+from .logs.log_text import Text
+
+_MOST_POINTS = 4000
+_COLUMNS = 3 + len(STATUS)
+_NEGLIGIBLE_S = 0.002
+"""Missing time is written to the millisecond."""
+
+
+class _Version(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Steps:
+    """One attempt's steps, as arrays."""
+
+    def __init__(self) -> None:
+        self.end_s = 0.0
+        self.work: float | None = None
+        self.labels: list[tuple[float, str]] = []
+        self._tables = [np.empty((0, 1 + _COLUMNS))]
+
+    def add(self, steps: list[Step]) -> None:
+        kept = []
+        for step in steps:
+            if step.time_s > self.end_s:  # a write that failed may have been made twice
+                if step.label is not None:
+                    self.labels.append((self.end_s, step.label))
+                self.end_s, self.work = step.time_s, step.work
+                kept.append(step)
+        rows = list(chain.from_iterable(chain.from_iterable(step.boards for step in kept)))
+        time_s = np.repeat([step.time_s for step in kept], [len(step.boards) for step in kept])
+        self._tables.append(np.column_stack([time_s, np.array(rows, float).reshape(-1, _COLUMNS)]))
+
+    def of_board(self, place: object) -> Floats:
+        """Rows of time, energy, time missing and `STATUS`."""
+        table = np.vstack([table[table[:, 1] == place] for table in self._tables])
+        return np.delete(table, 1, axis=1)
+
+
+def read(text: Text) -> Result | None:
+    """All a log's attempts as one result, or None if the text is no run log."""
+    if not any(line.lstrip().startswith("{") and f'"{FORMAT}"' in line[:40] for line in text.head):
+        return None
+    headings: dict[str, Heading] = {}
+    steps: defaultdict[str, _Steps] = defaultdict(_Steps)
+    decode_step, unread = msgspec.json.Decoder(Step).decode, []
+    for first, piece in text.pieces(lines_alike=False):
+        found = defaultdict(list)
+        for number, line in enumerate(piece.split("\n"), first):
+            try:
+                if line.lstrip().startswith("{"):
+                    heading = _heading(line, text.name)
+                    if not headings.setdefault(heading.attempt, heading).ended:
+                        headings[heading.attempt] = heading
+                elif line.strip():
+                    step = decode_step(line)
+                    found[step.attempt].append(step)
+            except (msgspec.DecodeError, RecursionError):
+                unread.append(number)
+        for attempt, own in found.items():
+            steps[attempt].add(own)
+    if not headings:
+        raise GpuEnergyError(f"{text.name} is a run log with no whole heading in it.")
+    try:
+        attempts = [_attempt(heading, steps[name]) for name, heading in headings.items()]
+    except (msgspec.ValidationError, ValueError, KeyError) as error:
+        raise GpuEnergyError(f"{text.name} is not a valid run log: {error}.") from None
+    # A measurement that failed to start used nothing.
+    pairs = zip(attempts, headings.values(), strict=True)
+    attempts = [one for one, heading in pairs if one.duration_s or not heading.ended] or attempts
+    result, spans = joined(attempts)
+    result = reworked(result, LoadOptions(), spans, text.name)
+    notices = result.notices
+    if unfinished := sum(not heading.ended for heading in headings.values()):
+        which = f"{unfinished} of {len(attempts)} attempts" if len(attempts) > 1 else "The run"
+        notices = [one for one in notices if one.code != RunLogWarning.LOG_UNFINISHED.code]
+        notices.insert(0, RunLogWarning.LOG_UNFINISHED(which=which))
+    if unread:
+        lines = units.counted(len(unread), "line")
+        notices = [*notices, RunLogWarning.LOG_DAMAGED(lines=lines, first=unread[0])]
+    # Steps whose heading is lost belong to GPUs that nothing names.
+    complete = result.complete and steps.keys() <= headings.keys()
+    return replace(result, notices=notices, complete=complete)
+
+
+def _heading(line: str, name: str) -> Heading:
+    stated = msgspec.json.decode(line, type=_Version)
+    if stated.format == FORMAT and stated.version != VERSION:
+        raise GpuEnergyError(
+            f"{name} has lines of format version {stated.version}, and this gpuenergy reads "
+            f"version {VERSION}. Update gpuenergy."
+        )
+    return msgspec.json.decode(line, type=Heading)
+
+
+def _attempt(heading: Heading, steps: _Steps) -> Result:
+    datetime.fromisoformat(heading.started_at)
+    duration_s = heading.duration_s if heading.ended else steps.end_s
+    spans = phases_of(steps.labels, 0.0, duration_s)
+    cuts_s = np.array([span.start_s for span in spans])
+    gpus = [_gpu(described, heading, steps, duration_s, cuts_s) for described in heading.gpus]
+    summaries = [GpuSummary(gpu, figures_of([gpu])) for gpu in gpus]
+    result = combine(summaries, window_array(0.0, duration_s, []), [])
+    cpus = msgspec.convert(heading.cpus, list[CpuResult])
+    notices = from_stored(heading.warnings, heading.warning_codes)
+    if not heading.ended:
+        notices.insert(0, RunLogWarning.LOG_UNFINISHED(which="The run"))
+    result = replace(
+        result,
+        label=heading.label,
+        simulated=heading.simulated,
+        notices=notices,
+        started_at=heading.started_at,
+        host=heading.host,
+        driver_version=heading.driver_version,
+        work=None if steps.work is None else Work(count=steps.work, unit=heading.unit),
+        command=heading.command,
+        exit_status=heading.exit_status,
+        cpus=[replace(cpu, complete=cpu.complete and heading.ended) for cpu in cpus],
+        host_energy_j=known_sum(cpu.energy_j for cpu in cpus),
+        host_coverage=heading.host_coverage,
+    )
+    return reworked(result, LoadOptions(), spans, "the log")
+
+
+def _gpu(
+    described: dict[str, Any], heading: Heading, steps: _Steps, duration_s: float, cuts_s: Floats
+) -> GpuResult:
+    """A heading's figures for a GPU, brought up to date by the steps that followed it."""
+    empty: dict[str, list[float]] = {name: [] for name in Series.__annotations__}
+    gpu = msgspec.convert(
+        {**described, "series": empty}, GpuResult, dec_hook=lambda _, value: np.array(value)
+    )
+    rows = steps.of_board(described["place"])
+    rows = np.vstack([np.zeros(rows.shape[1]), rows[rows[:, 0] <= duration_s]])
+    if heading.ended and gpu.energy_j is not None and rows[-1, 0] == duration_s:
+        rows[-1, 1] = gpu.energy_j
+    # A later total is the better one, where a provisional one was too high.
+    rows[:, 1:3] = np.minimum.accumulate(rows[::-1, 1:3].clip(min=0))[::-1]
+    kept = np.isin(rows[:, 0], cuts_s)
+    kept[:: math.ceil(len(rows) / _MOST_POINTS)] = kept[-1] = True
+    time_s, energy_j, missing_s, *status = rows[kept].T
+    # A step's status was taken at its end.
+    columns = {name: np.append(one[1:], one[-1]) for name, one in zip(STATUS, status, strict=True)}
+    gpu = replace(gpu, series=Series.of_energy(time_s, energy_j, missing_s, **columns))
+    known_s, total_j = float(time_s[-1] - missing_s[-1]), float(energy_j[-1])
+    if heading.ended or known_s < _NEGLIGIBLE_S:
+        return replace(gpu, complete=gpu.complete and heading.ended)
+    grown = max(total_j / gpu.energy_j, 1.0) if gpu.energy_j else None
+    return replace(
+        gpu,
+        complete=False,
+        energy_j=total_j,
+        uncertainty_j=gpu.uncertainty_j and grown and gpu.uncertainty_j * grown,
+        uncorrected_energy_j=None,
+        above_idle_energy_j=max(total_j - gpu.idle.power_w * known_s, 0.0) if gpu.idle else None,
+        mean_power_w=total_j / known_s,
+        peak_power_w=max(gpu.peak_power_w or 0.0, float(np.nanmax(gpu.series.corrected_w))),
+    )

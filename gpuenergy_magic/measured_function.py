@@ -1,0 +1,79 @@
+"""`measure` as a decorator: a fresh measurement around each call, whatever kind of function."""
+
+import inspect
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import aclosing
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+KEPT_CALLS = 1000
+"""A server's memory must not grow with its requests."""
+
+P = ParamSpec("P")
+T_co = TypeVar("T_co", covariant=True)
+M = TypeVar("M")
+
+
+class MeasuredFunction(Protocol[P, T_co, M]):
+    measurements: deque[M]
+    """Those of the latest calls, in the order that they ended."""
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T_co: ...
+
+    def __get__(self, instance: object, owner: object = None) -> Any: ...
+
+
+def measured(function: Callable[P, Any], fresh: Callable[[], M]) -> MeasuredFunction[P, Any, M]:
+    """Wrap a function in one of its own kind, so that the work is measured and not its set-up."""
+    measurements: deque[M] = deque(maxlen=KEPT_CALLS)
+
+    class Call:
+        """Keeps a call's measurement once it has ended, by an error too."""
+
+        def __init__(self) -> None:
+            self._measurement: Any = fresh()
+
+        def __enter__(self) -> None:
+            self._measurement.__enter__()
+
+        def __exit__(self, *exception: object) -> None:
+            self._measurement.__exit__(*exception)
+            measurements.append(self._measurement)
+
+        async def __aenter__(self) -> None:
+            await self._measurement.__aenter__()
+
+        async def __aexit__(self, *exception: object) -> None:
+            await self._measurement.__aexit__(*exception)
+            measurements.append(self._measurement)
+
+    def plain(*arguments: P.args, **keywords: P.kwargs) -> Any:
+        with Call():
+            return function(*arguments, **keywords)
+
+    def generator(*arguments: P.args, **keywords: P.kwargs) -> Generator[Any, Any, Any]:
+        with Call():
+            return (yield from function(*arguments, **keywords))
+
+    async def coroutine(*arguments: P.args, **keywords: P.kwargs) -> Any:
+        async with Call():
+            return await function(*arguments, **keywords)
+
+    async def stream(*arguments: P.args, **keywords: P.kwargs) -> AsyncIterator[Any]:
+        async with Call(), aclosing(function(*arguments, **keywords)) as items:
+            async for item in items:
+                yield item
+
+    wrapper: Any = plain
+    if inspect.isgeneratorfunction(function):
+        wrapper = generator
+    elif inspect.iscoroutinefunction(function):
+        wrapper = coroutine
+    elif inspect.isasyncgenfunction(function):
+        wrapper = stream
+    # A model's attributes are not copied: they would go stale.
+    updated = ["__dict__"] if inspect.isfunction(function) else []
+    wrapper = wraps(function, updated=updated)(wrapper)
+    wrapper.measurements = measurements
+    return cast("MeasuredFunction[P, Any, M]", wrapper)

@@ -1,0 +1,123 @@
+"""Appending lines to a run log, which other processes share and whose disk may fail."""
+
+import errno
+import os
+import stat
+import threading
+from collections import deque
+from contextlib import suppress
+
+from ...errors import GpuEnergyError
+from ...notices import WarningCode
+from ...platforms import MEASURABLE
+
+FORMAT, VERSION = "gpuenergy-log", 1
+_OPENING = f'{{"format":"{FORMAT}"'.encode()
+_PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG, errno.ESTALE}
+"""Faults of the disk, and not of the name that was given."""
+_MOST_WAITING = 20_000
+"""Lines: half a day's. Each holds totals, so dropping the oldest loses no energy."""
+_CHECKED_BYTES = 1 << 16
+
+
+class RunLogWarning(WarningCode):
+    LOG_NOT_WRITTEN = "The log {path} lacks the end of this measurement: {problem}."
+    LOG_UNFINISHED = (
+        "{which} has no end in the log: it was killed, or still runs. Its last seconds are missing."
+    )
+    LOG_DAMAGED = (
+        "{lines} of the log could not be read, the first being line {first}. Lines hold totals, so "
+        "later ones make up for them."
+    )
+
+
+class LogFile:
+    """Writes on a thread of its own, so that a stalled disk holds nobody up.
+
+    Lines that cannot be written are kept for the next `flush`.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING)
+        self._heading = b""
+        self._thread: threading.Thread | None = None
+        self._error: OSError | None = None
+
+    def add(self, line: bytes) -> None:
+        self._waiting.append(line + b"\n")
+        if line.startswith(_OPENING):
+            self._heading = line + b"\n"
+
+    def begin(self, line: bytes, timeout_s: float) -> None:
+        """Write a first line. It raises for a name that will never do, but not for a bad disk."""
+        self.add(line)
+        self.flush(timeout_s)
+        if (error := self._error) is not None and error.errno not in _PASSING:
+            raise GpuEnergyError(f"Cannot log to {self.path}: {error.strerror}.")
+
+    def flush(self, timeout_s: float = 0.0) -> str | None:
+        """Start writing, and wait a while. It returns why not everything is written, if so."""
+        if self._thread is not None:
+            self._thread.join(timeout_s)
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._write, name="gpuenergy-log", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError as error:  # in an exit handler
+                self._thread = None
+                return str(error)
+            self._thread.join(timeout_s)
+        if self._thread.is_alive():
+            return "the disk does not answer"
+        return self._error.strerror if self._error else None
+
+    def _write(self) -> None:
+        try:
+            if self._waiting:
+                with open(self.path, "ab", buffering=0) as file:
+                    _lock(file.fileno(), True)
+                    try:
+                        self._append(file.fileno())
+                    finally:
+                        _lock(file.fileno(), False)
+                    with suppress(OSError):  # not every kind of file can
+                        os.fsync(file.fileno())
+            self._error = None
+        except OSError as error:
+            self._error = error
+
+    def _append(self, descriptor: int) -> None:
+        before = self._lead_in(os.fstat(descriptor))
+        while self._waiting:
+            line = self._waiting.popleft()
+            try:
+                if os.write(descriptor, before + line) < len(before + line):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            except OSError:
+                self._waiting.appendleft(line)
+                raise
+            before = b""
+
+    def _lead_in(self, state: os.stat_result) -> bytes:
+        """What must come first: an end to a line that was cut, or a heading for an empty file."""
+        if not stat.S_ISREG(state.st_mode):
+            return b""
+        if not state.st_size:
+            return b"" if self._waiting[0].startswith(_OPENING) else self._heading
+        with open(self.path, "rb") as file:
+            start = file.read(_CHECKED_BYTES)
+            file.seek(state.st_size - 1)
+            last = file.read(1)
+        if FORMAT.encode() not in start and not _OPENING.startswith(start.split(b"\n")[0]):
+            raise FileExistsError(errno.EEXIST, "it holds something else. Choose another name")
+        return b"" if last == b"\n" else b"\n"
+
+
+def _lock(descriptor: int, hold: bool) -> None:
+    """Appends from several hosts to one NFS file overwrite each other unless they take turns."""
+    if MEASURABLE:
+        import fcntl
+
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX if hold else fcntl.LOCK_UN)

@@ -1,0 +1,48 @@
+"""The two kinds of line in a run log. docs/formats.md describes them."""
+
+from typing import Any
+
+import msgspec
+
+from .log_file import FORMAT, VERSION
+
+
+class Heading(msgspec.Struct, kw_only=True):
+    """All that is known of one attempt. Its latest heading replaces the earlier ones."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    attempt: str
+    """A random id, which the attempt's steps repeat."""
+    host: str
+    started_at: str
+    label: str = ""
+    command: list[str] | None = None
+    simulated: bool = False
+    driver_version: str | None = None
+    ended: bool = False
+    exit_status: int | None = None
+    duration_s: float = 0.0
+    unit: str = ""
+    warnings: list[str] = []
+    warning_codes: list[str] = []
+    gpus: list[dict[str, Any]] = []
+    """The GPUs that count, as in a saved measurement, each with the `place` that steps use."""
+    cpus: list[Any] = []
+    host_coverage: str = ""
+
+
+BoardStep = tuple[int, float, float, float | None, float | None, float | None]
+"""A place, the energy and the time missing so far, and the figures in `STATUS`."""
+STATUS = ("sm_clock_mhz", "temperature_c", "utilization_pct")
+
+
+class Step(msgspec.Struct, array_like=True, gc=False):
+    """An attempt's totals up to a time."""
+
+    attempt: str
+    time_s: float
+    label: str | None
+    """The phase that began at the step before, if one did."""
+    work: float | None
+    boards: list[BoardStep]

@@ -1,0 +1,169 @@
+"""One request's share of each GPU's energy, as it grows, and the result that it makes."""
+
+import math
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from ...analysis.result import GpuResult, Phase, PhaseGpu, Result, Series, Work
+from ...analysis.usage import known_sum
+from ...clock import now_s, wall_s
+from ...meters.protocol import Board
+from ...notices import Notice, WarningCode
+from ..marks import Marks
+from ..phases import phases_of
+from .messages import SoFar
+
+_NEGLIGIBLE_S = 1e-5
+_MOST_POINTS = 4000
+
+
+class ShareWarning(WarningCode):
+    SHARE_ESTIMATE = (
+        "This is an estimate: each moment's energy was split equally among the requests then "
+        "open, up to {most} of them. The GPU reports only their total."
+    )
+    SHARE_GAP = "Power readings were missing for part of this request."
+
+
+@dataclass(eq=False)
+class Share:
+    """`SharePool` credits it, one stretch after another. Times are those of `now_s`."""
+
+    boards: Sequence[Board]
+    chosen: bool
+    """All the boards count, whether or not this process uses them."""
+    marks: Marks
+    simulated: bool
+    driver_version: str | None
+    notices: Sequence[Notice]
+    start_s: float = field(default_factory=now_s)
+    started_wall_s: float = field(default_factory=wall_s)
+    end_s: float = math.inf
+    most_open: int = 1
+
+    def __post_init__(self) -> None:
+        self._points: defaultdict[str, list[tuple[float, float, float]]] = defaultdict(list)
+        """For each UUID, times from the start, each with the energy and the time missing so far."""
+        self._latest: dict[str, GpuResult | None] = {}
+        self._labels_seen, self._cuts_s = 0, list[float]()
+        uuids = [board.uuid for board in self.boards]
+        self.so_far = SoFar(0.0, dict.fromkeys(uuids, 0.0), {}, bool(uuids))
+
+    def uuids(self, ours: Sequence[str]) -> list[str]:
+        """The GPUs that it counts, by the rule for any measurement."""
+        uuids = [board.uuid for board in self.boards]
+        return uuids if self.chosen else [uuid for uuid in uuids if uuid in ours] or uuids
+
+    def cuts_s(self, from_s: float, until_s: float) -> list[float]:
+        """The times within a stretch at which its energy is wanted: its ends and its labels."""
+        labels, self._labels_seen = self.marks.after(self._labels_seen, _MOST_POINTS)
+        waiting_s = sorted([*self._cuts_s, *(time_s for time_s, _ in labels)])
+        from_s, until_s = max(from_s, self.start_s), min(until_s, self.end_s)
+        self._cuts_s = [time_s for time_s in waiting_s if time_s > until_s]
+        return [from_s, *(time_s for time_s in waiting_s if from_s < time_s < until_s), until_s]
+
+    def credit(self, cuts_s: list[float], parts: dict[str, "Credit"]) -> None:
+        """Add a stretch, given each counted GPU's running sums at its cuts."""
+        powers_w = {}
+        for uuid, (energy_j, missing_s, self._latest[uuid]) in parts.items():
+            points = self._points[uuid]
+            if not points or points[-1][0] < cuts_s[0] - self.start_s:
+                _, used_j, gaps_s = points[-1] if points else (0.0, 0.0, 0.0)
+                points.append((cuts_s[0] - self.start_s, used_j, gaps_s))
+            more_j, more_s = points[-1][1] - energy_j[0], points[-1][2] - missing_s[0]
+            points += [
+                (time_s - self.start_s, joules + more_j, seconds + more_s)
+                for time_s, joules, seconds in zip(cuts_s, energy_j, missing_s, strict=True)
+            ][1:]
+            if len(points) > _MOST_POINTS:
+                del points[1:-1:2]
+            span_s = cuts_s[-1] - cuts_s[0] - (missing_s[-1] - missing_s[0])
+            if span_s > _NEGLIGIBLE_S:
+                powers_w[uuid] = (energy_j[-1] - energy_j[0]) / span_s
+        ends = {uuid: self._points[uuid][-1] for uuid in parts}
+        self.so_far = SoFar(
+            cuts_s[-1] - self.start_s,
+            {uuid: e if m < t - _NEGLIGIBLE_S else math.nan for uuid, (t, e, m) in ends.items()},
+            powers_w,
+            bool(ends) and all(m < _NEGLIGIBLE_S for _, _, m in ends.values()),
+        )
+
+    def result(self, label: str) -> Result:
+        duration_s = self.end_s - self.start_s
+        spans = phases_of(self.marks.labels, self.start_s, self.end_s)
+        windows_s = [(0.0, duration_s)]
+        windows_s += [(span.start_s - self.start_s, span.end_s - self.start_s) for span in spans]
+        boards = [board for board in self.boards if board.uuid in self.so_far.energies_j]
+        curves = [np.array(self._points[b.uuid] or [(duration_s, 0, duration_s)]).T for b in boards]
+        figures = [_figures(curve, windows_s) for curve in curves]
+        totals = [_added([own[n] for own in figures]) for n in range(len(windows_s))]
+        phases = [
+            Phase(
+                **totals[n],
+                label=span.label,
+                start_s=windows_s[n][0],
+                end_s=windows_s[n][1],
+                gpus=[PhaseGpu(**f[n], uuid=b.uuid) for b, f in zip(boards, figures, strict=True)],
+            )
+            for n, span in enumerate(spans, 1)
+        ]
+        notices = [*self.notices, *self.marks.notices]
+        if boards:
+            notices.insert(0, ShareWarning.SHARE_ESTIMATE(most=self.most_open))
+        if boards and not totals[0]["complete"]:
+            notices.append(ShareWarning.SHARE_GAP())
+        started = datetime.fromtimestamp(self.started_wall_s).astimezone()
+        return Result(
+            **totals[0],
+            duration_s=duration_s,
+            label=label,
+            simulated=self.simulated,
+            notices=notices,
+            started_at=started.isoformat(timespec="milliseconds"),
+            host=socket.gethostname(),
+            driver_version=self.driver_version,
+            work=Work(count=work[0], unit=work[1]) if (work := self.marks.work) else None,
+            phases=phases,
+            gpus=list(map(self._gpu, boards, curves, (own[0] for own in figures))),
+        )
+
+    def _gpu(self, board: Board, curve: Any, figures: dict[str, Any]) -> GpuResult:
+        series = Series.of_energy(*curve)
+        gpu = GpuResult(**figures, uuid=board.uuid, name=board.name, shared=True, series=series)
+        latest = self._latest.get(board.uuid)
+        return replace(gpu, source=latest.source, profile=latest.profile) if latest else gpu
+
+
+Credit = tuple[list[float], list[float], GpuResult | None]
+"""Running sums of one request's energy and of the time missing, and the board's own figures."""
+
+
+def _figures(curve: Any, windows_s: list[tuple[float, float]]) -> list[dict[str, Any]]:
+    energies_j, gaps_s = (np.interp(windows_s, curve[0], row).tolist() for row in curve[1:])
+    figures = []
+    for (start_s, end_s), energy_j, gap_s in zip(windows_s, energies_j, gaps_s, strict=True):
+        missing_s, used_j = gap_s[1] - gap_s[0], energy_j[1] - energy_j[0]
+        known_s, complete = end_s - start_s - missing_s, missing_s <= _NEGLIGIBLE_S / 100
+        known = complete or known_s > _NEGLIGIBLE_S
+        figures.append(
+            {
+                "energy_j": used_j if known else None,
+                "mean_power_w": used_j / known_s if known and known_s > 0 else None,
+                "complete": complete,
+            }
+        )
+    return figures
+
+
+def _added(gpus: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "energy_j": known_sum(gpu["energy_j"] for gpu in gpus),
+        "mean_power_w": known_sum(gpu["mean_power_w"] for gpu in gpus),
+        "complete": bool(gpus) and all(gpu["complete"] for gpu in gpus),
+    }

@@ -1,0 +1,87 @@
+"""A window that is one of many overlapping requests, and gets its share of their energy."""
+
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ...clock import now_s
+from ...errors import GpuEnergyError
+from ...platforms import at_fork
+from ...threads import ProcessLock, atomically
+from ..window import Window, shared_in_context
+
+if TYPE_CHECKING:
+    from ...analysis.result import Result
+    from .messages import SoFar
+    from .share import Share
+    from .share_pool import SharePool
+
+_pool: "SharePool | None" = None
+_opening = ProcessLock()
+
+
+class SharedWindow(Window):
+    """It has no watch of its own, so that it costs next to nothing. The process's pool has one."""
+
+    _pool: "SharePool"
+    _share: "Share | None" = None
+
+    @property
+    def failure(self) -> str | None:
+        return _open_pool().host.failure
+
+    @property
+    def simulated(self) -> bool:
+        return self._share is not None and self._share.simulated
+
+    @property
+    def may_block(self) -> bool:
+        return self._start_s is None and (_pool is None or _pool.closed)
+
+    @property
+    def result_due_s(self) -> float:
+        return 0.0 if self._end_s is None else self._pool.credited_by_s(self._end_s)
+
+    def start(self) -> None:
+        if self._start_s is not None:
+            raise GpuEnergyError("This measurement has been started already. Make a new one.")
+        while self._share is None:  # a pool may close just as it is joined
+            self._pool = _open_pool()
+            self._share = self._pool.join(self._choice, self.marks)
+        self._start_s = self._share.start_s
+        still_open = (window for window in shared_in_context.get() if window.end_s is None)
+        shared_in_context.set((*still_open, self))
+
+    def _close(self, end_s: float | None) -> None:
+        if self._share is not None and self._end_s is None:
+            self._end_s = self._share.end_s = now_s()
+
+    def so_far(self) -> "SoFar | None":
+        return self._share.so_far if self._share else None
+
+    def result(self) -> "Result":
+        if self._result is None and self._share is not None and self._end_s is not None:
+            self._pool.wait_until_credited(self._end_s)
+            self._result = self._share.result(self._label)
+        return self._result or super().result()
+
+
+def _open_pool() -> "SharePool":
+    global _pool
+    with _opening():
+        if _pool is None or _pool.closed:
+            atomically(partial(import_module, ".share_pool", __package__))
+            from .share_pool import SharePool
+
+            _pool = SharePool()
+        return _pool
+
+
+def forget_pool() -> None:
+    """Let go of the pool and this context's requests, so that the next request starts afresh."""
+    global _pool
+    _pool = None
+    shared_in_context.set(())
+
+
+at_fork(after_in_child=forget_pool)

@@ -1,0 +1,277 @@
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic import clock
+from gpuenergy_magic.measurement import window_of
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.recording.running import attempt_log, follower
+from tests.cli.commands import eventually, python
+from tests.powercap import Powercap
+
+SAMPLE = Path(__file__).parents[1] / "samples/run-log-1.jsonl"
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "run.log"
+
+
+def on_disk(m):
+    """Wait for the thread that writes, which does not go by the fake clock."""
+    assert window_of(m)._link.local.follower._log.file.flush(30) is None
+
+
+def true_j(world, m, until_s=None, gpu=0):
+    window = window_of(m)
+    return world.true_energy_j(gpu, window.start_s, until_s or window.end_s)
+
+
+@pytest.mark.parametrize("model", ["h100", "a100", "rtx4090", "k20"])
+def test_a_log_has_the_figures_of_its_measurement(fake_time, simulate, log, model):
+    simulate(Card(model))
+    with ge.measure(log=log, label="é\n") as m:
+        for name, level in (("load", 0.2), ("train", 1.0), ("eval", 0.6)):
+            ge.label(name)
+            ge.burn(11, level)
+            ge.count(100, "tokens")
+    logged = ge.load(log)
+    assert (logged.complete, logged.simulated, logged.label) == (True, True, "é\n")
+    assert (logged.work, logged.host, logged.started_at) == (m.work, m.host, m.started_at)
+    assert logged.duration_s == pytest.approx(m.duration_s, abs=1e-4)
+    assert logged.energy_j == pytest.approx(m.energy_j, rel=0.003)
+    assert logged.gpus[0].power_limit_w == m.gpus[0].power_limit_w
+    assert [phase.label for phase in logged.phases] == ["load", "train", "eval"]
+    for ours, theirs in zip(logged.phases, m.phases, strict=True):
+        assert abs(ours.energy_j - theirs.energy_j) < ours.uncertainty_j + theirs.uncertainty_j
+    assert logged.phases[1].uncertainty_j < 0.08 * logged.phases[1].energy_j
+
+
+def test_wherever_the_file_ends_it_opens_as_a_lower_bound(fake_time, world, log, tmp_path):
+    moments = []
+    with ge.measure(log=log) as m:
+        for step in range(30):
+            ge.burn(0.83, 1.0 if step % 7 < 4 else 0.1)
+            on_disk(m)
+            moments.append((clock.now_s(), log.read_bytes()))
+    cut = tmp_path / "cut.log"
+    for time_s, content in moments:
+        cut.write_bytes(content)
+        logged = ge.load(cut)
+        assert (logged.complete, logged.warning_codes) == (False, ["log_unfinished"])
+        earlier_s = max(time_s - 3.5, window_of(m).start_s)
+        assert true_j(world, m, earlier_s) <= (logged.energy_j or 0) <= true_j(world, m, time_s)
+    assert "at least" in repr(logged)
+    for size in range(content.index(b"\n"), len(content), 97):
+        cut.write_bytes(content[:size])
+        assert (ge.load(cut).energy_j or 0) <= logged.energy_j
+
+
+def test_attempts_add_up_and_the_wait_between_them_is_left_out(fake_time, world, log, tmp_path):
+    attempts = []
+    for level in (1.0, 0.5):
+        with ge.measure(log=log) as m:
+            ge.label("train")
+            ge.burn(6, level)
+            ge.count(5, "steps")
+        attempts.append(m)
+        clock.sleep(3600)
+    logged = ge.load(log)
+    assert logged.energy_j == pytest.approx(sum(true_j(world, m) for m in attempts), rel=0.002)
+    assert logged.duration_s == pytest.approx(12, abs=0.01)
+    assert (logged.complete, logged.work.count, len(logged.gpus)) == (True, 10, 1)
+    assert sum(phase.energy_j for phase in logged.phases) == pytest.approx(logged.energy_j)
+    assert [one.started_at for one in logged.attempts] == [m.started_at for m in attempts]
+    for suffix in (".json", ".csv", ".html", ".svg"):
+        logged.save(tmp_path / f"saved{suffix}")
+    again = ge.load(tmp_path / "saved.json")
+    assert [one.energy_j for one in again.attempts] == [one.energy_j for one in logged.attempts]
+
+
+def test_ranks_with_one_name_count_each_board_once(fake_time, simulate, log):
+    world = simulate(Card(), Card())
+    first = ge.measure(0, log=log).start()
+    ge.burn(4)
+    second, third = (ge.measure(gpus, log=log).start() for gpus in ("all", 1))
+    ge.burn(5, 0.5)
+    first.stop()
+    third.stop()
+    ge.burn(3, gpu=1)
+    second.stop()
+    end_s = window_of(second).end_s
+    logged = ge.load(log)
+    boards_j = [true_j(world, first, end_s), true_j(world, second, gpu=1)]
+    assert [gpu.energy_j for gpu in logged.gpus] == pytest.approx(boards_j, rel=0.02)
+    assert logged.duration_s == pytest.approx(end_s - window_of(first).start_s, abs=0.01)
+    assert (logged.complete, len(logged.attempts)) == (True, 3)
+
+
+def test_each_socket_counts_once_too(fake_time, world, log):
+    Powercap(world, fake_time)
+    with ge.measure(log=log):
+        clock.sleep(5)
+        assert ge.load(log).complete is False
+        later = ge.measure(log=log).start()
+        clock.sleep(5)
+    clock.sleep(5)
+    later.stop()
+    logged = ge.load(log)
+    assert logged.host_energy_j == pytest.approx(330 * logged.duration_s, rel=0.005)
+    assert logged.attempts[1].host_energy_j == pytest.approx(later.host_energy_j, rel=0.005)
+
+
+def test_only_the_gpus_that_were_used_count_and_from_the_start(fake_time, simulate, log):
+    world = simulate(*[Card()] * 3)
+    with ge.measure(log=log) as m:
+        clock.sleep(6)
+        ge.burn(6, gpu=1)
+        ge.burn(6, gpu=2)
+    logged = ge.load(log)
+    assert [gpu.uuid for gpu in logged.gpus] == [world.uuid(1), world.uuid(2)]
+    assert logged.energy_j == pytest.approx(m.energy_j, rel=0.002)
+
+
+def test_a_gap_in_the_readings_is_in_the_log(fake_time, simulate, log):
+    world = simulate(Card(unsupported=["TotalEnergyConsumption"]))
+    with ge.measure(log=log) as m:
+        world.add_fault("lost", start_s=clock.now_s() + 5, end_s=clock.now_s() + 20)
+        ge.burn(30)
+    logged = ge.load(log)
+    assert (logged.complete, np.isnan(logged.gpus[0].series.corrected_w).any()) == (False, True)
+    assert {"gap", "gpu_lost"} <= set(logged.warning_codes)
+    assert logged.energy_j == pytest.approx(m.energy_j, rel=0.01)
+
+
+def test_a_flood_of_labels_does_not_swell_the_log(fake_time, world, log):
+    with ge.measure(log=log) as m:
+        for step in range(400):
+            ge.label(f"step {step}")
+            ge.burn(0.025)
+        ge.label("save")
+        clock.sleep(8)
+    logged = ge.load(log)
+    assert max(logged.phases[:-1], key=lambda phase: phase.duration_s).label == "(many labels)"
+    assert logged.phases[-1].label == "save"
+    assert len(log.read_text().splitlines()) < 40
+    assert logged.energy_j == pytest.approx(m.energy_j, rel=0.002)
+
+
+def test_a_disk_that_was_full_loses_nothing(fake_time, world, log, monkeypatch):
+    write = os.write
+
+    def half_then_full(descriptor, data):
+        if os.readlink(f"/proc/self/fd/{descriptor}") == str(log):
+            return write(descriptor, data[: len(data) // 2])
+        return write(descriptor, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", half_then_full)
+        m = ge.measure(log=log).start()
+        ge.burn(8)
+        assert "space" in window_of(m)._link.local.follower._log.file.flush(30)
+    ge.burn(2)
+    m.stop()
+    logged = ge.load(log)
+    assert (logged.complete, logged.warning_codes, m.warnings) == (True, ["log_damaged"], [])
+    assert logged.energy_j == pytest.approx(m.energy_j, rel=0.002)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("full", "No space"), ("stalled", "not answer")])
+def test_a_bad_disk_is_only_a_warning(fake_time, world, log, monkeypatch, caplog, fault, words):
+    monkeypatch.setattr(attempt_log, "_DISK_WAIT_S", 0.2)
+    monkeypatch.setattr(follower, "_END_WAIT_S", 0.2)
+    log.symlink_to("/dev/full") if fault == "full" else os.mkfifo(log)
+    with ge.measure(log=log) as m:
+        ge.burn(6)
+        assert m.read()["age_s"] < 0.5
+    assert (m.complete, m.warning_codes) == (True, ["log_not_written"])
+    assert words in m.warnings[0]
+    assert words in caplog.text
+
+
+def test_a_log_that_is_removed_meanwhile_is_begun_again(fake_time, world, log):
+    with ge.measure(log=log) as m:
+        ge.burn(20)
+        on_disk(m)
+        log.unlink()
+        ge.burn(3)
+        on_disk(m)
+        assert ge.load(log).energy_j > true_j(world, m, clock.now_s() - 3.5)
+
+
+def test_a_name_that_will_not_do_is_refused_at_the_start(fake_time, world, tmp_path):
+    (taken := tmp_path / "train.log").write_text("loss 0.3\n")
+    for path, cause in (
+        (taken, "holds something else"),
+        (tmp_path / "no/such.log", "No such file"),
+        (tmp_path, "directory"),
+    ):
+        with pytest.raises(ge.GpuEnergyError, match=cause):
+            ge.measure(log=path).start()
+    assert taken.read_text() == "loss 0.3\n"
+    with pytest.raises(ge.GpuEnergyError, match="name of a file"):
+        ge.measure(log=True)
+
+
+def test_a_start_that_fails_leaves_the_log_complete(fake_time, world, log):
+    with ge.measure(log=log):
+        ge.burn(1)
+    with pytest.raises(ge.GpuEnergyError):
+        ge.measure(log=log, power_limit_w=5).start()
+    assert ge.load(log).complete
+
+
+def test_with_no_gpu_the_log_says_why(log):
+    with ge.measure(log=log):
+        clock.sleep(0.01)
+    logged = ge.load(log)
+    assert (logged.energy_j, logged.warning_codes) == (None, ["not_measured"])
+
+
+def test_real_ranks_killed_and_restarted(simulate, log):
+    simulate(Card(), Card())
+    code = "with ge.measure({0}, log={1!r}):\n  ge.label('train'); ge.burn({2}, gpu={0})"
+    ranks = [subprocess.Popen(python(code.format(gpu, str(log), 100))) for gpu in (0, 1)]
+    try:
+        eventually(lambda: log.exists() and log.read_text().count('"uuid"') > 1)
+        eventually(lambda: len(ge.load(log).gpus) == 2)
+    finally:
+        ranks[0].send_signal(signal.SIGTERM)
+        ranks[1].kill()
+    assert [rank.wait() for rank in ranks] == [-signal.SIGTERM, -signal.SIGKILL]
+    subprocess.run(python(code.format(0, str(log), 0.5)), check=True)
+    logged = ge.load(log)
+    assert [attempt.complete for attempt in logged.attempts] == [False, False, True]
+    assert logged.warnings[0].startswith("2 of 3 attempts")
+    assert logged.energy_j > logged.attempts[-1].energy_j > 300
+
+
+def test_version_1_opens_whole():
+    logged = ge.load(SAMPLE)
+    lines = list(map(json.loads, SAMPLE.read_text().splitlines()))
+    last_steps = {line[0]: line for line in lines if isinstance(line, list)}.values()
+    assert logged.energy_j == pytest.approx(sum(step[4][0][1] for step in last_steps), rel=1e-4)
+    assert [attempt.exit_status for attempt in logged.attempts] == [None, 0]
+    assert (logged.complete, logged.simulated, logged.work.unit) == (False, True, "tokens")
+    assert {"train", "eval"} <= {phase.label for phase in logged.phases}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version":1', '"version":2', "Update gpuenergy"),
+        ('"place":0,', "", "not a valid run log"),
+        ('"started_at":"', '"started_at":"x', "not a valid run log"),
+        ('"host"', '"guest"', "no whole heading"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(log, old, new, cause):
+    log.write_text(SAMPLE.read_text().replace(old, new))
+    with pytest.raises(ge.GpuEnergyError, match=cause):
+        ge.load(log)
