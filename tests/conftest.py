@@ -12,8 +12,9 @@ from gpuenergy_magic import clock
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.meters.simulated.world import World
 from gpuenergy_magic.recording import host, neighbours, window
+from gpuenergy_magic.recording.running import follower_link, shared_window
 from gpuenergy_magic.sampling import shared_sampler
-from tests.fake_time import FakeClock, LocalSampler
+from tests.fake_time import FakeClock, LocalFollower, LocalSampler
 
 NO_REAL_NVML = str(Path(__file__).with_name("no_real_nvml"))
 SHARED = Path(__file__).parents[2] / "shared"
@@ -41,6 +42,7 @@ def isolated(monkeypatch, tmp_path_factory):
     yield
     for left_open in window.open_windows():
         left_open.stop()
+    shared_window.forget_pool()
     shared_sampler.forget_sampler()
     neighbours._edges.clear()  # the next fake clock passes through the same times
 
@@ -83,6 +85,9 @@ def fake_time(monkeypatch):
     """
     fake = FakeClock()
     monkeypatch.setattr(shared_sampler, "Sampler", partial(LocalSampler, clock=fake))
+    monkeypatch.setattr(
+        follower_link.FollowerLink, "_start", lambda link: LocalFollower(link, fake)
+    )
     with clock.use_clock(fake):
         shared_sampler.forget_sampler()
         yield fake

@@ -13,6 +13,8 @@ from gpuenergy_magic.clock import Clock
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.meters.driver_thread import DriverThread
+from gpuenergy_magic.recording.running import messages
+from gpuenergy_magic.recording.running.follower import Follower
 from gpuenergy_magic.sampling.client import Sampler, SpoolIndex
 from gpuenergy_magic.sampling.scheduler import Scheduler
 from gpuenergy_magic.sampling.spool import EventLog
@@ -108,4 +110,21 @@ class LocalSampler(Sampler):
             while self._unread:
                 self._scheduler.obey(self._unread.pop(0))
             self._due_s = self._scheduler.step()
+        return self._due_s
+
+
+class LocalFollower:
+    """The real follower and files, with a `FakeClock` in place of its process and our thread."""
+
+    def __init__(self, link, clock):
+        self._link, self._clock, self._due_s = link, clock, clock.now_s()
+        messages.send(link.stem + messages.SETUP, link.setup)
+        self.follower = Follower(link.stem)
+        link.local = self
+        clock.workers.add(self)
+
+    def step(self):
+        if self._clock.now_s() >= self._due_s:
+            self._link.post()
+            self._due_s = self.follower.step(self._clock.now_s())
         return self._due_s

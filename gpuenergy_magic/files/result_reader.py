@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..analysis.result import Result
 from ..errors import GpuEnergyError
-from . import measurement_json
+from . import measurement_json, run_log
 from .logs import dmon, headerless, k20power_trace, query_csv, series_export, tagged_lines
 from .logs.later_windows import reworked
 from .logs.load_options import LoadOptions
@@ -43,6 +43,8 @@ def load(path: Path, options: LoadOptions, progress: Progress | None = None) -> 
 
 
 def _read(text: Text, options: LoadOptions) -> Result | LogRows:
+    if logged := run_log.read(text):
+        return logged
     # A program's own output may begin with anything, a brace included.
     if readings := tagged_lines.read(text):
         return readings
