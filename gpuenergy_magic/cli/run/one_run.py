@@ -38,6 +38,7 @@ class RunOptions:
     idle_timeout_s: float | None
     k20power: bool
     live: bool
+    log: str | None
 
 
 class OneRun:
@@ -48,7 +49,12 @@ class OneRun:
         # A launcher below us sets its variables for its own children, so only its name tells.
         distributed = bool(_LAUNCHERS.intersection(map(os.path.basename, plan.words)))
         self._window = Window(
-            watch.host.choice, label=plan.label, sync=False, distributed=distributed
+            watch.host.choice,
+            label=plan.label,
+            sync=False,
+            distributed=distributed,
+            log=plan.log,
+            command=list(plan.words),
         )
         self._tail_s, self._marking = math.inf, threading.Lock()
         self._waits: IdleWaits | None = None
@@ -82,7 +88,7 @@ class OneRun:
             with ExitStack() as showing:
                 if plan.live and window.failure is None:
                     showing.enter_context(LiveLine(window))
-                status = self._runner.run(plan.words, environment)
+                status = window.exit_status = self._runner.run(plan.words, environment)
                 with self._marking:
                     end_s = now_s()
                     self._tail_s = end_s if waits else math.inf

@@ -15,13 +15,13 @@ import click
 from ...errors import GpuEnergyError
 from ...platforms import MEASURABLE
 from ...sampling.shared_sampler import launch_sampler
-from ..options import GPUS_HELP, gpus_option, positive
+from ..options import GPUS_HELP, gpus_option, percentage, positive
 from ..terminal import ClearError, note, to_stderr
 from .plain_runner import PlainRunner, find_program, inherited_environment
 from .run_output import report, show_run
+from .runs import MOST_RUNS, Runs
 
 if TYPE_CHECKING:
-    from ...analysis.result import Result
     from ...recording.host import Host
     from .one_run import RunOptions
 
@@ -48,6 +48,12 @@ _NEEDED_AFTERWARDS = (
     type=click.Path(path_type=Path, readable=False),
     help="Write .json, .csv, .html or .svg. May be repeated.",
 )
+@click.option(
+    "--log",
+    metavar="FILE",
+    type=click.Path(readable=False, resolve_path=True),
+    help="Append to this file meanwhile, so that a kill loses little.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON after the command's output.")
 @click.option("--live", is_flag=True, help="Show power and energy meanwhile.")
 @click.option(
@@ -56,6 +62,19 @@ _NEEDED_AFTERWARDS = (
     default=1,
     metavar="N",
     help="Run N times, and give the mean and its interval.",
+)
+@click.option(
+    "--warmup",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="First run N times more, and leave those runs out.",
+)
+@click.option(
+    "--precision",
+    type=percentage,
+    metavar="P%",
+    help=f"Repeat until the interval is this narrow, up to {MOST_RUNS} times.",
 )
 @click.option("--wait-idle", is_flag=True, help="Wait for idle power first, and record the tail.")
 @click.option(
@@ -86,6 +105,8 @@ def command(
     targets: tuple[Path, ...],
     as_json: bool,
     repeat: int,
+    warmup: int,
+    precision: float | None,
     limit_w: float | None,
     **options: Any,
 ) -> None:
@@ -107,9 +128,10 @@ def command(
     try:
         _check_targets(targets, plan.k20power)
         with _runner() as runner:
-            results, status, saved, host = _measure(plan, gpus, limit_w, runner, repeat)
-            if results:
-                saved &= report(results, targets, as_json, quiet=bool(host.failure))
+            runs = Runs(repeat, warmup, precision)
+            status, saved, host = _measure(plan, gpus, limit_w, runner, runs)
+            if runs.results:
+                saved &= report(runs, targets, as_json, quiet=bool(host.failure))
     except (GpuEnergyError, OSError) as error:
         raise ClearError(str(error), OUR_FAILURE) from None
     gc.freeze()  # spares the interpreter 50 ms of tidying up
@@ -140,11 +162,11 @@ def _import_for_later() -> None:
 
 
 def _measure(
-    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: PlainRunner, repeat: int
-) -> "tuple[list[Result], int, bool, Host]":
+    plan: "RunOptions", gpus: str | None, limit_w: float | None, runner: PlainRunner, runs: Runs
+) -> "tuple[int, bool, Host]":
     """Make the runs.
 
-    It returns their results, the last status, whether every trace file was written, and the host.
+    It returns the last status, whether every trace file was written, and the host.
     """
     from ...limits.hold import ENCLOSING_VARIABLE, enclosing_ids
     from ...recording.host import find_host
@@ -153,7 +175,6 @@ def _measure(
 
     imports = threading.Thread(target=_import_for_later)
     imports.start()
-    results: list[Result] = []
     status, written = 0, True
     watch = Watch(host := find_host(gpus), limit_w)
     try:
@@ -163,24 +184,23 @@ def _measure(
             plan = replace(
                 plan, environment={**plan.environment, ENCLOSING_VARIABLE: " ".join(ids)}
             )
-        while len(results) < repeat and not status:
+        while not status and runs.wants_more():
             run = OneRun(plan, watch, runner)
             if plan.live or plan.wait_idle or plan.k20power:
                 imports.join()
             if (plan.wait_idle or plan.k20power) and host.profiles:
                 run.wait_for_idle()
             if number := runner.ended_by:
-                return results, 128 + number, written, host
+                return 128 + number, written, host
             status = run.execute()
             _leave_interrupted_line(runner)
             imports.join()
-            results.append(run.result())
+            name, result = runs.next_name, run.result()
+            runs.add(result, status)
             written &= not run.trace_failed
-            if repeat > 1 and not host.failure:
-                show_run(results[-1], len(results), repeat, status)
-        if len(results) > 1 and status:
-            results.pop()
-        return results, status, written, host
+            if name and not host.failure:
+                show_run(name, result, status)
+        return status, written, host
     finally:
         watch.close()
 

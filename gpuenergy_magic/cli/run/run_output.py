@@ -11,6 +11,7 @@ import click
 from ...errors import GpuEnergyError
 from ...render import units
 from ..terminal import note, to_stderr
+from .runs import Runs
 
 if TYPE_CHECKING:
     from ...analysis.result import Result
@@ -22,19 +23,19 @@ class _Outcome(NamedTuple):
     json: Callable[[], bytes]
 
 
-def show_run(result: "Result", number: int, repeat: int, status: int) -> None:
+def show_run(name: str, result: "Result", status: int) -> None:
     from ...render.phrases import energy_and_time
 
     figure = energy_and_time(result)
     if result.simulated:
         figure = f"SIMULATED: {figure}"
     ending = f". It ended with status {status}, so no mean includes it." if status else ""
-    note(f"Run {number} of {repeat}: {figure}{ending}")
+    note(f"{name}: {figure}{ending}")
 
 
-def report(results: "list[Result]", targets: Sequence[Path], as_json: bool, *, quiet: bool) -> bool:
+def report(runs: Runs, targets: Sequence[Path], as_json: bool, *, quiet: bool) -> bool:
     """Show the figures, then save them. It returns whether everything was written."""
-    outcome = _single(results[0]) if len(results) == 1 else _repeated(results)
+    outcome = _single(runs.results[0]) if len(runs.results) == 1 else _repeated(runs)
     if not quiet:
         to_stderr(outcome.text)
     writes = [partial(outcome.save, path) for path in targets]
@@ -69,11 +70,10 @@ def _single(result: "Result") -> _Outcome:
     return _Outcome(repr(measurement), measurement.save, partial(measurement_json.encode, result))
 
 
-def _repeated(results: "list[Result]") -> _Outcome:
+def _repeated(runs: Runs) -> _Outcome:
     from ...render.methods import waits
-    from ...study.repeats.repeat import Repeated
 
-    repeated = Repeated.from_runs(results)
+    repeated, results = runs.pooled(), runs.results
     lines = [repr(repeated), *waits(results), *_mean_active(results)]
     return _Outcome("\n".join(lines), repeated.save, repeated.to_json)
 
