@@ -15,7 +15,7 @@ _MOST_POWER_W = 1000.0
 _LATE_S = 0.5
 """A busy host may read a counter this much later than it meant to, or than it says."""
 _MAX_POINTS = 400
-_COVERS = "It covers whole sockets, whatever else ran on them."
+WHOLE_SOCKETS = "It covers whole sockets, whatever else ran on them."
 _STILL = "The RAPL counters did not advance, or were not read."
 
 
@@ -52,7 +52,7 @@ class HostEnergy:
 def host_energy(cpus: Sequence[CpuResult], problem: str = "") -> HostEnergy:
     """Add up some zones. `problem` is their meter's."""
     energy_j = known_sum(cpu.energy_j for cpu in cpus)
-    coverage = f"{_COVERS} {problem}".strip()
+    coverage = f"{WHOLE_SOCKETS} {problem}".strip()
     if energy_j is None:
         coverage = problem or (_STILL if cpus else "")
     return HostEnergy(host_energy_j=energy_j, host_coverage=coverage, cpus=list(cpus))

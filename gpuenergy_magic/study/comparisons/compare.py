@@ -11,10 +11,14 @@ from ..repeats.repeat import Repeated
 from ..repeats.repeat_figures import common_unit, notices_by_name, short_names
 from ..study_base import Study
 from ..study_warnings import StudyWarning
-from . import comparison_view
+from ..totals.total_figures import as_result
+from ..totals.total_report import Total
+from . import comparison_view, gate
 from .comparison_figures import ComparisonEntry, ComparisonFigures, judge
 
 MAX_ENTRIES = 32
+
+Comparable = Measurement | Repeated | Total
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -29,8 +33,15 @@ class Comparison(ComparisonFigures, Study):
             return {entry.name: entry for entry in self.entries}[key]
         return self.entries[key]
 
+    def fail_above(self, rise: float | str) -> None:
+        """Raise `GpuEnergyError` if an entry's energy rose by more than this, as "5%" or 0.05.
 
-def compare(*results: Measurement | Repeated, **named: Measurement | Repeated) -> Comparison:
+        A rise that may be noise passes. An energy that is unknown, or a lower bound, fails.
+        """
+        gate.check(self, gate.checked_share(rise))
+
+
+def compare(*results: Comparable, **named: Comparable) -> Comparison:
     """Compare two or more results with the first, as in `compare(fp32=a, bf16=b)`.
 
     A result without a name goes by its label.
@@ -44,12 +55,14 @@ def compare_named(results: Sequence[tuple[str | None, object]]) -> Comparison:
         raise GpuEnergyError(f"Give 2 to {MAX_ENTRIES} results to compare, not {len(results)}.")
     repeats: dict[str, Repeated] = {}
     for place, (name, result) in enumerate(results, 1):
+        if isinstance(result, Total):
+            result = Measurement(as_result(result))
         if isinstance(result, Measurement):
             result = Repeated.from_runs([result])
         if not isinstance(result, Repeated):
             raise GpuEnergyError(
                 f"{name or f'Argument {place}'} is of type {type(result).__name__}. Compare what "
-                "%%gpuenergy -v, measure(), repeat() or load() gives."
+                "%%gpuenergy -v, measure(), repeat(), total() or load() gives."
             )
         name = name or result.label or f"#{place}"
         repeats[f"{name} #{place}" if name in repeats else name] = result

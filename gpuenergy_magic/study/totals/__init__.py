@@ -1,0 +1,1 @@
+"""Adding up ranks, nodes and attempts."""

@@ -1,0 +1,88 @@
+"""Finding the ranks and attempts in whatever is given to `total`, one file at a time."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ...analysis.result import Result, Series
+from ...errors import GpuEnergyError
+from ...files import measurement_json, result_reader
+from ...measurement import Measurement, result_of
+from .. import study_reader
+from ..repeats.repeat import Repeated
+from .parts import power_series
+from .total_report import Total
+
+Input = Measurement | Repeated | Total | str | os.PathLike[str]
+
+_AS_WE_SAVE_IT = msgspec.json.encode(
+    {"format": measurement_json.FORMAT, "version": measurement_json.VERSION}
+).replace(b"}", b",")
+_UNUSED = ("phases", "trace")
+_Unparsed = dict[str, msgspec.Raw]
+
+
+class _Power(msgspec.Struct):
+    time_s: list[float]
+    corrected_w: list[float | None]
+
+
+def results_in(first: Input | Iterable[Input], more: Iterable[Input]) -> Iterator[Result]:
+    """Each rank's and attempt's result."""
+    given: Iterable[object] = [first]
+    if isinstance(first, Iterable) and not isinstance(first, str | bytes):
+        given = first.values() if isinstance(first, Mapping) else first
+    for place, one in enumerate(chain(given, more), 1):
+        name = f"Item {place}"
+        if isinstance(one, str | os.PathLike):
+            name, one = str(one), _load(Path(one))
+        if isinstance(one, Measurement):
+            one = result_of(one)
+        if isinstance(one, Result):
+            yield from one.attempts or [one]
+        elif isinstance(one, Repeated | Total):
+            yield from map(result_of, one.runs if isinstance(one, Repeated) else one.parts)
+        else:
+            raise GpuEnergyError(
+                f"{name} is of type {type(one).__name__}. Add up measurements, run logs, repeats "
+                "or totals."
+            )
+
+
+def _load(path: Path) -> object:
+    # Whatever goes wrong here, the full reader either copes or names the cause.
+    with suppress(OSError, ValueError, KeyError, RecursionError, msgspec.DecodeError):
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                if file.read(len(_AS_WE_SAVE_IT)) == _AS_WE_SAVE_IT:
+                    file.seek(0)
+                    return _without_readings(file.read())
+    if study_reader.is_study(path):
+        return study_reader.load(path)
+    return result_reader.load(path, result_reader.LoadOptions())
+
+
+def _without_readings(content: bytes) -> Result:
+    """A saved measurement with its corrected power alone. Parsing the rest takes most of a load."""
+    document = msgspec.json.decode(content, type=_Unparsed)
+    gpus = msgspec.json.decode(document.pop("gpus"), type=list[_Unparsed])
+    powers = [msgspec.json.decode(gpu.pop("series"), type=_Power) for gpu in gpus]
+    blank: dict[str, list[float]] = {name: [] for name in Series.__annotations__}
+    result = measurement_json.result_from(
+        _parsed(document) | {"gpus": [_parsed(gpu) | {"series": blank} for gpu in gpus]}
+    )
+    series = [power_series(np.array(p.time_s), np.array(p.corrected_w, float)) for p in powers]
+    pairs = zip(result.gpus, series, strict=True)
+    return replace(result, gpus=[replace(gpu, series=own) for gpu, own in pairs])
+
+
+def _parsed(members: _Unparsed) -> dict[str, object]:
+    return {
+        name: msgspec.json.decode(text) for name, text in members.items() if name not in _UNUSED
+    }
