@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .study.repeats.repeat import Repeated, repeat
     from .study.sessions.session import Session
     from .study.sweeps.sweep import Sweep, sweep
+    from .study.totals.adding_up import total
+    from .study.totals.total_report import Total
 
 # Each name is imported on first use, so that importing the package costs nothing.
 _HOMES = {
@@ -36,6 +38,8 @@ _HOMES = {
     "compare": "study.comparisons.compare",
     "repeat": "study.repeats.repeat",
     "sweep": "study.sweeps.sweep",
+    "Total": "study.totals.total_report",
+    "total": "study.totals.adding_up",
     "GpuEnergyError": "errors",
     "Measurement": "measurement",
     "burn": "meters.nvidia.burn",
@@ -52,6 +56,7 @@ __all__ = [
     "Repeated",
     "Session",
     "Sweep",
+    "Total",
     "burn",
     "compare",
     "count",
@@ -61,6 +66,7 @@ __all__ = [
     "monitor",
     "repeat",
     "sweep",
+    "total",
 ]
 
 

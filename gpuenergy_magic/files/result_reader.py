@@ -16,7 +16,9 @@ from .logs.window_file import read_windows
 
 __all__ = ["LoadOptions", "load"]
 
-_STUDY_TABLE = re.compile(r"gpuenergy-(repeat|comparison|sweep|session)-[0-9]\W*$", re.MULTILINE)
+_STUDY_TABLE = re.compile(
+    r"gpuenergy-(repeat|comparison|sweep|total|session)-[0-9]\W*$", re.MULTILINE
+)
 _FOR_LOGS_ONLY = {
     "gpu_name": "--gpu-name",
     "source": "--source",

@@ -15,11 +15,12 @@ from .repeats.repeat import Repeated
 from .sessions.session_report import SessionReport
 from .study_base import VERSION
 from .sweeps.sweep import Sweep
+from .totals.total_report import Total
 
-AnyStudy = Repeated | Comparison | Sweep | SessionReport
+AnyStudy = Repeated | Comparison | Sweep | SessionReport | Total
 
 _TYPES: dict[str, type[AnyStudy]] = {
-    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport)
+    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport, Total)
 }
 _FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
 

@@ -43,6 +43,22 @@ class StudyWarning(WarningCode):
     POINT_FAILED = "{names} failed. {error}"
     SWEEP_INTERRUPTED = "Interrupted after {done} of {planned} points."
     POINT_UNITS_DIFFER = "Not all counted work in one unit, so they are judged for one execution."
+    # Totals
+    GIVEN_TWICE = "Copies of a measurement count once. Left out: {count}."
+    OVERLAP_UNKNOWN = (
+        "{count} of these do not say when they ran or on which board, so they count in full. If "
+        "they cover a board at the same time as another, the total is too high."
+    )
+    PART_UNITS_DIFFER = "The work is not added up, since its units differ: {units}."
+    PARTS_WITHOUT_WORK = (
+        "Only {counted} of {parts} measurements counted work. The energy for each unit is right "
+        "only if they counted all of it."
+    )
+    WORK_MAY_OVERLAP = (
+        "Measurements that overlap both counted work, and the counts were added. If one holds the "
+        "other's, as `gpuenergy run` does its ranks', leave one out."
+    )
+    MORE_PART_WARNINGS = "The measurements hold {count} more kinds of warning."
     # Sessions
     BLOCKS_OVERLAP = (
         "Some blocks overlapped. That time counts once, for the block that began first."

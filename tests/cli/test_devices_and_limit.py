@@ -21,7 +21,9 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     words = [sys.executable, "-X", "importtime", "-m", "gpuenergy_magic", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     listed = re.findall(r"^  ([a-z]+)  ", done.stdout, re.MULTILINE)
-    assert set(listed) == {"run", "analyze", "devices", "limit", "calibrate", "demo"}
+    assert set(listed) == {
+        *["run", "analyze", "total", "compare", "devices", "limit", "calibrate", "demo"]
+    }
     assert not re.search("numpy|rich|msgspec", done.stderr)
 
 
