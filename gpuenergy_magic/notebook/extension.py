@@ -16,7 +16,7 @@ from IPython.core.magic import (
 
 from . import flag_actions, flags, measured_cell, study_magics
 from .cell_hooks import CellHooks
-from .monitor import Monitor, monitor
+from .monitor import monitor, stop_running
 from .statement import Statement
 
 
@@ -27,7 +27,6 @@ class GpuEnergyMagics(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self.hooks = CellHooks(shell)
-        self.monitor: Monitor | None = None
 
     @no_var_expand
     @needs_local_scope
@@ -81,22 +80,16 @@ class GpuEnergyMagics(Magics):
         words, rest = flags.split(line.replace("--gpus=", "--gpus "))
         match words + rest.partition("#")[0].split():
             case ["--stop"]:
-                started = None
+                stop_running()
             case [] | ["--gpus", _]:
                 with flag_actions.usage_errors():
-                    started = monitor(words[1] if words else None)
+                    monitor(words[1] if words else None)
             case _:
                 raise UsageError("%gpuenergy_monitor takes --gpus LIST, or --stop.")
-        self._replace_monitor(started)
-
-    def _replace_monitor(self, started: Monitor | None) -> None:
-        if self.monitor is not None:
-            self.monitor.stop()
-        self.monitor = started
 
     def suspend(self) -> None:
         """Stop whatever outlasts a cell, as the extension is unloaded."""
-        self._replace_monitor(None)
+        stop_running()
         self.hooks.remove()
 
 

@@ -1,6 +1,10 @@
-"""A live plot in a cell's output."""
+"""A live view in a cell's output: a running line of text, and a widget that takes its place.
+
+A busy kernel cannot ask the page whether widgets work there. So it always sends both.
+"""
 
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -9,28 +13,45 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..recording.window import Window
 from ..render import units
-from . import cell_output
-from .relay import MAX_LABELS, FrameRequest, Relay, Subject
+from ..render.renderers import html
+from .relay import MAX_LABELS, Frame, FrameRequest, Relay, Subject
+
+_LINE_INTERVAL_S = 1.0
+_AFTER_A_CELL = (
+    "If this line stands still, as after reloading the page, %gpuenergy_last shows the result once "
+    "the cell has ended."
+)
+_AFTER_A_MONITOR = "%gpuenergy_monitor --stop ends it."
+_HIDE_A_FAILED_WIDGET = (
+    "<style>.jp-OutputArea-child:has(.{0}) + :has(.lm-Panel.jp-OutputArea-output)"
+    ":not(:has(.gpuenergy-live)) {{display:none}}</style>"
+)
+"""JupyterLab would show an error if it lacked anywidget, or had been reloaded."""
 
 
 class LivePlot:
-    """A widget that is displayed when made. If widgets do not work here, it only says so."""
+    """It is displayed when made. With `on_stop` it has a Stop button."""
 
     def __init__(self, shell: InteractiveShell, on_stop: Callable[[], None] | None = None) -> None:
-        self._shell, self._display_id = shell, uuid.uuid4().hex
+        # Kept, since %%capture in a later cell swaps the shell's for one that hides outputs.
+        self._publisher, self._on_stop = shell.display_pub, on_stop
+        self._line_id, self._widget_id = (f"gpuenergy-{uuid.uuid4().hex}" for _ in range(2))
+        self._advice = _AFTER_A_MONITOR if on_stop else _AFTER_A_CELL
         self._relay: Relay | None = None
-        self._widget = None
+        self._widget, self._open = None, True
+        self._made_s = self._next_line_s = time.monotonic()
         try:
             from . import widgets
 
-            self._widget = widgets.new_plot(stoppable=on_stop is not None)
-        except (ImportError, OSError) as error:
-            cell_output.complain(f"there is no live plot. {error}")
-            return
-        if on_stop is not None:
-            self._widget.on_stop(on_stop)
-        view = {"version_major": 2, "version_minor": 1, "model_id": self._widget.model_id}
-        self._publish({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""})
+            self._widget = widgets.new_plot(shell, self._line_id, stoppable=on_stop is not None)
+        except Exception as error:  # whatever the installed widget packages do, the cell runs
+            self._advice = f"There is no live plot: {error}. {self._advice}"
+        self._publish(self._line_id, self._line("Measuring…"))
+        if self._widget is not None:
+            self._widget.on_msg(self._hear)
+            view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+            bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+            self._publish(self._widget_id, bundle)
         sys.stdout.flush()  # the messages leave now, even if the cell then holds the GIL
 
     def follow(self, window: Window, *, raw: bool) -> None:
@@ -46,28 +67,46 @@ class LivePlot:
                 subject = Subject(address=address, label=units.printable(window.label), raw=raw)
                 introduced = True
             news, sent = window.marks.after(sent, MAX_LABELS)
-            return FrameRequest(
-                subject, [(time_s, units.shortened(text, 80)) for time_s, text in news]
-            )
+            return FrameRequest(subject, [(time_s, units.printable(text)) for time_s, text in news])
 
         self.run(ask)
 
     def run(self, ask: Callable[[], FrameRequest | None]) -> None:
-        if (widget := self._widget) is not None:
-            self._relay = Relay(ask, lambda frame: widget.set_trait("frame", frame))
+        self._relay = Relay(ask, self._show)
 
     def freeze(self) -> None:
         if self._relay is not None:
             self._relay.stop()
 
     def close(self, notice: str = "") -> None:
-        """Replace the widget by a line of text, since a notebook opened later could not show it."""
+        """Leave only a line of text, since a notebook opened later could not show the widget."""
         self.freeze()
-        widget, self._widget = self._widget, None
-        if widget is not None:
-            self._publish({"text/plain": notice}, update=True)
-            widget.discard()
+        if self._open:
+            self._open = False
+            if self._widget is not None:
+                self._publish(self._widget_id, {"text/plain": ""}, update=True)
+                self._widget.discard(age_s=time.monotonic() - self._made_s)
+            self._publish(self._line_id, {"text/plain": notice}, update=True)
 
-    def _publish(self, data: dict[str, Any], update: bool = False) -> None:
-        transient = {"display_id": self._display_id}
-        self._shell.display_pub.publish(data, transient=transient, update=update)
+    def _show(self, frame: Frame) -> None:
+        if self._widget is not None:
+            self._widget.frame = bytes(frame.drawing).decode()
+        if time.monotonic() >= self._next_line_s or frame.last:
+            self._next_line_s = max(self._next_line_s, time.monotonic() + _LINE_INTERVAL_S)
+            self._publish(self._line_id, self._line(frame.line), update=True)
+
+    def _hear(self, widget: Any, message: str, _buffers: object) -> None:
+        if message != "stop":
+            # Nobody sees the line, and changing it would keep the notebook from staying saved.
+            self._next_line_s = float("inf")
+            widget.supply_script(message == "drawn without plotly")
+        elif self._on_stop is not None:
+            self._on_stop()
+
+    def _line(self, text: str) -> dict[str, Any]:
+        shown = f'<div class="{self._line_id}">{html.running_line(text, self._advice)}</div>'
+        style = "" if self._widget is None else _HIDE_A_FAILED_WIDGET.format(self._line_id)
+        return {"text/plain": text, "text/html": shown + style}
+
+    def _publish(self, key: str, data: dict[str, Any], update: bool = False) -> None:
+        self._publisher.publish(data, transient={"display_id": key}, update=update)

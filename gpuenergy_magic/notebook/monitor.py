@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 SPAN_S = 60.0
 _RENEW_S = 30.0
+_running: "list[Monitor]" = []
+"""At most one, since a monitor whose output has been replaced could never be stopped."""
 
 
 class Monitor:
@@ -39,6 +41,8 @@ class Monitor:
         else:
             from . import live_plot
 
+            stop_running()
+            _running.append(self)
             self._plot = live_plot.LivePlot(shell, on_stop=self.stop)
             self._watch_host(host)
             self._plot.run(self._ask)
@@ -48,6 +52,7 @@ class Monitor:
         with self._lock:
             plot, self._plot = self._plot, None
             if plot is not None:
+                _running.remove(self)
                 self._stop_watching()
                 plot.close("The GPU monitor has stopped.")
 
@@ -94,10 +99,17 @@ class Monitor:
             self._watch_host(host)
 
 
+def stop_running() -> None:
+    for running in _running[:]:
+        running.stop()
+
+
 def monitor(gpus: "GpuChoice" = None) -> Monitor:
     """Show the last minute of the GPUs' power, clocks and utilisation in a notebook, live.
 
-    It runs, while other cells do, until `stop()` is called or its Stop button is pressed.
+    It runs, while other cells do, until `stop()` is called, its Stop button is pressed or
+    another monitor starts.
+
     gpus: CUDA ordinals, UUIDs or "all". By default, all that CUDA shows this process.
     """
     return Monitor(get_ipython(), gpus)

@@ -36,10 +36,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class FrameRequest:
-    """A request to the painter, sent as one line of JSON.
-
-    The answer is a line too: seconds to wait, a space, and the frame.
-    """
+    """A request to the painter, sent as one line of JSON."""
 
     subject: Subject | None = None
     """Given when it has changed."""
@@ -47,10 +44,23 @@ class FrameRequest:
     """Those since the last request."""
 
 
+class Frame(msgspec.Struct):
+    """The painter's answer, which is a line of JSON too."""
+
+    line: str
+    """The figures as text that stays true, however long it is left standing."""
+    drawing: msgspec.Raw
+    """For the widget. The kernel passes it on unread."""
+    wait_s: float = 0.0
+    last: bool = False
+
+
 class Relay:
     """Asks a painter for frames, and shows them. `ask` gives None while there is nothing yet."""
 
-    def __init__(self, ask: Callable[[], FrameRequest | None], show: Callable[[str], None]) -> None:
+    def __init__(
+        self, ask: Callable[[], FrameRequest | None], show: Callable[[Frame], None]
+    ) -> None:
         self._ask, self._show = ask, show
         self._stopped, self._showing = threading.Event(), threading.Lock()
         self._painter: Helper | None = None
@@ -76,7 +86,8 @@ class Relay:
                 painter.kill()
                 painter.ring_until_ended(_END_TIMEOUT_S)
         notice = "The live plot has stopped. This does not affect what is measured."
-        self._show_unless_stopped(msgspec.json.encode({"html": notice}))
+        drawing = msgspec.Raw(msgspec.json.encode({"html": notice}))
+        self._show_unless_stopped(Frame(notice, drawing, last=True))
 
     def _pass_frames(self, painter: "subprocess.Popen[bytes]") -> None:
         assert painter.stdin is not None
@@ -88,16 +99,15 @@ class Relay:
                 continue
             painter.stdin.write(msgspec.json.encode(request) + b"\n")
             painter.stdin.flush()
-            wait, _, frame = painter.stdout.readline().partition(b" ")
-            if not frame.endswith(b"\n"):
+            if not (answer := painter.stdout.readline()).endswith(b"\n"):
                 return
-            self._show_unless_stopped(frame)
-            wait_s = float(wait)
+            self._show_unless_stopped(frame := msgspec.json.decode(answer, type=Frame))
+            wait_s = frame.wait_s
 
-    def _show_unless_stopped(self, frame: bytes) -> None:
+    def _show_unless_stopped(self, frame: Frame) -> None:
         with self._showing:
             if not self._stopped.is_set():
-                self._show(frame.decode())
+                self._show(frame)
 
 
 def _launch_painter() -> AbstractContextManager[tuple[Helper, "subprocess.Popen[bytes]"]]:

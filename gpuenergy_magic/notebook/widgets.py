@@ -1,13 +1,20 @@
-"""The live plot's widgets. A busy kernel answers no message, so they never wait for one."""
+"""The live plot's widget. A busy kernel answers no message, so it never waits for one."""
 
 import gzip
-from collections.abc import Callable
+import sys
+import threading
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import anywidget
 import traitlets
+from IPython.core.interactiveshell import InteractiveShell
+
+_LEAST_LIFE_S = 5.0
+"""anywidget reports an error in the page if a widget is closed before the page has set it up."""
+_supplied: set[str] = set()
+"""The pages that have been sent plotly.js, by the session id of their requests."""
 
 
 class PlotWidget(anywidget.AnyWidget):
@@ -15,26 +22,27 @@ class PlotWidget(anywidget.AnyWidget):
 
     frame = traitlets.Unicode().tag(sync=True)
     """JSON with all that is shown, so that a frame that is missed leaves no trace."""
-    stoppable = traitlets.Bool().tag(sync=True)
-
-    def on_stop(self, callback: Callable[[], None]) -> None:
-        self.on_msg(lambda *_message: callback())
-
-    def discard(self) -> None:
-        self.layout.close()
-        self.close()
-
-
-class _Loader(anywidget.AnyWidget):
-    """A hidden widget that gives each page plotly.js once, from the installed plotly."""
-
-    _esm = Path(__file__).with_name("loader.js").read_text(encoding="utf-8")
-
     script = traitlets.Bytes().tag(sync=True)
+    """Zipped plotly.js, for a page that may lack it."""
+    line_class = traitlets.Unicode().tag(sync=True)
+    """The CSS class of the running line, which it hides."""
+    stoppable = traitlets.Bool().tag(sync=True)
+    """It has a Stop button, and outlasts its cell, so that the page's messages reach it."""
 
-    def answer(self, _widget: object, message: str, _buffers: object) -> None:
+    def supply_script(self, wanted: bool) -> None:
         # Emptied once it has arrived, or a notebook that saves widgets would grow by 2 MB.
-        self.script = _zipped_plotly() if message == "missing" else b""
+        self.script = _zipped_plotly() if wanted else b""
+
+    def discard(self, age_s: float) -> None:
+        timer = threading.Timer(max(_LEAST_LIFE_S - age_s, 0.0), self._close_fully)
+        timer.daemon = True
+        timer.start()
+
+    def _close_fully(self) -> None:
+        if self.comm is not None:  # or else Widget.close_all() has done it
+            self.supply_script(False)
+            self.layout.close()
+            self.close()
 
 
 @cache
@@ -46,15 +54,11 @@ def _zipped_plotly() -> bytes:
     return gzip.compress(script.read_bytes(), compresslevel=1)
 
 
-@cache
-def _loader() -> _Loader:
-    loader = _Loader(script=_zipped_plotly())
-    loader.on_msg(loader.answer)
-    return loader
-
-
-def new_plot(*, stoppable: bool) -> PlotWidget:
-    if _loader().comm is None:  # closed by Widget.close_all()
-        _loader.cache_clear()
-        _loader()
-    return PlotWidget(stoppable=stoppable)
+def new_plot(shell: InteractiveShell, line_class: str, *, stoppable: bool) -> PlotWidget:
+    """A widget that brings plotly.js with it, unless its page is known to have that."""
+    page = getattr(shell, "parent_header", {}).get("header", {}).get("session", "")
+    # Colab gives each cell's output a page of its own, and VS Code renews its page unannounced.
+    renewed = "google.colab" in sys.modules or "__vsc_ipynb_file__" in shell.user_ns
+    script = _zipped_plotly() if renewed or page not in _supplied else b""
+    _supplied.add(page)
+    return PlotWidget(script=script, line_class=line_class, stoppable=stoppable)

@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback, and a Chromium page on it."""
+"""A real JupyterLab and Notebook 7 on loopback, and a Chromium page on them."""
 
 import json
 import os
@@ -19,8 +19,10 @@ class Lab:
     def __init__(self, page, directory, url, token):
         self.page, self.directory, self._url, self._token = page, directory, url, token
         self.outside, self.errors = [], []
+        self.front_end = "lab"
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
+        page.on("dialog", lambda dialog: dialog.accept())
         page.route(lambda url: not self._is_local(url), self._refuse)
 
     def _is_local(self, url):
@@ -36,14 +38,16 @@ class Lab:
         nbformat.write(notebook, self.directory / name)
         self.open(name)
 
-    def open(self, name, kernel=True):
-        self.page.goto(f"{self._url}lab?reset&token={self._token}")
+    def open(self, name, kernel=True, wait=True):
+        place = "lab?reset&" if self.front_end == "lab" else f"notebooks/{name}?"
+        self.page.goto(f"{self._url}{place}token={self._token}")
         self.page.wait_for_function("window.jupyterapp !== undefined")
         self.page.evaluate("jupyterapp.restored.then(() => null)")
-        preference = {} if kernel else {"shouldStart": False, "canStart": False}
-        self.command("docmanager:open", path=name, kernelPreference=preference)
+        if self.front_end == "lab":
+            preference = {} if kernel else {"shouldStart": False, "canStart": False}
+            self.command("docmanager:open", path=name, kernelPreference=preference)
         self.page.wait_for_selector(".jp-Notebook .jp-Cell")
-        if kernel:
+        if kernel and wait:
             self.wait_until_idle()
 
     def wait_until_idle(self):
@@ -63,7 +67,8 @@ class Lab:
 
 
 @contextmanager
-def serve(directory, **page_options):
+def serve(directory, disabled=(), **page_options):
+    """`disabled` names front-end extensions to leave out."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -74,10 +79,14 @@ def serve(directory, **page_options):
     settings = home / "CONFIG/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (home / "CONFIG/labconfig").mkdir()
+    page_config = {"disabledExtensions": dict.fromkeys(disabled, True)}
+    (home / "CONFIG/labconfig/page_config.json").write_text(json.dumps(page_config))
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
         *("--port=0", f"--IdentityProvider.token={token}", "--expose-app-in-browser"),
         *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     with (

@@ -18,6 +18,10 @@ def kernel(simulate):
         yield kernel
 
 
+def has_script(message):
+    return any(map(len, message["buffers"]))
+
+
 def interrupt_after(kernel, source, enough):
     """Run an endless cell until the frames so far are enough."""
     messages, frames, sent = [], [], False
@@ -38,15 +42,20 @@ def test_a_busy_cell_is_plotted_until_an_interrupt_and_then_summed_up(kernel):
     assert "SIMULATED" in frames[-1]["html"]
     figure = frames[-1]["figure"]
     names = {trace["name"] for trace in figure["data"]}
-    assert names >= {"Corrected power", "Raw readings", "Power limit", "SM clock", "Utilisation"}
+    assert names >= {"GPU 0", "Raw readings", "Power limit", "Memory clock"}
     assert [shape["name"] for shape in figure["layout"]["shapes"]] == ["train"]
 
     assert kernel.reply["ename"] == "KeyboardInterrupt"
-    live, summary, plot = (shown["data"] for shown in of_type(messages, "display_data"))
-    assert [shown["data"] for shown in of_type(messages, "update_display_data")] == [
-        {"text/plain": ""}
-    ]
-    assert live[WIDGET]["model_id"] in [c["comm_id"] for c in of_type(messages, "comm_close")]
+    line, live, summary, plot = (shown["data"] for shown in of_type(messages, "display_data"))
+    running, *_, blank, last = (one["data"] for one in of_type(messages, "update_display_data"))
+    assert "J in the first" in running["text/plain"]
+    assert "%gpuenergy_last" in line["text/html"]
+    assert blank == last == {"text/plain": ""}
+    (opened,) = filter(has_script, messages)
+    assert opened["content"]["comm_id"] == live[WIDGET]["model_id"], "it brings its own plotly.js"
+    left_open = "[type(w).__name__ for w in gc.get_objects() if isinstance(w, Widget) and w.comm]"
+    kernel.run("import gc; from ipywidgets import Widget")
+    wait_for(lambda: kernel.value(left_open) == "[]")
     assert "train" in summary["text/html"]
     assert {PLOTLY, "image/svg+xml"} <= set(plot)
     wait_for(lambda: not helpers("painter"))
@@ -55,7 +64,24 @@ def test_a_busy_cell_is_plotted_until_an_interrupt_and_then_summed_up(kernel):
     source = "%%gpuenergy --gpus all\nwhile True: pass"
     messages, frames = interrupt_after(kernel, source, bool)
     assert sum(trace["showlegend"] for trace in frames[0]["figure"]["data"]) == 8 + 1
-    assert not any(message["buffers"] for message in messages), "plotly.js was sent again"
+    assert not any(map(has_script, messages)), "plotly.js was sent again"
+    kernel.run("__vsc_ipynb_file__ = 'as VS Code sets it'")
+    assert any(map(has_script, kernel.run("%gpuenergy pass")))
+
+
+def test_without_widgets_a_line_of_text_runs_and_the_result_follows(kernel):
+    kernel.run("import sys; sys.modules['anywidget'] = None")
+    messages, lines = [], []
+    for message in kernel.messages("%%gpuenergy\nwhile True: ge.burn(0.1)"):
+        messages.append(message)
+        if message["msg_type"] == "update_display_data":
+            lines.append(message["content"]["data"]["text/plain"])
+            if len(lines) == 2:
+                kernel.manager.interrupt_kernel()
+    assert all(line.startswith("SIMULATED") and "J in the first" in line for line in lines[:2])
+    assert lines[0] != lines[1]
+    assert PLOTLY in of_type(messages, "display_data")[-1]["data"]
+    assert not of_type(messages, "stream") + of_type(messages, "comm_open")
 
 
 def test_the_measurement_outlives_its_live_plot(kernel):
@@ -85,7 +111,7 @@ def next_frame(kernel):
 
 
 def test_the_monitor_runs_between_cells_until_stopped(kernel):
-    (shown,) = of_type(kernel.run("%gpuenergy_monitor"), "display_data")
+    _, shown = of_type(kernel.run("%gpuenergy_monitor"), "display_data")
     assert "8 × Simulated" in next_frame(kernel)["html"]
     kernel.run("ge.label('ignored'); ge.burn(0.1)")
     assert "8 × Simulated" in next_frame(kernel)["html"]
@@ -97,8 +123,15 @@ def test_the_monitor_runs_between_cells_until_stopped(kernel):
     kernel.run("%gpuenergy_monitor --gpus 1")
     kernel.run("%gpuenergy_monitor --gpus 9")
     assert kernel.reply["ename"] == "UsageError"
-    (update,) = of_type(kernel.run("%gpuenergy_monitor --stop"), "update_display_data")
+    *_, update = of_type(kernel.run("%gpuenergy_monitor --stop"), "update_display_data")
     assert "has stopped" in update["data"]["text/plain"]
+
+
+def test_a_new_monitor_stops_the_one_before(kernel):
+    kernel.run("monitors = [ge.monitor() for _ in range(3)]")
+    next_frame(kernel)
+    assert kernel.value("monitors[-1].stop(); repr(monitors).count('stopped')") == "3"
+    wait_for(lambda: not helpers("painter"))
 
 
 def test_the_monitor_lets_a_replaced_sampler_and_its_files_go(kernel):

@@ -14,7 +14,7 @@ def headlines(rolling_s):
     watch = Watch(find_host())
     subject = Subject(address=watch.address)
     drawing = painter.Painter(replace(subject, rolling_s=rolling_s))
-    return lambda: drawing.paint([])[0]["html"]
+    return lambda: drawing.paint([]).drawing["html"]
 
 
 @pytest.mark.parametrize("rolling_s", [None, 60.0])
@@ -38,5 +38,5 @@ def test_a_board_without_power_makes_the_total_a_lower_bound(fake_time, simulate
 def test_the_monitor_spans_a_bounded_time(world):
     watch = Watch(find_host())
     subject = Subject(address=replace(watch.address, start_s=watch.start_s - 86400))
-    frame, span_s = painter.Painter(replace(subject, rolling_s=60.0)).paint([])
+    _, frame, span_s = painter.Painter(replace(subject, rolling_s=60.0)).paint([])
     assert (span_s, frame["figure"]["layout"]["xaxis"]["range"]) == (60, [-60, 0])

@@ -12,10 +12,10 @@ STUDY = ROOT / "notebooks" / "study.ipynb"
 # `make notebooks` runs the study by the real clock.
 FAKE_TIME = f"""
 import functools, sys
-sys.path.insert(0, {str(ROOT)!r})
+sys.path.insert(0, {str(ROOT / "tests")!r})  # IPython 7 has a package called tests
 from gpuenergy_magic.clock import use_clock
 from gpuenergy_magic.sampling import shared_sampler
-from tests.fake_time import FakeClock, LocalSampler
+from fake_time import FakeClock, LocalSampler
 fake = FakeClock()
 shared_sampler.Sampler = functools.partial(LocalSampler, clock=fake)
 (faking := use_clock(fake)).__enter__()

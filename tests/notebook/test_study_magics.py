@@ -144,7 +144,7 @@ def test_a_repeat_that_fails_shows_the_users_line_and_not_ours(terminal, capsys)
     run(terminal, "x = 1")
     assert not terminal.run_cell("%%gpuenergy -n 1 -r 3\n\n1 / 0", store_history=True).success
     shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
-    assert re.search(r"(In\[2\], line |input-2-\w+>:)3\b", shown)
+    assert re.search(r"(In\[2\]|input-2-).*--> 3 1 / 0", shown, re.DOTALL)
     assert "ZeroDivisionError" in shown
     assert "pacing.py" not in shown
 

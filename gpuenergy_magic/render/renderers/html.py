@@ -60,6 +60,11 @@ def footer(text: str) -> str:
     return _block(_lines([text], "font-size:11px;opacity:0.7"))
 
 
+def running_line(text: str, advice: str) -> str:
+    """What a live view says where it cannot draw."""
+    return _block(_lines([text], "font-size:15px") + _lines([advice], _SMALL))
+
+
 def _body(report: Report, name: str, plot_width_px: int) -> str:
     parts = [_banner(report, name)]
     if report.lead_table:
