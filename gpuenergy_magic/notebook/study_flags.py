@@ -51,7 +51,8 @@ class SweepLine(NamedTuple):
 
 
 def sweep_line(shell: InteractiveShell, line: str) -> SweepLine:
-    given, sources = [], {}
+    given: list[str] = []
+    sources = {}
     while True:
         found, rest = flags.split(line)
         if found and line.removesuffix(rest).rstrip().endswith(";"):  # as in `-v s; setup()`
