@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection
-from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import quote
@@ -32,6 +31,13 @@ class SiteFactors(Factors, frozen=True, kw_only=True):
     pue: Annotated[float, Meta(ge=1, le=10)] = 1.0
 
 
+class Rate(Factors, frozen=True, kw_only=True):
+    """A change of factors from a day on. A factor that it leaves out stays as it was."""
+
+    since: date
+    pue: Annotated[float, Meta(ge=1, le=10)] | None = None
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: Literal[1]
     state_dir: _Absolute
@@ -45,7 +51,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     profile_dir: _Absolute = "/etc/gpuenergy/profiles"
     squeue: str = ""
     simulate: str | int = ""
+    mail_program: Annotated[str, Meta(pattern="^(/|$)")] = ""
+    mail_wait_s: Annotated[float, Meta(ge=0, le=60)] = 30.0
     factors: SiteFactors = SiteFactors()
+    rates: tuple[Rate, ...] = ()
     gpu_map: dict[str, list[str | int]] = {}
 
     def simulation(self, node: str) -> str:
@@ -54,12 +63,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return (simulation_setting() or configured).replace("{node}", node)
 
 
-class Site(msgspec.Struct, frozen=True):
+class Site(msgspec.Struct, frozen=True, omit_defaults=True):
     """`site.json`, by which a report finds the factors from the accounting directory alone."""
 
     version: Literal[1]
     config: str
     factors: SiteFactors
+    rates: tuple[Rate, ...] = ()
 
 
 def load_config(path: Path) -> Config:
@@ -74,23 +84,20 @@ def site_name(cluster: str = "") -> str:
     return f"site.{quote(cluster, safe='')}.json" if cluster else "site.json"
 
 
-def site_factors(accounting_dir: Path, clusters: Collection[str] = ()) -> SiteFactors:
-    """Read the factors from the configuration if this host has it, or else from the hooks' copy.
+def site_prices(accounting_dir: Path, cluster: str = "") -> Site | Config | None:
+    """What holds a cluster's factors and rates: the configuration, or else the hooks' copy.
 
     If clusters differ, this host's configuration may be another's, so only the copies count.
     """
-    copies = {path.name: _read_site(path).factors for path in accounting_dir.glob("site.*.json")}
-    if len(set(copies.values())) > 1:
-        found = {copies.get(name) for name in map(site_name, clusters)} or set(copies.values())
-        if len(found) > 1 or (factors := found.pop()) is None:
-            raise GpuEnergyError("The clusters have different factors. --cluster picks one.")
-        return factors
+    copies = {path.name: _read_site(path) for path in accounting_dir.glob("site.*.json")}
+    if len({(copy.factors, copy.rates) for copy in copies.values()}) > 1:
+        if site_name(cluster) not in copies:
+            raise GpuEnergyError(f"The clusters have different factors, and {cluster} has none.")
+        return copies[site_name(cluster)]
     if not os.path.exists(path := accounting_dir / site_name()):
-        return SiteFactors()
+        return None
     site = _read_site(path)
-    with suppress(GpuEnergyError):
-        return load_config(Path(site.config)).factors
-    return site.factors
+    return load_config(Path(site.config)) if os.access(site.config, os.R_OK) else site
 
 
 def _read_site(path: Path) -> Site:

@@ -54,7 +54,8 @@ class AccountingDir:
         for name in ("jobs", "running", USERS) if copies else ("jobs", "running"):
             with self._folder(Path(name)):
                 pass
-        site = msgspec.json.encode(Site(1, config_path, self._config.factors)) + b"\n"
+        config = self._config
+        site = msgspec.json.encode(Site(1, config_path, config.factors, config.rates)) + b"\n"
         for path in {Path(site_name(cluster)) for cluster in ("", *clusters)}:
             if self._tail(path) != site:
                 self._replace(path, site, f".site.{os.uname().nodename}.{os.getpid()}")

@@ -2,7 +2,7 @@
 
 The accounting directory:
 
-    site.json                                   the site's factors; see `config.site_factors`
+    site.json                                   the site's factors; see `config.site_prices`
     site.<cluster>.json                         the same, as that cluster last wrote them
     jobs/<job id // 10000>/<YYYY-MM>.<cluster>.<node>.jsonl
     running/<job id>.<cluster>.<node>.jsonl     one provisional record, replaced as the job runs
@@ -37,6 +37,8 @@ NODES, USERS = ".nodes", ".users"
 JOBS_PER_FOLDER = 10_000
 CURVE_POINTS = 60
 REUSE_GAP_S = 3600.0
+STALE_S = 180.0
+"""A provisional record is renewed every 30 s. One this old no longer tells what a GPU does."""
 
 
 @dataclass(frozen=True, kw_only=True)

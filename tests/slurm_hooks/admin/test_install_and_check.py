@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurm_hooks.admin import check as checking
-from slurm_hooks.config import load_config, site_factors
+from slurm_hooks.config import load_config, site_prices
 from tests.slurm_hooks.rig import Rig
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -18,10 +18,10 @@ def test_install_prints_the_lines_and_keeps_the_sites_settings(site):
         assert line in site.installed.stdout
     site.set(price_per_kwh=0.3)
     assert site.cli("install", site.hooks).returncode == 0
-    assert site_factors(site.accounting).price_per_kwh == 0.3
+    assert site_prices(site.accounting).factors.price_per_kwh == 0.3
     assert "another state_dir" in site.cli("install", site.hooks, "--state-dir", site.root).stderr
     shutil.rmtree(site.hooks)
-    assert site_factors(site.accounting).price_per_kwh == 0.3
+    assert site_prices(site.accounting).factors.price_per_kwh == 0.3
 
 
 def test_install_leaves_a_sites_own_hook_alone(site):
@@ -113,4 +113,4 @@ def test_the_scripts_are_ready_and_pass_shellcheck(rig):
 def test_the_samples_of_version_1_open(tmp_path):
     assert load_config(SAMPLES / "hooks-config-v1.toml").factors.currency == "EUR"
     shutil.copy(SAMPLES / "site-v1.json", tmp_path / "site.json")
-    assert site_factors(tmp_path).pue == pytest.approx(1.3)
+    assert site_prices(tmp_path).factors.pue == pytest.approx(1.3)
