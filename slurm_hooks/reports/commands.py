@@ -1,9 +1,10 @@
 """`gpuenergy-slurm report` and `gpuenergy-slurm comment`."""
 
-import math
+import sys
 import time
 from collections import Counter
-from datetime import date, datetime, timedelta
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import click
@@ -11,137 +12,175 @@ import click
 from gpuenergy_magic.cli.terminal import ClearError, note
 from gpuenergy_magic.files import saving
 from gpuenergy_magic.render.renderers.text import render as render_text
+from gpuenergy_magic.render.report import Report
 from gpuenergy_magic.render.units import printable
 
-from .figures.applied_factors import factors_of
+from .figures import coverage
 from .figures.consumption import Totals
-from .figures.job_lookup import Listing, find_jobs, recent_jobs
-from .reading.record_files import DIRECTORY_VARIABLE
+from .figures.job_lookup import NOTHING_READ, Listing, find_jobs, recent_jobs, stream_jobs
+from .figures.jobs import Job
 from .reading.record_filter import Selection
+from .site_options import date_option, directory_option, job_option, list_option, selecting
 from .views import report_contents
 
 _COMMENT_DAYS = 7
-
-
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    """Parse a date or a time. A day means its start for --since, and its end for --until."""
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
-        if option.name == "until" and len(text) <= len(date.min.isoformat()):
-            moment += timedelta(days=1)
-        return moment.timestamp()
-    except (ValueError, OverflowError):
-        raise click.BadParameter(f"{text!r} is not like 2026-01-31 or 2026-01-31T18:00.") from None
-
-
-def _job_ids(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
-    return [part.strip() for text in texts for part in text.split(",")]
-
-
-_directory = click.option(
-    "--accounting-dir",
-    "directory",
-    type=click.Path(path_type=Path, readable=False),
-    required=True,
-    envvar=DIRECTORY_VARIABLE,
-    show_envvar=True,
-    help="Where the hooks put the records.",
-)
-_jobs = click.option(
-    "--job",
-    "ids",
-    metavar="ID",
-    multiple=True,
-    callback=_job_ids,
-    help="Such as 123, an array's task 123_4, a het component 123+1, or '123_*' for all.",
-)
-_cluster = click.option("--cluster", metavar="NAME", help="Only this cluster's jobs.")
+_KEYS = ("month", "account", "user", "partition", "cluster", "node", "model")
+_View = tuple[saving.Contents, Callable[[], Report]]
+"""What is saved or printed for programs, and what a terminal shows."""
 
 
 @click.command()
-@_directory
-@_jobs
+@directory_option
+@job_option
+@list_option("--by", metavar="KEY,...", help=f"Show totals, by any of: {', '.join(_KEYS)}.")
 @click.option(
-    "--by",
-    type=click.Choice(["user", "account", "partition", "node", "model"]),
-    help="Show totals, and not jobs.",
+    "--audit",
+    is_flag=True,
+    help="List the GPU jobs in sacct that have no record, or with --by count them. The status is "
+    "1 if there are any.",
 )
-@click.option("--since", metavar="DATE", callback=_moment, help="Jobs that ended from this day on.")
-@click.option("--until", metavar="DATE", callback=_moment, help="Up to and including this day.")
-@click.option("--user", metavar="NAME", help="Only this user's jobs.")
-@click.option("--account", metavar="NAME", help="Only this account's jobs.")
-@click.option("--partition", metavar="NAME", help="Only this partition's jobs.")
-@_cluster
+@date_option("--since", help="Jobs that ended from this day on.")
+@date_option("--until", help="Up to and including this day.")
+@selecting
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@click.option("--save", type=click.Path(path_type=Path), help="Write a .html, .csv or .json file.")
-@click.option("--no-sacct", is_flag=True, help="Do not ask sacct for jobs' names.")
+@click.option(
+    "--save",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    help="Write a .html, .csv or .json file. It may be repeated.",
+)
+@click.option("--no-sacct", is_flag=True, help="Do not ask sacct for names or for missing jobs.")
+@click.option("--no-cache", is_flag=True, help="Read every file for totals, and keep no cache.")
 def report(
     directory: Path,
-    ids: list[str],
-    by: str | None,
+    ids: Sequence[str],
+    by: Sequence[str],
+    audit: bool,
     since: float | None,
     until: float | None,
     as_json: bool,
     as_csv: bool,
-    save: Path | None,
+    save: Sequence[Path],
     no_sacct: bool,
-    **names: str | None,
+    no_cache: bool,
+    **names: tuple[str, ...],
 ) -> None:
     """Show the GPU energy of one job, of a list of jobs, or in total.
 
     \b
-    gpuenergy-slurm report --accounting-dir DIR --job $SLURM_JOB_ID
-    gpuenergy-slurm report --accounting-dir DIR --by account --since 2026-01-01 --save year.html
+    gpuenergy-slurm report --job $SLURM_JOB_ID
+    gpuenergy-slurm report --by month,account --since 2026-01-01 --save year.html
     """
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
-    if by and ids:
-        raise click.UsageError("Give --job for jobs or --by for totals, not both.")
-    since_s, until_s = -math.inf if since is None else since, math.inf if until is None else until
-    if since_s >= until_s:
-        raise click.UsageError("--since must come before --until.")
-    if save:
-        saving.check_target(save, report_contents.SUFFIXES)
-    selection = Selection(since_s=since_s, until_s=until_s, **names)
-    found: Totals | Listing
-    if by:
-        from .figures.totals import totals
-
-        found = totals(directory, by, selection)
+    selection = Selection.of(names, since, until)
+    unknown = [key for key in by if key not in _KEYS]
+    refusals = {
+        f"--by takes {', '.join(_KEYS)}, and not {', '.join(map(repr, unknown))}.": unknown,
+        "Give --json or --csv, not both.": as_json and as_csv,
+        "Give --job for jobs or --by for totals, not both.": by and ids,
+        "Give --job or --audit, not both.": audit and ids,
+        "Give --audit or --no-sacct, not both.": audit and no_sacct,
+        "--since must come before --until.": selection.since_s >= selection.until_s,
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise click.UsageError(message)
+    for path in save:
+        saving.check_target(path, report_contents.SUFFIXES)
+    printed = ".json" if as_json else ".csv" if as_csv else None
+    missing = False
+    if by or audit:
+        view, missing = _totals_or_audit(directory, selection, by, audit, no_sacct, no_cache)
+    elif ids or not (printed or save) or any(path.suffix.lower() == ".html" for path in save):
+        view = _listed(directory, selection, ids, not no_sacct)
     else:
-        found = find_jobs(directory, selection, ids, ask_sacct=not no_sacct)
-    factors = factors_of(directory, found, selection.cluster)
+        view = _streamed(directory, selection, not no_sacct)
+    _put_out(view, save, printed)
+    if missing:
+        sys.exit(1)
+
+
+def _totals_or_audit(
+    directory: Path,
+    selection: Selection,
+    by: Sequence[str],
+    audit: bool,
+    no_sacct: bool,
+    no_cache: bool,
+) -> tuple[_View, bool]:
+    """The view, and whether an audit was asked for and found jobs with no record."""
+    from .figures.site_totals import SiteRecords
+    from .views import audit_view
+
+    records = SiteRecords(directory, selection, use_cache=not no_cache)
+    scope = coverage.scope(directory, selection)
+    if by:
+        totals = records.totals(by, ask_sacct=not no_sacct, must_audit=audit)
+        return _whole(totals, scope), audit and bool(totals.overall.missing_jobs)
+    found = records.audit()
     for text in found.notes:
-        note(printable(text))
-    if not (found.overall.jobs or found.overall.complete):
-        raise ClearError("No job was found, but some records could not be read.")
-    contents = report_contents.contents(found, factors, selection.describe())
-    if save:
-        saving.save(contents, save)
-        note(f"Saved {save}.")
-    if as_json or as_csv:
-        for piece in saving.encode(contents, ".json" if as_json else ".csv"):
-            click.echo(piece, nl=False)
+        _tell(text)
+    view = audit_view.contents(found, scope), lambda: audit_view.summary(found, scope)
+    return view, bool(found.missing)
+
+
+def _listed(directory: Path, selection: Selection, ids: Sequence[str], ask_sacct: bool) -> _View:
+    found = find_jobs(directory, selection, ids, ask_sacct=ask_sacct)
+    return _whole(found, coverage.scope(directory, selection))
+
+
+def _whole(found: Listing | Totals, scope: str) -> _View:
+    for text in found.notes:
+        _tell(text)
+    whole = found.overall
+    if not (whole.jobs or whole.missing_jobs or whole.complete):
+        raise ClearError(NOTHING_READ)
+    return report_contents.contents(found, scope), lambda: report_contents.summary(found, scope)
+
+
+def _streamed(directory: Path, selection: Selection, ask_sacct: bool) -> _View:
+    def jobs() -> Iterator[Job]:
+        found = stream_jobs(directory, selection, _tell, ask_sacct=ask_sacct)
+        first = list(islice(found, 1))  # so that a report that fails at once prints nothing
+        return chain(first, found)
+
+    def page() -> Report:
+        return _listed(directory, selection, (), ask_sacct)[1]()
+
+    return report_contents.job_contents(jobs, page), page
+
+
+def _put_out(view: _View, save: Sequence[Path], printed: str | None) -> None:
+    contents, summary = view
+    for path in save:
+        saving.save(contents, path)
+        note(f"Saved {path}.")
+    if printed:
+        sys.stdout.buffer.writelines(saving.encode(contents, printed))
+        sys.stdout.flush()
     elif not save:
-        click.echo(render_text(report_contents.summary(found, factors, selection.describe())))
+        click.echo(render_text(summary()))
+
+
+def _tell(text: str) -> None:
+    note(printable(text))
 
 
 @click.command()
-@_directory
-@_jobs
-@click.option(
+@directory_option
+@job_option
+@date_option(
     "--since",
-    metavar="DATE",
-    callback=_moment,
     help=f"Jobs that ended from this day on, and not just in the last {_COMMENT_DAYS} days.",
 )
-@_cluster
+@list_option("--cluster", metavar="NAME,...", help="Only these clusters' jobs.")
 @click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
 def comment(
-    directory: Path, ids: list[str], since: float | None, cluster: str | None, dry_run: bool
+    directory: Path,
+    ids: Sequence[str],
+    since: float | None,
+    cluster: tuple[str, ...],
+    dry_run: bool,
 ) -> None:
     """Copy each finished job's total into its AdminComment, so that sacct shows it.
 
@@ -159,7 +198,7 @@ def comment(
         since_s = time.time() - _COMMENT_DAYS * 86400 if since is None else since
         listing = recent_jobs(directory, selection, since_s)
     for text in listing.notes:
-        note(printable(text))
+        _tell(text)
     counts: Counter[str] = Counter()
     for outcome in copy_totals(listing.jobs, dry_run=dry_run):
         result = "to be written" if dry_run and outcome.result == "written" else outcome.result

@@ -15,19 +15,20 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.render.renderers import html, text
 from gpuenergy_magic.render.units import printable
 
-from .figures.applied_factors import factors_of
 from .figures.job_lookup import find_jobs
-from .reading.record_files import DIRECTORY_VARIABLE
-from .reading.record_filter import Selection
+from .reading.record_files import accounting_directory
+from .reading.record_filter import Selection, listed
 from .views import report_contents
 
 
 @magics_class
 class JobMagics(Magics):
     @magic_arguments()
-    @argument("id", nargs="?", help="Such as 123, 123_4 or 123+1. By default, the notebook's job.")
-    @argument("--accounting-dir", metavar="DIR", help=f"By default, ${DIRECTORY_VARIABLE}.")
-    @argument("--cluster", metavar="NAME", help="Only this cluster's job.")
+    @argument(
+        "id", nargs="*", help="Such as 123, 123_4 or 123,124. By default, the notebook's job."
+    )
+    @argument("--accounting-dir", metavar="DIR", help="By default, the site's.")
+    @argument("--cluster", metavar="NAME", action="append", help="Only these clusters' jobs.")
     @argument("--no-sacct", action="store_true", help="Do not ask sacct for the job's name.")
     @line_magic
     def gpuenergy_job(self, line: str) -> None:
@@ -36,19 +37,16 @@ class JobMagics(Magics):
             options = self.gpuenergy_job.parser.parse_args(shlex.split(line, comments=True))
         except ValueError as error:
             raise UsageError(f"{error}.") from None
-        job_id = options.id or os.environ.get("SLURM_JOB_ID")
-        place = options.accounting_dir or os.environ.get(DIRECTORY_VARIABLE)
-        if not job_id:
+        ids = [one for one in listed(options.id or [os.environ.get("SLURM_JOB_ID", "")]) if one]
+        if not ids:
             raise UsageError("Give a job's id, as in %gpuenergy_job 123.")
-        if not place:
-            raise UsageError(f"Give --accounting-dir DIR, or set {DIRECTORY_VARIABLE}.")
-        directory, selection = Path(os.path.expanduser(place)), Selection(cluster=options.cluster)
+        selection, place = Selection(cluster=listed(options.cluster or ())), options.accounting_dir
         try:
-            listing = find_jobs(directory, selection, [job_id], ask_sacct=not options.no_sacct)
+            directory = accounting_directory(Path(place) if place else None)
+            listing = find_jobs(directory, selection, ids, ask_sacct=not options.no_sacct)
         except GpuEnergyError as error:
             raise UsageError(" ".join(map(printable, str(error).split("\n")))) from None
-        factors = factors_of(directory, listing, options.cluster)
-        report = report_contents.summary(listing, factors, selection.describe())
+        report = report_contents.summary(listing, selection.describe())
         shown = {
             "text/plain": text.render(report) + "\n" + "\n".join(map(printable, listing.notes)),
             "text/html": html.fragment(report_contents.with_plots(report, listing)),

@@ -1,20 +1,27 @@
 """Asking Slurm's database for what the hooks are not told: names, array ids, states, comments."""
 
 import os
+import re
 import secrets
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpuenergy_magic.clock import wall_s
 from gpuenergy_magic.errors import GpuEnergyError
+
+from ..allocation.slurm_files import expand
 
 REPORT_LIMIT_S = 3.0
 _FIELDS = ("Cluster", "JobIDRaw", "JobID", "JobName", "State", "Start", "End", "AdminComment")
-_IDS_PER_CALL = 500
+_ALLOCATION_FIELDS = ("User", "Account", "Partition", "NodeList", "AllocTRES")
+_GPU_TRES = re.compile(r"(^|,)gres/(gpu|shard|mps)(:[^=,]*)?=[1-9]")
+IDS_PER_CALL = 500
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED", "RESIZING", "COMPLETING")
-# Clocks differ between nodes, and a hook runs a little before or after Slurm's own times.
-_SLACK_S = 600
+SLACK_S = 600
+"""Clocks differ between nodes, and a hook runs a little before or after Slurm's own times."""
+_SUMMER_TIME_S = 3600
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,25 @@ class Row:
     start_s: float | None
     end_s: float | None
     admin_comment: str
+    # Only `rows_in_period` asks for these.
+    user: str = ""
+    account: str = ""
+    partition: str = ""
+    node_list: str = ""
+    resources: str = ""
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(expand(self.node_list))
+
+    @property
+    def had_gpus(self) -> bool:
+        return self.start_s is not None and bool(_GPU_TRES.search(self.resources))
+
+    @property
+    def last_s(self) -> float:
+        """When it ended, or now if it has not."""
+        return wall_s() if self.end_s is None else self.end_s
 
     @property
     def key(self) -> tuple[str, int]:
@@ -41,9 +67,9 @@ class Row:
         return self.end_s is not None and not self.state.startswith(_UNFINISHED)
 
     def overlaps(self, start_s: float, end_s: float) -> bool:
-        if self.start_s is None or self.start_s > end_s + _SLACK_S:
+        if self.start_s is None or self.start_s > end_s + SLACK_S:
             return False
-        return self.end_s is None or self.end_s >= start_s - _SLACK_S
+        return self.end_s is None or self.end_s >= start_s - SLACK_S
 
 
 def run(command: Sequence[str], limit_s: float) -> str:
@@ -68,25 +94,46 @@ def run(command: Sequence[str], limit_s: float) -> str:
     return done.stdout
 
 
-def rows(ids: Sequence[str], cluster: str | None, limit_s: float) -> Iterator[Row]:
+def rows(ids: Sequence[str], clusters: Sequence[str], limit_s: float) -> Iterator[Row]:
     """Every attempt of these jobs. An array's or het job's id brings all of its parts."""
     deadline_s = time.monotonic() + limit_s
+    for first in range(0, len(ids), IDS_PER_CALL):
+        jobs = ",".join(ids[first : first + IDS_PER_CALL])
+        yield from _ask(_FIELDS, [f"--jobs={jobs}"], clusters, deadline_s - time.monotonic())
+
+
+def rows_in_period(
+    since_s: float, until_s: float, clusters: Sequence[str], uid: int | None, limit_s: float
+) -> Iterator[Row]:
+    """The attempts that ran in a period, and some just outside it: everyone's, or one user's."""
+    # sacct takes local time, in which an hour can come twice.
+    edges_s = (max(since_s - _SUMMER_TIME_S, 86400), min(until_s, wall_s()) + _SUMMER_TIME_S)
+    start, end = (time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at_s)) for at_s in edges_s)
+    whose = "--allusers" if uid is None else f"--uid={uid}"
+    if edges_s[0] < edges_s[1]:
+        options = [whose, f"--starttime={start}", f"--endtime={end}"]
+        yield from _ask((*_FIELDS, *_ALLOCATION_FIELDS), options, clusters, limit_s)
+
+
+def _ask(
+    fields: Sequence[str], options: Sequence[str], clusters: Sequence[str], limit_s: float
+) -> Iterator[Row]:
     # A job's name can hold any fixed delimiter, and line breaks.
     mark = f"<{secrets.token_hex(8)}>"
     command = ["sacct", "--allocations", "--duplicates", "--noheader", "--parsable"]
-    command += [f"--delimiter={mark}", f"--format={','.join(_FIELDS)}"]
-    command += [f"--clusters={cluster}"] if cluster else []
-    for first in range(0, len(ids), _IDS_PER_CALL):
-        jobs = ",".join(ids[first : first + _IDS_PER_CALL])
-        *cells, rest = run([*command, f"--jobs={jobs}"], deadline_s - time.monotonic()).split(mark)
-        raw_ids = cells[1 :: len(_FIELDS)]
-        if rest.strip() or len(cells) % len(_FIELDS) or not all(map(str.isdecimal, raw_ids)):
-            raise GpuEnergyError("sacct answered in a form that is not understood.")
-        for at in range(0, len(cells), len(_FIELDS)):
-            yield _row(*cells[at : at + len(_FIELDS)])
+    command += [f"--delimiter={mark}", f"--format={','.join(fields)}", *options]
+    command += [f"--clusters={','.join(clusters)}"] if any(clusters) else []
+    *cells, rest = run(command, limit_s).split(mark)
+    raw_ids = cells[1 :: len(fields)]
+    if rest.strip() or len(cells) % len(fields) or not all(map(str.isdecimal, raw_ids)):
+        raise GpuEnergyError("sacct answered in a form that is not understood.")
+    spelt = {name.lower(): name for name in clusters}  # as the records have them
+    for at in range(0, len(cells), len(fields)):
+        cluster, *others = cells[at : at + len(fields)]
+        yield _row(spelt.get(cluster.strip(), cluster.strip()), *others)
 
 
 def _row(*cells: str) -> Row:
-    cluster, job_id, slurm_id, name, state, start, end, comment = cells
+    cluster, job_id, slurm_id, name, state, start, end, *rest = cells
     start_s, end_s = (float(text) if text.isdecimal() else None for text in (start, end))
-    return Row(cluster.strip(), int(job_id), slurm_id, name, state, start_s, end_s, comment)
+    return Row(cluster, int(job_id), slurm_id, name, state, start_s, end_s, *rest)

@@ -1,12 +1,13 @@
 """The figures that one job and a total have in common."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import TypeVar
 
 from gpuenergy_magic.analysis.usage import add_energies, known_sum
-from gpuenergy_magic.factors import J_PER_KWH
+from gpuenergy_magic.factors import J_PER_KWH, Factors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,31 @@ class Consumption:
     shared: bool
     mapping_doubtful: bool
     simulated: bool
+    utilization_pct: float | None
+    """The mean over GPU time, as is `limit_w`, the power limit of one GPU."""
+    limit_w: float | None
+    cpu_energy_j: float | None
+    """From the nodes that a job had to itself, as is `dram_energy_j`. Neither is in `energy_j`."""
+    dram_energy_j: float | None
+    energy_by_factors: Mapping[Factors, float]
+    """The known energy under each set of the site's factors that applied."""
+
+    @property
+    def currencies(self) -> set[str]:
+        return {factors.currency for factors in self.energy_by_factors}
+
+    @property
+    def cost(self) -> float | None:
+        """Unknown if any part has no price, or if the parts' currencies differ."""
+        return self._by_factors(Factors.cost) if len(self.currencies) == 1 else None
+
+    @property
+    def co2_g(self) -> float | None:
+        return self._by_factors(Factors.co2_g)
+
+    def _by_factors(self, of_energy: Callable[[Factors, float], float | None]) -> float | None:
+        parts = [of_energy(*pair) for pair in self.energy_by_factors.items()]
+        return None if self.energy_j is None or None in parts else known_sum(parts)
 
     @property
     def energy_kwh(self) -> float | None:
@@ -44,22 +70,39 @@ class Consumption:
 
 @dataclass(frozen=True, kw_only=True)
 class Total(Consumption):
-    name: str = ""
-    cluster: str | None = None
-    """Only for a node, since two clusters can give nodes the same name."""
+    names: tuple[str, ...] = ()
+    """One for each key."""
     jobs: int
     incomplete_jobs: int
+    missing_jobs: int | None = None
+    """The GPU jobs in sacct that have no record, or None if sacct did not tell."""
 
 
 @dataclass(frozen=True)
 class Totals:
-    by: str
+    by: tuple[str, ...]
+    keys: tuple[str, ...]
+    """`by`, and the cluster if that is needed to tell nodes apart."""
     groups: list[Total]
-    """The largest first."""
     overall: Total
-    days: dict[date, tuple[float, float]]
-    """Energy, and the idle part of it, by the local day on which its record ended."""
-    notes: list[str]
+    days: Callable[[], dict[date, tuple[float, float]]]
+    """Gives energy, and the idle part of it, by the local day on which its record ended."""
+    notes: list[str] = field(default_factory=list)
+
+    def in_order(self) -> list[Total]:
+        """The groups, key by key: months by date, and all else with the largest first."""
+        energy_j: dict[tuple[str, ...], float] = defaultdict(float)
+        for total in self.groups:
+            for depth in range(len(self.by)):
+                energy_j[total.names[: depth + 1]] += total.energy_j or 0
+
+        def place(total: Total) -> list[tuple[float, str]]:
+            return [
+                (0 if key == "month" else -energy_j[total.names[: depth + 1]], total.names[depth])
+                for depth, key in enumerate(self.keys)
+            ]
+
+        return sorted(self.groups, key=place)
 
 
 AnyConsumption = TypeVar("AnyConsumption", bound=Consumption)
@@ -67,6 +110,19 @@ AnyConsumption = TypeVar("AnyConsumption", bound=Consumption)
 
 def lower_bound(consumption: AnyConsumption) -> AnyConsumption:
     return replace(consumption, complete=False, idle_complete=False)
+
+
+def weighted_mean(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
+    """The mean of the values that are known, each given with its weight."""
+    known = [(value, weight) for value, weight in pairs if value is not None and weight]
+    return sum(v * w for v, w in known) / sum(w for _, w in known) if known else None
+
+
+def add_by_factors(parts: Iterable[tuple[Factors, float]]) -> dict[Factors, float]:
+    sums: dict[Factors, float] = {}
+    for factors, energy_j in parts:
+        sums[factors] = sums.get(factors, 0.0) + energy_j
+    return sums
 
 
 def overall(jobs: Sequence[Consumption]) -> Total:
@@ -85,4 +141,9 @@ def overall(jobs: Sequence[Consumption]) -> Total:
         shared=any(job.shared for job in jobs),
         mapping_doubtful=any(job.mapping_doubtful for job in jobs),
         simulated=any(job.simulated for job in jobs),
+        utilization_pct=weighted_mean((job.utilization_pct, job.gpu_time_s) for job in jobs),
+        limit_w=weighted_mean((job.limit_w, job.gpu_time_s) for job in jobs),
+        cpu_energy_j=known_sum(job.cpu_energy_j for job in jobs),
+        dram_energy_j=known_sum(job.dram_energy_j for job in jobs),
+        energy_by_factors=add_by_factors(p for job in jobs for p in job.energy_by_factors.items()),
     )

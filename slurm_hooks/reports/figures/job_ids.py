@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuenergy_magic.errors import GpuEnergyError
@@ -22,7 +22,7 @@ class Target:
     """Of an array, as sacct counts them."""
 
 
-def resolve(text: str, cluster: str | None, ask_sacct: bool) -> Target:
+def resolve(text: str, clusters: Sequence[str], ask_sacct: bool) -> Target:
     if not (parts := _JOB_ID.fullmatch(text)):
         raise GpuEnergyError(f"{text!r} is not a job id, such as 123, 123_4, 123_* or 123+1.")
     first, kind, index = int(parts[1]), parts[2], parts[3]
@@ -35,7 +35,7 @@ def resolve(text: str, cluster: str | None, ask_sacct: bool) -> Target:
     try:
         if not ask_sacct:
             raise GpuEnergyError("--no-sacct was given.")
-        rows = list(sacct.rows([text.removesuffix("_*")], cluster, sacct.REPORT_LIMIT_S))
+        rows = list(sacct.rows([text.removesuffix("_*")], clusters, sacct.REPORT_LIMIT_S))
     except GpuEnergyError as error:
         raise GpuEnergyError(
             f"Only sacct knows which job {text} is, and {error}\n"
@@ -66,5 +66,10 @@ def row_of(job: Job, rows: RowsByJob) -> sacct.Row | None:
     """The job's last attempt in sacct, and never another job that had its id."""
     record = job.last
     same_id = rows.get((record.cluster.lower(), record.job_id), [])
-    fitting = [row for row in same_id if row.overlaps(record.start, record.end)]
-    return min(fitting, key=lambda row: abs((row.start_s or 0) - record.start), default=None)
+    return nearest_row(same_id, record.start, record.end)
+
+
+def nearest_row(same_id: Iterable[sacct.Row], start_s: float, end_s: float) -> sacct.Row | None:
+    """The attempt that a record with these times belongs to."""
+    fitting = [row for row in same_id if row.overlaps(start_s, end_s)]
+    return min(fitting, key=lambda row: abs((row.start_s or 0) - start_s), default=None)

@@ -1,8 +1,9 @@
 """Finding jobs in the accounting directory, and naming them from sacct."""
 
+import math
 import shutil
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +14,20 @@ from .. import sacct
 from ..reading.record_files import Skipped, record_files
 from ..reading.record_filter import Selection
 from ..reading.record_lines import Brief, briefs, full_record
+from ..reading.record_lots import Line, record_lots
 from .consumption import Total, lower_bound, overall
+from .coverage import coverage
 from .job_ids import by_job, resolve, row_of
 from .jobs import Job, merge
+from .prices import Prices
 from .report_warnings import ReportWarning
 
 MOST_RECORDS = 100_000
+NOTHING_READ = "No job was found, but some records are missing or could not be read."
+
+
+class NoRecord(GpuEnergyError):
+    """None of the jobs that were asked for has a record."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +37,11 @@ class Listing:
     """What was skipped, and what else a reader should know."""
     single: bool
     """One job was asked for by its id, and is shown in detail."""
-    records_lost: bool = False
+    lacks_records: bool = False
 
     @cached_property
     def overall(self) -> Total:
-        return lower_bound(overall(self.jobs)) if self.records_lost else overall(self.jobs)
+        return lower_bound(overall(self.jobs)) if self.lacks_records else overall(self.jobs)
 
 
 def find_jobs(
@@ -41,39 +50,43 @@ def find_jobs(
     """The selected jobs. If ids are given and none has a record, that is an error."""
     wanted = {text: resolve(text, selection.cluster, ask_sacct) for text in ids}
     candidates = {job_id for target in wanted.values() for job_id in target.job_ids}
-    later_attempts = set()
-
-    def admits(record: Brief) -> bool:
-        if record.attempt and record.end >= selection.until_s:
-            later_attempts.add((record.cluster, record.job_id, record.uid, record.attempt))
-        return (not ids or record.job_id in candidates) and selection.admits(record)
-
-    skipped = Skipped()
-    jobs = _read_jobs(record_files(directory, skipped, candidates or None), admits, skipped)
-    jobs = [_cut_short(job, later_attempts) for job in jobs]
-    notes = skipped.notes()
-    if ids:
-        jobs = [job for job in jobs if any(target.fits(job) for target in wanted.values())]
-        for text, target in wanted.items():
-            if not (found := sum(map(target.fits, jobs))):
-                notes.append(_no_record(f"job {text}", directory, selection))
-            elif found < target.tasks:
-                what = f"{target.tasks - found} of the {target.tasks} tasks of {text}"
-                notes.append(_no_record(what, directory, selection))
-        if not jobs:
-            raise GpuEnergyError("\n".join(notes))
-    if ask_sacct and shutil.which("sacct"):
-        jobs = _named(jobs, notes)
-    return Listing(
-        jobs, notes + _hints(jobs, ids), bool(ids) and len(jobs) == 1, skipped.records_lost
-    )
+    seen, search = coverage(directory, selection), JobSearch(directory, selection, ask_sacct)
+    paths = record_files(directory, search.skipped, candidates or None)
+    jobs = search.read(paths, lambda r: (not ids or r.job_id in candidates) and search.admits(r))
+    jobs = [job for job in jobs if not ids or any(t.fits(job) for t in wanted.values())]
+    absent = []
+    for text, target in wanted.items():
+        if not (found := sum(map(target.fits, jobs))):
+            absent.append(_no_record(f"job {text}", directory, selection))
+        elif found < target.tasks:
+            what = f"{target.tasks - found} of the {target.tasks} tasks of {text}"
+            absent.append(_no_record(what, directory, selection))
+    # Jobs that were asked for and are whole lack nothing, whatever else is out of sight.
+    whole = bool(ids) and not absent and all(job.complete for job in jobs)
+    notes = [*([] if whole else seen.notes), *search.skipped.notes(), *absent]
+    if ids and not jobs:
+        raise NoRecord("\n".join(notes))
+    jobs = search.named(jobs, sacct.REPORT_LIMIT_S)
+    notes += [*search.notes, *_hints(jobs, ids)]
+    lacks_records = search.skipped.records_lost or (bool(absent) if ids else seen.backlog)
+    return Listing(jobs, notes, bool(ids) and len(jobs) == 1, lacks_records)
 
 
-def _cut_short(job: Job, later_attempts: set[tuple[str, int, int | None, int]]) -> Job:
-    last = job.last
-    if (last.cluster, last.job_id, last.uid, last.attempt + 1) not in later_attempts:
-        return job
-    return replace(lower_bound(job), notices=[ReportWarning.ATTEMPT_AFTER_PERIOD(), *job.notices])
+def stream_jobs(
+    directory: Path, selection: Selection, note: Callable[[str], None], *, ask_sacct: bool
+) -> Iterator[Job]:
+    """The selected jobs, however many, a numbered folder at a time. The notes come at the end."""
+    seen, search = coverage(directory, selection), JobSearch(directory, selection, ask_sacct)
+    found = False
+    for lines in record_lots(directory, search.admits, search.skipped):
+        jobs = search.jobs_of(deque(lines))
+        calls = math.ceil(len(jobs) / sacct.IDS_PER_CALL)
+        found = found or bool(jobs)
+        yield from search.named(jobs, calls * sacct.REPORT_LIMIT_S)
+    for text in (*seen.notes, *search.skipped.notes(), *search.notes):
+        note(text)
+    if not found and search.skipped.records_lost:
+        raise GpuEnergyError(NOTHING_READ)
 
 
 def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listing:
@@ -85,55 +98,79 @@ def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listin
         for record, _, _ in briefs(path, skipped)
         if record.end >= since_s
     }
-    again = Skipped()  # the first pass has reported all this
-    paths = record_files(directory, again, ids)
-    jobs = _read_jobs(paths, lambda r: r.job_id in ids and selection.admits(r), again)
+    again = JobSearch(
+        directory, selection, ask_sacct=False
+    )  # the first pass has reported its faults
+    paths = record_files(directory, again.skipped, ids)
+    jobs = again.read(paths, lambda record: record.job_id in ids and again.admits(record))
     return Listing([job for job in jobs if job.end_s >= since_s], skipped.notes(), single=False)
 
 
-def _read_jobs(
-    paths: Iterable[Path], admits: Callable[[Brief], bool], skipped: Skipped
-) -> list[Job]:
-    found: deque[tuple[bytes, str]] = deque()
-    for path in paths:
-        for brief, text, number in briefs(path, skipped):
-            if admits(brief):
-                found.append((text, f"{path}, line {number}"))
-            if len(found) > MOST_RECORDS:
-                raise GpuEnergyError(
-                    f"A list of jobs takes at most {MOST_RECORDS:,} records. Shorten the period "
-                    "with --since, or ask `report --by` for totals."
-                )
-    # Decoded last, so that a refusal is quick. Each text is freed in its turn.
-    records = (full_record(*found.popleft(), skipped) for _ in range(len(found)))
-    jobs = merge(filter(None, records))
-    return [
-        _perhaps_partial(job) if skipped.may_have_lost(job.last.job_id) else job for job in jobs
-    ]
+class JobSearch:
+    """Makes jobs of the selected records, and remembers what it had to leave out."""
 
+    def __init__(self, directory: Path, selection: Selection, ask_sacct: bool) -> None:
+        self.skipped = Skipped()
+        self.notes: list[str] = []
+        self._selection, self._prices = selection, Prices(directory, self.notes)
+        self._ask_sacct = ask_sacct and bool(shutil.which("sacct"))
+        self._unanswered: set[str] = set()
+        self._later_attempts: set[tuple[str, int, int | None, int]] = set()
 
-def _perhaps_partial(job: Job) -> Job:
-    notices = [ReportWarning.RECORDS_UNREADABLE(), *job.notices]
-    return replace(lower_bound(job), may_lack_records=True, notices=notices)
+    def admits(self, record: Brief) -> bool:
+        if record.attempt and record.end >= self._selection.until_s:
+            self._later_attempts.add((record.cluster, record.job_id, record.uid, record.attempt))
+        return self._selection.admits(record, record.end)
 
+    def read(self, paths: Iterable[Path], admits: Callable[[Brief], bool]) -> list[Job]:
+        found: deque[Line] = deque()
+        for path in paths:
+            for brief, text, number in briefs(path, self.skipped):
+                if admits(brief):
+                    found.append((text, f"{path}, line {number}"))
+                if len(found) > MOST_RECORDS:
+                    raise GpuEnergyError(
+                        f"A table of jobs takes at most {MOST_RECORDS:,} records. Shorten the "
+                        "period with --since, or ask for --csv or --json, or --by for totals."
+                    )
+        return self.jobs_of(found)  # decoded last, so that a refusal is quick
 
-def _named(jobs: list[Job], notes: list[str]) -> list[Job]:
-    rows: list[sacct.Row] = []
-    clusters = defaultdict(list)
-    for job in reversed(jobs):  # the newest matter most, if time runs out
-        clusters[job.last.cluster].append(str(job.last.job_id))
-    for cluster, ids in clusters.items():
-        try:
-            rows.extend(sacct.rows(ids, cluster, sacct.REPORT_LIMIT_S / len(clusters)))
-        except GpuEnergyError as error:
-            notes.append(f"Names of jobs{cluster and f' on {cluster}'} are missing, since {error}")
-    known = by_job(rows)
-    return [
-        replace(job, slurm_id=row.slurm_id, name=row.name, state=row.state)
-        if (row := row_of(job, known))
-        else job
-        for job in jobs
-    ]
+    def jobs_of(self, lines: deque[Line]) -> list[Job]:
+        """Decode and merge records. Each text is freed in its turn."""
+        records = (full_record(*lines.popleft(), self.skipped) for _ in range(len(lines)))
+        return [self._marked(job) for job in merge(filter(None, records), self._prices)]
+
+    def _marked(self, job: Job) -> Job:
+        last = job.last
+        if self.skipped.may_have_lost(last.job_id):
+            notices = [ReportWarning.RECORDS_UNREADABLE(), *job.notices]
+            job = replace(lower_bound(job), may_lack_records=True, notices=notices)
+        if (last.cluster, last.job_id, last.uid, last.attempt + 1) in self._later_attempts:
+            notices = [ReportWarning.ATTEMPT_AFTER_PERIOD(), *job.notices]
+            job = replace(lower_bound(job), notices=notices)
+        return job
+
+    def named(self, jobs: list[Job], limit_s: float) -> list[Job]:
+        """Add what sacct knows. A cluster that has failed to answer is not asked again."""
+        rows: list[sacct.Row] = []
+        clusters = defaultdict(list)
+        for job in reversed(jobs):  # the newest matter most, if time runs out
+            if self._ask_sacct and job.last.cluster not in self._unanswered:
+                clusters[job.last.cluster].append(str(job.last.job_id))
+        for cluster, ids in clusters.items():
+            try:
+                rows.extend(sacct.rows(ids, [cluster], limit_s / len(clusters)))
+            except GpuEnergyError as error:
+                self._unanswered.add(cluster)
+                where = cluster and f" on {cluster}"
+                self.notes.append(f"Names of jobs{where} are missing, since {error}")
+        known = by_job(rows)
+        return [
+            replace(job, slurm_id=row.slurm_id, name=row.name, state=row.state)
+            if (row := row_of(job, known))
+            else job
+            for job in jobs
+        ]
 
 
 def _no_record(what: str, directory: Path, selection: Selection) -> str:

@@ -12,7 +12,9 @@ from gpuenergy_magic.analysis.usage import add_energies, known_sum
 from gpuenergy_magic.notices import Notice, from_stored, prefixed
 
 from ...records.job_record import REUSE_GAP_S, Record
-from .consumption import Consumption
+from ..reading.record_lines import limit_w, utilization_pct
+from .consumption import Consumption, add_by_factors, weighted_mean
+from .prices import Prices
 from .report_warnings import ReportWarning
 
 
@@ -63,6 +65,17 @@ class Job(Consumption):
         return sum(max(0, max(r.end for r in group) - group[0].start) for group in attempts)
 
     @property
+    def job_limit_w(self) -> float | None:
+        """The power limit that was last set at the job's own request."""
+        limits_w = [gpu.job_limit_w for record in self.records for gpu in record.gpus]
+        return next(filter(None, reversed(limits_w)), None)
+
+    @property
+    def unconfirmed_energy_j(self) -> float | None:
+        """What its boards used after it was last known to run. It is not in `energy_j`."""
+        return known_sum(record.unconfirmed_energy_j for record in self.records)
+
+    @property
     def gpu_count(self) -> int | None:
         """The GPUs of the last attempt, or None if none could be identified."""
         return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt) or None
@@ -111,19 +124,20 @@ def _begins_another(stay: Stay, last: Stay, places: set[tuple[int, object]], end
     return late or (stay.attempt, stay.node) in places
 
 
-def merge(records: Iterable[Record]) -> list[Job]:
+def merge(records: Iterable[Record], prices: Prices | None = None) -> list[Job]:
     """Merge records into jobs, in order of their starts."""
     once = {r.id: r for r in sorted(records, key=lambda r: (not r.running, r.complete, r.end))}
     by_id = defaultdict(list)
     for record in once.values():
         by_id[record.cluster, record.job_id].append(record)
-    jobs = [_job(stays) for same_id in by_id.values() for stays in split_reused(same_id)]
+    jobs = [_job(stays, prices) for same_id in by_id.values() for stays in split_reused(same_id)]
     return sorted(jobs, key=lambda job: (job.start_s, job.last.job_id))
 
 
-def _job(records: list[Record]) -> Job:
+def _job(records: list[Record], prices: Prices | None) -> Job:
     gaps = list(_gaps(records))
     gpus = [gpu for record in records for gpu in record.gpus]
+    stretches = [(gpu, max(r.end - r.start, 0)) for r in records for gpu in r.gpus]
     total = add_energies(records)
     complete = total.complete and not gaps and all(r.energy_j is not None for r in records)
     return Job(
@@ -135,11 +149,18 @@ def _job(records: list[Record]) -> Job:
         complete=complete,
         idle_energy_j=known_sum(gpu.idle_energy_j for gpu in gpus),
         idle_complete=complete and all(gpu.idle_energy_j is not None for gpu in gpus),
-        gpu_time_s=known_sum(len(r.gpus) * max(r.end - r.start, 0) for r in records if r.gpus),
+        gpu_time_s=known_sum(span_s for _, span_s in stretches),
         running=any(record.running for record in records),
         shared=any(gpu.shared for gpu in gpus),
         mapping_doubtful=any(gpu.mapping_doubtful for gpu in gpus),
         simulated=any(record.simulated for record in records),
+        utilization_pct=weighted_mean((utilization_pct(gpu), span_s) for gpu, span_s in stretches),
+        limit_w=weighted_mean((limit_w(gpu), span_s) for gpu, span_s in stretches),
+        cpu_energy_j=known_sum(record.cpu_energy_j for record in records),
+        dram_energy_j=known_sum(record.dram_energy_j for record in records),
+        energy_by_factors=add_by_factors(
+            (prices.at(r.cluster, r.end), r.energy_j or 0.0) for r in records if prices
+        ),
     )
 
 

@@ -1,179 +1,179 @@
-"""Totals over any number of records, by DuckDB. Nothing else imports it."""
+"""Totals over any number of records, by any keys."""
 
-import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
-from itertools import count, groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import count, product
+from typing import Any
 
 import numpy as np
 
-from ...records.job_record import REUSE_GAP_S
-from ..reading.record_columns import ROW, TEXTS, batches
-from ..reading.record_files import Skipped
-from ..reading.record_filter import Selection
-from .consumption import Total, Totals, lower_bound
-from .jobs import split_reused
+from gpuenergy_magic.factors import Factors
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection as Database
+from .. import sacct
+from ..reading.record_columns import Column, Table
+from ..reading.record_filter import Selection, month
+from .consumption import Total, Totals, lower_bound, overall
+from .job_numbers import number_jobs, repeats
+from .prices import Prices
 
-_MOST_THREADS = 4
-_ROWS_PER_INSERT = 100_000
-# Every time zone's midnight falls on a quarter of an hour.
 _SLOT_S = 900
-
-_DROP_COPIES = """
-    DELETE FROM stays WHERE rowid IN (
-        SELECT rowid FROM stays
-        WHERE id IN (SELECT id FROM stays WHERE part = 0 GROUP BY id HAVING count(*) > 1)
-        QUALIFY row_number() OVER (
-            PARTITION BY id, part ORDER BY running, complete DESC, end_s DESC) > 1)"""
-
-_MAYBE_REUSED = """
-    WITH several AS MATERIALIZED (
-        SELECT job, id, uid, attempt, node, start_s, end_s FROM stays
-        WHERE part = 0 AND job IN (SELECT job FROM stays GROUP BY job HAVING count(*) > 1))
-    FROM several WHERE job IN (
-        SELECT job FROM several GROUP BY job, attempt
-        HAVING count(DISTINCT node) < count(*) OR max(start_s) > min(end_s) + ?
-        UNION
-        SELECT job FROM several WINDOW earlier AS (PARTITION BY job ORDER BY start_s, attempt)
-        QUALIFY uid != lag(uid) OVER earlier OR attempt < lag(attempt) OVER earlier)
-    ORDER BY job"""
-
-_FIND_GAPS = """
-    CREATE TABLE gaps AS
-    SELECT job FROM (
-        SELECT job, attempt, count(*) < max(node_count) AS lacks_node
-        FROM stays
-        WHERE part = 0 AND job IN (SELECT job FROM stays WHERE node_count > 1 OR attempt > 0)
-        GROUP BY job, attempt)
-    GROUP BY job HAVING bool_or(lacks_node) OR count(*) <= max(attempt)"""
-
-_TOTALS = """
-    SELECT {keys}
-        count(DISTINCT job) AS jobs,
-        count(DISTINCT job) FILTER (WHERE NOT whole) AS incomplete_jobs,
-        sum(energy_j) AS energy_j,
-        sum(uncertainty_j) AS uncertainty_j,
-        coalesce(bool_and(whole), true) AS complete,
-        sum(idle_energy_j) AS idle_energy_j,
-        coalesce(bool_and(whole AND idle_complete), true) AS idle_complete,
-        sum(gpu_time_s) AS gpu_time_s,
-        {flags}
-    FROM (SELECT *, complete AND ({gaps_are_elsewhere} OR job NOT IN (FROM gaps)) AS whole
-          FROM stays WHERE selected)
-    GROUP BY ALL"""
+"""Every time zone's midnight falls on a quarter of an hour."""
 _FLAGS = ("running", "shared", "mapping_doubtful", "simulated")
-
-_SLOTS = f"""
-    SELECT floor(end_s / {_SLOT_S}) * {_SLOT_S}, sum(energy_j), coalesce(sum(idle_energy_j), 0)
-    FROM stays WHERE selected AND energy_j IS NOT NULL GROUP BY ALL"""
-
-
-class _Stay(NamedTuple):
-    job: int
-    id: int
-    uid: int
-    attempt: int
-    node: int
-    start: float
-    end: float
+_SUMS = (
+    "energy_j",
+    "uncertainty_j",
+    "idle_energy_j",
+    "gpu_time_s",
+    "cpu_energy_j",
+    "dram_energy_j",
+)
+_MEANS = {"utilization_pct": "utilization_gpus", "limit_w": "limit_gpus"}
 
 
-def totals(directory: Path, by: str, selection: Selection) -> Totals:
-    skipped = Skipped()
-    with connect() as database:
-        texts = _load(database, directory, by, selection, skipped)
-        database.execute(_DROP_COPIES)
-        _tell_reused_apart(database)
-        database.execute(_FIND_GAPS)
-        groups = _totals(database, ("name", "cluster") if by == "node" else ("name",), texts)
-        groups.sort(key=lambda total: (-(total.energy_j or 0), total.name))
-        (whole,), days = _totals(database, (), texts), _days(database)
-    if skipped.records_lost:  # and there is no telling whose they were
-        whole, *groups = map(lower_bound, (whole, *groups))
-    return Totals(by, groups, whole, days, skipped.notes())
+def totals(table: Table, by: Sequence[str], selection: Selection, prices: Prices) -> Totals:
+    # Two clusters can give nodes the same name.
+    keys = (*by, "cluster") if "node" in by and "cluster" not in by else tuple(by)
+    rows = _Rows(table, selection, prices)
+    groups = rows.totals(keys)
+    (whole,) = rows.totals(()) or [overall([])]
+    return Totals(tuple(by), keys, groups, whole, rows.days)
 
 
-def connect() -> "Database":
-    """A database in memory that can reach no file and no network, and so no extension."""
-    import duckdb
+def with_missing(found: Totals, missing: Sequence[sacct.Row]) -> Totals:
+    """Count the jobs that have no record in the groups that they would belong to."""
+    counts = Counter(names for job in missing for names in _groups_of(job, found.keys))
+    nothing = lower_bound(overall([]))
+    groups = {names: replace(nothing, names=names) for names in counts}
+    groups |= {total.names: total for total in found.groups}
+    for names, total in groups.items():
+        # sacct does not tell a job's GPU model, so it could have been any.
+        pairs = zip(found.keys, names, strict=True)
+        if tuple("" if key == "model" else name for key, name in pairs) in counts:
+            total = lower_bound(total)
+        groups[names] = replace(total, missing_jobs=counts[names])
+    whole = lower_bound(found.overall) if missing else found.overall
+    return replace(
+        found, groups=list(groups.values()), overall=replace(whole, missing_jobs=len(missing))
+    )
 
-    database = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "temp_directory": "",
-            "threads": min(len(os.sched_getaffinity(0)), _MOST_THREADS),
+
+def _groups_of(job: sacct.Row, keys: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    special = {"month": [month(job.last_s)], "model": [""], "node": job.nodes}
+    return product(*(special[key] if key in special else [getattr(job, key)] for key in keys))
+
+
+class _Rows:
+    """The selected rows of a table, each record once, with the columns that totals add."""
+
+    def __init__(self, table: Table, selection: Selection, prices: Prices) -> None:
+        numbers = number_jobs(table)
+        end_s = table["end"]
+        selected = numbers.counts & (selection.since_s <= end_s) & (end_s < selection.until_s)
+        for field, names in selection.names().items():
+            selected &= table.among(field, names)
+        more = {"job": numbers.job, "lacks_records": numbers.lacks_records}
+        self._table = rows = Table(table.columns | more, table.texts).where(selected)
+        self._span_s = np.maximum(rows["end"] - rows["start"], 0)
+        rows.columns["gpu_time_s"] = np.where(rows["gpus"], rows["gpus"] * self._span_s, np.nan)
+        self._factors, self._priced_by = _factors_by_row(rows, prices)
+
+    def totals(self, keys: Sequence[str]) -> list[Total]:
+        rows = self._table
+        group, names = self._groups(keys)
+        size = len(names)
+
+        def add(values: Column, among: Any = slice(None)) -> Column:
+            return np.bincount(group[among], values[among], size)
+
+        def count_rows(which: Column) -> Column:
+            return np.bincount(group[which], minlength=size)
+
+        def count_jobs(among: Any) -> Column:
+            pairs = np.sort(group[among] << 32 | rows["job"][among])
+            return np.bincount(pairs[~repeats(pairs)] >> 32, minlength=size)
+
+        # One node's total lacks nothing when another node's record is missing.
+        partial = ~rows["complete"] if "node" in keys else ~rows["complete"] | rows["lacks_records"]
+        figures = {
+            "jobs": count_jobs(slice(None)),
+            "incomplete_jobs": count_jobs(partial),
+            "complete": count_rows(partial) == 0,
+            "idle_complete": count_rows(partial | ~rows["idle_complete"]) == 0,
+            **{flag: count_rows(rows[flag]) > 0 for flag in _FLAGS},
         }
-    )
-    return database.execute("SET enable_external_access = false")  # last: it locks other settings
-
-
-def _load(
-    database: "Database", directory: Path, by: str, selection: Selection, skipped: Skipped
-) -> list[str]:
-    """Fills the table `stays`, and returns the texts that its numbers stand for."""
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    waiting = [np.empty(0, ROW)]
-    size = 0
-    _insert(database, waiting, "CREATE TABLE stays AS")
-    for batch in batches(directory, by, selection, skipped):
-        skipped.merge(batch.skipped)
-        renumbered = np.array([numbers[text] for text in batch.texts], np.int32)
-        for name in TEXTS:
-            batch.rows[name] = renumbered[batch.rows[name]]
-        batch.rows["job"] += batch.rows["cluster"].astype(np.int64) << 32
-        waiting.append(batch.rows)
-        if (size := size + len(batch.rows)) > _ROWS_PER_INSERT:
-            _insert(database, waiting)
-            waiting, size = [np.empty(0, ROW)], 0
-    _insert(database, waiting)
-    return list(numbers)
-
-
-def _insert(database: "Database", blocks: list[Any], into: str = "INSERT INTO stays") -> None:
-    rows = np.concatenate(blocks)
-    # DuckDB reads numpy's NaN as NULL, which sums leave out.
-    database.register("batch", {name: rows[name].copy() for name in ROW.names or ()})
-    database.execute(f"{into} FROM batch")
-
-
-def _tell_reused_apart(database: "Database") -> None:
-    """Gives a number of its own to each later job that had an earlier one's id."""
-    found = database.execute(_MAYBE_REUSED, [REUSE_GAP_S])
-    stays = (_Stay(*row) for rows in iter(lambda: found.fetchmany(10_000), []) for row in rows)
-    later = (
-        job
-        for _, same_id in groupby(stays, lambda stay: stay.job)
-        for job in list(split_reused(same_id))[1:]
-    )
-    pairs = ((stay.id, -number) for number, job in enumerate(later, 1) for stay in job)
-    moved = np.fromiter(pairs, [("id", "i8"), ("job", "i8")])
-    database.register("moved", {name: moved[name].copy() for name in ("id", "job")})
-    database.execute("UPDATE stays SET job = moved.job FROM moved WHERE stays.id = moved.id")
-
-
-def _totals(database: "Database", keys: tuple[str, ...], texts: list[str]) -> list[Total]:
-    found = database.execute(
-        _TOTALS.format(
-            keys="".join(f"{key}, " for key in keys),
-            flags=", ".join(f"coalesce(bool_or({flag}), false) AS {flag}" for flag in _FLAGS),
-            # One node's total lacks nothing when another node's record is missing.
-            gaps_are_elsewhere="cluster" in keys,
+        for name in _SUMS:
+            known = ~np.isnan(rows[name])
+            figures[name] = np.where(count_rows(known), add(rows[name], known), np.nan)
+        for name, gpus in _MEANS.items():
+            with np.errstate(invalid="ignore"):
+                figures[name] = add(rows[name] * self._span_s) / add(rows[gpus] * self._span_s)
+        values = zip(*(column.tolist() for column in figures.values()), strict=True)
+        fields: Iterator[dict[str, Any]] = (
+            {name: None if x != x else x for name, x in zip(figures, row, strict=True)}
+            for row in values
         )
-    )
-    names = [column[0] for column in found.description or ()]
-    rows = [dict(zip(names, row, strict=True)) for row in found.fetchall()]
-    return [Total(**row | {key: texts[row[key]] for key in keys}) for row in rows]
+        return [
+            Total(names=own_names, energy_by_factors=priced, **own)
+            for own_names, priced, own in zip(names, self._priced(group, size), fields, strict=True)
+        ]
+
+    def days(self) -> dict[date, tuple[float, float]]:
+        rows = self._table.where(~np.isnan(self._table["energy_j"]))
+        slots, slot = _numbered((rows["end"] // _SLOT_S).astype("i8"))
+        sums = (np.bincount(slot, np.nan_to_num(rows[n])) for n in ("energy_j", "idle_energy_j"))
+        days: dict[date, tuple[float, float]] = {}
+        for number, energy_j, idle_j in zip(slots, *map(np.ndarray.tolist, sums), strict=True):
+            before = days.get(day := date.fromtimestamp(number * _SLOT_S), (0.0, 0.0))
+            days[day] = (before[0] + energy_j, before[1] + idle_j)
+        return days
+
+    def _groups(self, keys: Sequence[str]) -> tuple[Column, list[tuple[str, ...]]]:
+        """The number of each row's group, and each group's names."""
+        rows = self._table
+        group = np.zeros(len(rows), "i8")
+        names: list[tuple[str, ...]] = [()] if len(rows) else []
+        for key in keys:
+            column, texts = _months(rows["end"]) if key == "month" else (rows[key], rows.texts)
+            found, group = _numbered(group * len(texts) + column)
+            names = [(*names[code // len(texts)], texts[code % len(texts)]) for code in found]
+        return group, names
+
+    def _priced(self, group: Column, size: int) -> list[dict[Factors, float]]:
+        """Each group's energy under each set of factors."""
+        found, pair = _numbered(group * len(self._factors) + self._priced_by)
+        sums_j = np.bincount(pair, np.nan_to_num(self._table["energy_j"])).tolist()
+        priced: list[dict[Factors, float]] = [{} for _ in range(size)]
+        for code, energy_j in zip(found, sums_j, strict=True):
+            number, which = divmod(code, len(self._factors))
+            priced[number][self._factors[which]] = energy_j
+        return priced
 
 
-def _days(database: "Database") -> dict[date, tuple[float, float]]:
-    days: dict[date, tuple[float, float]] = {}
-    for slot_s, energy_j, idle_j in database.execute(_SLOTS).fetchall():
-        before = days.get(day := date.fromtimestamp(slot_s), (0.0, 0.0))
-        days[day] = (before[0] + energy_j, before[1] + idle_j)
-    return days
+def _numbered(values: Column) -> tuple[list[int], Column]:
+    """The distinct values in order, and each value's place among them."""
+    if values.max(initial=0) > 4 * len(values):
+        found, places = np.unique(values, return_inverse=True)
+        return found.tolist(), places
+    present = np.bincount(values) > 0  # counting is several times quicker than sorting
+    return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[values]
+
+
+def _months(end_s: Column) -> tuple[Column, list[str]]:
+    slots, slot = _numbered((end_s // _SLOT_S).astype("i8"))
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    months = np.array([numbers[month(number * _SLOT_S)] for number in slots], "i8")
+    return months[slot], list(numbers)
+
+
+def _factors_by_row(rows: Table, prices: Prices) -> tuple[list[Factors], Column]:
+    """The sets of factors, and the number of the one that held when each record ended."""
+    numbers: dict[Factors, int] = defaultdict(count().__next__)
+    priced_by = np.zeros(len(rows), "i8")
+    for cluster in np.flatnonzero(np.bincount(rows["cluster"])):
+        changes_s, factors = prices.schedule(rows.texts[cluster])
+        own = rows["cluster"] == cluster
+        period = np.searchsorted(changes_s, rows["end"][own], "right")
+        priced_by[own] = np.array([numbers[one] for one in factors])[period]
+    return list(numbers), priced_by

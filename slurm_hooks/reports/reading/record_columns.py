@@ -1,24 +1,13 @@
-"""Reading records into columns of numbers for DuckDB, on several cores if they are many.
+"""Records as columns of numbers, which totals add up and the cache keeps."""
 
-DuckDB's own JSON reader is slower than this, cannot say which line was bad, and gives up the whole
-query for one damaged gzip file.
-"""
-
-import os
-import signal
 import struct
-import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from hashlib import blake2b
+from hashlib import blake2s
 from itertools import count
 from math import nan
-from multiprocessing import get_context, parent_process
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,131 +15,138 @@ from numpy.typing import NDArray
 
 from gpuenergy_magic.analysis.usage import known_sum
 
-from .record_files import RUNNING, Skipped, record_files
-from .record_filter import Selection
-from .record_lines import Brief, BriefGpu, briefs
+from .record_lines import Brief, BriefGpu, limit_w, utilization_pct
 
-_BATCH_BYTES = 16 << 20
-_MOST_WORKERS = 6
+Column = NDArray[Any]
 
-# A row is a record or, in totals by model, its `part` for one model. Texts are numbered.
-TEXTS = ("cluster", "node", "name")
-ROW = np.dtype(
-    [
-        ("id", "i8"),
-        *((name, "i4") for name in (*TEXTS, "part")),
-        *((name, "i8") for name in ("job", "uid", "attempt", "node_count")),
-        *((name, "f8") for name in ("start_s", "end_s", "gpu_time_s")),
-        *((name, "f8") for name in ("energy_j", "uncertainty_j", "idle_energy_j")),
-        *((name, "?") for name in ("selected", "running", "simulated", "complete")),
-        *((name, "?") for name in ("idle_complete", "shared", "mapping_doubtful")),
-    ]
-)
-_pack = struct.Struct("=8s4i4q6d7?").pack
+TEXTS = ("file", "cluster", "node", "user", "account", "partition", "model")
+"""These columns hold positions in `Table.texts`."""
+TYPES = {
+    "id": "q",
+    **dict.fromkeys((*TEXTS, "part", "job_id", "attempt", "node_count", "gpus"), "I"),
+    "uid": "q",
+    **dict.fromkeys(("start", "end", "energy_j", "uncertainty_j", "idle_energy_j"), "d"),
+    **dict.fromkeys(("cpu_energy_j", "dram_energy_j"), "d"),
+    # Each is a sum over the GPUs for which it is known, and is followed by their number.
+    **dict.fromkeys(("utilization_pct", "utilization_gpus", "limit_w", "limit_gpus"), "f"),
+    **dict.fromkeys(("running", "simulated", "complete", "idle_complete"), "?"),
+    **dict.fromkeys(("shared", "mapping_doubtful"), "?"),
+}
+"""The columns, with the codes that both numpy and `struct` know. NaN is unknown."""
+_ROW = np.dtype(list(TYPES.items()))
+_pack = struct.Struct("=8s" + "".join(TYPES.values())[1:]).pack
 
 
 @dataclass(frozen=True)
-class Batch:
-    rows: NDArray[np.void]
+class Table:
+    """A row is a record. One with several GPU models has a row for each, numbered by `part`."""
+
+    columns: dict[str, Column]
     texts: list[str]
-    skipped: Skipped
+
+    def __len__(self) -> int:
+        return len(self.columns["id"])
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def among(self, name: str, texts: Iterable[str]) -> Column:
+        """Which rows have one of these texts in a column."""
+        wanted = set(texts)
+        return np.array([text in wanted for text in self.texts], bool)[self[name]]
+
+    def where(self, rows: Column) -> "Table":
+        if rows.all():
+            return self
+        return Table({name: column[rows] for name, column in self.columns.items()}, self.texts)
 
 
-def batches(directory: Path, by: str, selection: Selection, skipped: Skipped) -> Iterator[Batch]:
-    read = partial(_read, by=by, selection=selection)
-    lots: list[list[Path]] = [[]]
-    size = 0
-    running = []
-    for path in record_files(directory, skipped):
-        if path.parent.name == RUNNING:
-            running.append(read([path]))  # at once, as `record_files` asks
-            continue
-        if size > _BATCH_BYTES:
-            lots.append([])
-            size = 0
-        lots[-1].append(path)
-        with suppress(OSError):  # the reader reports it
-            size += path.stat().st_size * (1 if path.suffix == ".jsonl" else 5)
-    yield from running
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(lots) // 3)
-    if workers < 2:
-        yield from map(read, lots)
-        return
-    pool = ProcessPoolExecutor(workers, get_context("spawn"), _follow_parent)
-    try:
-        yield from pool.map(read, lots)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """Make a worker leave Ctrl-C to its parent, and end if the parent is killed."""
-
-    def watch() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _read(paths: Sequence[Path], by: str, selection: Selection) -> Batch:
-    skipped = Skipped()
+def joined(tables: Sequence[Table]) -> Table:
+    """The rows of several tables, in order."""
+    tables = tables or [tabulate([])]
     numbers: dict[str, int] = defaultdict(count().__next__)
-    rows, everything = bytearray(), selection == Selection()
-    for path in paths:
-        for record, _, _ in briefs(path, skipped):
-            selected = everything or selection.admits(record)
-            if by != "model":
-                rows += _row(record, 0, numbers[getattr(record, by)], selected, numbers)
-                continue
-            for part, (name, share) in enumerate(_models(record)):
-                rows += _row(share, part, numbers[name], selected, numbers)
-    return Batch(np.frombuffer(rows, ROW), list(numbers), skipped)
+    renumbered = [np.array([numbers[text] for text in table.texts], "u4") for table in tables]
+    columns = {}
+    for name in TYPES:
+        pieces = [table[name] for table in tables]
+        if name in TEXTS:
+            pieces = [new[old] for new, old in zip(renumbered, pieces, strict=True)]
+        columns[name] = np.concatenate(pieces)
+    return Table(columns, list(numbers))
 
 
-def _row(record: Brief, part: int, name: int, selected: bool, numbers: dict[str, int]) -> bytes:
-    """Pack a record as a `ROW`. It runs a million times, so it is one piece with a plain loop."""
-    idle_j, idle_known, shared, doubtful = 0.0, 0, False, False
-    gpu_count, span_s = len(record.gpus), record.end - record.start
-    for gpu in record.gpus:
+def tabulate(found: Iterable[tuple[str, Brief]]) -> Table:
+    """Make a table of records, each given with the name of its file."""
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    packed = bytearray()
+    for file, record in found:
+        if len(record.gpus) < 2:
+            packed += _row(file, record, 0, numbers)
+            continue
+        for part, share in enumerate(_by_model(record)):
+            packed += _row(file, share, part, numbers)
+    rows = np.frombuffer(packed, _ROW)
+    return Table({name: rows[name].copy() for name in TYPES}, list(numbers))
+
+
+def _row(file: str, record: Brief, part: int, numbers: dict[str, int]) -> bytes:
+    """Pack a record as a `_ROW`. It runs a million times, so it is one piece with a plain loop."""
+    idle_j = busy_pct = limits_w = 0.0
+    idle_gpus = busy_gpus = limit_gpus = 0
+    shared = doubtful = False
+    gpus = record.gpus
+    for gpu in gpus:
         if gpu.idle_energy_j is not None:
             idle_j += gpu.idle_energy_j
-            idle_known += 1
+            idle_gpus += 1
+        if (value := utilization_pct(gpu)) is not None:
+            busy_pct += value
+            busy_gpus += 1
+        if (value := limit_w(gpu)) is not None:
+            limits_w += value
+            limit_gpus += 1
         shared = shared or gpu.shared
         doubtful = doubtful or gpu.mapping_doubtful
     return _pack(
-        blake2b(record.id.encode()).digest(),
+        blake2s(record.id.encode()).digest(),
+        numbers[file],
         numbers[record.cluster],
         numbers[record.node],
-        name,
+        numbers[record.user],
+        numbers[record.account],
+        numbers[record.partition],
+        numbers[gpus[0].name if gpus else ""],
         part,
         record.job_id,
-        -1 if record.uid is None else record.uid,
         record.attempt,
         record.node_count or 0,
+        len(gpus),
+        -1 if record.uid is None else record.uid,
         record.start,
         record.end,
-        (gpu_count * span_s if span_s > 0 else 0) if gpu_count else nan,
         nan if record.energy_j is None else record.energy_j,
         nan if record.uncertainty_j is None else record.uncertainty_j,
-        idle_j if idle_known else nan,
-        selected,
+        idle_j if idle_gpus else nan,
+        nan if part or record.cpu_energy_j is None else record.cpu_energy_j,
+        nan if part or record.dram_energy_j is None else record.dram_energy_j,
+        busy_pct,
+        busy_gpus,
+        limits_w,
+        limit_gpus,
         record.running,
         record.simulated,
         record.complete and record.energy_j is not None,
-        idle_known == gpu_count,
+        idle_gpus == len(gpus),
         shared,
         doubtful,
     )
 
 
-def _models(record: Brief) -> list[tuple[str, Brief]]:
-    names = sorted({gpu.name for gpu in record.gpus}) or [""]
+def _by_model(record: Brief) -> list[Brief]:
+    names = {gpu.name for gpu in record.gpus}
     if len(names) == 1:
-        return [(names[0], record)]
-    return [(name, _only(record, [g for g in record.gpus if g.name == name])) for name in names]
+        return [record]
+    return [_only(record, [g for g in record.gpus if g.name == name]) for name in sorted(names)]
 
 
 def _only(record: Brief, gpus: list[BriefGpu]) -> Brief:

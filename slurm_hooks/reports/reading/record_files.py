@@ -9,8 +9,9 @@ from pathlib import Path
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from ...config import SITE_NAMES
-from ...records.job_record import JOBS_PER_FOLDER, job_folder
+from ...config import CONFIG_NAME, SITE_NAMES, load_config
+from ...records.job_record import JOBS_PER_FOLDER, job_folder, own_dir
+from ...records.site_location import find_hooks_dir
 
 DIRECTORY_VARIABLE = "GPUENERGY_ACCOUNTING_DIR"
 RUNNING = "running"
@@ -50,17 +51,55 @@ class Skipped:
         return self.first + ([f"Skipped {rest} more lines or files."] if rest else [])
 
 
+def accounting_directory(given: Path | None) -> Path:
+    """The directory that was given, or else the environment's, or else the site's."""
+    if place := given or os.environ.get(DIRECTORY_VARIABLE):
+        return Path(os.path.expanduser(place))
+    if not os.path.exists(path := find_hooks_dir() / CONFIG_NAME):
+        raise GpuEnergyError(
+            f"This host has no {path} to name the accounting directory. Give --accounting-dir DIR, "
+            f"or set {DIRECTORY_VARIABLE}."
+        )
+    return Path(load_config(path).accounting_dir)
+
+
+def sees_only_own(directory: Path) -> bool:
+    """Whether the site keeps everyone's records from this user, and gives each a copy of theirs."""
+    try:
+        os.scandir(directory / "jobs").close()
+    except PermissionError:
+        return os.path.isdir(own_dir(directory, os.geteuid()).parent)
+    except OSError:
+        pass
+    return False
+
+
+def folder_number(folder: Path) -> int | None:
+    """The number of a folder such as jobs/12, or None if it is of another kind."""
+    numbered = folder.parent.name == "jobs" and re.fullmatch("[0-9]+", folder.name)
+    return int(folder.name) if numbered else None
+
+
+def running_files(directory: Path, skipped: Skipped) -> Iterator[Path]:
+    """The provisional records, at no cost for however many final ones there are."""
+    return record_files(directory, skipped, only=RUNNING)
+
+
 def record_files(
-    directory: Path, skipped: Skipped, job_ids: Collection[int] | None = None
+    directory: Path, skipped: Skipped, job_ids: Collection[int] | None = None, *, only: str = ""
 ) -> Iterator[Path]:
     """Every file of records, or those that can hold these jobs.
 
     Running jobs come first, and a folder is listed only when its turn comes. So a caller that
     reads each file at once cannot miss a job that ends meanwhile.
     """
+    if only_own := sees_only_own(directory):
+        directory = own_dir(directory, os.geteuid())
     try:
         os.listdir(directory)
     except OSError as error:
+        if only_own and isinstance(error, FileNotFoundError):
+            return  # no job of theirs has left a record yet
         raise GpuEnergyError(
             f"The accounting directory {directory} cannot be read: {error.strerror}."
         ) from None
@@ -69,6 +108,8 @@ def record_files(
 
     def passed_over(folder: Path) -> bool:
         if folder.name[0] == "." or folder.name == "lost+found":
+            return True
+        if only and folder.name != only:
             return True
         numbered = folder.parent == directory / "jobs" and folder.name.isdecimal()
         return job_ids is not None and numbered and folder not in wanted

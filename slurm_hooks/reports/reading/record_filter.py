@@ -1,35 +1,69 @@
 """Which records a report is about."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Protocol
 
-from .record_lines import Brief
+
+class Owned(Protocol):
+    """A record, or a job in sacct."""
+
+    @property
+    def cluster(self) -> str: ...
+    @property
+    def user(self) -> str: ...
+    @property
+    def account(self) -> str: ...
+    @property
+    def partition(self) -> str: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """A filter on records. One belongs to the period in which it ended, so that periods add up."""
+    """A filter on records. One belongs to the period in which it ended, so that periods add up.
+
+    A field with no names admits every name.
+    """
 
     since_s: float = -math.inf
     until_s: float = math.inf
-    cluster: str | None = None
-    user: str | None = None
-    account: str | None = None
-    partition: str | None = None
+    cluster: tuple[str, ...] = ()
+    user: tuple[str, ...] = ()
+    account: tuple[str, ...] = ()
+    partition: tuple[str, ...] = ()
 
-    def admits(self, record: Brief) -> bool:
-        return (
-            self.since_s <= record.end < self.until_s
-            and self.cluster in (None, record.cluster)
-            and self.user in (None, record.user)
-            and self.account in (None, record.account)
-            and self.partition in (None, record.partition)
+    @classmethod
+    def of(
+        cls,
+        names: Mapping[str, tuple[str, ...]],
+        since_s: float | None = None,
+        until_s: float | None = None,
+    ) -> "Selection":
+        """The selection that a command's options give."""
+        return cls(
+            since_s=-math.inf if since_s is None else since_s,
+            until_s=math.inf if until_s is None else until_s,
+            **names,
         )
 
+    def admits(self, record: Owned, end_s: float) -> bool:
+        return (
+            self.since_s <= end_s < self.until_s
+            and (not self.cluster or record.cluster in self.cluster)
+            and (not self.user or record.user in self.user)
+            and (not self.account or record.account in self.account)
+            and (not self.partition or record.partition in self.partition)
+        )
+
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """The fields that select, each with its names."""
+        fields = ("cluster", "user", "account", "partition")
+        return {field: names for field in fields if (names := getattr(self, field))}
+
     def describe(self) -> str:
-        names = ("cluster", "user", "account", "partition")
-        parts = [f"{name} {value}" for name in names if (value := getattr(self, name)) is not None]
+        parts = [f"{field} {' or '.join(names)}" for field, names in self.names().items()]
         limits = (("from", self.since_s), ("before", self.until_s))
         period = [f"{word} {minute(at_s)}" for word, at_s in limits if math.isfinite(at_s)]
         if period:
@@ -37,5 +71,14 @@ class Selection:
         return ", ".join(parts)
 
 
+def listed(texts: Iterable[str]) -> tuple[str, ...]:
+    """Each item of an option that was repeated, or given with commas, once and in order."""
+    return tuple(dict.fromkeys(item.strip() for text in texts for item in text.split(",")))
+
+
 def minute(time_s: float) -> str:
     return f"{datetime.fromtimestamp(time_s):%Y-%m-%d %H:%M}"
+
+
+def month(time_s: float) -> str:
+    return f"{datetime.fromtimestamp(time_s):%Y-%m}"

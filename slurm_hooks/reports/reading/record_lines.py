@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ...records.job_record import FORMAT, VERSION, Record
+from ...records.job_record import FORMAT, VERSION, GpuRecord, Record
 from .record_files import RUNNING, Skipped
 
 # Some builds of Python lack bz2 or lzma, so each is imported when a file needs it.
@@ -28,6 +28,11 @@ _Time = Annotated[float, Meta(ge=0, le=1e11)]
 _Amount = Annotated[float, Meta(ge=0, le=1e18)]
 
 
+class BriefLimit(msgspec.Struct, gc=False, frozen=True):
+    start: _Amount | None = None
+    end: _Amount | None = None
+
+
 class BriefGpu(msgspec.Struct, gc=False):
     name: str
     energy_j: _Amount | None = None
@@ -35,6 +40,9 @@ class BriefGpu(msgspec.Struct, gc=False):
     shared: bool = False
     mapping_doubtful: bool = False
     idle_energy_j: _Amount | None = None
+    utilization_pct: float | None = None
+    enforced_limit_w: _Amount | None = None
+    power_limit_w: BriefLimit = BriefLimit()
 
 
 class Brief(msgspec.Struct, gc=False, kw_only=True):
@@ -60,11 +68,26 @@ class Brief(msgspec.Struct, gc=False, kw_only=True):
     uncertainty_j: _Amount | None = None
     complete: bool = False
     simulated: bool = False
+    cpu_energy_j: _Amount | None = None
+    dram_energy_j: _Amount | None = None
     gpus: list[BriefGpu] = []
 
 
 _decode_brief = msgspec.json.Decoder(Brief).decode
 _decode_record = msgspec.json.Decoder(Record).decode
+
+
+def utilization_pct(gpu: BriefGpu | GpuRecord) -> float | None:
+    """A GPU's mean utilisation. Release 0.1.0 could store an impossible one, which is unknown."""
+    mean = gpu.utilization_pct
+    return mean if mean is not None and 0 <= mean <= 100 else None
+
+
+def limit_w(gpu: BriefGpu | GpuRecord) -> float | None:
+    """A GPU's mean power limit. A job too short to have a mean has that of its two ends."""
+    if gpu.enforced_limit_w is not None:
+        return gpu.enforced_limit_w
+    return gpu.power_limit_w.end if gpu.power_limit_w.start == gpu.power_limit_w.end else None
 
 
 def briefs(path: Path, skipped: Skipped) -> Iterator[tuple[Brief, bytes, int]]:

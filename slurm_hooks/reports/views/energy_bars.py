@@ -7,8 +7,9 @@ from gpuenergy_magic.render import units
 from gpuenergy_magic.render.plots import Bar, Bars
 
 from ..figures.consumption import Consumption
+from .charges import figure
 
-_MOST_BARS, _MOST_DAYS, _LONGEST_NAME = 15, 190, 26
+_MOST_BARS, _MOST_DAYS = 15, 190
 
 
 def ranking(named: Sequence[tuple[str, Consumption]], whole: Consumption) -> list[Bars]:
@@ -21,10 +22,9 @@ def ranking(named: Sequence[tuple[str, Consumption]], whole: Consumption) -> lis
 
 
 def _bar(name: str, used: Consumption) -> Bar:
-    caption = units.energy(used.energy_j, complete=used.complete)
+    caption = f"{figure(used.energy_kwh, used.complete)} kWh"
     if used.shared:
         caption += " (estimate)"
-    name = units.shortened(name, _LONGEST_NAME)
     return Bar(name, used.energy_j or 0, caption, part=used.idle_energy_j or 0)
 
 

@@ -1,14 +1,17 @@
 """Jobs and totals for programs, as JSON and CSV. Null, or an empty cell, is unknown."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
+from functools import cache
 from typing import Any
 
 import msgspec
 
 from gpuenergy_magic.factors import Factors
+from gpuenergy_magic.files.saving import Contents
 from gpuenergy_magic.notices import to_stored
-from gpuenergy_magic.render.report import Rows, Value
+from gpuenergy_magic.render.report import Report, Rows, Value
 from gpuenergy_magic.render.units import printable
 
 from ..figures.consumption import Consumption, Total
@@ -22,18 +25,21 @@ _CONSUMPTION = (
     *("gpu_time_s", "running", "shared", "mapping_doubtful", "simulated"),
 )
 _FIGURES = (*_CONSUMPTION, "gpu_cost", "gpu_co2_g", *Factors.__struct_fields__, "version")
+# These come last, so that release 0.1.0's columns keep their places.
+_LATER_FIGURES = ("utilization_pct", "mean_power_limit_w", "cpu_energy_j", "dram_energy_j")
+_OF_JOBS_ONLY = ("job_limit_w", "unconfirmed_energy_j")
 JOB_COLUMNS = (
     *("job_id", "slurm_id", "name", "state", "cluster", "user", "account", "partition"),
     *("start", "end", "duration_s", "attempts", "nodes", "gpu_count", *_FIGURES, "warnings"),
+    *(*_LATER_FIGURES, *_OF_JOBS_ONLY),
 )
 
 
-def total_columns(by: str) -> tuple[str, ...]:
-    keys = (by, "cluster") if by == "node" else (by,)
-    return (*keys, "jobs", "incomplete_jobs", *_FIGURES)
+def total_columns(keys: Sequence[str]) -> tuple[str, ...]:
+    return (*keys, "jobs", "incomplete_jobs", *_FIGURES, *_LATER_FIGURES, "missing_jobs")
 
 
-def job_row(job: Job, factors: Factors) -> Fields:
+def job_row(job: Job) -> Fields:
     record = job.last
     return {
         "job_id": record.job_id,
@@ -42,42 +48,69 @@ def job_row(job: Job, factors: Factors) -> Fields:
         "name": job.name,
         "state": job.state,
         **{name: getattr(record, name) for name in ("cluster", "user", "account", "partition")},
-        "start": _iso(job.start_s),
-        "end": _iso(job.end_s),
+        "start": iso(job.start_s),
+        "end": iso(job.end_s),
         **{name: getattr(job, name) for name in ("duration_s", "attempts", "nodes", "gpu_count")},
-        **_figures(job, factors),
+        **_figures(job),
+        **{name: getattr(job, name) for name in _OF_JOBS_ONLY},
         **to_stored(job.notices),
     }
 
 
 def gpu_rows(job: Job) -> list[Fields]:
     return [
-        {"node": r.node, "attempt": r.attempt, "start": _iso(r.start), "end": _iso(r.end)}
+        {"node": r.node, "attempt": r.attempt, "start": iso(r.start), "end": iso(r.end)}
         | msgspec.to_builtins(gpu)
         for r in job.records
         for gpu in r.gpus
     ]
 
 
-def total_row(total: Total, by: str, factors: Factors) -> Fields:
-    place = {} if total.cluster is None else {"cluster": total.cluster}
-    counts = {"jobs": total.jobs, "incomplete_jobs": total.incomplete_jobs}
-    return {by: total.name, **place, **counts, **_figures(total, factors)}
+def total_row(total: Total, keys: Sequence[str]) -> Fields:
+    counts = {name: getattr(total, name) for name in ("jobs", "incomplete_jobs", "missing_jobs")}
+    return dict(zip(keys, total.names, strict=True)) | counts | _figures(total)
 
 
-def _figures(used: Consumption, factors: Factors) -> Fields:
-    energy_j = used.energy_j
+def _figures(used: Consumption) -> Fields:
     return {
         **{name: getattr(used, name) for name in _CONSUMPTION},
-        "gpu_cost": None if energy_j is None else factors.cost(energy_j),
-        "gpu_co2_g": None if energy_j is None else factors.co2_g(energy_j),
-        **msgspec.structs.asdict(factors),
+        "gpu_cost": used.cost,
+        "gpu_co2_g": used.co2_g,
+        **_common_factors(tuple(used.energy_by_factors)),
+        "utilization_pct": _rounded(used.utilization_pct),
+        "mean_power_limit_w": _rounded(used.limit_w),
+        "cpu_energy_j": used.cpu_energy_j,
+        "dram_energy_j": used.dram_energy_j,
         "version": VERSION,
     }
 
 
-def _iso(time_s: float) -> str:
+@cache
+def _common_factors(applied: tuple[Factors, ...]) -> Fields:
+    """Each factor, or its "not given" if it differed between the parts."""
+    common = msgspec.structs.asdict(Factors())
+    for name in common:
+        if len(values := {getattr(factors, name) for factors in applied}) == 1:
+            common[name] = values.pop()
+    return common
+
+
+def _rounded(mean: float | None) -> float | None:
+    return None if mean is None else round(mean, 2)
+
+
+def iso(time_s: float | None) -> str | None:
+    if time_s is None:
+        return None
     return datetime.fromtimestamp(time_s, timezone.utc).isoformat(timespec="milliseconds")
+
+
+def contents(
+    rows: Sequence[Fields], columns: Sequence[str], page: Report, notes: Sequence[str]
+) -> Contents:
+    """Every format of a list that is the same in JSON and CSV, and has no plot."""
+    page = replace(page, warnings=[*page.warnings, *notes])
+    return Contents(lambda: as_json(rows), lambda: as_rows(rows, columns), lambda: page)
 
 
 def as_json(rows: Iterable[Fields]) -> Iterator[bytes]:

@@ -5,22 +5,23 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from gpuenergy_magic.factors import Factors
 from gpuenergy_magic.notices import short_id
-from gpuenergy_magic.render import cost, phrases, units
+from gpuenergy_magic.render import phrases, units
 from gpuenergy_magic.render.report import Report, Table
 
 from ...records.job_record import GpuRecord, Record
 from ..figures.consumption import Consumption, Total, Totals
 from ..figures.jobs import Job
 from ..reading.record_filter import minute
+from . import charges
+from .charges import figure
 
 _IDLE_NOTE = "Idle is the energy used while a GPU was allocated but its utilisation read 0."
 _SHARED_NOTE = "A board was shared with other jobs, so the share of its energy is an estimate."
-_LONGEST_CELL, _MOST_WARNINGS = 48, 20
+_MOST_WARNINGS = 20
 
 
-def job_summary(job: Job, factors: Factors) -> Report:
+def job_summary(job: Job) -> Report:
     """One job, with a row for each GPU of each attempt."""
     record = job.last
     gpus = [(record, gpu) for record in job.records for gpu in record.gpus]
@@ -46,7 +47,7 @@ def job_summary(job: Job, factors: Factors) -> Report:
             f"started {minute(job.start_s)}",
             job.state or "",
         ],
-        notes=[*_notes(job, factors), *phrases.held_back(stretches, several_gpus=len(gpus) > 1)],
+        notes=[*_notes(job), *phrases.held_back(stretches, several_gpus=len(gpus) > 1)],
         warnings=warnings,
         tables=_tables(names, ["Energy", "Idle", "Mean", "Peak", "Util.", "Limit"], rows),
         footnotes=_footnotes(job),
@@ -55,7 +56,6 @@ def job_summary(job: Job, factors: Factors) -> Report:
 
 def _tables(names: list[str], figures: Iterable[str], rows: list[list[str]]) -> list[Table]:
     """A table, if there are rows. Each has names, then figures, and then its marks."""
-    rows = [[*(units.shortened(c, _LONGEST_CELL) for c in cells), marks] for *cells, marks in rows]
     return [Table([*names, *figures, ""], rows, len(names), remarks=True)] if rows else []
 
 
@@ -77,7 +77,7 @@ def _gpu_row(record: Record, gpu: GpuRecord) -> list[str]:
     ]
 
 
-def list_summary(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str) -> Report:
+def list_summary(jobs: Sequence[Job], whole: Total, scope: str) -> Report:
     """A row for each job. `scope` says which were selected."""
     names = ["Job", "Name", "Cluster", "User", "Account", "Ended"]
     cells = [
@@ -88,27 +88,25 @@ def list_summary(jobs: Sequence[Job], whole: Total, factors: Factors, scope: str
     hidden["Cluster"] = len({job.last.cluster for job in jobs}) < 2
     kept = [place for place, name in enumerate(names) if not hidden.get(name)]
     rows = [([row[place] for place in kept], job) for row, job in zip(cells, jobs, strict=True)]
-    return _with_rows("GPU energy by job", [names[p] for p in kept], rows, whole, factors, scope)
+    return _with_rows("GPU energy by job", [names[p] for p in kept], rows, whole, scope)
 
 
-def totals_summary(totals: Totals, factors: Factors, scope: str) -> Report:
+def totals_summary(totals: Totals, scope: str) -> Report:
     """A row for each group. `scope` says which jobs were selected."""
-    names = [totals.by.capitalize()]
-    if _spans_clusters(totals):
-        names.append("Cluster")
-    title = f"GPU energy by {totals.by}"
-    return _with_rows(title, names, named_groups(totals), totals.overall, factors, scope)
+    names = [key.capitalize() for key in _shown_keys(totals)]
+    title = f"GPU energy by {', '.join(totals.by)}"
+    return _with_rows(title, names, named_groups(totals), totals.overall, scope)
 
 
 def named_groups(totals: Totals) -> list[tuple[list[str], Total]]:
-    """Each group with its name, and its cluster's where that is needed to tell it apart."""
-    if _spans_clusters(totals):
-        return [([one.name or "(unknown)", one.cluster or ""], one) for one in totals.groups]
-    return [([one.name or "(unknown)"], one) for one in totals.groups]
+    """Each group with its names, and its cluster's where that is needed to tell it apart."""
+    shown = len(_shown_keys(totals))
+    return [([name or "(unknown)" for name in one.names[:shown]], one) for one in totals.in_order()]
 
 
-def _spans_clusters(totals: Totals) -> bool:
-    return len({total.cluster for total in totals.groups}) > 1
+def _shown_keys(totals: Totals) -> Sequence[str]:
+    spans_clusters = len({total.names[len(totals.by) :] for total in totals.groups}) > 1
+    return totals.keys if spans_clusters else totals.by
 
 
 def _with_rows(
@@ -116,51 +114,55 @@ def _with_rows(
     names: list[str],
     rows: Sequence[tuple[list[str], Consumption]],
     whole: Total,
-    factors: Factors,
     scope: str,
 ) -> Report:
-    columns = _columns(factors, counted=any(isinstance(used, Total) for _, used in rows))
+    columns = _columns(whole, counted=any(isinstance(used, Total) for _, used in rows))
     lacking = f"{whole.incomplete_jobs:,} of them running or incomplete"
     cells = [
-        [*own_names, *(cell(used) for cell in columns.values()), ", ".join(used.marks())]
+        [*own_names, *(cell(used) for cell in columns.values()), _remarks(used)]
         for own_names, used in rows
     ]
     return Report(
         listing=True,
         title=title,
         simulated=whole.simulated,
-        lead=_lead(whole) if whole.jobs else "No jobs",
+        lead=_lead(whole) if whole.jobs or whole.missing_jobs else "No jobs",
         context=[
             units.counted(whole.jobs, "job") if whole.jobs else "",
             lacking if whole.incomplete_jobs else "",
+            f"{whole.missing_jobs:,} more with no record" if whole.missing_jobs else "",
             scope,
         ],
-        notes=_notes(whole, factors),
+        notes=_notes(whole),
         tables=_tables(names, columns, cells),
         footnotes=_footnotes(whole),
     )
 
 
-def _columns(factors: Factors, *, counted: bool) -> dict[str, Callable[[Any], str]]:
-    def scaled(of_energy: Callable[[float], float | None]) -> Callable[[Consumption], str]:
-        return lambda a: _figure(None if a.energy_j is None else of_energy(a.energy_j), a.complete)
+def _columns(whole: Total, *, counted: bool) -> dict[str, Callable[[Any], str]]:
+    one_currency = len(whole.currencies) == 1
 
-    columns: dict[str, Callable[[Any], str]] = {"Jobs": lambda t: f"{t.jobs:,}"} if counted else {}
-    columns["GPU hours"] = lambda a: _figure(a.gpu_time_s and a.gpu_time_s / 3600, a.complete)
-    columns["kWh"] = lambda a: _figure(a.energy_kwh, a.complete)
-    columns["Idle kWh"] = lambda a: _figure(a.idle_energy_kwh, a.idle_complete)
-    if factors.price_per_kwh is not None:
-        columns[f"Cost {factors.currency}".strip()] = scaled(factors.cost)
-    if factors.co2_g_per_kwh is not None:
-        columns["kg CO₂e"] = scaled(lambda energy_j: factors.co2_g(energy_j / 1000))
+    def cost(used: Consumption) -> str:
+        if used.cost is None:
+            return "unknown"
+        currency = "" if one_currency else min(used.currencies)
+        return f"{units.at_least(used.complete)}{charges.money(used.cost)} {currency}".rstrip()
+
+    columns: dict[str, Callable[[Any], str]] = {"kWh": lambda a: figure(a.energy_kwh, a.complete)}
+    if any(factors.price_per_kwh is not None for factors in whole.energy_by_factors):
+        columns[f"Cost {min(whole.currencies)}".strip() if one_currency else "Cost"] = cost
+    if any(factors.co2_g_per_kwh is not None for factors in whole.energy_by_factors):
+        columns["kg CO₂e"] = lambda a: figure(a.co2_g and a.co2_g / 1000, a.complete)
+    if counted:
+        columns["Jobs"] = lambda total: f"{total.jobs:,}"
+    columns["GPU hours"] = lambda a: figure(a.gpu_time_s and a.gpu_time_s / 3600, a.complete)
+    columns["Idle kWh"] = lambda a: figure(a.idle_energy_kwh, a.idle_complete)
     return columns
 
 
-def _figure(value: float | None, complete: bool) -> str:
-    if value is None:
-        return "unknown"
-    digits = f"{value:,.0f}" if value >= 1000 else units.significant(value)
-    return units.at_least(complete) + digits
+def _remarks(used: Consumption) -> str:
+    missing = used.missing_jobs if isinstance(used, Total) else None
+    return ", ".join([f"{missing:,} with no record", *used.marks()] if missing else used.marks())
 
 
 def _lead(used: Consumption) -> str:
@@ -169,19 +171,27 @@ def _lead(used: Consumption) -> str:
     # A share's interval would say nothing of how well the board's energy was divided.
     text = units.energy(used.energy_j, None if used.shared else used.uncertainty_j)
     if not text.endswith("kWh"):
-        text += f" ({_figure(used.energy_kwh, True)} kWh)"
+        text += f" ({figure(used.energy_kwh, True)} kWh)"
     if used.shared:
         text += ", in part an estimate"
     return units.at_least(used.complete) + text
 
 
-def _notes(used: Consumption, factors: Factors) -> list[str]:
+def _notes(used: Consumption) -> list[str]:
     facts = []
     if used.idle_energy_j is not None:
         idle = units.energy(used.idle_energy_j, complete=used.idle_complete)
         share = f" ({used.idle_energy_j / used.energy_j:.0%})" if used.energy_j else ""
         facts.append(f"Spent on GPUs that were allocated but idle: {idle}{share}.")
-    return [*facts, cost.describe(used, factors)]
+    parts = {"CPU": used.cpu_energy_j, "DRAM": used.dram_energy_j}
+    if host := [f"{name} {units.energy(j)}" for name, j in parts.items() if j is not None]:
+        facts.append(f"Apart from the GPUs, on nodes that a job had alone: {', '.join(host)}.")
+    if isinstance(used, Job) and used.job_limit_w:
+        facts.append(f"At its request, its power limit was set to {used.job_limit_w:g} W.")
+    if isinstance(used, Job) and used.unconfirmed_energy_j:
+        unconfirmed = units.energy(used.unconfirmed_energy_j)
+        facts.append(f"Not counted: {unconfirmed} from after the job was last known to run.")
+    return [*facts, *charges.describe(used)]
 
 
 def _footnotes(used: Consumption) -> list[str]:

@@ -1,7 +1,10 @@
 import json
+import os
 import shlex
 import sys
+import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,8 @@ from click.testing import CliRunner
 from slurm_hooks.cli import main
 from slurm_hooks.reports import sacct
 from tests.slurm_hooks.reports.records import NOON
+
+PLAIN_UID = os.geteuid() or 65534
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +86,8 @@ class FakeSlurm:
     def add(self, job_id=7, start=NOON, **changes):
         row = {"Cluster": "lab", "JobIDRaw": str(job_id), "JobID": str(job_id), "JobName": "train"}
         row |= {"State": "COMPLETED", "Start": int(start), "End": int(start) + 3600}
+        row |= {"User": "user1", "UID": 1001, "Account": "physics", "Partition": "main"}
+        row |= {"NodeList": "n1", "AllocTRES": "cpu=1,gres/gpu=1,node=1"}
         self.set(rows=[*self["rows"], row | {"AdminComment": ""} | changes])
 
     @property
@@ -91,3 +98,29 @@ class FakeSlurm:
 @pytest.fixture
 def slurm(programs):
     return FakeSlurm(programs)
+
+
+@pytest.fixture
+def public():
+    """An accounting directory that any user can reach, as `tmp_path` is not."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+@pytest.fixture
+def as_user(run, public):
+    """Runs a subcommand on `public`, as a user to whom permissions apply."""
+    # Python itself may lie where only root can read.
+    for module in ("commands", "idle_command", "figures.site_totals", "views.audit_view"):
+        import_module(f"slurm_hooks.reports.{module}")
+
+    def invoke(command, *arguments, **options):
+        own_uid = os.geteuid()
+        os.seteuid(PLAIN_UID)
+        try:
+            return run(command, "--accounting-dir", public, *arguments, **options)
+        finally:
+            os.seteuid(own_uid)
+
+    return invoke

@@ -11,12 +11,24 @@ def named(row, wanted):
     return wanted in (row["JobIDRaw"], row["JobID"], row["JobID"].replace("+", "_").split("_")[0])
 
 
+def chosen(row, options):
+    if "--jobs" in options:
+        return any(named(row, wanted) for wanted in options["--jobs"].split(","))
+    since, until = (
+        time.mktime(time.strptime(options[name], "%Y-%m-%dT%H:%M:%S"))
+        for name in ("--starttime", "--endtime")
+    )
+    began = isinstance(row["Start"], str) or row["Start"] <= until
+    ran = began and (isinstance(row["End"], str) or row["End"] >= since)
+    return ran and ("--allusers" in options or options["--uid"] == str(row["UID"]))
+
+
 def sacct(database, arguments):
     options = dict(argument.partition("=")[::2] for argument in arguments)
     assert os.environ["SLURM_TIME_FORMAT"] == "%s"
     for row in database["rows"]:
-        here = row["Cluster"] == options.get("--clusters", "lab")
-        if here and any(named(row, wanted) for wanted in options["--jobs"].split(",")):
+        here = row["Cluster"] in options.get("--clusters", "lab").lower().split(",")
+        if here and chosen(row, options):
             cells = [
                 f"{row[name]}{options['--delimiter']}" for name in options["--format"].split(",")
             ]

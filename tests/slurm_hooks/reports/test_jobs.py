@@ -128,6 +128,10 @@ def test_an_absent_job_is_named(accounts, run):
         (["--since", "01/02/2026"], 2, "is not like 2026-01-31"),
         (["--since", "2026-02-01", "--until", "2026-01-01"], 2, "must come before"),
         (["--job", "7", "--by", "user"], 2, "not both"),
+        (["--by", "user,colour"], 2, "and not 'colour'"),
+        (["--audit", "--job", "7"], 2, "not both"),
+        (["--audit", "--no-sacct"], 2, "not both"),
+        (["--audit"], 1, "sacct could not be run"),
         (["--json", "--csv"], 2, "not both"),
         (["--save", "report.pdf"], 1, ".json, .csv, .html"),
         (["--accounting-dir", "/nonexistent"], 1, "/nonexistent cannot be read"),
@@ -137,12 +141,14 @@ def test_bad_arguments(run, arguments, status, message):
     assert message in run("report", *arguments, status=status).stderr
 
 
-def test_too_long_a_list_is_refused(accounts, run, report, monkeypatch):
+def test_only_a_table_has_a_limit_on_its_rows(accounts, run, report, monkeypatch):
     monkeypatch.setattr(job_lookup, "MOST_RECORDS", 2)
     deliver(accounts, record(1), record(2))
-    assert len(report()) == 2
+    assert "2 jobs" in run("report").stdout
     deliver(accounts, record(3))
     assert "at most 2 records" in run("report", status=1).stderr
+    assert len(report()) == 3
+    assert len(run("report", "--csv").stdout.splitlines()) == 1 + 3
 
 
 def test_an_empty_directory(run, report):

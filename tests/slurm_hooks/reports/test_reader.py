@@ -138,14 +138,14 @@ def test_the_quick_form_names_only_fields_of_the_record(brief, full):
     assert set(brief.__struct_fields__) <= {field.name for field in fields(full)}
 
 
-def test_one_job_is_reported_without_duckdb_or_the_notebook_stack(accounts):
+def test_one_job_is_reported_without_the_notebook_stack(accounts):
     deliver(accounts, record())
     program = (
         "import sys, slurm_hooks\n"
         "assert not [name for name in sys.modules if name.startswith(('slurm_hooks.', 'gpuen'))]\n"
         "from slurm_hooks.cli import main\n"
         "main(sys.argv[1:], standalone_mode=False)\n"
-        "assert not {'duckdb', 'IPython', 'plotly'} & set(sys.modules)"
+        "assert not {'IPython', 'plotly'} & set(sys.modules)"
     )
     arguments = ["report", "--accounting-dir", accounts, "--job", "7", "--json"]
     output = subprocess.check_output([sys.executable, "-c", program, *arguments])

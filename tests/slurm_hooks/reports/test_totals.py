@@ -1,11 +1,9 @@
 import random
 from collections import defaultdict
 
-import duckdb
 import pytest
 
-from slurm_hooks.reports.figures import totals
-from slurm_hooks.reports.reading import record_columns
+from slurm_hooks.reports.reading import column_cache, record_table
 from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
 
 
@@ -34,7 +32,7 @@ def test_gpus_that_were_never_identified_do_not_count_as_none(accounts, report, 
     deliver(accounts, record(gpus=[]))
     (job,), (total,) = report(), report("--by", "user")
     assert (job["gpu_count"], job["gpu_time_s"], total["gpu_time_s"]) == (None, None, None)
-    assert run("report", "--by", "user").stdout.split()[-3:] == ["unknown"] * 3
+    assert run("report", "--by", "user").stdout.split()[-4:] == ["unknown", "1", *["unknown"] * 2]
     deliver(accounts, record(8))
     assert run("report", "--by", "user").stdout.count("at least 1.00") == 3  # hours, and kWh twice
 
@@ -82,7 +80,13 @@ def test_filters_take_text_as_text(accounts, report, name):
 def messy_records(rng):
     for _ in range(300):
         boards = [
-            gpu(rng.choice([None, 10.0, 20.0, 30.0, 40.0]), shared=rng.random() < 0.02)
+            gpu(
+                rng.choice([None, 10.0, 20.0, 30.0, 40.0]),
+                name=rng.choice(["H100", "A100"]),
+                shared=rng.random() < 0.02,
+                utilization_pct=rng.choice([None, 10.0, 95.5]),
+                enforced_limit_w=rng.choice([None, 300.0]),
+            )
             for _ in range(rng.randrange(3))
         ]
         user = rng.choice([1, 1, 1, 2])
@@ -96,36 +100,77 @@ def messy_records(rng):
             attempt=rng.choice([0, 0, 0, 1]),
             node_count=rng.choice([None, 1, 2]),
             start=NOON + rng.uniform(0, 20_000),
+            cpu_energy_j=rng.choice([None, 7.0]),
             simulated=rng.random() < 0.01,
         )
         yield from [one] * rng.choice([1, 1, 2])
 
 
-@pytest.mark.parametrize(("seed", "batch_bytes"), [(1, 1 << 30), (2, 1 << 30), (3, 1)])
+@pytest.mark.parametrize(("seed", "batch_bytes"), [*((n, 1 << 30) for n in range(6)), (6, 1)])
 def test_totals_agree_with_the_jobs_that_they_add(accounts, report, monkeypatch, seed, batch_bytes):
     """Small batches bring in the worker processes."""
-    monkeypatch.setattr(record_columns, "_BATCH_BYTES", batch_bytes)
-    monkeypatch.setattr(totals, "_ROWS_PER_INSERT", 50)
+    monkeypatch.setattr(record_table, "_LOT_BYTES", batch_bytes)
+    monkeypatch.setattr(record_table, "_LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(column_cache, "_SETTLED_S", -1)
     deliver(accounts, *messy_records(random.Random(seed)))
     by_user = defaultdict(list)
     for job in report():
         by_user[job["user"]].append(job)
-    rows = report("--by", "user")
+    first, rows = report("--by", "user"), report("--by", "user")  # the second is from the cache
+    assert [pytest.approx(row) for row in first] == rows
     assert {row["user"] for row in rows} == {"user1", "user2"}
     for row in rows:
         jobs = by_user[row["user"]]
         assert row["jobs"] == len(jobs)
         assert row["incomplete_jobs"] == sum(not job["complete"] for job in jobs)
-        for name in ("energy_j", "uncertainty_j", "idle_energy_j", "gpu_time_s"):
+        for name in ("energy_j", "uncertainty_j", "idle_energy_j", "gpu_time_s", "cpu_energy_j"):
             assert row[name] == pytest.approx(sum(job[name] or 0 for job in jobs))
         for name in ("shared", "simulated"):
             assert row[name] == any(job[name] for job in jobs)
 
 
-def test_the_query_engine_fetches_nothing():
-    names = ("autoinstall_known_extensions", "autoload_known_extensions", "enable_external_access")
-    with totals.connect() as database:
-        for name in names:
-            assert database.execute("SELECT current_setting(?)", [name]).fetchone() == (False,)
-        with pytest.raises(duckdb.PermissionException):
-            database.execute("FROM read_text(?)", [__file__])
+@pytest.mark.parametrize("by", [("--by", "account,user"), ("--by", "account", "--by", "user,user")])
+def test_several_keys_keep_each_account_together(accounts, report, run, by):
+    for job_id, (account, user, kwh) in enumerate(
+        [("a", "x", 4), ("b", "x", 3), ("b", "y", 1), ("b", "y", 1.5), ("a", "y", 1)]
+    ):
+        deliver(accounts, record(job_id, account=account, user=user, gpus=[gpu(kwh * KWH)]))
+    rows = [(row["account"], row["user"], row["energy_kwh"], row["jobs"]) for row in report(*by)]
+    assert rows == [("b", "x", 3, 1), ("b", "y", 2.5, 2), ("a", "x", 4, 1), ("a", "y", 1, 1)]
+    assert run("report", "--csv", *by).stdout.startswith("account,user,jobs,")
+    assert run("report", *by).stdout.startswith("GPU energy by account, user: 10.5")
+
+
+def test_months_are_local_and_in_order(accounts, report, time_zone):
+    before_february = NOON + 16 * 86400 + 10 * 3600  # it ends at 23:00 UTC on 31 January
+    deliver(
+        accounts, record(1, start=NOON - 31 * 86400), record(2), record(3, start=before_february)
+    )
+    months = [(row["month"], row["jobs"]) for row in report("--by", "month")]
+    assert months == [("2025-12", 1), ("2026-01", 2)]
+    time_zone("EAST-1")
+    months = [(row["month"], row["jobs"]) for row in report("--by", "month")]
+    assert months == [("2025-12", 1), ("2026-01", 1), ("2026-02", 1)]
+
+
+@pytest.mark.parametrize("name", ["user", "account", "partition", "cluster"])
+@pytest.mark.parametrize("words", ["{0} a {0} b", "{0} a,b", "{0} b,a {0} nobody"])
+def test_every_filter_takes_several_names(accounts, report, run, name, words):
+    deliver(accounts, *(record(job_id, **{name: text}) for job_id, text in enumerate("abc")))
+    words = words.format(f"--{name}").split()
+    assert [job[name] for job in report(*words)] == ["a", "b"]
+    assert [row[name] for row in report("--by", name, *words)] == ["a", "b"]
+    assert "2 jobs" in run("report", *words).stdout
+
+
+@pytest.mark.parametrize("arguments", [(), ("--by", "user")])
+def test_utilisation_and_the_limit_are_means_over_gpu_time(accounts, report, arguments):
+    long = [gpu(utilization_pct=100, enforced_limit_w=300), gpu(utilization_pct=213_066_706)]
+    deliver(accounts, record(gpus=long, end=NOON + 3000))
+    deliver(
+        accounts,
+        record(attempt=1, start=NOON + 4000, end=NOON + 5000, gpus=[gpu(utilization_pct=20)]),
+    )
+    (row,) = report(*arguments)
+    assert row["utilization_pct"] == (100 * 3 + 20) / 4
+    assert row["mean_power_limit_w"] == round((300 * 3 + 700 * 3 + 700) / 7, 2)

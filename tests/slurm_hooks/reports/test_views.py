@@ -102,6 +102,27 @@ def test_a_job_shows_its_limits_and_what_held_it_back(accounts, run):
     assert "Held back by the power limit for 25% of the time." in text
 
 
+def test_cpu_energy_and_a_job_s_own_limit_show_where_a_record_has_them(accounts, run, report):
+    host = {"cpu_energy_j": 5000.0, "dram_energy_j": 700.0, "unconfirmed_energy_j": 90.0}
+    deliver(accounts, record(gpus=[gpu(job_limit_w=300)], **host), record(8))
+    text = run("report", "--job", 7).stdout
+    for words in ("CPU 5000 J, DRAM 700 J", "limit was set to 300 W", "Not counted: 90.0 J"):
+        assert words in text
+        assert words[:9] not in run("report", "--job", 8).stdout
+    names = ("cpu_energy_j", "dram_energy_j", "job_limit_w", "energy_kwh")
+    cells = [[row[name] for name in names] for row in csv_rows(run)]
+    assert cells == [["5000", "700", "300", "1"], ["", "", "", "1"]]
+    (total,) = report("--by", "user")
+    assert (total["cpu_energy_j"], total["energy_kwh"]) == (5000, 2)
+
+
+def test_every_file_that_is_asked_for_is_saved(accounts, run, tmp_path):
+    deliver(accounts, record())
+    run("report", "--save", tmp_path / "a.csv", "--save", tmp_path / "a.json")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 2
+    assert len(json.loads((tmp_path / "a.json").read_text())) == 1
+
+
 def test_the_curve_adds_gpus_and_leaves_out_the_wait_between_attempts():
     first = record(gpus=[gpu(), gpu(uuid="GPU-2", curve_w=[50, 50, 50, None])])
     chart = power_chart(merge([first, record(attempt=1, start=NOON + 86400)])[0])
@@ -128,6 +149,7 @@ def test_saved_reports_keep_what_the_first_release_had(accounts, run, tmp_path, 
         for new_gpu, old_gpu in zip(new.pop("gpus", []), old.pop("gpus", []), strict=True):
             assert new_gpu.items() >= old_gpu.items()
         assert new.items() >= old.items()
+        assert suffix == ".json" or list(new)[: len(old)] == list(old)
 
 
 @pytest.fixture
@@ -153,6 +175,12 @@ def test_the_magic_shows_a_summary_and_a_curve(magic, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUENERGY_ACCOUNTING_DIR", str(directory))
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert magic("")["text/plain"].startswith("Job 8: at least")
+
+
+@pytest.mark.parametrize("ids", ["500,501", "500 501", "500, 501 --cluster lab --cluster other"])
+def test_the_magic_takes_several_jobs(magic, accounts, ids):
+    deliver(accounts, record(500), record(501), record(502))
+    assert "\n2 jobs" in magic(f"{ids} --accounting-dir {accounts}")["text/plain"]
 
 
 @pytest.mark.parametrize(

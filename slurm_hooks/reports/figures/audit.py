@@ -1,0 +1,73 @@
+"""Finding the GPU jobs that sacct has and the records lack."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuenergy_magic.errors import GpuEnergyError
+
+from .. import sacct
+from ..reading.record_columns import Table
+from ..reading.record_filter import Selection
+from .job_ids import by_job, nearest_row
+
+_FIRST_RECORD_S = 60.0
+"""A running job's first provisional record is due long before this."""
+_DAYS_WITH_NO_RECORDS = 7
+
+
+@dataclass(frozen=True)
+class Audit:
+    checked: int
+    """The selected GPU jobs in sacct. Each attempt of a requeued job counts."""
+    missing: list[sacct.Row]
+    since_s: float | None
+    """Where the period began, if the selection did not say."""
+    notes: list[str] = field(default_factory=list)
+
+
+def audit(
+    table: Table, selection: Selection, *, read_at_s: float, uid: int | None, limit_s: float
+) -> Audit:
+    """Compare sacct with records whose reading began at `read_at_s`.
+
+    A period with no start begins with the first record, since earlier jobs had no hooks.
+    """
+    table = table.where(table.among("cluster", selection.cluster or table.texts))
+    since_s = selection.since_s
+    if since_s == -math.inf:
+        first_s = table["start"].min() if len(table) else read_at_s - _DAYS_WITH_NO_RECORDS * 86400
+        since_s = math.floor(first_s)
+    clusters = selection.cluster or [table.texts[one] for one in np.unique(table["cluster"])]
+    rows = list(sacct.rows_in_period(since_s, selection.until_s, clusters, uid, limit_s))
+    recorded = _recorded(table, rows)
+    if recorded and not any(row.had_gpus for row in rows):
+        raise GpuEnergyError(
+            "sacct does not show which jobs had GPUs. Add gres/gpu to AccountingStorageTRES in "
+            "slurm.conf."
+        )
+    due = [row for row in rows if row.had_gpus and _is_due(row, since_s, read_at_s)]
+    selected = [row for row in due if selection.admits(row, row.last_s)]
+    missing = [row for row in selected if row not in recorded]
+    missing.sort(key=lambda row: row.last_s)
+    return Audit(len(selected), missing, None if since_s == selection.since_s else since_s)
+
+
+def _is_due(row: sacct.Row, since_s: float, read_at_s: float) -> bool:
+    if row.end_s is None:
+        return (row.start_s or 0) < read_at_s - _FIRST_RECORD_S
+    return since_s <= row.end_s <= read_at_s
+
+
+def _recorded(table: Table, rows: list[sacct.Row]) -> set[sacct.Row]:
+    """The attempts that have a record. A record vouches for one attempt only."""
+    known = by_job(rows)
+    table = table.where(np.isin(table["job_id"], [row.job_id for row in rows]))
+    names = [text.lower() for text in table.texts]
+    columns = (table[name].tolist() for name in ("cluster", "job_id", "start", "end"))
+    found = (
+        nearest_row(known.get((names[cluster], job_id), []), start_s, end_s)
+        for cluster, job_id, start_s, end_s in zip(*columns, strict=True)
+    )
+    return set(filter(None, found))

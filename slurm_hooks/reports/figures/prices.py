@@ -1,0 +1,61 @@
+"""The site's factors for cost and carbon, by cluster and by date.
+
+The reader's own are never used, so that everyone sees the same cost for a job.
+"""
+
+from bisect import bisect_right
+from datetime import datetime, time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import asdict
+
+from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.factors import Factors
+
+from ...config import site_prices
+
+
+class Schedule(NamedTuple):
+    changes_s: list[float]
+    factors: list[Factors]
+    """Those before the first change, and then those from each change on."""
+
+
+class Prices:
+    """Reads each cluster's factors when they are first needed. If it cannot, a note says why."""
+
+    def __init__(self, directory: Path, notes: list[str]) -> None:
+        self._directory, self._notes = directory, notes
+        self._schedules: dict[str, Schedule] = {}
+
+    def at(self, cluster: str, time_s: float) -> Factors:
+        changes_s, factors = self.schedule(cluster)
+        return factors[bisect_right(changes_s, time_s)]
+
+    def schedule(self, cluster: str) -> Schedule:
+        if cluster not in self._schedules:
+            try:
+                self._schedules[cluster] = _read_schedule(self._directory, cluster)
+            except GpuEnergyError as error:
+                self._schedules[cluster] = Schedule([], [Factors()])
+                if (text := f"Cost and carbon are left out. {error}") not in self._notes:
+                    self._notes.append(text)
+        return self._schedules[cluster]
+
+
+def _read_schedule(directory: Path, cluster: str) -> Schedule:
+    if (site := site_prices(directory, cluster)) is None:
+        return Schedule([], [Factors()])
+    steps, changes_s = [asdict(site.factors)], []
+    for rate in sorted(site.rates, key=lambda rate: rate.since):
+        given = {name: value for name, value in asdict(rate).items() if value not in (None, "")}
+        # Some platforms cannot tell the time of earlier days, and no job ran then.
+        day = max(given.pop("since"), datetime.fromtimestamp(0).date())
+        if (change_s := datetime.combine(day, time()).timestamp()) in changes_s:
+            raise GpuEnergyError(f"The site's configuration has two [[rates]] for {rate.since}.")
+        changes_s.append(change_s)
+        steps.append(steps[-1] | given)
+    # A site that gives no PUE has 1 stored for it.
+    steps = [step | {"pue": None} if step["pue"] == 1 else step for step in steps]
+    return Schedule(changes_s, [Factors(**step) for step in steps])

@@ -1,0 +1,127 @@
+"""Reading a whole accounting directory into one table, from the cache and on several cores."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .column_cache import ColumnCache, Signature, signature
+from .record_columns import Table, joined, tabulate
+from .record_files import RUNNING, Skipped, record_files
+from .record_lines import Brief, briefs
+
+_LOT_BYTES = 16 << 20
+_LEAST_CACHED_BYTES = 16 << 20
+"""Less than this is read in a tenth of a second."""
+_COMPRESSION = 5
+_MOST_WORKERS = 6
+
+
+@dataclass
+class _Lot:
+    """Files of one folder, which one process reads and one entry of the cache holds."""
+
+    name: str
+    sizes: dict[Path, int] = field(default_factory=dict)
+    size: int = 0
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    cached: list[Table] = field(default_factory=list)
+    """The rows of the files that have not changed."""
+    unread: list[Path] = field(default_factory=list)
+
+
+def read_table(directory: Path, skipped: Skipped, *, use_cache: bool = True) -> Table:
+    running: list[tuple[str, Brief]] = []
+    lots: list[_Lot] = []
+    folder, number = None, 0
+    for path in record_files(directory, skipped):
+        if (parent := path.parent).name == RUNNING:  # at once, as `record_files` asks
+            running += [("", record) for record, _, _ in briefs(path, skipped)]
+            continue
+        if parent != folder or lots[-1].size > _LOT_BYTES:
+            folder, number = parent, number + 1 if parent == folder else 0
+            lots.append(_Lot(f"{parent.relative_to(directory)}/{number}"))
+        lots[-1].sizes[path] = size = _size(path)
+        lots[-1].size += size
+    large = sum(lot.size for lot in lots) >= _LEAST_CACHED_BYTES
+    cache = ColumnCache.open(directory) if use_cache and large else None
+    for lot in lots:
+        _recall(lot, cache)
+    tables = [tabulate(running), *(lot.cached[0] for lot in lots if not lot.unread)]
+    for table, own_skipped in _read_all([lot for lot in lots if lot.unread], cache):
+        tables.append(table)
+        skipped.merge(own_skipped)
+    if cache:
+        cache.keep_only([lot.name for lot in lots])
+    return joined(tables)
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):  # the reader reports it
+        return path.stat().st_size * (1 if path.suffix == ".jsonl" else _COMPRESSION)
+    return 0
+
+
+def _recall(lot: _Lot, cache: ColumnCache | None) -> None:
+    """Take what the cache has of a lot, and note which files are left to read."""
+    unchanged = set()
+    if cache:
+        # Before the reading, so that a file that grows meanwhile is read again next time.
+        lot.signatures = {path.name: now for path in lot.sizes if (now := signature(path))}
+        if entry := cache.recall(lot.name):
+            table, before = entry
+            unchanged = {name for name, now in lot.signatures.items() if before.get(name) == now}
+            lot.cached = [table.where(table.among("file", unchanged))]
+    lot.unread = [path for path in lot.sizes if path.name not in unchanged]
+
+
+def _read_all(lots: Sequence[_Lot], cache: ColumnCache | None) -> Iterator[tuple[Table, Skipped]]:
+    size = sum(lot.sizes[path] for lot in lots for path in lot.unread)
+    # A worker takes as long to start as three lots take to read.
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(lots), size // (3 * _LOT_BYTES))
+    caches = [cache] * len(lots)
+    if workers < 2:
+        yield from map(_read, lots, caches)
+        return
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), _follow_parent)
+    try:
+        yield from pool.map(_read, lots, caches)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """Make a worker leave Ctrl-C to its parent, and end if the parent is killed."""
+    from multiprocessing import parent_process
+
+    def watch() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _read(lot: _Lot, cache: ColumnCache | None) -> tuple[Table, Skipped]:
+    """Read the rest of a lot, and bring its entry in the cache up to date."""
+    skipped, faultless = Skipped(), dict(lot.signatures)
+
+    def records() -> Iterator[tuple[str, Brief]]:
+        for path in lot.unread:
+            faults, name = skipped.count, path.name
+            for record, _, _ in briefs(path, skipped):
+                yield name, record
+            if skipped.count > faults:  # so every report reads it again, and names the fault
+                faultless.pop(name, None)
+
+    table = joined([*lot.cached, tabulate(records())])
+    if cache and any(path.name in faultless for path in lot.unread):
+        cache.keep(lot.name, table, faultless)
+    return table, skipped

@@ -1,0 +1,202 @@
+"""What a report says of the jobs that it cannot see, and how it finds the records."""
+
+import csv
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from slurm_hooks.cli import main
+from slurm_hooks.records.job_record import own_dir
+from slurm_hooks.records.node_health import NodeHealth, health_path
+from slurm_hooks.reports.figures import site_totals
+from tests.slurm_hooks.reports.conftest import PLAIN_UID
+from tests.slurm_hooks.reports.records import NOON, deliver, record
+
+DAY = 86400
+
+
+@pytest.fixture
+def one_missing(accounts, slurm):
+    deliver(accounts, record(7), record(8, account="maths"))
+    slurm.add(7)
+    slurm.add(8, Account="maths")
+    slurm.add(9, JobName="=lost", NodeList="n[2-3]")
+
+
+def audited(run, *arguments, status=1):
+    done = run("report", "--audit", "--json", *arguments, status=status)
+    return [row["job_id"] for row in json.loads(done.stdout)]
+
+
+@pytest.mark.usefixtures("one_missing")
+def test_an_audit_lists_the_gpu_jobs_that_have_no_record(run, slurm, tmp_path):
+    slurm.add(10, AllocTRES="cpu=4,gres/gpumem=1,node=1")
+    slurm.add(11, Start="None", AllocTRES="", State="CANCELLED by 0")
+    slurm.add(12, start=NOON - DAY)  # before the hooks were installed
+    text = run("report", "--audit", status=1).stdout
+    assert text.startswith("Audit: no record of 1 of the 3 GPU jobs in sacct\nsince 2026-01-15")
+    assert "n[2-3]" in text
+    (row,) = csv.DictReader(run("report", "--audit", "--csv", status=1).stdout.splitlines())
+    assert (row["job_id"], row["name"], row["nodes"]) == ("9", "'=lost", "n2 n3")
+    run("report", "--audit", "--save", tmp_path / "a.html", status=1)
+    assert "n[2-3]" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert audited(run, "--since", "2026-01-01") == [12, 9]
+    assert audited(run, "--account", "maths", status=0) == []
+    assert audited(run, "--until", "2026-01-15T13:00", status=0) == []
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"start": NOON + 30 * DAY},  # its id was used again
+        {"start": NOON + 3730},  # it was requeued
+        {"job_id": 8, "AllocTRES": "gres/shard=2"},
+        {"job_id": 8, "AllocTRES": "gres/gpu:a100=1"},
+        {"job_id": 8, "End": "Unknown", "State": "RUNNING"},
+    ],
+)
+def test_a_record_vouches_for_its_own_attempt_only(accounts, slurm, run, other):
+    deliver(accounts, record())
+    slurm.add()
+    assert "1 GPU job in sacct, none without" in run("report", "--audit").stdout
+    slurm.add(**other)
+    assert audited(run) == [other.get("job_id", 7)]
+
+
+def test_a_job_that_has_only_just_started_is_not_missing(accounts, slurm, run):
+    slurm.add(start=time.time() - 5, End="Unknown", State="RUNNING")
+    assert run("report", "--audit").stdout.startswith("Audit: no GPU job in sacct")
+
+
+def test_a_cluster_whose_name_has_capitals(accounts, slurm, run, report):
+    deliver(accounts, record(cluster="Lab"))
+    slurm.add(7)
+    slurm.add(8)
+    assert audited(run, "--cluster", "Lab") == [8]
+    assert [(row["cluster"], row["missing_jobs"]) for row in report("--by", "cluster")] == [
+        ("Lab", 1)
+    ]
+
+
+def test_an_audit_fails_if_sacct_does_not_track_gpus(accounts, slurm, run):
+    deliver(accounts, record())
+    slurm.add(AllocTRES="cpu=1")
+    assert "AccountingStorageTRES" in run("report", "--audit", status=1).stderr
+
+
+@pytest.mark.usefixtures("one_missing")
+@pytest.mark.parametrize(
+    ("by", "expected"),
+    [
+        ("account", {"maths": (0, True), "physics": (1, False)}),
+        ("month", {"2026-01": (1, False)}),
+        ("node", {"n1": (0, True), "n2": (1, False), "n3": (1, False)}),
+        ("model", {"NVIDIA H100": (0, False), "": (1, False)}),
+    ],
+)
+def test_a_total_says_that_it_knows_of_missing_jobs(report, run, by, expected):
+    rows = report("--by", by)
+    assert {row[by]: (row["missing_jobs"], row["complete"]) for row in rows} == expected
+    assert all(row["energy_j"] is None for row in rows if not row["jobs"])
+    done = run("report", "--by", by)
+    assert "at least 2.0" in done.stdout
+    assert "2 jobs · 1 more with no record" in done.stdout
+    assert "--audit lists them" in done.stderr
+
+
+@pytest.mark.usefixtures("one_missing")
+def test_a_total_that_was_not_checked_says_so(run, report, slurm, monkeypatch):
+    assert report("--by", "user", "--no-sacct")[0]["missing_jobs"] is None
+    monkeypatch.setattr(site_totals, "MOST_CHECKED_UNASKED", 1)
+    assert "Add --audit" in run("report", "--by", "user").stderr
+    assert "1 with no record" in run("report", "--by", "user", "--audit", status=1).stdout
+    monkeypatch.setattr(site_totals, "MOST_CHECKED_UNASKED", 2)
+    slurm.set(down=True)
+    assert "not looked for. sacct failed" in run("report", "--by", "user").stderr
+    assert run("report", "--by", "user", "--audit", status=1).stdout == ""
+
+
+@pytest.mark.parametrize("arguments", [(), ("--by", "user")])
+def test_a_backlog_makes_the_totals_of_its_period_lower_bounds(accounts, run, arguments):
+    deliver(accounts, record(1), record(2, start=NOON + 2 * DAY), record(3, cluster="other"))
+    times = {"time": NOON + 3 * DAY, "oldest_waiting": NOON + DAY}
+    health = NodeHealth(cluster="lab", node="n7", waiting_jobs=84, **times)
+    (path := health_path(accounts, health)).parent.mkdir()
+    path.write_bytes(msgspec.json.encode(health))
+    done = run("report", *arguments)
+    assert ": at least 3.0" in done.stdout
+    assert "84 records, on n7" in done.stderr == run("report", "--csv", *arguments).stderr
+    for unaffected in (("--until", "2026-01-15"), ("--cluster", "other")):
+        done = run("report", *arguments, *unaffected)
+        assert ("at least" in done.stdout, done.stderr) == (False, "")
+    assert run("report", "--job", 1).stderr == ""
+    assert "84 records" in run("report", "--job", 4, status=1).stderr
+    assert "84 records" in run("report", *arguments, "--user", "nobody", status=1).stderr
+
+
+@pytest.fixture
+def private(public):
+    """A site with `own_jobs`. Job 7 is the plain user's."""
+    own = record(7, uid=PLAIN_UID)
+    deliver(public, own, record(8, user="user2"), record(9, user="user2", running=True))
+    deliver(own_dir(public, PLAIN_UID), own)
+    site = {"version": 1, "config": "/absent", "factors": {"price_per_kwh": 2}}
+    (public / "site.json").write_text(json.dumps(site))
+    for name in ("jobs", "running"):
+        (public / name).chmod(0)
+    yield public
+    for name in ("jobs", "running"):
+        (public / name).chmod(0o700)
+
+
+@pytest.mark.usefixtures("private")
+@pytest.mark.parametrize("arguments", [(), ("--by", "account")])
+def test_a_user_who_may_read_only_their_own_jobs_is_told_so(as_user, arguments):
+    assert "1 job · your own jobs only" in as_user("report", *arguments).stdout
+    done = as_user("report", "--json", *arguments)
+    (row,) = json.loads(done.stdout)
+    assert (row["energy_kwh"], row["gpu_cost"], row["complete"]) == (1, 2, True)
+    assert done.stderr.splitlines() == [
+        "gpuenergy: This site lets you read only your own jobs, so no others are counted."
+    ]
+
+
+def test_such_a_user_s_other_reports(private, as_user):
+    done = as_user("report", "--job", 7)
+    assert (done.stdout[:10], done.stderr) == ("Job 7: 1.0", "")
+    assert "only your own jobs" in as_user("report", "--job", 8, status=1).stderr
+    assert "0 of 0 running jobs\nyour own jobs only" in as_user("idle").stdout
+    shutil.rmtree(own_dir(private, PLAIN_UID))
+    assert "No jobs\nyour own jobs only" in as_user("report", "--by", "user").stdout
+
+
+def test_the_users_copies_do_not_count_twice(accounts, report):
+    deliver(accounts, record())
+    deliver(own_dir(accounts, os.geteuid()), record())
+    assert report("--by", "user")[0]["energy_kwh"] == 1
+
+
+def test_the_directory_is_found_from_slurm_conf(site, monkeypatch):
+    deliver(site.accounting, record())
+    site.describe("", more=f"Prolog={site.hooks}/prolog")
+    monkeypatch.setenv("SLURM_CONF", str(site.root / "slurm.conf"))
+    assert CliRunner().invoke(main, ["report", "--job", "7"]).stdout.startswith("Job 7: 1.0")
+    monkeypatch.setenv("GPUENERGY_ACCOUNTING_DIR", str(site.root / "elsewhere"))
+    assert "elsewhere cannot be read" in CliRunner().invoke(main, ["report"]).output
+
+
+def test_records_of_the_first_release_mix_with_new_ones(accounts, report):
+    sample = Path(__file__).parents[2] / "samples/node-state-0.1.0/records-of-the-tallies.jsonl"
+    old = [json.loads(line) for line in sample.read_text().splitlines()]
+    shutil.copy(sample, accounts)
+    deliver(accounts, record(cpu_energy_j=9.0, account=old[0]["account"]))
+    jobs, (total,) = report(), report("--by", "account")
+    assert len(jobs) == total["jobs"] == len(old) + 1
+    assert total["energy_j"] == pytest.approx(3.6e6 + sum(one["energy_j"] for one in old))
+    assert [job["cpu_energy_j"] for job in jobs] == [9, *[None] * len(old)]
