@@ -9,6 +9,8 @@ _SUBCOMMANDS = {
     "install": (".admin.install:install", "Write the hooks and their configuration."),
     "check": (".admin.check:check", "Verify this node, and say what to mend."),
     "report": (".reports.commands:report", "Show one job's energy, or totals."),
+    "idle": (".reports.idle_command:idle", "List running jobs whose GPUs do nothing."),
+    "metrics": (".monitoring.metrics:metrics", "Print this node's metrics for Prometheus."),
     "comment": (".reports.commands:comment", "Copy jobs' totals into AdminComment."),
 }
 
