@@ -147,7 +147,27 @@ class Bars(NamedTuple):
     upright: bool = False
 
 
-Plot = Chart | Scatter | Bars
+class Block(NamedTuple):
+    """A part of a whole, with its own parts. Its colour tells its power, if that is known."""
+
+    name: str
+    size: float
+    power_w: float | None
+    caption: str
+    detail: str
+    """Shown when the pointer rests on it."""
+    inside: "Sequence[Block]" = ()
+
+
+class Icicle(NamedTuple):
+    """A tree of blocks, each as high as its share of the whole."""
+
+    title: str
+    blocks: Sequence[Block]
+    simulated: bool
+
+
+Plot = Chart | Scatter | Bars | Icicle
 
 
 def gpu_colours(numbers: Sequence[int | None]) -> list[str]:
