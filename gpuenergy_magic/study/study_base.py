@@ -1,4 +1,4 @@
-"""What a repeat, a comparison, a sweep and a session can all do: show themselves and be saved."""
+"""What every study can do: show itself and be saved."""
 
 import os
 from dataclasses import replace
@@ -9,8 +9,8 @@ import msgspec
 
 from ..files import measurement_json, saving
 from ..measurement import Measurement, result_of
-from ..render.plots import Plot
-from ..render.renderers import html, mime, text
+from ..render.plots import Icicle, Plot
+from ..render.renderers import html, mime, plotly_icicle, text
 from ..render.report import Report, Row, Rows
 from .progress import notebook_shell
 
@@ -79,6 +79,8 @@ class Study:
         bundles = [mime.summary(self._summary())]
         if notebook_shell() and (plot := self._plot()):
             bundles.append(mime.picture(plot, f"Figure: {self._TITLE}"))
+            if isinstance(plot, Icicle):
+                bundles[-1]["application/vnd.plotly.v1+json"] = plotly_icicle.packed(plot)
         for bundle in bundles:
             publish(bundle)  # type: ignore[no-untyped-call, unused-ignore]
 

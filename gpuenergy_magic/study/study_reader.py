@@ -1,4 +1,4 @@
-"""Reading a saved repeat, comparison, sweep or session."""
+"""Reading a saved repeat, comparison, sweep, session or profile."""
 
 import re
 from pathlib import Path
@@ -11,16 +11,17 @@ from ..files import measurement_json
 from ..input_limits import shallow_json
 from ..measurement import Measurement
 from .comparisons.compare import Comparison
+from .profiles.profile import Profile
 from .repeats.repeat import Repeated
 from .sessions.session_report import SessionReport
 from .study_base import VERSION
 from .sweeps.sweep import Sweep
 from .totals.total_report import Total
 
-AnyStudy = Repeated | Comparison | Sweep | SessionReport | Total
+AnyStudy = Repeated | Comparison | Sweep | SessionReport | Total | Profile
 
 _TYPES: dict[str, type[AnyStudy]] = {
-    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport, Total)
+    kind._FORMAT: kind for kind in (Repeated, Comparison, Sweep, SessionReport, Total, Profile)
 }
 _FORMAT_FIELD = re.compile(f'"format"\\s*:\\s*"({"|".join(_TYPES)})"'.encode())
 

@@ -59,6 +59,27 @@ class StudyWarning(WarningCode):
         "other's, as `gpuenergy run` does its ranks', leave one out."
     )
     MORE_PART_WARNINGS = "The measurements hold {count} more kinds of warning."
+    # Profiles
+    NO_BREAKDOWN = "Only the whole step was measured. {reason}"
+    PARTS_DO_NOT_ADD_UP = (
+        "The operators and idle time add up to {share:.0%} of the step's energy, so take their "
+        "figures as rough. Check that each execution does the same work, and that nothing else "
+        "uses the GPU."
+    )
+    STEP_VARIES = (
+        "The step did not do the same work twice: {calls}, with {share:.0%} of the GPU's busy "
+        "time, did not come again, and so had no replay. Give each execution the same shapes."
+    )
+    REPLAY_BUDGET_SPENT = (
+        "The budget of {budget_s:g} s left no replay for {calls}, with {share:.0%} of the GPU's "
+        "busy time. Allow more with --budget, or budget_s."
+    )
+    STEP_ON_OTHER_GPUS = "The step also ran on GPU {gpus}, which is left out. Profile each in turn."
+    MODEL_NOT_SEEN = (
+        "No operator was seen inside the model. The step may not call it, or only through "
+        "compiled code or a CUDA graph."
+    )
+    PROFILE_INTERRUPTED = "Interrupted. Operators that had no replay yet are estimated or missing."
     # Sessions
     BLOCKS_OVERLAP = (
         "Some blocks overlapped. That time counts once, for the block that began first."

@@ -1,0 +1,128 @@
+"""Catching each operator that PyTorch is about to run, and telling which calls are alike."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Tensor = Any
+"""PyTorch is no dependency, so the type checker does not know it."""
+
+CUSTOM, COLLECTIVE = "custom operator", "collective"
+_MOST_SHAPES = 3
+
+
+class Call(NamedTuple):
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.operator(*self.args, **self.kwargs)
+
+    @property
+    def name(self) -> str:
+        """As in "addmm". Only an operator that is not PyTorch's own keeps its namespace."""
+        return str(self.operator.name()).partition(".")[0].removeprefix("aten::")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(tensors_in((self.args, tuple(self.kwargs.values()))))
+
+    @property
+    def signature(self) -> Hashable:
+        """Calls with one signature launch the same kernels, on data of the same size."""
+        return self.operator, _outline(self.args), _outline(tuple(self.kwargs.items()))
+
+    @property
+    def inputs(self) -> str:
+        """As in "bfloat16 4096×768, 768×3072"."""
+        tensors = [tensor for tensor in self.tensors if is_plain(tensor)]
+        if not tensors:
+            return ""
+        shapes = ["×".join(map(str, tensor.shape)) or "1" for tensor in tensors[:_MOST_SHAPES]]
+        if len(tensors) > _MOST_SHAPES:
+            shapes.append(f"{len(tensors) - _MOST_SHAPES} more")
+        return f"{str(tensors[0].dtype).removeprefix('torch.')} {', '.join(shapes)}"
+
+    @property
+    def obstacle(self) -> str:
+        """Why it may not be run again, or "". Others' operators may do more than they declare."""
+        namespace = getattr(self.operator, "namespace", "")
+        if "c10d" in namespace or namespace == "symm_mem":
+            return COLLECTIVE
+        if namespace != "aten":
+            return CUSTOM
+        return "" if all(map(is_plain, self.tensors)) else "sparse, nested or quantized tensor"
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a shape and strides say all about a tensor's memory."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """The memory from a plain tensor's first element to its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return int(tensor.nbytes)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int((1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size())
+
+
+def size_bytes(tensor: Tensor) -> int:
+    """The memory that reading a tensor touches. A broadcast one repeats its elements."""
+    return min(int(tensor.nbytes), span_bytes(tensor)) if is_plain(tensor) else 0
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        layout = (value.shape, value.stride()) if is_plain(value) else value.layout
+        return layout, value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_outline, value))
+    if isinstance(value, float):  # a learning rate changes, but only 0 and 1 choose a kernel
+        return value if value in (0, 1) else float
+    simple = int | str | torch.dtype | torch.device | torch.memory_format
+    return value if isinstance(value, simple) else type(value).__name__
+
+
+class Interceptor(TorchDispatchMode):  # type: ignore[misc]
+    """Within its `with` block, each operator goes to a handler, which runs it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[Call], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code stays compiled. Otherwise PyTorch would run it operator by operator."""
+        return True
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # A subclass, such as DTensor, first turns its call into calls on plain tensors.
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented
+        call = Call(operator, args, kwargs or {})
+        return call.run() if operator.namespace == "profiler" else self._handler(call)
+
+
+def would_undo_compiling() -> bool:
+    """Whether code has been compiled, in a PyTorch so old that an interceptor would bypass it."""
+    if hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return False
+    from torch._dynamo.utils import counters
+
+    return bool(counters["stats"]["unique_graphs"])

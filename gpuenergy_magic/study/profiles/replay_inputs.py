@@ -1,0 +1,135 @@
+"""Preparing a call to be run many times over, with the step's own data and no effect on it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .findings import Kind
+from .operator_calls import Call, Tensor, size_bytes, span_bytes, tensors_in
+
+_UNDECLARED_WRITES = {
+    "running_mean",
+    "running_var",
+    "noise",
+    "reserve",
+    "workspace",
+    "dropout_state",
+}
+"""Batch normalisation, RReLU and recurrent layers write to these, and their schemas do not say."""
+_SMALL_BYTES = 1 << 20
+"""Whatever other state an operator may keep in its inputs is small, and so is copied anyway."""
+_CACHES_IN_A_TURN = 2
+"""A turn through the copies moves this many caches' worth of data."""
+_MOST_COPIES = 256
+_MOST_LIST_BYTES = 2 << 30
+"""A longer part of an optimizer's lists would keep the GPU no busier."""
+
+
+class Rotation(NamedTuple):
+    calls: list[Call]
+    """To be run in turn, with the results of one turn kept."""
+    share: float
+    """The part of the original call's work that each does."""
+
+
+def rotation_of(
+    call: Call, kind: Kind, on_gpu: Callable[[Tensor], bool], cache_bytes: int, room_bytes: int
+) -> Rotation:
+    """Make calls that stand for one of the step's, in about `room_bytes` of memory.
+
+    One input, read again and again, would stay in the cache and cost too little. So the inputs that
+    the step fetches from memory take turns with copies of themselves.
+    """
+    uncached = {id(one) for n, one in enumerate(call.tensors) if n in kind.uncached and on_gpu(one)}
+    short, share = _shortened(_out_of_place(call), min(room_bytes, _MOST_LIST_BYTES))
+    output_bytes = share * (kind.output_bytes or sum(map(size_bytes, _written(call))))
+    rotating = [tensor for tensor in short.tensors if id(tensor) in uncached]
+    moved_bytes = max(sum(map(size_bytes, rotating)) + output_bytes, 1)
+    held_bytes = max(sum(map(span_bytes, rotating)) + output_bytes, 1)
+    wanted = math.ceil(_CACHES_IN_A_TURN * cache_bytes / moved_bytes)
+    turns = min(wanted, _MOST_COPIES, int(room_bytes / held_bytes))
+    small = [one for one in short.tensors if on_gpu(one) and span_bytes(one) <= _SMALL_BYTES]
+    first = _copying(short, [*_written(short), *small])
+    pairs = zip(short.tensors, first.tensors, strict=True)
+    rotating = [own for original, own in pairs if id(original) in uncached]
+    return Rotation([first, *(_copying(first, rotating) for _ in range(turns - 1))], share)
+
+
+def _out_of_place(call: Call) -> Call:
+    """The same kernel with its result put elsewhere, if it has such a form.
+
+    Thousands of `mul_` on one tensor would leave zeros, and those take less power.
+    """
+    name, operator = call.name, call.operator
+    if not name.endswith("_") or not hasattr(torch.ops.aten, name[:-1]):
+        return call
+    other = getattr(getattr(torch.ops.aten, name[:-1]), operator._overloadname, None)
+    if other is None or _parameters(other) != _parameters(operator):
+        return call
+    on_lists = name.startswith("_foreach_") and name not in ("_foreach_copy_", "_foreach_zero_")
+    # The plain form of masked_fill_ and its like first copies the whole tensor.
+    elementwise = torch.Tag.pointwise in other.tags and "fill" not in name and name != "copy_"
+    return call._replace(operator=other) if on_lists or elementwise else call
+
+
+def _parameters(operator: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+
+
+def _shortened(call: Call, room_bytes: int) -> tuple[Call, float]:
+    """An optimizer's call on as many of its weights as there is room for, and their share."""
+    lists = [arg for arg in call.args if isinstance(arg, list | tuple) and len(arg) > 1]
+    if not (call.name.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and lists):
+        return call, 1.0
+    length = len(lists[0])
+    lists = [arg for arg in lists if len(arg) == length]
+    sizes = [sum(map(span_bytes, tensors_in(items))) for items in zip(*lists, strict=True)]
+    if not sum(sizes) > room_bytes:
+        return call, 1.0
+    kept, kept_bytes = [], 0
+    for n, size in enumerate(sizes):
+        if kept_bytes + size <= room_bytes:
+            kept.append(n)
+            kept_bytes += size
+    # Biases alone would say nothing of the weights.
+    if kept_bytes < room_bytes / 2:
+        kept.append(min(set(range(length)) - set(kept), key=sizes.__getitem__))
+    args = [
+        [arg[n] for n in kept] if any(arg is one for one in lists) else arg for arg in call.args
+    ]
+    return call._replace(args=tuple(args)), sum(sizes[n] for n in kept) / sum(sizes)
+
+
+def _written(call: Call) -> list[Tensor]:
+    arguments = call.operator._schema.arguments
+    values = dict(zip((one.name for one in arguments), call.args, strict=False)) | call.kwargs
+    return [
+        tensor
+        for one in arguments
+        if (one.alias_info and one.alias_info.is_write) or one.name in _UNDECLARED_WRITES
+        for tensor in tensors_in(values.get(one.name))
+    ]
+
+
+def _copying(call: Call, tensors: list[Tensor]) -> Call:
+    """The call with copies of some of its tensors, and of any generator of random numbers."""
+    copies = {key: _copy(one) for key, one in {id(one): one for one in tensors}.items()}
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(changed, value))
+        if isinstance(value, torch.Generator):
+            return torch.Generator(value.device).set_state(value.get_state())
+        return copies.get(id(value), value)
+
+    kwargs = {name: changed(value) for name, value in call.kwargs.items()}
+    return Call(call.operator, changed(call.args), kwargs)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, since they choose the kernel."""
+    flat = tensor.as_strided((span_bytes(tensor) // tensor.element_size(),), (1,))
+    copy = torch.empty_like(flat, pin_memory=tensor.is_pinned()).copy_(flat)
+    return copy.as_strided(tensor.shape, tensor.stride())
