@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .notebook.monitor import monitor
     from .recording.labelling import count, label
     from .study.comparisons.compare import Comparison, compare
+    from .study.profiles.profile import Profile, profile
     from .study.repeats.repeat import Repeated, repeat
     from .study.sessions.session import Session
     from .study.sweeps.sweep import Sweep, sweep
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that importing the package costs nothing.
 _HOMES = {
     "Comparison": "study.comparisons.compare",
+    "Profile": "study.profiles.profile",
+    "profile": "study.profiles.profile",
     "Repeated": "study.repeats.repeat",
     "Session": "study.sessions.session",
     "monitor": "notebook.monitor",
@@ -53,6 +56,7 @@ __all__ = [
     "Comparison",
     "GpuEnergyError",
     "Measurement",
+    "Profile",
     "Repeated",
     "Session",
     "Sweep",
@@ -64,6 +68,7 @@ __all__ = [
     "load",
     "measure",
     "monitor",
+    "profile",
     "repeat",
     "sweep",
     "total",

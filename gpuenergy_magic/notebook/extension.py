@@ -17,6 +17,7 @@ from IPython.core.magic import (
 from . import flag_actions, flags, measured_cell, study_magics
 from .cell_hooks import CellHooks
 from .monitor import monitor, stop_running
+from .profile_magic import GpuEnergyProfileMagic
 from .statement import Statement
 
 
@@ -129,6 +130,7 @@ def load(shell: InteractiveShell) -> None:
     unload(shell)
     magics = GpuEnergyMagics(shell)
     shell.register_magics(magics, studies := study_magics.GpuEnergyStudyMagics(shell))
+    shell.register_magics(GpuEnergyProfileMagic(shell))
     magics.hooks.install()
     studies.resume()
 
@@ -137,8 +139,8 @@ def unload(shell: InteractiveShell) -> None:
     manager = shell.magics_manager
     assert manager is not None
     # By name, since a reload may have made the classes anew.
-    for name in (study_magics.GpuEnergyStudyMagics.__name__, GpuEnergyMagics.__name__):
-        if (magics := manager.registry.pop(name, None)) is not None:
+    for owner in (study_magics.GpuEnergyStudyMagics, GpuEnergyProfileMagic, GpuEnergyMagics):
+        if (magics := manager.registry.pop(owner.__name__, None)) is not None:
             magics.suspend()
             for kind, table in magics.magics.items():
                 for magic in table:

@@ -19,6 +19,7 @@ _POSSIBLE_END = re.compile(r"(?<=[^,\s])\s+(?![\s,])|\s*;|\s*$")
 _VARIABLE_PART = re.compile(r"\$[^\W\d]\w*|\{.*?\}")
 _WORD = re.compile(r"[^\s,]+[\s,]*|[\s,]+")
 _FIELDS = {"-v": "variable", "-q": "quiet", "--save": "save", "--gpus": "gpus", "--no-sync": "sync"}
+_FIELDS |= {"--label": "label", "-n": "number", "-r": "runs", "--budget": "budget_s"}
 
 
 def words(
