@@ -55,8 +55,8 @@ class StudyWarning(WarningCode):
         "only if they counted all of it."
     )
     WORK_MAY_OVERLAP = (
-        "Measurements that overlap both counted work, and the counts were added. If one holds the "
-        "other's, as `gpuenergy run` does its ranks', leave one out."
+        "Measurements that overlap counted work, and the counts were added. That is right for "
+        "ranks. If one was nested in another, leave it out."
     )
     MORE_PART_WARNINGS = "The measurements hold {count} more kinds of warning."
     # Profiles
