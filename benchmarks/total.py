@@ -3,7 +3,7 @@
 Target: 1,000 files in 10 s, and linear. Each is a copy of one simulated measurement, under its own
 host, UUID and start. In the overlapping case all ranks cover one board, each a little later.
 
-    python -m benchmarks.total [SECONDS_IN_EACH_RANK [MOST_FILES]]
+    python -m benchmarks.total [SECONDS_IN_EACH_RANK [MOST_FILES [json|log]]]
 """
 
 import json
@@ -30,19 +30,19 @@ def one_rank(directory: Path, duration_s: float) -> ge.Measurement:
     with clock.use_clock(fake := FakeClock()):
         shared_sampler.Sampler = partial(LocalSampler, clock=fake)
         os.environ["GPUENERGY_SIMULATE"] = str(World.create(directory, [Card()]).directory)
-        with ge.measure() as m:
+        with ge.measure(log=directory / "rank.log") as m:
             ge.burn(duration_s)
         m.save(directory / "rank.json")
     return m
 
 
-def main(duration_s: float = 60.0, most_files: float = 2000) -> None:
+def main(duration_s: float = 60.0, most_files: float = 2000, kind: str = "json") -> None:
     with tempfile.TemporaryDirectory() as scratch:
         m = one_rank(directory := Path(scratch), duration_s)
-        text, start = (directory / "rank.json").read_text(), datetime.fromisoformat(m.started_at)
+        text, start = (directory / f"rank.{kind}").read_text(), datetime.fromisoformat(m.started_at)
         print(f"Each rank: {duration_s:g} s, {len(text) / 1e3:,.0f} kB")
         for case in ("apart", "overlapping"):
-            files = [directory / f"{number}.json" for number in range(int(most_files))]
+            files = [directory / f"{number}.{kind}" for number in range(int(most_files))]
             for number, file in enumerate(files):
                 changes = {
                     m.started_at: (start + timedelta(seconds=STAGGER_S * number)).isoformat()
@@ -69,4 +69,4 @@ def main(duration_s: float = 60.0, most_files: float = 2000) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    main(*map(float, sys.argv[1:3]), *sys.argv[3:])

@@ -67,7 +67,7 @@ def test_more_work_is_no_regression(repeated):
     assert "for the same tokens" in fails(did(100, 10), did(100, 5))
 
 
-@pytest.mark.parametrize("rise", [5, "5", "-1%", "nan%", "inf%", "five", "", None, True])
+@pytest.mark.parametrize("rise", [5, "5", "0.5", "-1%", "nan%", "inf%", "five", "", None, True])
 def test_a_limit_that_is_unclear_is_refused(repeated, rise):
     assert "such as 5%" in fails(repeated(100), repeated(100), rise)
 

@@ -154,6 +154,36 @@ def test_doubts_about_the_work_are_said(other, count, code):
     assert (total.work and total.work.count, total.warning_codes) == (count, [code])
 
 
+def test_a_run_holds_the_counts_of_the_ranks_inside_it():
+    def counted(start_s, duration_s, steps, **more):
+        return steady(start_s, duration_s, work=Work(count=steps, unit="steps"), **more)
+
+    run = counted(0, 10, 8, command=["torchrun"])
+    total = ge.total(run, counted(1, 8, 4), counted(2, 7, 4), counted(20, 1, 1))
+    assert (total.energy_j, total.work.count, total.warnings) == (1100, 9, [])
+
+
+def test_a_run_log_and_the_saved_result_of_one_attempt_are_the_same(world, fake_time, tmp_path):
+    attempts = []
+    for _ in range(2):
+        with ge.measure(log=tmp_path / "run.log") as m:
+            ge.burn(3.123456)
+            ge.count(10, "steps")
+        attempts.append(m.energy_j)
+        fake_time.sleep(60)
+    total = ge.total(tmp_path / "run.log", m)
+    assert (total.energy_j, total.work.count) == (pytest.approx(sum(attempts)), 20)
+    assert (total.duration_s, total.complete) == (pytest.approx(6.247, abs=0.01), True)
+
+
+def test_live_shares_add_up_to_the_board(world, fake_time):
+    with ge.measure() as whole, ge.measure(share=True) as a, ge.measure(share=True) as b:
+        ge.burn(2.0)
+    total = ge.total(a, b)
+    assert (total.energy_j, total.uncertainty_j) == (pytest.approx(whole.energy_j, rel=0.01), None)
+    assert ge.total(a, b, whole).energy_j == pytest.approx(whole.energy_j, rel=0.002)
+
+
 def test_each_part_is_priced_by_its_own_factors_or_else_todays(monkeypatch):
     def site(board, **factors):
         return steady(0, 1, 3.6e6 * (board + 1), board, factors=UsedFactors(**factors))

@@ -8,14 +8,14 @@ from .comparison_figures import ComparisonEntry, ComparisonFigures
 
 
 def checked_share(limit: float | str) -> float:
-    """Turn "5%" or 0.05 into 0.05. A bare 5 is refused, as it would let anything pass."""
+    """Turn "5%" or 0.05 into 0.05. A 5 or a "0.5" may be meant in per cent, and is refused."""
     text = str(limit).strip()
     with suppress(ValueError):
         if text.endswith("%") and 0 <= float(text[:-1]) < math.inf:
             return float(text[:-1]) / 100
-        if 0 <= float(text) < 1:
+        if not isinstance(limit, str) and 0 <= float(text) < 1:
             return float(text)
-    raise GpuEnergyError(f"{limit!r} is not a rise such as 5%, or a share under 1 such as 0.05.")
+    raise GpuEnergyError(f"{limit!r} is not a rise in per cent, such as 5%.")
 
 
 def check(comparison: ComparisonFigures, share: float) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...analysis.result import GpuResult, Work
+from ...analysis.result import GpuResult
 from ...analysis.usage import Energy, HasEnergy, add_energies, known_sum
 from ...errors import GpuEnergyError
 from ...factor_settings import configured_factors
@@ -20,9 +20,9 @@ from .parts import Device, Part, board_of
 from .total_figures import BoardTotal, HostTotal
 from .total_inputs import Input, results_in
 from .total_report import Total
+from .total_work import total_work
 
 _MAX_WARNINGS = 8
-_NOTABLE_OVERLAP = 0.001
 
 
 def total(results: Input | Iterable[Input], *more: Input, label: str = "") -> Total:
@@ -52,11 +52,9 @@ def total(results: Input | Iterable[Input], *more: Input, label: str = "") -> To
     ]
     whole = _sum(parts, hosts)
     energy_j, duration_s = whole["energy_j"], whole["duration_s"]
-    overlap_j = sum(
-        (gpu.energy_j or 0.0) - (kept.energy_j or 0.0) for p in parts for gpu, kept in p.kept()
-    )
     labels = {part.result.label for part in parts}
-    work = _work(parts, notices, overlap_j > _NOTABLE_OVERLAP * (energy_j or 0.0))
+    work, doubts = total_work(parts)
+    notices += doubts
     if len({part.result.simulated for part in parts if part.result.gpus}) > 1:
         notices.append(StudyWarning.SIMULATED_AND_REAL())
     return Total(
@@ -66,7 +64,7 @@ def total(results: Input | Iterable[Input], *more: Input, label: str = "") -> To
         simulated=any(part.result.simulated for part in parts),
         mean_power_w=energy_j / duration_s if energy_j is not None and duration_s else None,
         gpu_time_s=_gpu_time_s(parts),
-        overlap_j=overlap_j,
+        overlap_j=sum(part.overlap_j for part in parts),
         started_at=parts[0].result.started_at,
         work=work,
         factors=mean_factors(parts, today),
@@ -148,20 +146,6 @@ def _cpus(parts: Sequence[Part]) -> dict[str, Any]:
             part.result.cpus and all(cpu.complete for cpu in part.result.cpus) for part in parts
         ),
     }
-
-
-def _work(parts: Sequence[Part], notices: list[Notice], overlapping: bool) -> Work | None:
-    """The sum of the counts, if they have one unit. It adds any doubt about that to `notices`."""
-    works = [part.result.work for part in parts if part.result.work]
-    if len(names := sorted({work.unit for work in works})) > 1:
-        notices.append(StudyWarning.PART_UNITS_DIFFER(units=", ".join(names[:_MAX_WARNINGS])))
-    if len(names) != 1:
-        return None
-    if len(works) < len(parts):
-        notices.append(StudyWarning.PARTS_WITHOUT_WORK(counted=len(works), parts=len(parts)))
-    elif overlapping:
-        notices.append(StudyWarning.WORK_MAY_OVERLAP())
-    return Work(count=sum(work.count for work in works), unit=names[0])
 
 
 def _own_notices(parts: Sequence[Part], host_count: int) -> list[Notice]:

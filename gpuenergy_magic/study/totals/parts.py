@@ -67,7 +67,8 @@ class Part:
         if self.is_share:  # requests of one batch may be alike in everything
             return self
         gpus = tuple((gpu.uuid, gpu.energy_j) for gpu in result.gpus)
-        return result.host, result.started_at, result.duration_s, result.label, result.work, gpus
+        duration_s = round(result.duration_s, 4)  # as a run log has it
+        return result.host, result.started_at, duration_s, result.label, result.work, gpus
 
     def uses(self) -> Iterator[tuple[Device, Use]]:
         """Each device whose energy is known."""
@@ -87,6 +88,11 @@ class Part:
     @property
     def kept_j(self) -> float:
         return add_energies(energy for _, energy in self.kept()).energy_j or 0.0
+
+    @property
+    def overlap_j(self) -> float:
+        """The GPU energy that another part counts in its place."""
+        return sum((gpu.energy_j or 0.0) - (kept.energy_j or 0.0) for gpu, kept in self.kept())
 
     def outline(self) -> Result:
         """The result, with just enough of its series to be added up again."""

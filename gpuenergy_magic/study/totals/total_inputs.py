@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
+from types import GenericAlias
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
 
-from ...analysis.result import Result, Series
+from ...analysis.result import GpuResult, Result, Series
 from ...errors import GpuEnergyError
 from ...files import measurement_json, result_reader
 from ...measurement import Measurement, result_of
@@ -24,13 +26,21 @@ Input = Measurement | Repeated | Total | str | os.PathLike[str]
 _AS_WE_SAVE_IT = msgspec.json.encode(
     {"format": measurement_json.FORMAT, "version": measurement_json.VERSION}
 ).replace(b"}", b",")
-_UNUSED = ("phases", "trace")
-_Unparsed = dict[str, msgspec.Raw]
 
 
 class _Power(msgspec.Struct):
     time_s: list[float]
     corrected_w: list[float | None]
+
+
+def _some_of(kind: Any, unused: str, **types: Any) -> Any:
+    """A type that takes a dataclass's members as plain JSON, but for one, which is skipped."""
+    members = {field.name: Any for field in fields(kind) if field.name != unused} | types
+    return TypedDict(kind.__name__, members, total=False)  # type: ignore[operator]
+
+
+_Gpus = GenericAlias(list, _some_of(GpuResult, "trace", series=_Power))
+_Saved = _some_of(Result, "phases", gpus=_Gpus, warnings=Any, warning_codes=Any)
 
 
 def results_in(first: Input | Iterable[Input], more: Iterable[Input]) -> Iterator[Result]:
@@ -70,19 +80,13 @@ def _load(path: Path) -> object:
 
 def _without_readings(content: bytes) -> Result:
     """A saved measurement with its corrected power alone. Parsing the rest takes most of a load."""
-    document = msgspec.json.decode(content, type=_Unparsed)
-    gpus = msgspec.json.decode(document.pop("gpus"), type=list[_Unparsed])
-    powers = [msgspec.json.decode(gpu.pop("series"), type=_Power) for gpu in gpus]
-    blank: dict[str, list[float]] = {name: [] for name in Series.__annotations__}
-    result = measurement_json.result_from(
-        _parsed(document) | {"gpus": [_parsed(gpu) | {"series": blank} for gpu in gpus]}
-    )
-    series = [power_series(np.array(p.time_s), np.array(p.corrected_w, float)) for p in powers]
+    document = msgspec.json.decode(content, type=_Saved)
+    series = []
+    for gpu in document["gpus"]:
+        power, gpu["series"] = gpu["series"], {name: [] for name in Series.__annotations__}
+        series.append(
+            power_series(np.array(power.time_s, float), np.array(power.corrected_w, float))
+        )
+    result = measurement_json.result_from(document)
     pairs = zip(result.gpus, series, strict=True)
     return replace(result, gpus=[replace(gpu, series=own) for gpu, own in pairs])
-
-
-def _parsed(members: _Unparsed) -> dict[str, object]:
-    return {
-        name: msgspec.json.decode(text) for name, text in members.items() if name not in _UNUSED
-    }

@@ -5,19 +5,22 @@ from ...render.plots import Bar, Bars
 from ...render.report import Report, Row, Table
 from .total_figures import HostTotal, TotalFigures, as_result
 
-_MOST_BARS_IN_ROWS = 32
+_MANY_HOSTS = 32
+"""Past this the table comes after the warnings, which it would hide, and bars stand upright."""
 _SECONDS_PER_HOUR = 3600.0
 
 
 def summary(total: TotalFigures) -> Report:
     whole, duration = as_result(total), units.duration(total.duration_s)
+    many = len(total.hosts) > _MANY_HOSTS
     energy = "Energy unknown," if total.energy_j is None else units.energy_of(total)
     return Report(
         label=total.label,
         simulated=total.simulated,
         lead=f"{energy} in {duration}",
         context=[_extent(total), phrases.hardware(whole.gpus), _gpu_hours(total)],
-        lead_table=_table(total),
+        lead_table=None if many else _table(total),
+        tables=[_table(total)] if many else [],
         notes=[
             _overlap(total),
             phrases.work_rate(total, total.work),
@@ -45,8 +48,8 @@ def _overlap(total: TotalFigures) -> str:
     if not total.overlap_j:
         return ""
     return (
-        "Some covered the same GPU at the same time. That time counts once, which leaves out "
-        f"{units.energy(total.overlap_j)}."
+        "Some measurements covered the same GPU at the same time. That time counts once, which "
+        f"leaves out {units.energy(total.overlap_j)}."
     )
 
 
@@ -79,7 +82,7 @@ def plot(total: TotalFigures) -> Bars | None:
         return None
     unit, size_j = units.energy_unit(max(energy_j for _, energy_j in known))
     bars = [Bar(_name(host), energy_j / size_j, units.energy_of(host)) for host, energy_j in known]
-    many = len(bars) > _MOST_BARS_IN_ROWS
+    many = len(bars) > _MANY_HOSTS
     title = f"GPU energy of each host ({unit})" if many else "GPU energy of each host"
     return Bars(title, bars, total.simulated, upright=many)
 
