@@ -67,12 +67,20 @@ class Lab:
 
 
 @contextmanager
-def serve(directory, disabled=(), **page_options):
-    """`disabled` names front-end extensions to leave out."""
+def browser_page(**options):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "Chromium is not on PATH"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        yield browser.new_page(viewport={"width": 1280, "height": 1100}, **options)
+        browser.close()
+
+
+@contextmanager
+def serve(directory, disabled=(), **page_options):
+    """`disabled` names front-end extensions to leave out."""
     token, home = secrets.token_hex(16), directory / ".jupyter"
     places = ("RUNTIME", "CONFIG", "DATA")
     environment = os.environ | {f"JUPYTER_{name}_DIR": str(home / name) for name in places}
@@ -95,11 +103,8 @@ def serve(directory, disabled=(), **page_options):
     ):
         try:
             url = _wait_for_url(home / "RUNTIME" / f"jpserver-{server.pid}.json", server)
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-                page = browser.new_page(viewport={"width": 1280, "height": 1100}, **page_options)
+            with browser_page(**page_options) as page:
                 yield Lab(page, directory, url, token)
-                browser.close()
         finally:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -1,0 +1,57 @@
+"""Every view fits a narrow window, in Chromium."""
+
+import pytest
+
+from gpuenergy_magic.meters.simulated.cards import Card
+from tests.notebook import gallery
+from tests.notebook.lab import browser_page
+
+pytestmark = pytest.mark.browser
+
+WINDOW_PX, OUTPUT_PX = 700, 560  # the second is what JupyterLab leaves an output in such a window
+OVERFLOWING = """() => {
+  const boxes = [document.documentElement, ...document.querySelectorAll("div")];
+  const scrolled = boxes.filter((box) => box.scrollWidth > box.clientWidth + 1);
+  const cut = [...document.querySelectorAll("svg text")].filter((text) => {
+    const own = text.getBoundingClientRect(), frame = text.closest("svg").getBoundingClientRect();
+    return own.left < frame.left - 1 || own.right > frame.right + 1 || own.bottom > frame.bottom + 1;
+  });
+  return [...scrolled, ...cut].map((element) => element.textContent.slice(0, 80));
+}"""
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as page:
+        yield page
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize("view", gallery.VIEWS)
+def test_nothing_is_off_the_screen(page, fake_time, simulate, tmp_path, view, gpus):
+    simulate(*[Card()] * gpus)
+    shown = view()
+    page.set_viewport_size({"width": WINDOW_PX, "height": 900})
+    for name in ("view.html", "view.svg"):
+        shown.save(tmp_path / name)
+        page.goto((tmp_path / name).as_uri())
+        assert page.evaluate(OVERFLOWING) == []
+    page.goto("about:blank")
+    page.set_viewport_size({"width": OUTPUT_PX, "height": 900})
+    output = shown._repr_html_().replace("<details>", "<details open>")
+    page.set_content(f'<body style="margin:0;font-family:system-ui">{output}')
+    assert page.evaluate(OVERFLOWING) == []
+
+
+def test_a_hover_names_the_gpus_their_values_and_the_phase(page, fake_time, simulate, tmp_path):
+    simulate(*[Card()] * 8)
+    gallery.measurement().figure().write_html(tmp_path / "figure.html")
+    page.set_viewport_size({"width": WINDOW_PX, "height": 900})
+    page.goto((tmp_path / "figure.html").as_uri())
+    for panel, value in (("xy", "GPU 7: 75 W"), ("xy2", "GPU 0: 1980 MHz")):
+        page.locator(f".nsewdrag[data-subplot={panel}]").hover(force=True)
+        page.locator(".hoverlayer").get_by_text(value).wait_for()
+        assert "backward" in page.locator(".hoverlayer").text_content()
+    buttons = [one.get_attribute("data-title") for one in page.locator(".modebar-btn").all()]
+    assert "Zoom" in buttons
+    assert not any("share" in title.lower() or "cloud" in title.lower() for title in buttons)
