@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from .units import printable
 
-_WORD = re.compile(r"\w{1,16}=[^\W_]{0,16}|[^\W_]{1,16}|.")
-"""A name is cut only between these. A variable stays with the start of its value."""
+_WORD = re.compile(r"/?[^\s/,]{1,24}(?:[/,]\s*|\s+|$)|[^\W_]{1,16}[_.=-]?|.")
+"""A name is cut only between these: a word, a folder or `batch=8`, or pieces of a longer one."""
 
 
 def shortened_apart(names: Iterable[str], length: int) -> dict[str, str]:

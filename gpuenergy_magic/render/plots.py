@@ -98,12 +98,10 @@ class Chart:
         return titled
 
     def legend_bands(self) -> list[Band]:
-        """A band for each name that is written nowhere, if its colour tells it from the rest."""
+        """A band for each name, if its colour tells it from the rest."""
         named = {band.name: band for band in self.bands}
-        if len({band.colour for band in named.values()}) < len(named):
-            return []
-        written = {band.name for band in self.titled_bands()}
-        return [band for name, band in named.items() if name not in written]
+        apart = len({band.colour for band in named.values()}) == len(named)
+        return list(named.values()) if apart else []
 
 
 class Dot(NamedTuple):

@@ -3,6 +3,8 @@
 import pytest
 
 from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.render.renderers import mime
+from gpuenergy_magic.study.study_base import Study
 from tests.notebook import gallery
 from tests.notebook.lab import browser_page
 
@@ -14,7 +16,7 @@ OVERFLOWING = """() => {
   const scrolled = boxes.filter((box) => box.scrollWidth > box.clientWidth + 1);
   const cut = [...document.querySelectorAll("svg text")].filter((text) => {
     const own = text.getBoundingClientRect(), frame = text.closest("svg").getBoundingClientRect();
-    return own.left < frame.left - 1 || own.right > frame.right + 1 || own.bottom > frame.bottom + 1;
+    return Math.max(frame.left - own.left, own.right - frame.right, own.bottom - frame.bottom) > 1;
   });
   return [...scrolled, ...cut].map((element) => element.textContent.slice(0, 80));
 }"""
@@ -39,6 +41,7 @@ def test_nothing_is_off_the_screen(page, fake_time, simulate, tmp_path, view, gp
     page.goto("about:blank")
     page.set_viewport_size({"width": OUTPUT_PX, "height": 900})
     output = shown._repr_html_().replace("<details>", "<details open>")
+    output += mime.picture(shown._plot(), "")["text/html"] if isinstance(shown, Study) else ""
     page.set_content(f'<body style="margin:0;font-family:system-ui">{output}')
     assert page.evaluate(OVERFLOWING) == []
 

@@ -18,7 +18,7 @@ def test_every_variable_that_differs_stays_with_its_value():
         for b, d, c in grid
     }
     for name, short in shortened_apart(names, 20).items():
-        assert short == "…batch={}…dtype={}…compile={}".format(*names[name])
+        assert short == "…batch={}, …dtype={}, compile={}".format(*names[name])
 
 
 @pytest.mark.parametrize("seed", range(5))

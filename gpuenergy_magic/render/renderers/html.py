@@ -12,7 +12,7 @@ from ..report import Report, Table
 from . import svg
 
 _PAGE_WIDTH_PX = 760
-_MOST_ROWS, _LONGEST_NAME, _UNBROKEN_NAME = 2000, 60, 16
+_MOST_ROWS, _LONGEST_NAME, _UNBROKEN_NAME = 2000, 48, 16
 _MANY_COLUMNS = 7
 _FIGURE_BREAK = re.compile(r" (?=\()|(?<=,) ")
 """A figure may wrap only before a bracket or after a comma."""
@@ -98,7 +98,8 @@ def _banner(report: Report, name: str) -> str:
     """The lead in large type, with its context under it."""
     badge = _BADGE if report.simulated else ""
     name = f'<span style="opacity:0.7">{_escape(name)}:</span> ' if name else ""
-    lead = f'<span style="font-size:17px">{name}<b>{_escape(report.lead)}</b></span>'
+    found = f'<b style="display:inline-block;max-width:100%">{_escape(report.lead)}</b>'
+    lead = f'<span style="font-size:17px">{name}{found}</span>'
     context = " · ".join(filter(None, report.context))
     return f"<div>{badge}{lead}</div>{_lines([context], 'opacity:0.75')}"
 
@@ -156,7 +157,7 @@ def _name_cell(shown: str, whole: str, style: str, key: str) -> str:
         return f'<td style="{style};white-space:nowrap">{key}{_escape(shown)}</td>'
     tooltip = "" if shown == whole else f' title="{_escape(whole)}"'
     style += ";overflow-wrap:anywhere;min-width:96px"
-    return f'<td style="{style}"{tooltip}>{key}{_escape(shown)}</td>'
+    return f'<td style="{style}"{tooltip}>{key}{_escape(shown).replace("/", "/<wbr>")}</td>'
 
 
 def _figure_cell(figure: str, style: str) -> str:

@@ -1,5 +1,7 @@
 """A report as a notebook's outputs. A viewer shows one type from each, so a plot is its own."""
 
+from base64 import b64encode
+from html import escape
 from typing import Any
 
 from ..plots import NEUTRAL_INK, Chart, Plot
@@ -14,9 +16,17 @@ def summary(report: Report) -> Bundle:
 
 
 def picture(plot: Plot, description: str) -> Bundle:
-    return {"image/svg+xml": svg.render(plot, ink=NEUTRAL_INK), "text/plain": f"<{description}>"}
+    """SVG, and the same in an HTML image, since JupyterLab shrinks only that to fit."""
+    bundle = _svg(plot, description)
+    source = f"data:image/svg+xml;base64,{b64encode(bundle['image/svg+xml'].encode()).decode()}"
+    image = f'<img src="{source}" alt="{escape(description)}" style="max-width:100%">'
+    return {**bundle, "text/html": image}
 
 
 def interactive(chart: Chart, description: str) -> Bundle:
     """A plotly figure, with a picture for the viewers that have no plotly."""
-    return {"application/vnd.plotly.v1+json": plotly.packed(chart), **picture(chart, description)}
+    return {"application/vnd.plotly.v1+json": plotly.packed(chart), **_svg(chart, description)}
+
+
+def _svg(plot: Plot, description: str) -> Bundle:
+    return {"image/svg+xml": svg.render(plot, ink=NEUTRAL_INK), "text/plain": f"<{description}>"}

@@ -191,7 +191,7 @@ def _shapes(chart: Chart) -> list[Json]:
     by_colour: dict[str, list[Band]] = {}
     for band in chart.bands:
         by_colour.setdefault(band.colour, []).append(band)
-    listed = {band.colour for band in chart.legend_bands()}
+    listed = {band.colour for band in chart.legend_bands()}  # a zoom may leave a title behind
     return [
         {
             "type": "path",

@@ -57,9 +57,11 @@ def _legend(chart: Chart, width_px: int) -> tuple[list[str], int]:
     keys: dict[str, str] = {}
     for line in (line for panel in chart.panels for line in panel.lines if line.name):
         keys.setdefault(line.name, f'h16" {_stroke(line)}')
+    written = {band.name for band in chart.titled_bands()}
     entries = list(keys.items()) + [
         (band.name, f'h16" stroke="{band.colour}" stroke-width="10" opacity="0.3"')
         for band in chart.legend_bands()
+        if band.name not in written
     ]
     parts, x_px, y_px = [], float(_LEFT_PX), 13
     room_px = width_px - RIGHT_MARGIN_PX - (STAMP_PX if chart.simulated else 0)

@@ -100,13 +100,12 @@ def cells(repeated: RepeatFigures, unit: str | None) -> list[str]:
     return [
         units.energy_of(repeated, done),
         units.duration_with_interval(repeated.duration_s / done, half_s and half_s / done),
-        units.quantity(repeated.mean_power_w, "W"),
     ]
 
 
 def header(unit: str | None) -> list[str]:
     basis = f" / {unit}" if unit else ""
-    return [f"Energy{basis}", f"Time{basis}", "Mean"]
+    return [f"Energy{basis}", f"Time{basis}"]
 
 
 def basis_note(unit: str | None) -> str:
@@ -115,14 +114,17 @@ def basis_note(unit: str | None) -> str:
 
 
 def executions(repeats: Mapping[str, RepeatFigures], unit: str | None) -> Details:
-    """What is folded away under a comparison or a sweep: each one's runs, and one execution."""
-    titles = ["", "Runs", "Loops"]
-    rows = [[name, f"{len(one.runs):,}", f"{one.number:,}"] for name, one in repeats.items()]
+    """What is folded away under a comparison or a sweep: power, runs, and one execution."""
+    titles = ["", "Mean", "Runs × loops"]
+    rows = [
+        [name, units.quantity(one.mean_power_w, "W"), f"{len(one.runs):,} × {one.number:,}"]
+        for name, one in repeats.items()
+    ]
     if unit:
         titles += [f"{unit} / loop", "Energy / loop", "Time / loop", f"{unit} per joule"]
         for row, one in zip(rows, repeats.values(), strict=True):
             rate = one.units_per_j and phrases.units_per_joule(one.units_per_j, one.complete)
-            row += [units.count(units_done(one, unit)), *cells(one, None)[:2], rate or "unknown"]
+            row += [units.count(units_done(one, unit)), *cells(one, None), rate or "unknown"]
     return Details(Table(titles, rows))
 
 

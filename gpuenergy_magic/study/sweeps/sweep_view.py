@@ -33,7 +33,7 @@ def summary(sweep: SweepFigures) -> Report:
 
 def _cells(point: Point, unit: str | None) -> list[str]:
     if point.result is None:
-        return [point.name, "failed", "", "", ""]
+        return [point.name, "failed", "", ""]
     return [point.name, "best" if point.best else "", *repeat_view.cells(point.result, unit)]
 
 
