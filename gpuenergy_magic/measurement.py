@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
 
-    from .analysis.result import GpuResult, Phase, Result
+    from .analysis.result import GpuResult, LabelUsage, Phase, Result
+    from .files.chrome_trace import Profiler
     from .measured_function import MeasuredFunction
 
 P = ParamSpec("P")
@@ -44,6 +45,7 @@ class Measurement:
     warning_codes: list[str]
     gpus: "list[GpuResult]"
     phases: "list[Phase]"
+    by_label: "dict[str, LabelUsage]"
 
     def __init__(
         self, source: "Window | Result", again: "Callable[[], Measurement] | None" = None
@@ -139,6 +141,21 @@ class Measurement:
         from .files.saving import save
 
         save(result_contents(result), Path(path))
+
+    def save_trace(
+        self,
+        path: str | os.PathLike[str],
+        profiler: "Profiler | str | os.PathLike[str] | None" = None,
+    ) -> None:
+        """Write power, clocks and phases as a Chrome trace, which Perfetto opens.
+
+        profiler: a `torch.profiler.profile` that ran meanwhile, or the file that it exported. The
+        trace then holds its tracks too.
+        """
+        result = result_of(self)
+        from .files.chrome_trace import save_trace
+
+        save_trace(result, Path(path), profiler)
 
     def figure(self, *, raw: bool = False) -> "go.Figure":
         """Power, clocks and utilisation as a plotly figure. `raw` shows the sensor's readings."""

@@ -49,9 +49,12 @@ def test_a_polled_card_is_unharmed_by_the_rest_since_an_earlier_measurement(
 
 
 def test_a_negligible_time_before_the_first_label_is_no_phase():
-    from gpuenergy_magic.recording.final_result import phases_of
+    from gpuenergy_magic.recording.phases import phases_between
 
-    assert phases_of([(1.0001, "a"), (2, "b"), (9, "late")], 1, 3) == [("a", 1, 2), ("b", 2, 3)]
+    assert phases_between([(1.0001, "a"), (2, "b"), (9, "late")], 1, 3) == [
+        ("a", 1, 2),
+        ("b", 2, 3),
+    ]
 
 
 def test_measurements_nest_and_overlap_across_threads(world):

@@ -23,6 +23,8 @@ _FIRST_LOOK_S = 0.1
 """A sampler's first look at the limit comes within this of a window's start."""
 _POLLED_LAG_S = 0.6
 """Polled readings show a change within this long."""
+_MEMORY_LAG_S, _LEAST_MEMORY_S = 0.6, 2.0
+"""The memory's power is a mean over 1 s, which says little of less than two."""
 
 Figures = dict[str, Floats]
 """For each field of `Usage`, its value in each window. NaN is unknown."""
@@ -83,7 +85,7 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         idle = find_idle(channel.power, trace.status, correction.profile, start_s, end_s)
     if idle is None and trace.earlier_idle is not None:
         idle = replace(trace.earlier_idle, seen="earlier")
-    figures = _energy_figures(estimate, idle) | _status_figures(trace.status, estimate.windows_s)
+    figures = _energy_figures(estimate, idle) | status_figures(trace.status, estimate.windows_s)
     limit = _power_limit(trace, start_s, end_s)
     named = channel or next(iter(trace.channels), None)
     source: EnergySource | None = named.source if named else None
@@ -138,16 +140,20 @@ def _energy_figures(estimate: Estimate, idle: Idle | None) -> Figures:
     }
 
 
-def _status_figures(status: StatusLog, windows_s: Floats) -> Figures:
+def status_figures(status: StatusLog, windows_s: Floats) -> Figures:
+    """Each window's clocks, temperature and the like."""
     figures, watched_s = {}, status.watched_s(windows_s)
     for name in COLUMNS:
         if name in ADDING:
             figures[name] = status.means(name, windows_s).round(3)
         elif f"peak_{name}" in ADDING:
             figures[f"peak_{name}"] = status.peaks(name, windows_s)
-        else:
+        elif f"{name}_s" in ADDING:
             figures[f"{name}_s"] = status.means(name, windows_s) * watched_s
-    return figures
+    # A reading stands for the moment half its mean ago, and holds until the next look.
+    memory_w = status.means("memory_power_w", windows_s + _MEMORY_LAG_S)
+    long_enough = watched_s >= _LEAST_MEMORY_S
+    return figures | {"memory_energy_j": np.where(long_enough, memory_w * watched_s, np.nan)}
 
 
 def _series(estimate: Estimate, trace: Trace) -> Series:
@@ -155,6 +161,7 @@ def _series(estimate: Estimate, trace: Trace) -> Series:
     return Series(
         time_s=time_s - time_s[0],
         raw_w=estimate.raw_w,
+        is_reading=np.isin(time_s, estimate.read_s).astype(float),
         corrected_w=np.append(corrected_w, corrected_w[-1] if len(corrected_w) else np.nan),
         **{
             name: trace.status.at(name, time_s)

@@ -1,5 +1,6 @@
 """What a measurement found. Saved JSON has the same names and nesting. None is unknown."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
@@ -35,8 +36,12 @@ class Series:
     utilization_pct: Floats
     memory_mib: Floats
     enforced_limit_w: Floats
+    is_reading: Floats = field(default_factory=lambda: np.empty(0))
+    """1 where `raw_w` is a reading of the sensor, and 0 where it lies between two."""
 
     def __post_init__(self) -> None:
+        if not len(self.is_reading):  # older files do not say
+            object.__setattr__(self, "is_reading", np.full(len(self.time_s), np.nan))
         if {array.shape for array in self.columns().values()} != {(self.time_s.size,)}:
             raise ValueError("the arrays of a series differ in length")
 
@@ -61,6 +66,15 @@ class Series:
         first = np.searchsorted(self.time_s, start_s - SAME_TIME_S)
         stop = np.searchsorted(self.time_s, end_s + SAME_TIME_S)
         return Series(**{name: array[first:stop] for name, array in self.columns().items()})
+
+    def split_at(self, times_s: Floats) -> "Series":
+        """The same series, with rows at these times too."""
+        time_s = np.union1d(self.time_s, times_s.clip(*self.time_s[[0, -1]]))
+        rows = np.searchsorted(self.time_s, time_s, "right") - 1
+        columns = {name: array[rows] for name, array in self.columns().items()}
+        columns["is_reading"] *= time_s == columns["time_s"]
+        raw_w = np.interp(time_s, self.time_s, self.raw_w)
+        return Series(**columns | {"time_s": time_s, "raw_w": raw_w})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +128,32 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LabelUsage:
+    """All the phases of one label together. In a repeat, for one execution."""
+
+    count: int | float
+    """How many phases there were."""
+    duration_s: float
+    energy_j: float | None = None
+    uncertainty_j: float | None = None
+    systematic_j: float | None = None
+    """The part of the interval that repeating would not reduce."""
+    complete: bool = False
+    mean_power_w: float | None = None
+    peak_power_w: float | None = None
+    """Unknown for a label in a loop, whose phases are not seen one by one."""
+    pooled: bool = False
+    """Some of its phases were in a loop, and were estimated together."""
+    work: Work | None = None
+
+    @property
+    def energy_per_unit_j(self) -> float | None:
+        if self.work is None or self.energy_j is None or not self.work.count:
+            return None
+        return self.energy_j / self.work.count
+
+
+@dataclass(frozen=True, kw_only=True)
 class Active:
     """The stretches in which corrected power stood clear of idle."""
 
@@ -135,11 +175,15 @@ class Result(Priced, HostEnergy, Usage):
     """A sentence on which GPUs were counted, where there was a choice."""
     started_at: str | None = None
     """ISO 8601."""
+    started_unix_s: float | None = None
+    """The same moment to the microsecond, where we sampled the GPUs ourselves."""
     host: str | None = None
     driver_version: str | None = None
     work: Work | None = None
     active: Active | None = None
-    phases: list[Phase] = field(default_factory=list)
+    by_label: dict[str, LabelUsage] = field(default_factory=dict)
+    phases: Sequence[Phase] = field(default_factory=list)
+    """A list, or a `PhaseList` where they are many."""
     gpus: list[GpuResult] = field(default_factory=list)
     command: list[str] | None = None
     exit_status: int | None = None

@@ -10,7 +10,7 @@ from ..estimate.counter_log import CounterLog
 from ..estimate.fit_blocks import MAX_BLOCKS, ranges_to_keep_s
 from ..estimate.power_log import DEFAULT_MAX_POINTS, PowerReducer
 from ..estimate.sensor_profile import SensorProfile
-from ..estimate.status_log import COLUMNS, StatusLog, StatusReducer
+from ..estimate.status_log import COLUMNS, StatusLog, StatusReducer, with_every_column
 from ..meters.possible import HIGHEST, LOWEST, MOST_POWER_W, possible_limits, power_ceiling_w
 from ..meters.protocol import LimitState, Source
 from .counter_faults import sift_counter
@@ -89,6 +89,7 @@ class TraceBuilder:
 
     def add_status(self, time_s: Floats, values: Floats) -> None:
         """Take a row of `Status` values for each time."""
+        values = with_every_column(values)
         impossible = (values < np.array(LOWEST)) | (values > np.array(HIGHEST))
         if impossible.any():
             for name, column, flags in zip(COLUMNS, values.T, impossible.T, strict=True):

@@ -20,6 +20,8 @@ class Usage:
     """False if part is missing, so that `energy_j` is a lower bound."""
     uncorrected_energy_j: float | None = None
     above_idle_energy_j: float | None = None
+    memory_energy_j: float | None = None
+    """The memory's part of the energy, where the card reports it, over 2 s or more."""
     mean_power_w: float | None = None
     peak_power_w: float | None = None
     graphics_clock_mhz: float | None = None
@@ -50,6 +52,7 @@ ADDING = {
     "complete": Adding("all", "all"),
     "uncorrected_energy_j": Adding("sum", "sum"),
     "above_idle_energy_j": Adding("sum_of_all", "sum_of_all"),
+    "memory_energy_j": Adding("sum_of_all", "sum_of_all"),
     "mean_power_w": Adding("sum", "mean"),
     # Boards need not peak together. The summary raises this to the peak of their sum.
     "peak_power_w": Adding("max", "max"),

@@ -52,7 +52,7 @@ def command(
     options = result_reader.LoadOptions(windows=() if windows is None else windows, **flags)
     file = Path("/dev/stdin") if str(file) == "-" else file
     for target in targets:
-        saving.check_target(target)
+        saving.check_target(target, saving.MEASUREMENT_SUFFIXES)
         for source in (file, windows, options.profile):
             if source and os.path.exists(source) and target.exists() and target.samefile(source):
                 raise GpuEnergyError(

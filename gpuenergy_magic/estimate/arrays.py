@@ -19,6 +19,17 @@ def running_total(values: Floats, start: float = 0.0) -> Floats:
     return totals
 
 
+def places_in_runs(counts: Indices) -> Indices:
+    """0, 1, … up to each count, one run after another."""
+    places: Indices = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return places
+
+
+def sums_by(groups: Indices, values: Floats, size: int = 0) -> Floats:
+    """The sum of each group's values, for at least `size` groups."""
+    return np.bincount(groups, values, size).astype(float, copy=False)
+
+
 def within(times_s: Floats, ranges_s: Floats) -> Flags:
     """Which of some sorted times lie in any row of (start, end) ranges."""
     marks = np.bincount(np.searchsorted(times_s, ranges_s[:, 0]), minlength=len(times_s) + 1)

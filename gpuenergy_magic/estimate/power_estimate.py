@@ -1,11 +1,14 @@
 """An estimate of true power over time, and the energy and interval that it gives each window."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from .arrays import Z95, Flags, Floats, Indices, range_maxima, running_total
+from .arrays import Z95, Flags, Floats, Indices, places_in_runs, range_maxima, running_total
+
+_MOMENT_S = 1e-4
+"""Over less than this, rounding would spoil a mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,10 @@ class Estimate:
     """The part of the error that is independent from one stretch of time to the next."""
     systematic_j: Floats
     """The part that may lean the same way throughout, as half a 95% interval."""
+    read_s: Floats = field(default_factory=lambda: np.empty(0))
+    """When the sensor was read."""
+    blurred_s: float = 0.0
+    """Within a phase briefer than this, the readings do not show how power moved."""
     missable_j2: float = 0.0
     """The whole's variance that a counter shares if it only adds up the sensor's readings."""
     bridged_s: float = 0.0
@@ -81,8 +88,28 @@ class Estimate:
 
     @property
     def peak_w(self) -> Floats:
-        highest_w = np.fmax(self.corrected_w, self.highest_w)
-        return np.where(self.has_energy, range_maxima(highest_w, *self._pieces_of_windows), np.nan)
+        """Each window's highest power, as far as the readings support it."""
+        highest_w = np.fmax(np.minimum(self.corrected_w, self._supported_w()), self.highest_w)
+        peak_w = range_maxima(highest_w, *self._pieces_of_windows)
+        mean_w = self.energy_j / np.where(self.known_s > _MOMENT_S, self.known_s, np.nan)
+        return np.where(self.has_energy, np.fmax(peak_w, mean_w), np.nan)
+
+    def _supported_w(self) -> Floats:
+        """The most that each piece can be said to have drawn.
+
+        A fit may trade energy between brief phases. So one counts as above every reading only as
+        far as the low end of its own interval is.
+        """
+        supported_w = np.full(len(self.corrected_w), np.inf)
+        durations_s = np.diff(self.windows_s)[:, 0]
+        brief = np.flatnonzero((durations_s > 0) & (durations_s < self.blurred_s) & ~self.is_whole)
+        if len(brief):
+            least_w = (self.energy_j - self.uncertainty_j)[brief] / durations_s[brief]
+            first, stop = (places[brief] for places in self._pieces_of_windows)
+            pieces = np.repeat(first, stop - first) + places_in_runs(stop - first)
+            most_w = np.fmax(least_w, np.fmax.reduce(self.raw_w))
+            np.fmin.at(supported_w, pieces, np.repeat(most_w, stop - first))
+        return supported_w
 
     @cached_property
     def has_energy(self) -> Flags:

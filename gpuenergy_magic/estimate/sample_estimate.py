@@ -59,6 +59,8 @@ def _estimate(
         uncorrected_j=np.diff(logged_j)[:, 0],
         variance_j2=curve.edge_variance_j2(),
         systematic_j=np.zeros(len(windows_s)),
+        read_s=log.time_s,
+        blurred_s=profile.settle_s,
         impossible=curve.impossible,
     )
     mean_w = bare.energy_j / np.maximum(bare.known_s, 1e-9)

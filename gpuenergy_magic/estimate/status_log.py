@@ -4,13 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..meters.protocol import Status
+from ..meters.protocol import BOARD_COLUMNS, Status
 from .arrays import Floats, range_maxima, running_total
 
 COLUMNS = Status._fields
 _MOMENT_S = 1e-4
 """Over less than this, rounding would spoil a mean."""
 _PEAKS = [COLUMNS.index("temperature_c"), COLUMNS.index("memory_mib")]
+
+
+def with_every_column(values: Floats) -> Floats:
+    """Rows of status, with the memory's power unknown if they end before it."""
+    if values.ndim == 2 and values.shape[1] == BOARD_COLUMNS:
+        return np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
+    return values
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class StatusLog:
     values: Floats
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "values", with_every_column(self.values))
         if self.time_s.ndim != 1 or self.values.size != self.time_s.size * len(COLUMNS):
             raise ValueError("the arrays of a status differ in length")
         # JSON keeps no shape for an empty table.

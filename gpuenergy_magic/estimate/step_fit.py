@@ -153,11 +153,16 @@ def _knots_s(profile: SensorProfile, edges_s: Floats, span_s: tuple[float, float
     return np.concatenate([[span_s[0] - _LONG_AGO * profile.memory_s], edges_s, grid_s])
 
 
+def response_error(profile: SensorProfile) -> float:
+    """One standard deviation of the response time, as a share of it."""
+    return min(profile.timing_error_s / (profile.mean_lag_s - profile.delay_s), _MAX_RESPONSE_ERROR)
+
+
 def _model_errors(profile: SensorProfile, since_s: Floats) -> Floats:
     """How the responses change for one standard deviation of the delay, and of the response."""
     error_s = profile.timing_error_s
     by_delay = step_response(profile, since_s - error_s) - step_response(profile, since_s + error_s)
-    share = min(error_s / (profile.mean_lag_s - profile.delay_s), _MAX_RESPONSE_ERROR)
+    share = response_error(profile)
     seen_s = since_s - profile.delay_s
     slower, faster = (seen_s / (1 + side * share) + profile.delay_s for side in (1, -1))
     by_response = step_response(profile, slower) - step_response(profile, faster)

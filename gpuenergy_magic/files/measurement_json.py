@@ -1,12 +1,16 @@
 """A saved measurement: versioned JSON, with the names and nesting of `Result`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..analysis.result import Result
+from ..analysis.gpu_summary import rows_of
+from ..analysis.label_totals import by_label_of_phases
+from ..analysis.phase_list import MOST_DETAILED, figures_in_pieces, spans_of
+from ..analysis.result import Phase, Result
 from ..errors import GpuEnergyError
 from ..input_limits import shallow_json
 from ..notices import from_stored, to_stored
@@ -35,19 +39,38 @@ def document_of(result: Result) -> dict[str, object]:
     """A result's fields as they are saved."""
     document = {field.name: getattr(result, field.name) for field in fields(result)}
     warnings = to_stored(document.pop("notices"))
+    if len(result.phases) > MOST_DETAILED:
+        document["phases"] = _in_brief(result.phases)
+    else:
+        document["phases"] = list(result.phases)
     return {**document, **warnings, "attempts": list(map(document_of, result.attempts))}
+
+
+def _in_brief(phases: Sequence[Phase]) -> msgspec.Raw:
+    """Very many phases, each with only its label, times, energy and interval."""
+    spans, text = spans_of(phases), bytearray(b"[")
+    for places, figures in figures_in_pieces(phases):
+        columns = {name: figures[name] for name in ("energy_j", "uncertainty_j", "complete")}
+        columns["start_s"], columns["end_s"] = spans.windows_s[places].T
+        rows = rows_of({name: values.round(6) for name, values in columns.items()})
+        for row, number in zip(rows, spans.numbers[places].tolist(), strict=True):
+            row["label"] = spans.labels[number]
+        text += msgspec.json.encode(rows)[1:-1] + b","
+    text[-1:] = b"]"
+    return msgspec.Raw(text)
 
 
 def result_from(document: object) -> Result:
     """The reverse of `document_of`, on parsed JSON. It raises `msgspec.ValidationError`."""
     extras = msgspec.convert(document, _Extras)
     result = msgspec.convert(document, Result, dec_hook=_array)
-    for part in (result, *result.gpus, *result.phases):
+    for part in (result, *result.gpus, *result.phases, *result.by_label.values()):
         for name in ("energy_j", "uncertainty_j", "uncorrected_energy_j", "mean_power_w"):
-            if (getattr(part, name) or 0) < 0:
+            if (getattr(part, name, None) or 0) < 0:
                 raise msgspec.ValidationError(f"{name} is {getattr(part, name)}, which is negative")
     result = replace(result, notices=from_stored(extras.warnings, extras.warning_codes))
     result = replace(result, attempts=list(map(result_from, extras.attempts)))
+    result = replace(result, by_label=result.by_label or by_label_of_phases(result))
     return result if extras.origin else _from_first_release(result)
 
 

@@ -1,5 +1,6 @@
 """What a measurement puts into each format. A format's modules are imported when it is saved."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -32,4 +33,9 @@ def result_contents(result: Result) -> Contents:
             methods="" if result.energy_j is None else methods.paragraph(result),
         )
 
-    return Contents(lambda: [measurement_json.encode(result)], rows, page, plot)
+    def trace() -> Iterable[bytes]:
+        from .chrome_trace import alone
+
+        return alone(result)
+
+    return Contents(lambda: [measurement_json.encode(result)], rows, page, plot, trace)

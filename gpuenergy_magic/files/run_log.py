@@ -13,13 +13,14 @@ import numpy as np
 from ..analysis.attempts import joined
 from ..analysis.cpu_energy import CpuResult
 from ..analysis.gpu_summary import GpuSummary, figures_of
+from ..analysis.layout import Layout
 from ..analysis.result import GpuResult, Result, Series, Work
-from ..analysis.summary import combine, window_array
+from ..analysis.summary import combine
 from ..analysis.usage import known_sum
 from ..errors import GpuEnergyError
 from ..estimate.arrays import Floats
 from ..notices import from_stored
-from ..recording.phases import phases_of
+from ..recording.phases import phases_between
 from ..recording.running.log_file import FORMAT, VERSION, RunLogWarning
 from ..recording.running.log_lines import STATUS, Heading, Step
 from ..render import units
@@ -124,11 +125,11 @@ def _heading(line: str, name: str) -> Heading:
 def _attempt(heading: Heading, steps: _Steps) -> Result:
     datetime.fromisoformat(heading.started_at)
     duration_s = heading.duration_s if heading.ended else steps.end_s
-    spans = phases_of(steps.labels, 0.0, duration_s)
+    spans = phases_between(steps.labels, 0.0, duration_s)
     cuts_s = np.array([span.start_s for span in spans])
     gpus = [_gpu(described, heading, steps, duration_s, cuts_s) for described in heading.gpus]
     summaries = [GpuSummary(gpu, figures_of([gpu])) for gpu in gpus]
-    result = combine(summaries, window_array(0.0, duration_s, []), [])
+    result = combine(summaries, Layout(duration_s))
     cpus = msgspec.convert(heading.cpus, list[CpuResult])
     notices = from_stored(heading.warnings, heading.warning_codes)
     if not heading.ended:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ..render.report import Report, Rows
 
 SUFFIXES = (".json", ".csv", ".html", ".svg")
+TRACE_SUFFIX = ".trace"
+MEASUREMENT_SUFFIXES = (*SUFFIXES, TRACE_SUFFIX)
+"""A single measurement can be a Chrome trace too."""
 
 
 class Contents(NamedTuple):
@@ -22,11 +25,12 @@ class Contents(NamedTuple):
     rows: "Callable[[], Rows]"
     page: "Callable[[], Report]"
     plot: "Callable[[], Plot | None]" = lambda: None
+    trace: Callable[[], Iterable[bytes]] | None = None
 
 
 def save(contents: Contents, path: Path) -> None:
     """Write a file whole, or leave it as it was."""
-    check_target(path)
+    check_target(path, MEASUREMENT_SUFFIXES if contents.trace else SUFFIXES)
     try:
         write_atomically(path, encode(contents, path.suffix.lower()))
     except UnicodeEncodeError as error:
@@ -37,6 +41,8 @@ def encode(contents: Contents, suffix: str) -> Iterable[bytes]:
     """The file for one of `SUFFIXES`, in pieces, since a long list is large."""
     if suffix == ".json":
         return contents.json()
+    if suffix == TRACE_SUFFIX and contents.trace:
+        return contents.trace()
     # Imported here, so that a command waits for no format but its own.
     if suffix == ".csv":
         from ..render.renderers import csv

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analysis.phase_list import spans_of
 from ..analysis.result import SAME_TIME_S, GpuResult, Result, Series
 from ..errors import GpuEnergyError
 from ..render.report import Rows, Value
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 FORMAT = "gpuenergy-series-1"
 SERIES_COLUMNS = tuple(field.name for field in fields(Series))
 COLUMNS = (
-    *SERIES_COLUMNS,
+    *(name for name in SERIES_COLUMNS if name != "is_reading"),
     *("phase", "label", "gpu_uuid", "gpu_name", "source"),
-    *("uncertainty_j", "simulated", "complete", "format"),
+    *("uncertainty_j", "simulated", "complete", "format", "is_reading"),
 )
 
 
@@ -56,14 +57,14 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
     time_s = gpu.series.time_s
     phase, label = np.full(len(time_s), np.nan), np.full(len(time_s), "", object)
     # Where windows overlap, a row takes the last of them.
-    for number, window in enumerate(result.phases):
-        first, stop = np.searchsorted(
-            time_s, (window.start_s - SAME_TIME_S, window.end_s - SAME_TIME_S)
-        )
-        rows = slice(first, None if window.end_s >= result.duration_s - SAME_TIME_S else stop)
-        phase[rows], label[rows] = number, window.label
+    spans = spans_of(result.phases)
+    first, stop = np.searchsorted(time_s, spans.windows_s.T - SAME_TIME_S)
+    stop[spans.windows_s[:, 1] >= result.duration_s - SAME_TIME_S] = len(time_s)
+    for number in np.flatnonzero(stop > first):
+        rows = slice(first[number], stop[number])
+        phase[rows], label[rows] = number, spans.labels[spans.numbers[number]]
     texts = {"gpu_uuid": gpu.uuid, "gpu_name": gpu.name, "source": gpu.source or ""}
-    return {
+    columns = {
         **gpu.series.columns(),
         "phase": phase,
         "label": label,
@@ -73,3 +74,4 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
         "complete": np.full(len(time_s), gpu.complete),
         "format": np.full(len(time_s), FORMAT, object),
     }
+    return {name: columns[name] for name in COLUMNS}

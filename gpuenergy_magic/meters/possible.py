@@ -11,7 +11,7 @@ _OVERSHOOT = 2.0
 """Real cards pass their limit for a while, but not this far: 968 W has been seen under 700 W."""
 _LEAST_LIMIT_W, _MOST_CLOCK_MHZ, _MOST_MEMORY_MIB = 5.0, 50_000.0, 2.0**22
 
-LOWEST = Status(0, 0, 0, -200, 0, 0, 0, 0, 0)
+LOWEST = Status(0, 0, 0, -200, 0, 0, 0, 0, 0, 0)
 HIGHEST = Status(
     graphics_clock_mhz=_MOST_CLOCK_MHZ,
     sm_clock_mhz=_MOST_CLOCK_MHZ,
@@ -22,6 +22,7 @@ HIGHEST = Status(
     enforced_limit_w=MOST_POWER_W,
     power_throttled=1,
     thermal_throttled=1,
+    memory_power_w=MOST_POWER_W,
 )
 
 

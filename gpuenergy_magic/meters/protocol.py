@@ -5,6 +5,7 @@ A `Backend` lists a vendor's boards and opens a `Meter` on one. The meter gives 
 All times are those of `clock.now_s`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -60,6 +61,12 @@ class Status(NamedTuple):
     enforced_limit_w: float
     power_throttled: float
     thermal_throttled: float
+    memory_power_w: float = math.nan
+    """The memory's own power, as a mean over the last second. It is part of the board's."""
+
+
+BOARD_COLUMNS = Status._fields.index("memory_power_w")
+"""The fields before the memory's power, which are all that a Slurm node's files hold."""
 
 
 @dataclass(frozen=True)

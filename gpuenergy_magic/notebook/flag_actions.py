@@ -24,11 +24,11 @@ def usage_errors() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
-def check_target(flags: Flags) -> None:
+def check_target(flags: Flags, *, single: bool = False) -> None:
     if flags.save is not None:
         from ..files import saving
 
-        saving.check_target(flags.save)
+        saving.check_target(flags.save, saving.MEASUREMENT_SUFFIXES if single else saving.SUFFIXES)
 
 
 def store(shell: InteractiveShell, flags: Flags, outcome: object) -> None:

@@ -15,7 +15,7 @@ class MeasuredCell:
 
         self._shell, self._flags, self._live = shell, flags, None
         with usage_errors():
-            check_target(flags)
+            check_target(flags, single=True)
             self._window = window = Window(
                 flags.gpus, label=flags.label, sync=flags.sync, power_limit_w=flags.power_limit_w
             )

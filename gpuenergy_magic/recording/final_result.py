@@ -8,9 +8,10 @@ from datetime import datetime
 from weakref import WeakKeyDictionary
 
 from ..analysis.gpu_summary import GpuSummary
+from ..analysis.layout import Layout
 from ..analysis.result import Result, Work
-from ..analysis.summary import combine, summarise, window_array
-from ..analysis.trace import Span, Trace
+from ..analysis.summary import combine
+from ..analysis.trace import Trace
 from ..estimate.fit_blocks import MAX_BLOCKS
 from ..estimate.fit_options import FitOptions
 from ..estimate.idle import Idle
@@ -52,14 +53,15 @@ class Ended:
 def final_result(ended: Ended) -> Result:
     """Work out the figures, once the sampler has been waited for. With none they are unknown."""
     watch = ended.watch
-    phases = phases_of(ended.marks.labels, watch.start_s, ended.end_s)
+    spans = phases_of(ended.marks, watch.start_s, ended.end_s)
+    layout = Layout(ended.end_s - watch.start_s, spans, watch.host.profiles.values())
     failure = watch.host.failure
     if failure is None and not watch.closed:
         failure = "This is a fork of the process that started the measurement. Read it there."
     if failure is None and watch.host.sampler is not None:
-        result = _measured(ended, watch.host.sampler, phases)
+        result = _measured(ended, watch.host.sampler, layout)
     else:
-        result = summarise([], watch.start_s, ended.end_s, phases)
+        result = combine([], layout)
         result = replace(result, notices=[WindowWarning.NOT_MEASURED(reason=failure)])
     started = datetime.fromtimestamp(watch.started_wall_s).astimezone()
     return replace(
@@ -67,19 +69,20 @@ def final_result(ended: Ended) -> Result:
         label=ended.label,
         work=Work(count=work[0], unit=work[1]) if (work := ended.marks.work) else None,
         started_at=started.isoformat(timespec="milliseconds"),
+        started_unix_s=watch.started_wall_s,
         host=socket.gethostname(),
         factors=configured_factors(),
     )
 
 
-def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
+def _measured(ended: Ended, sampler: Sampler, layout: Layout) -> Result:
     watch, index = ended.watch, sampler.index
     host, start_s, version = watch.host, watch.start_s, index.hello["driver_version"]
     last_idle = _last_idle.setdefault(sampler, {})
     read_until_s, owners, problems = _last_word(ended, sampler)
     host_gpus = len(index.boards) + len(index.hello["refused"])
     counted = count_gpus(host.boards, host_gpus, owners, host.choice is not None)
-    windows_s = window_array(start_s, ended.end_s, phases)
+    windows_s = layout.windows_s + start_s
     options = FitOptions(MAX_BLOCKS // len(counted.boards))
     readers = [
         TraceReader(index, board.uuid, host.sensors, start_s, windows_s, options.max_blocks)
@@ -96,20 +99,15 @@ def _measured(ended: Ended, sampler: Sampler, phases: list[Span]) -> Result:
             earlier_idle=last_idle.get(board.uuid),
             other_edges=nearby,
         )
-        found = summarise_and_learn(
-            trace.counted_from(start_s), version, windows_s - start_s, options
-        )
+        found = summarise_and_learn(trace.counted_from(start_s), version, layout.windows_s, options)
         if skew_s := index.hello["stamp_skews_s"].get(board.uuid):
             sharing.append(WindowWarning.STAMPS_MOVED(skew_ms=abs(skew_s) * 1e3))
         return replace(found, notices=[*sharing, *found.notices])
 
     gpus = list(map(summary, counted.boards, read_traces(readers, read_until_s)))
-    result = combine(gpus, windows_s - start_s, [phase.label for phase in phases])
-    if not result.complete and sampler.out_of_room():
+    result = combine(gpus, layout, lacking=host.lacks_chosen)
+    if not all(one.gpu.complete for one in gpus) and sampler.out_of_room():
         problems.append(WindowWarning.DISK_FULL(directory=os.path.dirname(index.directory)))
-    if host.lacks_chosen:
-        partial = [replace(phase, complete=False) for phase in result.phases]
-        result = replace(result, complete=False, phases=partial)
     last_idle.update({gpu.uuid: gpu.idle for gpu in result.gpus if gpu.idle})
     left_limits = [
         WindowWarning.LIMIT_LEFT_OVER(description=left.describe())

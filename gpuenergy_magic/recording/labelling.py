@@ -1,44 +1,154 @@
 """`label` and `count`: what a program tells the measurements around it."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 from ..clock import now_s
+from ..errors import GpuEnergyError
 from . import marks_file
-from .marks import encodable
+from .gpu_dating import when_reached
+from .marks import Mark, Marks, encodable
 from .queued_work import wait_for_gpu
 from .window import open_windows
+from .worker_marks import parents_inboxes
+
+Sync = bool | Literal["events"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def label(text: str, *, sync: bool = True) -> None:
+class _Edge:
+    """The start of a phase, in this process's windows and in the files of those above it."""
+
+    def __init__(self, sync: Sync, paths: list[str], waits: bool) -> None:
+        if waits and sync and sync != "events":
+            wait_for_gpu()
+        self.time_s, self.paths, self.waits = now_s(), paths, waits
+        self.marks: list[tuple[Marks, Mark]] = []
+
+    def send(self, line: Callable[..., str], *arguments: object) -> None:
+        for path in self.paths:
+            marks_file.send(path, line(*arguments))
+
+    def reached(self, time_s: float) -> None:
+        for _, mark in self.marks:
+            mark.reached_s = time_s
+        self.send(marks_file.change_line, "reached", self.time_s, time_s)
+
+
+class Label:
+    """What `label` returns. As a `with` block or a decorator, it ends its phase too."""
+
+    def __init__(self, text: str, sync: Sync) -> None:
+        self._text, self._sync = text, sync
+        self._unheld = self._start()
+        self._held: list[_Edge | None] = []
+
+    def _start(self) -> _Edge | None:
+        windows, paths = open_windows(), _paths()
+        if not (windows or paths):
+            return None
+        waits = not windows or any(window.waits_for_gpu for window in windows)
+        edge = _Edge(self._sync, paths, waits)
+        edge.marks = [(one.marks, one.marks.add(edge.time_s, self._text)) for one in windows]
+        edge.send(marks_file.label_line, edge.time_s, self._text)
+        if self._sync == "events":
+            when_reached(edge.reached)
+        return edge
+
+    def __enter__(self) -> None:
+        # A block takes over the phase that `label` began, unless that is over.
+        start, self._unheld = self._unheld, None
+        if not (start and all(marks.current is mark for marks, mark in start.marks)):
+            start = self._start()
+        self._held.append(start)
+        if start:
+            for marks, mark in start.marks:
+                marks.hold(mark)
+            start.send(marks_file.change_line, "hold", start.time_s)
+
+    def __exit__(self, *_exception: object) -> None:
+        if not (start := self._held.pop()):
+            return
+        end = _Edge(self._sync, start.paths, start.waits)
+        for marks, mark in start.marks:
+            if restored := marks.release(mark, end.time_s):
+                end.marks.append((marks, restored))
+        end.send(marks_file.change_line, "release", start.time_s, end.time_s)
+        if self._sync == "events":
+            when_reached(end.reached)
+
+    def __call__(self, function: F) -> F:
+        # Defining a function starts no phase.
+        start, self._unheld = self._unheld, None
+        if start:
+            for marks, mark in start.marks:
+                marks.withdraw(mark)
+            start.send(marks_file.change_line, "withdraw", start.time_s)
+        return cast(F, functools.wraps(function)(_labelled(function, self._text, self._sync)))
+
+    def __bool__(self) -> bool:
+        """False, so that `label("a") or work()` goes on to the work."""
+        return False
+
+    def _ipython_display_(self) -> None:
+        """A cell that ends in a label shows nothing."""
+
+
+def _labelled(function: Callable[..., Any], text: str, sync: Sync) -> Callable[..., Any]:
+    def plain(*arguments: object, **keywords: object) -> Any:
+        with Label(text, sync):
+            return function(*arguments, **keywords)
+
+    async def coroutine(*arguments: object, **keywords: object) -> Any:
+        with Label(text, sync):
+            return await function(*arguments, **keywords)
+
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise GpuEnergyError(
+            "label() cannot decorate a generator, whose work is done after the call returns. "
+            "Put a `with` block inside it."
+        )
+    return coroutine if inspect.iscoroutinefunction(function) else plain
+
+
+def _paths() -> list[str]:
+    enclosing = marks_file.enclosing_path()
+    return [enclosing, *parents_inboxes()] if enclosing else parents_inboxes()
+
+
+def label(text: str, *, sync: Sync = True) -> Label:
     """Start a phase in every open measurement. It lasts until the next label or the end.
 
-    That includes the `gpuenergy run` that started this process. Queued GPU work is waited for
-    first, unless `sync` is off here or in the measurements.
+    As a `with` block or a decorator, it brings back the label that held before. It also reaches
+    the `gpuenergy run` above this process, and the process whose worker this is.
+
+    sync: True waits for queued GPU work, unless the measurements say not to. "events" dates the
+        label when the GPU reaches it, with no wait. False dates it now.
     """
-    windows, marks_path = open_windows(), marks_file.enclosing_path()
-    if windows or marks_path:
-        if sync and (any(window.waits_for_gpu for window in windows) or not windows):
-            wait_for_gpu()
-        time_s, text = now_s(), str(text)
-        for window in windows:
-            window.marks.add(time_s, text)
-        if marks_path:
-            marks_file.send(marks_path, time_s, text)
+    if isinstance(sync, str) and sync != "events":
+        raise GpuEnergyError(f'sync is True, False or "events", and not {sync!r}.')
+    return Label(str(text), sync)
 
 
 def count(amount: float, unit: str = "units") -> None:
-    """Add to the work done in every open measurement, as in `count(4096, "tokens")`.
+    """Add to the work of every open measurement and its current label: `count(4096, "tokens")`.
 
-    That includes the `gpuenergy run` that started this process.
+    It reaches other processes as `label` does.
     """
-    windows, marks_path = open_windows(), marks_file.enclosing_path()
-    if windows or marks_path:
-        try:
-            number = float(amount)
-        except Exception:  # each framework has an error of its own for a tensor of several values
-            number = math.nan
-        unit = encodable(str(unit))
-        for window in windows:
-            window.marks.count(number, unit)
-        if marks_path:
-            marks_file.send_count(marks_path, number, unit)
+    windows, enclosing, inboxes = open_windows(), marks_file.enclosing_path(), parents_inboxes()
+    if not (windows or enclosing or inboxes):
+        return
+    try:
+        number = float(amount)
+    except Exception:  # each framework has an error of its own for a tensor of several values
+        number = math.nan
+    unit = encodable(str(unit))
+    for window in windows:
+        window.marks.count(number, unit)
+    if enclosing:
+        marks_file.send(enclosing, marks_file.count_line(number, unit))
+    for path in inboxes:
+        marks_file.send(path, marks_file.count_line(number, unit, now_s()))

@@ -7,7 +7,7 @@ from ..analysis.result import Result
 from ..analysis.summary import summarise
 from ..clock import now_s
 from ..sampling.client import SpoolIndex
-from .phases import phases_of
+from .phases import phases_between
 from .trace_reader import TraceReader
 from .watch import WatchAddress
 
@@ -39,6 +39,6 @@ class LiveFeed:
         times_s = (channel.power.time_s for trace in traces for channel in trace.channels)
         newest_s = max((float(one[-1]) for one in times_s if len(one)), default=now_s())
         end_s = max(newest_s, start_s + 1e-3)
-        phases = phases_of(marks[-MAX_PHASES:], start_s, end_s)
+        phases = phases_between(marks[-MAX_PHASES:], start_s, end_s)
         result = summarise(traces, start_s, end_s, phases, max_blocks=0)
         return replace(result, simulated=address.simulated)

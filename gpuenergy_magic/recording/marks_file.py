@@ -1,27 +1,37 @@
-"""Phases marked and work counted by other processes, as lines appended to a file.
+"""Labels and counts of other processes, as lines appended to a file.
 
 A plain file, unlike a pipe, can neither block its writer nor send it SIGPIPE.
+
+    text                  a label, dated when it is read
+    @T "text"             a label at a time. The next four lines name it by that time.
+    @hold T               it starts a `with` block
+    @release T END        that block has ended
+    @withdraw T           it was only a decorator
+    @reached T AT         the GPU got there at this time
+    @count N [T] "unit"   work done
 """
 
 import json
 import os
 import re
-import select
-import threading
-from collections.abc import Callable
+from collections import OrderedDict
 from contextlib import suppress
 
-from ..clock import now_s
 from ..platforms import MEASURABLE
+from .marks import Mark, Marks, encodable
 
 VARIABLE = "GPUENERGY_MARKS"
 LEAD, COMMAND, TAIL = "(idle before)", "(command)", "(tail)"
 """The phases that `gpuenergy run` itself marks."""
 _MAX_LABEL_BYTES = 4096
-_STAMPED = re.compile(rb'@([0-9]{1,12}\.[0-9]+) (".*")')
-_COUNTED = re.compile(rb'@count ([0-9.e+-]+|nan|-?inf) (".*")')
-_IN_MODIFY = 2
-_POLL_S = 0.005
+MAX_LINE_BYTES = 8 * _MAX_LABEL_BYTES
+"""JSON writes a byte as up to six."""
+_REMEMBERED = 8192
+"""A line can name any of this many of the latest labels."""
+_TIME = rb"([0-9]{1,12}\.[0-9]+)"
+_STAMPED = re.compile(rb'@%s (".*")' % _TIME)
+_COUNTED = re.compile(rb'@count ([0-9.e+-]+|nan|-?inf)(?: %s)? (".*")' % _TIME)
+_CHANGED = re.compile(rb"@(hold|release|withdraw|reached) %s(?: %s)?" % (_TIME, _TIME))
 
 
 def enclosing_path() -> str | None:
@@ -29,109 +39,77 @@ def enclosing_path() -> str | None:
     return os.environ.get(VARIABLE) if MEASURABLE else None
 
 
-def send(path: str, time_s: float, text: str) -> None:
-    _append(path, f"@{time_s:.6f}", text)
+def label_line(time_s: float, text: str) -> str:
+    return f"@{time_s:.7f} {json.dumps(text[:_MAX_LABEL_BYTES])}"
 
 
-def send_count(path: str, amount: float, unit: str) -> None:
-    _append(path, f"@count {amount!r}", unit)
+def change_line(change: str, *times_s: float) -> str:
+    return " ".join([f"@{change}", *(f"{time_s:.7f}" for time_s in times_s)])
 
 
-def _append(path: str, head: str, text: str) -> None:
-    """Tell the `gpuenergy run` above us. It may have ended, or be on another node."""
+def count_line(amount: float, unit: str, time_s: float | None = None) -> str:
+    stamp = "" if time_s is None else f" {time_s:.7f}"
+    return f"@count {amount!r}{stamp} {json.dumps(unit[:_MAX_LABEL_BYTES])}"
+
+
+def send(path: str, line: str) -> None:
+    """Append a line. Its reader may have ended, or be on another node."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
         try:
-            os.write(descriptor, f"{head} {json.dumps(text[:300])}\n".encode())
+            os.write(descriptor, f"{line}\n".encode())
         finally:
             os.close(descriptor)
 
 
-def _parse(form: re.Pattern[bytes], line: bytes) -> tuple[float, str] | None:
-    if parts := form.fullmatch(line):
+class LineReader:
+    """Carries out lines on `marks`. Counts go towards the total of `whole`."""
+
+    def __init__(self, marks: Marks, whole: Marks) -> None:
+        self._marks, self._whole = marks, whole
+        self._latest: OrderedDict[float, Mark] = OrderedDict()
+        self._held: dict[float, Mark] = {}
+
+    def take(self, line: bytes, seen_s: float) -> str:
+        """Carry out a line that was read at `seen_s`, and return it as it would be passed on."""
         with suppress(ValueError):
-            return float(parts[1]), json.loads(parts[2])
-    return None
+            if parts := _COUNTED.fullmatch(line):
+                self._count(float(parts[1]), parts[2], _cut(json.loads(parts[3])))
+                return line.decode()
+            if parts := _STAMPED.fullmatch(line):
+                self._remember(self._marks.add(float(parts[1]), _cut(json.loads(parts[2]))))
+                return line.decode()
+        if parts := _CHANGED.fullmatch(line):
+            self._change(parts[1], float(parts[2]), float(parts[3] or seen_s))
+            return line.decode()
+        text = line[:_MAX_LABEL_BYTES].decode(errors="replace").strip()
+        self._marks.add(seen_s, text)
+        return label_line(seen_s, text)
+
+    def _count(self, amount: float, stamp: bytes | None, unit: str) -> None:
+        if self._whole.add_to_total(amount, unit):
+            if stamp and self._marks.current.text is None:
+                self._marks.add(float(stamp), None)  # its time will tell whose label it is
+            self._marks.current.count += amount
+
+    def _remember(self, mark: Mark | None) -> None:
+        if mark is not None:
+            self._latest[mark.time_s] = mark
+            if len(self._latest) > _REMEMBERED:
+                self._latest.popitem(last=False)
+
+    def _change(self, change: bytes, time_s: float, later_s: float) -> None:
+        if change == b"release":
+            if mark := self._held.pop(time_s, None):
+                self._remember(self._marks.release(mark, later_s))
+        elif mark := self._latest.get(time_s):
+            if change == b"hold":
+                self._marks.hold(self._held.setdefault(time_s, mark))
+            elif change == b"withdraw":
+                self._marks.withdraw(mark)
+            else:
+                mark.reached_s = later_s
 
 
-class Listener:
-    """Passes each line appended to `path` to `label(time_s, text)` or `count(amount, unit)`.
-
-    `directory` is a sampler's, so that the file goes even if this process is killed.
-    """
-
-    def __init__(
-        self,
-        directory: str,
-        label: Callable[[float, str], None],
-        count: Callable[[float, str], None],
-    ) -> None:
-        self._label, self._count = label, count
-        # A command that drops root must be able to write, so it is the name that keeps others out.
-        os.chmod(directory, 0o711)
-        self.path = os.path.join(directory, os.urandom(16).hex())
-        self._file = os.open(self.path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        os.fchmod(self._file, 0o622)
-        self._pending = self._last_read = b""
-        self._watch = _watch(self.path)
-        self._closing = os.pipe()
-        self._thread = threading.Thread(target=self._listen, daemon=True)
-        self._thread.start()
-
-    def _listen(self) -> None:
-        poller = select.poll()
-        poller.register(self._closing[0], select.POLLIN)
-        if self._watch is not None:
-            poller.register(self._watch, select.POLLIN)
-        while True:
-            ready = dict(poller.poll(_POLL_S * 1e3 if self._watch is None else None))
-            if self._watch is not None and self._watch in ready:
-                os.read(self._watch, 4096)
-            self._read()
-            if self._closing[0] in ready:
-                return
-
-    def _read(self) -> None:
-        seen_s, size = now_s(), os.fstat(self._file).st_size
-        last_at = os.lseek(self._file, 0, os.SEEK_CUR) - len(self._last_read)
-        if os.pread(self._file, len(self._last_read), last_at) != self._last_read:
-            os.lseek(self._file, 0, os.SEEK_SET)  # a writer used > for >>
-            self._pending = self._last_read = b""
-        while os.lseek(self._file, 0, os.SEEK_CUR) < size and (piece := os.read(self._file, 65536)):
-            *lines, pending = (self._pending + piece).split(b"\n")
-            self._pending, self._last_read = pending[:_MAX_LABEL_BYTES], piece
-            for line in lines:
-                self._take(line[:_MAX_LABEL_BYTES], seen_s)
-
-    def _take(self, line: bytes, seen_s: float) -> None:
-        if counted := _parse(_COUNTED, line):
-            self._count(*counted)
-        elif stamped := _parse(_STAMPED, line):
-            self._label(*stamped)
-        else:
-            self._label(seen_s, line.decode(errors="replace").strip())
-
-    def close(self) -> None:
-        os.write(self._closing[1], b"\n")
-        self._thread.join()
-        with suppress(OSError):
-            os.unlink(self.path)
-        for descriptor in (self._file, *self._closing):
-            os.close(descriptor)
-        if self._watch is not None:
-            # The kernel takes some 20 ms over this, and nothing need wait for it.
-            threading.Thread(target=os.close, args=[self._watch], daemon=True).start()
-
-
-def _watch(path: str) -> int | None:
-    """An inotify descriptor that wakes us at each write, if the user's quota has one left."""
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    descriptor: int = libc.inotify_init1(os.O_CLOEXEC) if hasattr(libc, "inotify_init1") else -1
-    if descriptor < 0:
-        return None
-    if libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_MODIFY) < 0:
-        os.close(descriptor)
-        return None
-    return descriptor
+def _cut(text: str) -> str:
+    return encodable(text).encode()[:_MAX_LABEL_BYTES].decode(errors="ignore")

@@ -2,20 +2,80 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from ..analysis.layout import Spans
+from ..analysis.result import Work
 from ..analysis.trace import Span
+from ..estimate.arrays import Floats, Indices, sums_by
+from .marks import NO_LABEL, WITHDRAWN, Marks, encodable
 
 _NEGLIGIBLE_S, _NEGLIGIBLE_SHARE = 0.002, 0.05
 
 
-def phases_of(marks: Sequence[tuple[float, str]], start_s: float, end_s: float) -> list[Span]:
-    """A phase for each mark. A negligible time before the first label joins that label."""
-    marks = sorted(
-        ((max(time_s, start_s), text) for time_s, text in marks if time_s <= end_s),
-        key=lambda mark: mark[0],
+def phases_of(marks: Marks, start_s: float, end_s: float) -> Spans:
+    """A phase for each mark, in seconds from the start.
+
+    A negligible time before the first label joins that label.
+    """
+    names = {"": 0}
+    time_s, numbers, counts = _dated(marks, names)
+    numbers[numbers == NO_LABEL] = 0
+    if marks.workers is not None and len((theirs := _dated(marks.workers, names))[0]):
+        time_s, numbers, counts = _merged((time_s, numbers, counts), theirs)
+    totals = np.bincount(np.append(numbers, 0), np.append(counts, marks.unlabelled.count))
+    kept = np.searchsorted(time_s, end_s, "right")
+    time_s, numbers = np.maximum(time_s[:kept] - start_s, 0), numbers[:kept]
+    if not kept:
+        return Spans.of([])
+    if time_s[0] > min(_NEGLIGIBLE_S, _NEGLIGIBLE_SHARE * (end_s - start_s)):
+        time_s, numbers = np.append(0, time_s), np.append(0, numbers)
+    time_s[0] = 0.0
+    used, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
+    order, texts = np.argsort(firsts), list(names)
+    unit = marks.work[1] if marks.work else ""
+    return Spans(
+        labels=[texts[number] for number in used[order]],
+        numbers=np.argsort(order)[places],
+        windows_s=np.column_stack([time_s, np.append(time_s[1:], end_s - start_s)]),
+        work={texts[i]: Work(count=float(totals[i]), unit=unit) for i in np.flatnonzero(totals)},
     )
-    if not marks:
-        return []
-    if marks[0][0] - start_s > min(_NEGLIGIBLE_S, _NEGLIGIBLE_SHARE * (end_s - start_s)):
-        marks.insert(0, (start_s, ""))
-    bounds_s = [start_s, *(time_s for time_s, _ in marks[1:]), end_s]
-    return [Span(text, bounds_s[i], bounds_s[i + 1]) for i, (_, text) in enumerate(marks)]
+
+
+def phases_between(marks: Sequence[tuple[float, str]], start_s: float, end_s: float) -> list[Span]:
+    """The same for a few marks, given as times and texts, and on their clock."""
+    own = Marks()
+    for time_s, text in marks:
+        own.add(time_s, text)
+    spans = phases_of(own, start_s, end_s)
+    windows_s = (spans.windows_s + start_s).clip(max=end_s).tolist()
+    return [Span(spans.labels[i], *one) for i, one in zip(spans.numbers, windows_s, strict=True)]
+
+
+def _dated(marks: Marks, names: dict[str, int]) -> tuple[Floats, Indices, Floats]:
+    """The marks' times, numbers in `names` and counts, in order. New labels join `names`."""
+    rows = np.frombuffer(marks.rows()).reshape(-1, 4)
+    order = np.argsort(rows[:, 0], kind="stable")
+    order = order[rows[order, 2] != WITHDRAWN]
+    # The GPU cannot reach a label before one that was queued earlier.
+    time_s = np.maximum(rows[order, 0], np.maximum.accumulate(rows[order, 1]))
+    own = marks.numbers.copy()
+    renumbered = np.full(max(own.values(), default=0) + 2, NO_LABEL)
+    for text, number in own.items():
+        renumbered[number] = names.setdefault(encodable(text), len(names))
+    return time_s, renumbered[rows[order, 2].astype(np.intp)], rows[order, 3]
+
+
+def _merged(
+    own: tuple[Floats, Indices, Floats], theirs: tuple[Floats, Indices, Floats]
+) -> tuple[Floats, Indices, Floats]:
+    """Join the workers' marks to ours. Where they have no label, ours holds."""
+    time_s, numbers, counts = (np.append(*pair) for pair in zip(own, theirs, strict=True))
+    unlabelled = numbers == NO_LABEL
+    ours = np.append(0, own[1])[np.searchsorted(own[0], time_s, "right")]
+    order = np.argsort(time_s, kind="stable")
+    numbers, unlabelled = np.where(unlabelled, ours, numbers)[order], unlabelled[order]
+    # One that only dates a count starts no phase.
+    starts = ~unlabelled | (numbers != np.append(0, numbers[:-1]))
+    counts = sums_by(np.cumsum(starts), counts[order])[1:]
+    return time_s[order][starts], numbers[starts], counts

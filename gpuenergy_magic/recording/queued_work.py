@@ -32,6 +32,11 @@ class _Seen:
 _seen = _Seen()
 
 
+def driver_library() -> ctypes.CDLL | None:
+    """CUDA's driver, if this process has loaded it."""
+    return _seen.library()
+
+
 def wait_for_gpu() -> None:
     """Return once the work that any library has queued is done, unless a graph is being captured.
 

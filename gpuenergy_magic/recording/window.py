@@ -16,10 +16,12 @@ from ..notices import Notice
 from ..platforms import at_fork
 from ..threads import atomically
 from . import neighbours
+from .gpu_dating import collect_dates
 from .host import Host, find_host
 from .marks import Marks, encodable
 from .queued_work import wait_for_gpu
 from .watch import Watch, WatchAddress
+from .worker_marks import Inbox
 
 if TYPE_CHECKING:
     from ..analysis.result import Result
@@ -64,6 +66,7 @@ class Window:
         self._host: Host | None = None
         self._watch: Watch | None = None
         self._feed: LiveFeed | None = None
+        self._inbox: Inbox | None = None
         self._start_s: float | None = None
         self._end_s: float | None = None
         self._settle_s = 0.0
@@ -149,6 +152,8 @@ class Window:
         if self._power_limit_w is None and host.sampler is not None:
             self._journalled = Journal(host.sampler.simulate).read()
         self._settle_s = max((profile.settle_s for profile in host.profiles.values()), default=0.0)
+        if host.sampler is not None:
+            self._inbox = Inbox(host.sampler.index.directory, self.marks)
         self._pid, log = os.getpid(), self._begin_log()
         try:
             # No call follows this one, so no interrupt can leave a watch with nobody to close it.
@@ -193,7 +198,15 @@ class Window:
         if (watch := self._watch) is not None:
             watch.close(self._end_s, self._settle_s)
             if os.getpid() == self._pid:
+                self._gather_marks()
                 self._stop_following(watch, self._end_s)
+
+    def _gather_marks(self) -> None:
+        """Take the dates that the GPU has given labels, and what workers have written."""
+        collect_dates(last=False)
+        if (inbox := self._inbox) is not None:
+            inbox.close(last=not _open)
+            self._inbox = None
 
     def _stop_following(self, watch: Watch, end_s: float) -> None:
         """A log's end is waited for, since the program may be about to exit."""
@@ -245,6 +258,7 @@ class Window:
         # Imported now, while the sensors catch up.
         atomically(partial(import_module, ".final_result", __package__))
         watch.wait_until_settled(self._end_s + self._settle_s)
+        collect_dates(last=not _open)
         return atomically(partial(self._keep_result, watch, self._end_s))
 
     def _keep_result(self, watch: Watch, end_s: float) -> "Result":

@@ -59,6 +59,7 @@ def compose(results: list[Result], finding: str) -> str:
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
         *_corrections(gpus),
         *_counter(gpus),
+        *_pooling(results),
         finding,
         *waits(results),
     ]
@@ -76,9 +77,18 @@ def compose(results: list[Result], finding: str) -> str:
     return units.printable(" ".join([*sentences, GAIN]))
 
 
+def _pooling(results: list[Result]) -> list[str]:
+    if not any(usage.pooled for result in results for usage in result.by_label.values()):
+        return []
+    return [
+        "Brief phases that share a label were estimated together, by least squares over all the "
+        "readings of their loop, with the sensor's timing as an unknown."
+    ]
+
+
 def waits(results: list[Result]) -> list[str]:
     """Say how much of the energy `gpuenergy run` saw before and after its command, if any."""
-    phases = [p for result in results for p in result.phases if p.label in (LEAD, TAIL)]
+    phases = [r.by_label[one] for r in results for one in (LEAD, TAIL) if one in r.by_label]
     if (total_j := known_sum(phase.energy_j for phase in phases)) is None:
         return []
     energy = units.energy(total_j / len(results), complete=all(p.complete for p in phases))

@@ -1,16 +1,15 @@
-"""The table of phases, with a row for each label."""
+"""The table of labels."""
 
-import math
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from ..analysis.result import Phase, Result
+from ..analysis.result import LabelUsage
 from ..analysis.usage import add_energies
 from . import units
 from .report import Table
 
 UNNAMED = "(unnamed)"
 _NO_SHARE = 0.005
-_BLURRED_INTERVAL = 0.5
+_BLURRED_INTERVAL, _NOTABLE_BLUR = 0.5, 0.1
 
 
 def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
@@ -18,56 +17,66 @@ def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
     return (uncertainty_j or 0.0) > _BLURRED_INTERVAL * (energy_j or 0.0)
 
 
-def phase_table(result: Result, max_rows: int) -> Table:
-    """A row for each label. Past `max_rows`, the labels that used least share the last row."""
-    groups: defaultdict[str, list[Phase]] = defaultdict(list)
-    for phase in result.phases:
-        if not _is_preamble(phase, result):
-            groups[phase.label].append(phase)
-    ranked = sorted(groups, key=lambda label: -sum(p.energy_j or 0 for p in groups[label]))
-    rest = set(ranked[max_rows - 1 :] if len(ranked) > max_rows else ())
-    named = [
-        ((label or UNNAMED) + (f" ×{len(own)}" if len(own) > 1 else ""), own)
-        for label, own in groups.items()
-        if label not in rest
-    ]
-    if rest:
-        named.append((f"{len(rest)} other labels", [p for p in result.phases if p.label in rest]))
-    summed_intervals_j = _summed_intervals_j(result)
-    rows = [_row(name, own, result, summed_intervals_j) for name, own in named]
-    return Table(("Phase", "Energy", "Share", "Time", "Mean", "Peak"), rows)
+def label_advice(by_label: Mapping[str, LabelUsage], duration_s: float) -> str:
+    """What to do if much of the time is under labels that the sensor cannot tell apart."""
+    blurred = [one for one in by_label.values() if is_blurred(one.energy_j, one.uncertainty_j)]
+    if sum(one.duration_s for one in blurred) <= _NOTABLE_BLUR * duration_s:
+        return ""
+    return (
+        "Some phases are too short for this sensor to tell apart. Label longer stretches, or "
+        "repeat them for longer under the same labels."
+    )
 
 
-def _is_preamble(phase: Phase, result: Result) -> bool:
-    """Whether this is the moment before a first label, and 0% of both time and energy."""
-    brief = phase.duration_s < _NO_SHARE * result.duration_s
-    slight = (phase.energy_j or 0) < _NO_SHARE * (result.energy_j or 0)
-    return phase.start_s == 0 and not phase.label and brief and slight and len(result.phases) > 1
+def shown_labels(
+    by_label: Mapping[str, LabelUsage], energy_j: float | None, duration_s: float, most: int
+) -> list[tuple[str, LabelUsage]]:
+    """The labels to show, with their names. Past `most`, those that used least share the last."""
+    labels = dict(by_label)
+    if (first := labels.get("")) and len(labels) > 1:
+        # The moments before the first label and between two blocks are not worth a row.
+        brief = first.duration_s < _NO_SHARE * duration_s
+        if brief and (first.energy_j or 0) < _NO_SHARE * (energy_j or 0):
+            del labels[""]
+    ranked = sorted(labels, key=lambda label: -(labels[label].energy_j or 0))
+    rest = [labels.pop(label) for label in (ranked[most - 1 :] if len(ranked) > most else ())]
+    named = [(label or UNNAMED, usage) for label, usage in labels.items()]
+    return [*named, (f"{len(rest):,} other labels", _together(rest))] if rest else named
 
 
-def _summed_intervals_j(result: Result) -> float:
-    """Add the intervals of the whole and of every phase.
+def _together(labels: Sequence[LabelUsage]) -> LabelUsage:
+    energy, duration_s = add_energies(labels), sum(one.duration_s for one in labels)
+    peaks_w = [one.peak_power_w for one in labels if one.peak_power_w is not None]
+    known = energy.complete and duration_s
+    return LabelUsage(
+        **energy._asdict(),
+        count=1,
+        duration_s=duration_s,
+        mean_power_w=(energy.energy_j or 0.0) / duration_s if known else None,
+        peak_power_w=max(peaks_w) if len(peaks_w) == len(labels) else None,
+    )
 
-    The sum is infinite unless the phases make up the whole, which windows need not.
-    """
-    parts_j = sum(phase.energy_j or 0.0 for phase in result.phases)
-    if result.uncertainty_j is None or not math.isclose(parts_j, result.energy_j or 0.0):
-        return math.inf
-    return result.uncertainty_j + sum(phase.uncertainty_j or 0.0 for phase in result.phases)
 
-
-def _row(name: str, phases: list[Phase], result: Result, summed_intervals_j: float) -> list[str]:
-    energy_j, uncertainty_j, complete = add_energies(phases)
-    if uncertainty_j and len(phases) > 1:
-        # Repeats of a phase are also the whole less the other phases, which may be better known.
-        uncertainty_j = min(uncertainty_j, summed_intervals_j - uncertainty_j)
-    duration_s = sum(phase.duration_s for phase in phases)
-    energy, duration = units.energy(energy_j, uncertainty_j, complete), units.duration(duration_s)
-    if is_blurred(energy_j, uncertainty_j):
-        return [name, energy, "", duration, "", ""]
-    mean_w = phases[0].mean_power_w if len(phases) == 1 else None
-    if energy_j is not None and complete and duration_s:
-        mean_w = energy_j / duration_s
-    peak_w = max((p.peak_power_w for p in phases if p.peak_power_w is not None), default=None)
-    share = f"{energy_j / result.energy_j:.0%}" if energy_j is not None and result.energy_j else ""
-    return [name, energy, share, duration, units.quantity(mean_w, "W"), units.quantity(peak_w, "W")]
+def phase_table(labels: Sequence[tuple[str, LabelUsage]], whole_j: float | None) -> Table:
+    """A row for each of `shown_labels`."""
+    unit = next((usage.work.unit for _, usage in labels if usage.work), None)
+    header = ["Phase", "Energy", "Share", "Time", "Mean"]
+    peaks = any(usage.peak_power_w is not None for _, usage in labels)
+    rows = []
+    for name, usage in labels:
+        energy_j, clear = usage.energy_j, not is_blurred(usage.energy_j, usage.uncertainty_j)
+        row = [
+            name if usage.count == 1 else f"{name} ×{units.count(usage.count)}",
+            units.energy_of(usage),
+            f"{energy_j / whole_j:.0%}" if clear and energy_j is not None and whole_j else "",
+            units.duration(usage.duration_s),
+            units.quantity(usage.mean_power_w, "W") if clear else "",
+        ]
+        if peaks:
+            peak_w = usage.peak_power_w
+            row.append(units.quantity(peak_w, "W") if clear and peak_w is not None else "")
+        if unit is not None:
+            row.append(units.energy_of(usage, usage.work.count) if usage.work else "")
+        rows.append(row)
+    header += ["Peak"] if peaks else []
+    return Table(header if unit is None else [*header, f"Energy / {unit}"], rows)

@@ -5,7 +5,7 @@ import shlex
 from ..analysis.result import GpuResult, Result
 from ..notices import short_id
 from . import cost, host_words, phrases, units
-from .phase_table import is_blurred, phase_table
+from .phase_table import is_blurred, label_advice, phase_table, shown_labels
 from .plots import gpu_colours
 from .report import Details, Report, Table
 from .sensor_words import sensor_model, sensor_timing
@@ -13,9 +13,9 @@ from .sensor_words import sensor_model, sensor_timing
 _PHASE_ROWS, _PHASE_ROWS_IN_FULL = 12, 200
 _WIDE_INTERVAL = 0.02
 _FEW_UPDATES = 3
+_MEMORY_DOUBT = 0.05
 _SHORT_S, _SHORT_RESPONSES = 2.0, 20
 _FEW_POLLS_S = 0.6
-_NOTABLE_BLUR = 0.1
 _IDLE_SEEN = {
     "before": "just before the start",
     "during": "during the measurement",
@@ -35,7 +35,8 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
     notes = [_work(result), _active(result), *throttling, cost.line(result), result.coverage]
     notes.append(host_words.line(result))
     phase_rows = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
-    tables = [phase_table(result, phase_rows)] if result.phases else []
+    labels = shown_labels(result.by_label, result.energy_j, result.duration_s, phase_rows)
+    tables = [phase_table(labels, result.energy_j)] if labels else []
     if several_gpus:
         tables.append(_gpu_table(result))
     details = Details(None if several_gpus else _gpu_table(result), _facts(result), in_full)
@@ -100,10 +101,7 @@ def _advice(result: Result) -> str:
             "Too short for this sensor to measure well. Repeat it: add --precision 1% to "
             "%%gpuenergy or --repeat N to `gpuenergy run`, or use ge.repeat()."
         )
-    blurred_s = sum(p.duration_s for p in result.phases if is_blurred(p.energy_j, p.uncertainty_j))
-    if blurred_s > _NOTABLE_BLUR * result.duration_s:
-        return "Some phases are too short for this sensor to tell apart. Label longer stretches."
-    return ""
+    return label_advice(result.by_label, result.duration_s)
 
 
 def _is_too_short(result: Result) -> bool:
@@ -141,6 +139,12 @@ def _facts(result: Result) -> list[str]:
     if result.uncorrected_energy_j is not None:
         uncorrected = units.energy(result.uncorrected_energy_j, complete=result.complete)
         facts.append(f"Without the correction for the sensor: {uncorrected}.")
+    if result.memory_energy_j is not None and result.energy_j:
+        memory = units.rounded_energy(
+            result.memory_energy_j, _MEMORY_DOUBT * result.memory_energy_j
+        )
+        share = result.memory_energy_j / result.energy_j
+        facts.append(f"Of the energy, about {memory} ({share:.0%}) went to the GPU's memory.")
     alike: dict[str, list[str]] = {}
     for gpu in result.gpus:
         name = gpu.uuid if len(result.gpus) == 1 else short_id(gpu.uuid)

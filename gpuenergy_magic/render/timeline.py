@@ -1,23 +1,28 @@
 """A result as a `Chart`: power, clocks and utilisation against time, with phases shaded."""
 
 import heapq
+import itertools
 
 import numpy as np
 
+from ..analysis.layout import Spans
+from ..analysis.phase_list import spans_of
 from ..analysis.result import GpuResult, Result
 from . import decimate, phrases, units
+from .phase_table import is_blurred
 from .plots import COLOURS, LIMIT_COLOUR, NEUTRAL_INK, Band, Chart, Line, Panel, gpu_colours
 
 NOTEBOOK_POINTS, FILE_POINTS = 600, 3000
 _BAND_COLOURS = (COLOURS[2], COLOURS[1], COLOURS[3], COLOURS[5], COLOURS[4], COLOURS[6])
-_MAX_BANDS = 200
+_MAX_BANDS, _THINNEST_SHARE = 200, 0.001
 _LIMIT = "Power limit"
 
 
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
     """Chart a result. `max_points` is for one GPU's power. `raw` adds the sensor's own readings."""
     unit, unit_s = units.time_unit(result.duration_s, timeline=True)
-    bands = _bands(result, unit_s)
+    spans = spans_of(result.phases)
+    bands = _bands(result, spans, unit_s)
     alone = len(result.gpus) == 1
     power_points = max_points if alone else max_points // 2
 
@@ -44,6 +49,7 @@ def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS
 
     panels = [
         Panel("Power", "W", _known([*power, *limits.values()])),
+        Panel("By label", "W", _levels(result, spans, unit_s), 96),
         Panel("Clock" if alone else "SM", "MHz", _known(clocks), 64),
         Panel("Util.", "%", _known(utilisation), 54, top=100),
     ]
@@ -61,19 +67,39 @@ def _known(lines: list[Line]) -> list[Line]:
     return [line for line in lines if not np.isnan(line.y).all()]
 
 
-def _bands(result: Result, unit_s: float) -> list[Band]:
+def _bands(result: Result, spans: Spans, unit_s: float) -> list[Band]:
     """Labelled phases, each label in its own colour, without those too thin to see."""
-    thinnest_s = result.duration_s / 1000
-    visible = [phase for phase in result.phases if phase.label and phase.duration_s > thinnest_s]
-    if len(visible) > _MAX_BANDS:
-        visible = heapq.nlargest(_MAX_BANDS, visible, key=lambda phase: phase.duration_s)
-    order: dict[str, int] = {}
+    named = np.array([bool(label) for label in spans.labels], bool)[spans.numbers]
+    visible = np.flatnonzero(named & (spans.durations_s > _THINNEST_SHARE * result.duration_s))
+    if len(visible) > _MAX_BANDS:  # a loop's labels are left to `_levels`
+        pooled = {label for label, usage in result.by_label.items() if usage.pooled}
+        visible = visible[[spans.labels[i] not in pooled for i in spans.numbers[visible]]]
+        visible = visible[np.argsort(-spans.durations_s[visible], kind="stable")[:_MAX_BANDS]]
+    colours = _label_colours(spans)
     return [
-        Band(
-            phase.start_s / unit_s,
-            phase.end_s / unit_s,
-            phase.label,
-            _BAND_COLOURS[order.setdefault(phase.label, len(order)) % len(_BAND_COLOURS)],
+        Band(start / unit_s, end / unit_s, spans.labels[number], colours[spans.labels[number]])
+        for (start, end), number in sorted(
+            zip(spans.windows_s[visible].tolist(), spans.numbers[visible].tolist(), strict=True)
         )
-        for phase in sorted(visible, key=lambda phase: phase.start_s)
     ]
+
+
+def _label_colours(spans: Spans) -> dict[str, str]:
+    return dict(zip(filter(None, spans.labels), itertools.cycle(_BAND_COLOURS), strict=False))
+
+
+def _levels(result: Result, spans: Spans, unit_s: float) -> list[Line]:
+    """The mean power of each label of a loop, from its first phase to its last."""
+    clear = {
+        label: usage
+        for label, usage in result.by_label.items()
+        if label and usage.pooled and not is_blurred(usage.energy_j, usage.uncertainty_j)
+    }
+    shown = heapq.nlargest(len(_BAND_COLOURS), clear, key=lambda one: clear[one].energy_j or 0)
+    lines, colours = [], _label_colours(spans) if shown else {}
+    for number, label in enumerate(spans.labels if shown else ()):
+        if label in shown and (mean_w := clear[label].mean_power_w):
+            own_s = spans.windows_s[spans.numbers == number]
+            x = np.array([own_s.min(), own_s.max()]) / unit_s
+            lines.append(Line(x, np.full(2, mean_w), label, colours[label]))
+    return lines

@@ -108,6 +108,11 @@ class SpoolIndex:
             self.gpu_events[event["uuid"]].append(event)
 
 
+def directory_prefix(pid: int) -> str:
+    """How the name of a process's sampler's directory begins. Its workers find it by that."""
+    return f"gpuenergy-{pid}-"
+
+
 class Sampler:
     """A running sampler. It ends, and its files go, when this object or this process does."""
 
@@ -119,7 +124,8 @@ class Sampler:
         self.simulate = simulate
         self._keys = itertools.count()
         try:
-            self.index = SpoolIndex(directory := tempfile.mkdtemp(prefix="gpuenergy-"))
+            directory = tempfile.mkdtemp(prefix=directory_prefix(os.getpid()))
+            self.index = SpoolIndex(directory)
             self._commands_path = os.path.join(directory, _COMMANDS)
             self.process = _start(directory, self._commands_path, simulate)
         except OSError as error:

@@ -9,7 +9,7 @@ from gpuenergy_magic.analysis.trace import Trace
 from gpuenergy_magic.analysis.trace_builder import TraceBuilder
 from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.estimate.fit_blocks import MAX_BLOCKS
-from gpuenergy_magic.estimate.status_log import COLUMNS
+from gpuenergy_magic.meters.protocol import BOARD_COLUMNS
 
 from ..allocation.gpu_mapping import HeldBoard
 from ..records.job_warnings import BoardWarning
@@ -142,7 +142,7 @@ class JobTotals:
             builder.add_loss(time_s, message)
         for time_s, doubt_j in readings.stand_ins:
             builder.add_stand_in(time_s, doubt_j)
-        values = np.array([row[1] for row in readings.statuses], float).reshape(-1, len(COLUMNS))
+        values = np.array([row[1] for row in readings.statuses], float).reshape(-1, BOARD_COLUMNS)
         builder.add_status(np.array([row[0] for row in readings.statuses], float), values)
         builder.add_counter(np.array(readings.counters, float).reshape(-1, 3))
         if source := total.source or readings.source:

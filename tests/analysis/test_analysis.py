@@ -4,7 +4,7 @@ from itertools import cycle, pairwise
 import numpy as np
 import pytest
 
-from gpuenergy_magic.analysis.summary import summarise, window_array
+from gpuenergy_magic.analysis.summary import summarise
 from gpuenergy_magic.analysis.trace import Span, Trace
 from gpuenergy_magic.calibration.profile_rules import built_in_rules, choose_profile
 from gpuenergy_magic.estimate.correction import Channel
@@ -29,7 +29,9 @@ def awkward_case(seed):
     reducer = PowerReducer(
         interval_s=interval_s,
         update_s=None if "buffer" in rule.sources else rule.profile.period_s,
-        keep_s=ranges_to_keep_s(rule.profile, window_array(edges_s[0], edges_s[-1], phases)),
+        keep_s=ranges_to_keep_s(
+            rule.profile, np.array([edges_s[[0, -1]], *(phase[1:] for phase in phases)])
+        ),
         max_points=chance.choice([10, 1000]),
     )
     reducer.add(time_s, power_w)

@@ -14,7 +14,9 @@ from gpuenergy_magic.cli.main import main
 from gpuenergy_magic.cli.run.child_process import Runner
 from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
-from gpuenergy_magic.recording.marks_file import Listener, send
+from gpuenergy_magic.recording.marks import Marks
+from gpuenergy_magic.recording.marks_file import label_line, send
+from gpuenergy_magic.recording.marks_listener import Listener
 from tests.cli.commands import GPUENERGY, eventually, gpuenergy, limits_w, python
 
 ROOT = Path(__file__).parents[2]
@@ -183,12 +185,12 @@ def test_the_documented_shell_line_marks_phases_and_is_harmless_alone(measured_h
 
 
 def test_marks_that_overwrite_the_file_are_read_whole(tmp_path):
-    names, heard = ["load", "train", "evaluation"], []
-    with closing(Listener(str(tmp_path), lambda _, text: heard.append(text), print)) as listener:
+    names, marks = ["load", "train", "evaluation"], Marks()
+    with closing(Listener(str(tmp_path), marks)) as listener:
         for name in names:
             Path(listener.path).write_text(f"{name}\n")
-            eventually(lambda name=name: name in heard)
-    assert heard == names
+            eventually(lambda name=name: marks.current.text == name)
+    assert [text for _, text in marks.after(0, 10)[0]] == names
 
 
 def test_a_mean_and_its_methods_say_that_they_include_the_tail(run_here, world):
@@ -212,7 +214,7 @@ def test_a_limit_holds_for_the_command_which_may_nest_its_own(world):
 
 def test_a_label_that_is_not_utf_8_can_still_be_saved(measured_here, world, monkeypatch):
     def run(_runner, _words, environment):
-        send(environment["GPUENERGY_MARKS"], now_s(), "a\udcff")
+        send(environment["GPUENERGY_MARKS"], label_line(now_s(), "a\udcff"))
         sleep(0.05)
         return 0
 

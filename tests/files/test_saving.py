@@ -70,7 +70,11 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
 
 
 def test_the_export_is_as_its_sample():
-    assert saved(two_gpus(), ".csv").splitlines() == SAMPLE.read_text().splitlines()
+    released, added = zip(
+        *(line.rsplit(",", 1) for line in saved(two_gpus(), ".csv").splitlines()), strict=True
+    )
+    assert list(released) == SAMPLE.read_text().splitlines()
+    assert added[0] == "is_reading"
 
 
 def test_rows_carry_their_phase_gpu_and_marks():

@@ -1,7 +1,10 @@
 """Results with chosen figures."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from gpuenergy_magic.analysis.label_totals import by_label_of_phases
 from gpuenergy_magic.analysis.result import GpuResult, Phase, Result, Series
 from gpuenergy_magic.analysis.usage import PowerLimit
 from gpuenergy_magic.estimate.idle import Idle
@@ -46,4 +49,5 @@ def phase(label, start_s, end_s, energy_j=100.0, **changes):
 
 def result(**changes):
     usual = {"duration_s": 0.82, "gpus": [gpu()], "host": "node1", "started_at": "2025-03-04T10:00"}
-    return Result(**FIGURES | usual | changes)
+    made = Result(**FIGURES | usual | changes)
+    return replace(made, by_label=by_label_of_phases(made))

@@ -102,7 +102,7 @@ def test_repeated_labels_share_a_row_and_rows_are_bounded():
     lines = as_text(result(phases=phases, energy_j=3000.0, duration_s=2000.0)).splitlines()
     assert len(lines) < 17
     (step,) = (line.split() for line in lines if "step" in line)
-    assert step[:7] == ["step", "×1000", "2000", "±", "500", "J", "67%"]
+    assert step[:7] == ["step", "×1,000", "2000", "±", "500", "J", "67%"]
     assert any("990 other labels" in line for line in lines)
 
 

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from gpuenergy_magic.analysis.summary import summarise, window_array
+import numpy as np
+
+from gpuenergy_magic.analysis.summary import summarise
 from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.meters.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.meters.simulated.world import World
@@ -45,6 +47,6 @@ def read_result(directory, start_s, end_s, phases=()):
         }
         for board in index.boards
     }
-    windows_s = window_array(start_s, end_s, phases)
+    windows_s = np.array([(start_s, end_s), *(phase[1:] for phase in phases)])
     readers = [TraceReader(index, b.uuid, profiles, start_s, windows_s) for b in index.boards]
     return summarise(read_traces(readers, end_s + 2), start_s, end_s, phases)

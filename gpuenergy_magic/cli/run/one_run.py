@@ -1,10 +1,8 @@
 """One measured run of a command: the waits around it, its phases and its active stretches."""
 
-import math
 import os
 import socket
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,6 +12,7 @@ from ...clock import now_s
 from ...errors import GpuEnergyError
 from ...recording import marks_file
 from ...recording.marks_file import COMMAND, LEAD, TAIL
+from ...recording.marks_listener import Listener
 from ...recording.watch import Watch
 from ...recording.window import Window
 from ..terminal import note
@@ -56,7 +55,6 @@ class OneRun:
             log=plan.log,
             command=list(plan.words),
         )
-        self._tail_s, self._marking = math.inf, threading.Lock()
         self._waits: IdleWaits | None = None
         self.trace_failed = False
 
@@ -72,10 +70,10 @@ class OneRun:
     def execute(self) -> int:
         """Run the command, and return its status."""
         plan, window, waits = self._plan, self._window, self._waits
-        environment = dict(plan.environment)
+        environment, listener = dict(plan.environment), None
         with ExitStack() as stack:
             if (sampler := window.host.sampler) is not None:
-                listener = marks_file.Listener(sampler.index.directory, self._label, self._count)
+                listener = Listener(sampler.index.directory, window.marks)
                 stack.callback(listener.close)
                 environment[marks_file.VARIABLE] = listener.path
             window.start()
@@ -89,27 +87,13 @@ class OneRun:
                 if plan.live and window.failure is None:
                     showing.enter_context(LiveLine(window))
                 status = window.exit_status = self._runner.run(plan.words, environment)
-                with self._marking:
-                    end_s = now_s()
-                    self._tail_s = end_s if waits else math.inf
+                end_s = listener.close() if listener else now_s()
             if waits and not self._runner.ended_by:
                 window.marks.add(end_s, TAIL)
                 waits.tail()
             else:
                 window.stop(end_s)
         return status
-
-    def _label(self, time_s: float, text: str) -> None:
-        with self._marking:
-            if time_s < self._tail_s:  # a last mark may be read just after the command's end
-                self._window.marks.add(time_s, text)
-        if enclosing := marks_file.enclosing_path():
-            marks_file.send(enclosing, time_s, text)
-
-    def _count(self, amount: float, unit: str) -> None:
-        self._window.marks.count(amount, unit)
-        if enclosing := marks_file.enclosing_path():
-            marks_file.send_count(enclosing, amount, unit)
 
     def result(self) -> "Result":
         from ...analysis import activity

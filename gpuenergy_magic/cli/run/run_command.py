@@ -46,7 +46,7 @@ _NEEDED_AFTERWARDS = (
     multiple=True,
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False),
-    help="Write .json, .csv, .html or .svg. May be repeated.",
+    help="Write .json, .csv, .html, .svg or .trace (for Perfetto). May be repeated.",
 )
 @click.option(
     "--log",
@@ -126,7 +126,7 @@ def command(
     plan = RunOptions(words=words, environment=environment, **options)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the cores are the command's
     try:
-        _check_targets(targets, plan.k20power)
+        _check_targets(targets, plan.k20power, single=repeat == 1 and not precision)
         with _runner() as runner:
             runs = Runs(repeat, warmup, precision)
             status, saved, host = _measure(plan, gpus, limit_w, runner, runs)
@@ -146,12 +146,12 @@ def _runner() -> PlainRunner:
     return Runner()
 
 
-def _check_targets(targets: tuple[Path, ...], k20power: bool) -> None:
+def _check_targets(targets: tuple[Path, ...], k20power: bool, *, single: bool) -> None:
     if targets or k20power:
-        from ...files.saving import check_target
+        from ...files.saving import MEASUREMENT_SUFFIXES, SUFFIXES, check_target
 
         for path in targets:
-            check_target(path)
+            check_target(path, MEASUREMENT_SUFFIXES if single else SUFFIXES)
         if k20power:
             check_target(Path("K20Power.trace"), [".trace"])
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...analysis.gpu_summary import GpuSummary, figures_of, summarise_gpu, summary_of
+from ...analysis.layout import Layout, Spans
+from ...analysis.phase_list import MOST_DETAILED, spans_of
 from ...analysis.result import GpuResult, Result
-from ...analysis.summary import combine, window_array
+from ...analysis.summary import combine
 from ...analysis.trace import Span, Trace
 from ...analysis.usage import ADDING, Usage
 from ...calibration.profile_rules import choose_profile
@@ -28,18 +30,23 @@ def reworked(result: Result, options: LoadOptions, windows: list[Span], name: st
     everything = len(places) == len(result.gpus)
     if everything and not windows:
         return result
-    phases = fit_windows(windows, result.duration_s, name) or [
-        Span(phase.label, phase.start_s, phase.end_s) for phase in result.phases
-    ]
-    windows_s = window_array(0.0, result.duration_s, phases)
     gpus = [result.gpus[place] for place in places]
-    summaries = [_anew(gpu, windows_s) if windows else _as_saved(gpu, result) for gpu in gpus]
-    fresh = combine(summaries, windows_s, [phase.label for phase in phases])
+    spans = Spans.of(fit_windows(windows, result.duration_s, name))
+    if not windows:
+        work = {label: one.work for label, one in result.by_label.items() if one.work}
+        spans = replace(spans_of(result.phases), work=work)
+    traced = all(gpu.trace for gpu in gpus)
+    layout = Layout(result.duration_s, spans, [gpu.profile for gpu in gpus if traced])
+    anew = windows or layout.loops or len(spans) > MOST_DETAILED
+    summaries = [_anew(gpu, layout.windows_s) if anew else _as_saved(gpu, result) for gpu in gpus]
+    fresh = combine(summaries, layout)
     if everything:
-        return replace(result, phases=fresh.phases)
+        of_loops = [one for one in fresh.notices if one.code not in result.warning_codes]
+        notices = [*result.notices, *of_loops]
+        return replace(result, phases=fresh.phases, by_label=fresh.by_label, notices=notices)
     return replace(
         result,
-        **{name: getattr(fresh, name) for name in (*ADDING, "phases", "gpus")},
+        **{name: getattr(fresh, name) for name in (*ADDING, "phases", "by_label", "gpus")},
         active=None,
         coverage=f"Counted {len(places)} of the file's {len(result.gpus)} GPUs, as chosen.",
     )

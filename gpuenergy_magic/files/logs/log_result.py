@@ -6,8 +6,9 @@ import numpy as np
 
 from ...analysis.gpu_summary import GpuSummary, correct_trace, summary_of
 from ...analysis.gpu_warnings import GpuWarning
+from ...analysis.layout import Layout, Spans
 from ...analysis.result import Result
-from ...analysis.summary import combine, window_array
+from ...analysis.summary import combine
 from ...analysis.trace import Span
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
@@ -40,11 +41,13 @@ def log_result(rows: LogRows, options: LoadOptions, windows: list[Span]) -> Resu
     duration_s = max(float(gpu.time_s[-1]) for gpu in gpus)
     if duration_s <= 0:
         raise GpuEnergyError(f"{rows.name} has only one reading, and an energy takes two.")
-    phases = fit_windows(windows, duration_s, rows.name)
-    windows_s = window_array(0.0, duration_s, phases)
     by_formula = options.profile == k20power_trace.PROFILE_NAME
-    summaries = [_summary(gpu, windows_s, rows, by_formula) for gpu in gpus]
-    result = combine(summaries, windows_s, [phase.label for phase in phases])
+    spans = Spans.of(fit_windows(windows, duration_s, rows.name))
+    layout = Layout(
+        duration_s, spans, [] if by_formula else [gpu.columns[0].profile for gpu in gpus]
+    )
+    summaries = [_summary(gpu, layout.windows_s, rows, by_formula) for gpu in gpus]
+    result = combine(summaries, layout)
     coverage = f"Counted {len(gpus)} of the log's {len(rows.gpus)} GPUs, as chosen."
     return replace(
         result,

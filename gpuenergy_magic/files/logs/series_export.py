@@ -7,8 +7,9 @@ from typing import cast, get_args
 import numpy as np
 
 from ...analysis.gpu_summary import rows_of
+from ...analysis.layout import Layout, Spans
 from ...analysis.result import GpuResult, Result, Series
-from ...analysis.summary import combine, window_array
+from ...analysis.summary import combine
 from ...analysis.trace import Span
 from ...analysis.usage import EnergySource
 from ...errors import GpuEnergyError
@@ -58,14 +59,13 @@ def _result(boards: list[_Columns], style: NumberStyle, text: Text) -> Result:
     duration_s = max((float(gpu.series.time_s[-1]) for gpu in gpus), default=0.0)
     if duration_s <= 0:
         raise GpuEnergyError(f"{text.name} is a gpuenergy export with no readings.")
-    phases = _phases(boards[0], gpus[0].series.time_s)
-    windows_s = window_array(0.0, duration_s, phases)
+    layout = Layout(duration_s, Spans.of(_phases(boards[0], gpus[0].series.time_s)))
     summaries = []
     for board, gpu in zip(boards, gpus, strict=True):
-        summary = summarise_series(gpu, windows_s)
+        summary = summarise_series(gpu, layout.windows_s)
         summary.figures["complete"][0] *= all(map(_is_true, board.get("complete", ())))
         summaries.append(replace(summary, gpu=replace(gpu, **rows_of(summary.figures)[0])))
-    result = combine(summaries, windows_s, [phase.label for phase in phases])
+    result = combine(summaries, layout)
     if not result.complete:
         text.notices.append(LogWarning.EXPORT_GAP())
     return replace(

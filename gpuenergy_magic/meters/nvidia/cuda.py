@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 LIBRARY = "libcuda.so.1"
 _LEGACY_STREAM = ctypes.c_void_p(1)
@@ -38,10 +39,10 @@ def loaded_library() -> ctypes.CDLL | None:
 
 
 def has_current_context(library: ctypes.CDLL) -> bool:
-    return bool(_current_context(library))
+    return bool(current_context(library))
 
 
-def _current_context(library: ctypes.CDLL) -> int | None:
+def current_context(library: ctypes.CDLL) -> int | None:
     context = ctypes.c_void_p()
     return None if library.cuCtxGetCurrent(ctypes.byref(context)) else context.value
 
@@ -54,7 +55,7 @@ def live_contexts(library: ctypes.CDLL) -> list[int]:
     count, device, flags, active = (ctypes.c_int() for _ in range(4))
     if library.cuDeviceGetCount(ctypes.byref(count)):
         return []
-    contexts, primary = [_current_context(library)], ctypes.c_void_p()
+    contexts, primary = [current_context(library)], ctypes.c_void_p()
     for ordinal in range(count.value):
         if (
             not library.cuDeviceGet(ctypes.byref(device), ordinal)
@@ -77,27 +78,28 @@ def is_capturing(library: ctypes.CDLL, context: int) -> bool:
     if not hasattr(library, "cuStreamIsCapturing"):  # a driver from before graphs
         return False
     unused = ctypes.byref(ctypes.c_int())
-    status = _call_in(library, context, library.cuStreamIsCapturing, _LEGACY_STREAM, unused)
-    return status == _ERROR_STREAM_CAPTURE_IMPLICIT
+    with made_current(library, context) as current:
+        status = current and library.cuStreamIsCapturing(_LEGACY_STREAM, unused)
+    return bool(status == _ERROR_STREAM_CAPTURE_IMPLICIT)
 
 
 def synchronize(library: ctypes.CDLL, context: int) -> None:
     """Wait for the work on all of a context's streams. It spoils any graph capture there."""
-    _call_in(library, context, library.cuCtxSynchronize)
+    with made_current(library, context) as current:
+        if current:
+            library.cuCtxSynchronize()
 
 
-def _call_in(
-    library: ctypes.CDLL, context: int, function: Callable[..., int], *arguments: object
-) -> int:
-    """Call a function of the driver in a context, and return its status."""
-    if context == _current_context(library):
-        return function(*arguments)
-    if status := library.cuCtxPushCurrent_v2(ctypes.c_void_p(context)):
-        return int(status)
+@contextmanager
+def made_current(library: ctypes.CDLL, context: int) -> Iterator[bool]:
+    """Make a context this thread's for a while. It gives False if the driver refuses."""
+    already = context == current_context(library)
+    pushed = not already and not library.cuCtxPushCurrent_v2(ctypes.c_void_p(context))
     try:
-        return function(*arguments)
+        yield already or pushed
     finally:
-        library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        if pushed:
+            library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 def _print_bus_ids() -> None:

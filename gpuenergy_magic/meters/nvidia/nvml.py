@@ -37,6 +37,8 @@ _PROBLEMS: dict[int, tuple[Problem, str]] = {
 }
 
 _AVERAGE_FIELD, _INSTANT_FIELD = 185, 186
+_MEMORY_AND_BOARD = ((_AVERAGE_FIELD, 2), (_AVERAGE_FIELD, 0))
+"""That field at the scopes of the memory and of the GPU."""
 _POWER_REASONS = 0x4 | 0x80  # software power cap, hardware power brake
 _THERMAL_REASONS = 0x20 | 0x40  # software and hardware thermal slowdown
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
@@ -236,6 +238,7 @@ class Device:
             self._milli("EnforcedPowerLimit") or None,
             None if reasons is None else bool(reasons & _POWER_REASONS),
             None if reasons is None else bool(reasons & _THERMAL_REASONS),
+            self.get("FieldValues", _MEMORY_AND_BOARD, read=_memory_w),
         )
         return Status(*(math.nan if value is None else float(value) for value in values))
 
@@ -281,6 +284,12 @@ def _from_milli(value: float) -> float:
 def _samples(answer: Any) -> list[tuple[int, float]]:
     member = _VALUE_MEMBERS[answer[0]]
     return [(one.timeStamp, _from_milli(getattr(one.sampleValue, member))) for one in answer[1]]
+
+
+def _memory_w(fields: Any) -> float | None:
+    # A driver from before scopes ignores them, and gives the board's power twice.
+    memory_w, board_w = _first_field(fields), _first_field(fields[1:])
+    return memory_w if memory_w and board_w and memory_w < board_w else None
 
 
 def _first_field(fields: Any) -> float | None:

@@ -33,6 +33,8 @@ class Model:
     counter: Counter = "true"
     module_w: float = 0.0
     """Power of the rest of the module, which only the counter sees."""
+    memory_share: float = 0.0
+    """The share of the power that the card reports as its memory's."""
 
 
 def _hopper(name: str, module_w: float = 0.0) -> Model:
@@ -43,6 +45,7 @@ def _hopper(name: str, module_w: float = 0.0) -> Model:
         instant=Sensor("lag", 0.1, 0.013, 0.003),
         buffer=Sensor("lag", 0.02, 0.013, 0.003),
         module_w=module_w,
+        memory_share=0.2,
     )
 
 

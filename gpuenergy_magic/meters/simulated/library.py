@@ -205,16 +205,20 @@ class SimulatedDevice:
     def PowerUsage(self) -> int | None:
         return self._latest_mw(self._model.average)
 
-    def FieldValues(self, fields: tuple[int, ...]) -> list[SimpleNamespace]:
-        sensors = {185: self._model.average, 186: self._model.instant}
+    def FieldValues(self, fields: tuple[int | tuple[int, int], ...]) -> list[SimpleNamespace]:
         return [
             SimpleNamespace(
                 nvmlReturn=_UNSUPPORTED if power_mw is None else 0,
                 valueType=_UNSIGNED_INT,
                 value=SimpleNamespace(uiVal=power_mw or 0),
             )
-            for power_mw in (self._latest_mw(sensors.get(field)) for field in fields)
+            for power_mw in map(self._field_mw, fields)
         ]
+
+    def _field_mw(self, asked: int | tuple[int, int]) -> int | None:
+        (field, scope), model = asked if isinstance(asked, tuple) else (asked, 0), self._model
+        power_mw = self._latest_mw({185: model.average, 186: model.instant}.get(field))
+        return round((power_mw or 0) * model.memory_share) or None if scope else power_mw
 
     def TotalEnergyConsumption(self) -> int | None:
         if self._model.counter == "absent":

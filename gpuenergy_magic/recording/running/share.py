@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...analysis.label_totals import by_label_of_phases
 from ...analysis.result import GpuResult, Phase, PhaseGpu, Result, Series, Work
 from ...analysis.usage import known_sum
 from ...clock import now_s, wall_s
@@ -96,9 +97,8 @@ class Share:
 
     def result(self, label: str) -> Result:
         duration_s = self.end_s - self.start_s
-        spans = phases_of(self.marks.labels, self.start_s, self.end_s)
-        windows_s = [(0.0, duration_s)]
-        windows_s += [(span.start_s - self.start_s, span.end_s - self.start_s) for span in spans]
+        spans = phases_of(self.marks, self.start_s, self.end_s)
+        windows_s = [(0.0, duration_s), *map(tuple, spans.windows_s.tolist())]
         boards = [board for board in self.boards if board.uuid in self.so_far.energies_j]
         curves = [np.array(self._points[b.uuid] or [(duration_s, 0, duration_s)]).T for b in boards]
         figures = [_figures(curve, windows_s) for curve in curves]
@@ -106,12 +106,12 @@ class Share:
         phases = [
             Phase(
                 **totals[n],
-                label=span.label,
+                label=spans.labels[number],
                 start_s=windows_s[n][0],
                 end_s=windows_s[n][1],
                 gpus=[PhaseGpu(**f[n], uuid=b.uuid) for b, f in zip(boards, figures, strict=True)],
             )
-            for n, span in enumerate(spans, 1)
+            for n, number in enumerate(spans.numbers, 1)
         ]
         notices = [*self.notices, *self.marks.notices]
         if boards:
@@ -119,7 +119,7 @@ class Share:
         if boards and not totals[0]["complete"]:
             notices.append(ShareWarning.SHARE_GAP())
         started = datetime.fromtimestamp(self.started_wall_s).astimezone()
-        return Result(
+        result = Result(
             **totals[0],
             duration_s=duration_s,
             label=label,
@@ -132,6 +132,7 @@ class Share:
             phases=phases,
             gpus=list(map(self._gpu, boards, curves, (own[0] for own in figures))),
         )
+        return replace(result, by_label=by_label_of_phases(result, spans))
 
     def _gpu(self, board: Board, curve: Any, figures: dict[str, Any]) -> GpuResult:
         series = Series.of_energy(*curve)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
 from ...analysis.gpu_warnings import GpuWarning
-from ...analysis.result import GpuResult, Result, Work
+from ...analysis.result import GpuResult, LabelUsage, Result, Work
+from ...analysis.usage import add_energies
 from ...estimate.arrays import Z95
 from ...notices import Notice, one_of_each_kind
 from ...render import methods
@@ -86,6 +87,43 @@ def work_of(results: Sequence[Result], number: int) -> Work | None:
     if len(works) < len(results) or len({work.unit for work in works}) != 1:
         return None
     return Work(count=fmean(work.count for work in works) / number, unit=works[0].unit)
+
+
+def labels_of(results: Sequence[Result], number: int) -> dict[str, LabelUsage]:
+    """Each label's figures for one execution. A run that lacks a label spent nothing under it."""
+    absent = LabelUsage(count=0, duration_s=0, energy_j=0.0, complete=True)
+    labels = dict.fromkeys(label for result in results for label in result.by_label)
+    return {
+        label: _label_of([result.by_label.get(label, absent) for result in results], number)
+        for label in labels
+    }
+
+
+def _label_of(runs: Sequence[LabelUsage], number: int) -> LabelUsage:
+    executions, total = number * len(runs), add_energies(runs)
+    duration_s, works = sum(run.duration_s for run in runs), [run.work for run in runs if run.work]
+    usage = LabelUsage(
+        count=sum(run.count for run in runs) / executions,
+        duration_s=duration_s / executions,
+        pooled=any(run.pooled for run in runs),
+        work=replace(works[0], count=sum(w.count for w in works) / executions) if works else None,
+    )
+    if any(run.energy_j is None for run in runs):
+        return usage
+    spread = spread_of([run.energy_j or 0.0 for run in runs])
+    lasting_j = fmean(run.systematic_j or 0.0 for run in runs)
+    # A few runs may agree by chance, so their own intervals set a floor.
+    own_j2 = fmean((run.uncertainty_j or 0.0) ** 2 - (run.systematic_j or 0.0) ** 2 for run in runs)
+    random_j = max(spread.half_width, math.sqrt(max(own_j2, 0) / len(runs)))
+    known = total.complete and duration_s
+    return replace(
+        usage,
+        energy_j=spread.mean / number,
+        uncertainty_j=math.hypot(random_j, lasting_j) / number,
+        systematic_j=lasting_j / number,
+        complete=total.complete,
+        mean_power_w=spread.mean * len(runs) / duration_s if known else None,
+    )
 
 
 def notices_of_runs(results: Sequence[Result], pooled: Pool) -> list[Notice]:

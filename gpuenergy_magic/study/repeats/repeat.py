@@ -137,6 +137,7 @@ def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:
         simulated=any(result.simulated for result in results),
         work=pooling.work_of(pooled.used, number),
         factors=results[0].factors or configured_factors(),
+        by_label=pooling.labels_of(pooled.used, number),
         number=number,
         runs=[Measurement(result) for result in results],
         **to_stored(pooling.notices_of_runs(results, pooled)),

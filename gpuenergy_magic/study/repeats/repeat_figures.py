@@ -1,10 +1,10 @@
 """What a repeat found."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from ...analysis.result import Result, Work
+from ...analysis.result import LabelUsage, Result, Work
 from ...factors import Priced
 from ...measurement import Measurement, result_of
 from ...notices import Notice, prefixed
@@ -28,6 +28,7 @@ class RepeatFigures(StudyFigures, Priced):
     duration_uncertainty_s: float | None
     complete: bool
     work: Work | None = None
+    by_label: dict[str, LabelUsage] = field(default_factory=dict)
     number: int
     warm_up_s: float = 0.0
     stopped: Stopped = "count"

@@ -8,6 +8,7 @@ import numpy as np
 from ...analysis.result import Result
 from ...analysis.usage import add_over_time
 from ...render import cost, methods, phrases, units
+from ...render.phase_table import phase_table, shown_labels
 from ...render.plots import NEUTRAL_INK, Band, Chart, Line, Panel
 from ...render.report import Details, Report, Row, Table
 from . import power_curves
@@ -24,7 +25,7 @@ _INTERVAL = (
     "linear drift over them, and the sensor's timing and sampling error."
 )
 _ONE_RUN = "One run cannot show run-to-run scatter, so the interval covers the sensor alone."
-_MAX_RUN_ROWS = 30
+_MAX_RUN_ROWS, _MAX_LABELS = 30, 12
 
 
 def _counts(repeated: RepeatFigures) -> str:
@@ -57,6 +58,7 @@ def summary(repeated: RepeatFigures) -> Report:
     energy = "Energy unknown," if repeated.energy_j is None else units.energy_of(repeated)
     work = phrases.work_rate(repeated, repeated.work)
     interval = _INTERVAL_NOTE if len(results) > 1 else _ONE_RUN
+    labels = shown_labels(repeated.by_label, repeated.energy_j, repeated.duration_s, _MAX_LABELS)
     return Report(
         lead=f"{energy} in {_time(repeated)} per {'loop' if repeated.number > 1 else 'run'}",
         simulated=repeated.simulated,
@@ -64,6 +66,7 @@ def summary(repeated: RepeatFigures) -> Report:
         context=context,
         notes=[work, _throttling(results), cost.line(repeated), results[0].coverage],
         warnings=repeated.warnings,
+        tables=[phase_table(labels, repeated.energy_j)] if labels else [],
         details=Details(_run_table(results)),
         footnotes=[] if repeated.energy_j is None else [interval],
     )

@@ -58,7 +58,7 @@ class Part:
         self.gpu_uses = [_gpu_use(gpu, result.duration_s) for gpu in result.gpus]
         self.cpu_uses = [_cpu_use(cpu, result.duration_s) for cpu in result.cpus]
         gpus = [replace(gpu, series=_NO_SERIES, trace=None) for gpu in result.gpus]
-        self.result = replace(result, gpus=gpus, phases=[])
+        self.result = replace(result, gpus=gpus, phases=[], by_label={})
 
     @property
     def identity(self) -> object:

@@ -8,7 +8,15 @@ import msgspec
 
 from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.driver_thread import ask_each
-from gpuenergy_magic.meters.protocol import Backend, LimitState, MeterError, Pace, Source, Status
+from gpuenergy_magic.meters.protocol import (
+    BOARD_COLUMNS,
+    Backend,
+    LimitState,
+    MeterError,
+    Pace,
+    Source,
+    Status,
+)
 
 from .versioned_files import Versioned
 
@@ -22,7 +30,7 @@ PACE = Pace(
 _GRACE_S = 1.0
 """How long one board may keep a hook waiting after the others. A hook waits 2 s by default."""
 _StatusValues = Annotated[
-    list[float | None], msgspec.Meta(min_length=len(Status._fields), max_length=len(Status._fields))
+    list[float | None], msgspec.Meta(min_length=BOARD_COLUMNS, max_length=BOARD_COLUMNS)
 ]
 
 
@@ -48,7 +56,7 @@ class BoardReadings(Versioned, omit_defaults=True):
         self.stand_ins.append((time_s, doubt_j))
 
     def status(self, time_s: float, status: Status) -> None:
-        self.statuses.append((time_s, list(status)))
+        self.statuses.append((time_s, list(status[:BOARD_COLUMNS])))
 
     def counter(self, time_s: float, energy_j: float, epoch: int) -> None:
         self.counters.append((time_s, energy_j, epoch))

@@ -1,0 +1,112 @@
+"""Short labels in a loop on a real GPU, and what `sync="events"` costs. Needs torch, and 75 s.
+
+The reference for a mix is the same mix with phases ten times as long, run just before it.
+Measurements are saved in OUT, if that is set.
+"""
+
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+from loads import launches_per_s, make_loads, run
+
+import gpuenergy_magic as ge
+
+LOOP_S = 8.0
+MIXES_MS = {
+    "7 to 20 ms": {"matmul": 20, "sort": 11, "copy": 14, "light": 7},
+    "3 to 4 ms": {"matmul": 4, "sort": 3.4, "copy": 3, "light": 3.7},
+}
+
+
+def keep(measurement, name):
+    if out := os.environ.get("OUT"):
+        measurement.save(Path(out, f"labels-{name.replace(' ', '-')}.json"))
+
+
+def loop(loads, launches, sync, duration_s=LOOP_S):
+    def one_pass():
+        for name, count in launches.items():
+            ge.label(name, sync=sync)
+            for _ in range(count):
+                loads[name]()
+
+    for _ in range(2):
+        one_pass()
+    with ge.measure() as measurement:
+        end_s = time.perf_counter() + duration_s
+        while time.perf_counter() < end_s:
+            one_pass()
+    return measurement
+
+
+def accuracy(loads):
+    rates = {name: launches_per_s(loads[name]) for mix in MIXES_MS.values() for name in mix}
+    run(loads["matmul"], round(2 * rates["matmul"]))  # a cold card draws less
+    for title, mix in MIXES_MS.items():
+        launches = {name: max(round(ms * rates[name] / 1e3), 1) for name, ms in mix.items()}
+        reference = loop(loads, {name: 10 * count for name, count in launches.items()}, True)
+        keep(reference, f"{title} reference")
+        for sync in (True, "events"):
+            short = loop(loads, launches, sync)
+            keep(short, f"{title} {sync}")
+            print(f"\n{title}, sync={sync!r}, peak {short.peak_power_w:.0f} W", short.warning_codes)
+            for name in mix:
+                found, wanted = short.by_label[name], reference.by_label[name]
+                error = found.mean_power_w / wanted.mean_power_w - 1
+                print(
+                    f"  {name:7}{found.duration_s / found.count * 1e3:5.1f} ms "
+                    f"{found.mean_power_w:4.0f} W ±{found.uncertainty_j / found.energy_j:5.1%}  "
+                    f"reference {wanted.mean_power_w:4.0f} W "
+                    f"±{wanted.uncertainty_j / wanted.energy_j:5.1%}  error {error:+.1%}"
+                )
+
+
+def slowdown():
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, dropout=0.0)
+    model = torch.nn.TransformerEncoder(layer, 4).to("cuda", torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    batch = torch.randn(32, 512, 1024, device="cuda", dtype=torch.bfloat16)
+
+    def step(sync):
+        if sync:
+            ge.label("forward", sync=sync)
+        loss = (model(batch) - batch).float().square().mean()
+        if sync:
+            ge.label("backward", sync=sync)
+        loss.backward()
+        if sync:
+            ge.label("update", sync=sync)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def step_s(sync):
+        start_s = time.perf_counter()
+        run(lambda: step(sync), 12)
+        return (time.perf_counter() - start_s) / 12
+
+    step_s(None)
+    times_s = {None: [], "events": [], True: []}
+    with ge.measure():
+        for turn in range(18):
+            for sync in list(times_s)[turn % 3 :] + list(times_s)[: turn % 3]:
+                times_s[sync].append(step_s(sync))
+    print(f"\nA training step of {statistics.median(times_s[None]) * 1e3:.1f} ms, three labels")
+    for sync in ("events", True):
+        ratios = [own / bare - 1 for own, bare in zip(times_s[sync], times_s[None], strict=True)]
+        half = 2.1 * statistics.stdev(ratios) / len(ratios) ** 0.5
+        print(f"  sync={sync!r}: {statistics.fmean(ratios):+.2%} ± {half:.2%}")
+    with ge.measure() as measurement:
+        run(lambda: step("events"), round(5 / statistics.median(times_s[None])))
+    keep(measurement, "training")
+    print(measurement)
+
+
+if __name__ == "__main__":
+    if "slowdown" not in sys.argv:
+        accuracy(make_loads())
+    if "accuracy" not in sys.argv:
+        slowdown()

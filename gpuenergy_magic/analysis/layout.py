@@ -1,0 +1,152 @@
+"""Which of a result's phases are estimated one by one, and which together as loops."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..estimate.arrays import Flags, Floats, Indices
+from ..estimate.fit_blocks import MAX_BLOCKS
+from ..estimate.loop_design import Loops
+from ..estimate.sensor_profile import SensorProfile
+from .result import SAME_TIME_S, Work
+from .trace import Span
+
+MOST_KINDS = 128
+"""The labels that repeat most have a power of their own in a loop. Any others share one."""
+_LEAST_REPEATS, _LEAST_LOOP_PHASES = 5, 12
+_BRIEF_PERIODS, _BRIEF_SETTLES = 2.0, 0.5
+"""A phase shorter than either is blurred with its neighbours: 43 ms on an H100."""
+_ODD_DURATION = 4.0
+"""A phase this many times its label's usual length is other work, such as a first compilation."""
+_LONGEST_BRIEFS = 120
+"""A phase this many times too long to be brief is better measured alone."""
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Any number of labelled stretches of time, as arrays."""
+
+    labels: Sequence[str]
+    """Each once, in order of first use."""
+    numbers: Indices
+    """Each span's place in `labels`."""
+    windows_s: Floats
+    """A row of (start, end) for each span."""
+    work: dict[str, Work] = field(default_factory=dict)
+    """What was counted under each label."""
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Spans":
+        places: dict[str, int] = {}
+        rows = [(places.setdefault(span[0], len(places)), *span[1:]) for span in spans]
+        table = np.array(rows, float).reshape(-1, 3)
+        return cls(list(places), table[:, 0].astype(np.intp), table[:, 1:])
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def durations_s(self) -> Floats:
+        return self.windows_s[:, 1] - self.windows_s[:, 0]
+
+
+_NO_SPANS = Spans.of([])
+
+
+class Layout:
+    """The windows to estimate for some phases, whose times count from the start.
+
+    A loop is one window. Its energy is divided among its phases afterwards. `profiles` are those
+    of the sensors, and with none there are no loops.
+    """
+
+    def __init__(
+        self,
+        duration_s: float,
+        spans: Spans = _NO_SPANS,
+        profiles: Iterable[SensorProfile | None] = (),
+    ) -> None:
+        self.spans = spans
+        self.brief_s = max((_brief_s(one) for one in profiles if one), default=0.0)
+        self.loops: Loops | None = None
+        self.members: Indices = np.empty(0, np.intp)
+        """For each phase of the loops, its place among the spans. -1 is a gap between windows."""
+        self.kind_of_label: Indices = np.zeros(len(spans.labels), np.intp)
+        if self.brief_s and len(spans) >= _LEAST_REPEATS:
+            self._find_loops()
+        alone = np.ones(len(spans), bool)
+        alone[self.members[self.members >= 0]] = False
+        self.singles: Indices = np.flatnonzero(alone)
+        self.rows: Indices = np.empty(len(spans), np.intp)
+        """For each span, its row of `windows_s`, or else minus its place in the loops."""
+        self.rows[self.members[self.members >= 0]] = -np.flatnonzero(self.members >= 0)
+        self.rows[self.singles] = 1 + np.arange(len(self.singles))
+        extents_s = self.loops.extents_s if self.loops else np.empty((0, 2))
+        self.windows_s: Floats = np.vstack(
+            [[0.0, duration_s], spans.windows_s[self.singles], extents_s]
+        )
+        """A row of (start, end) for the whole, for each single phase, and for each loop."""
+
+    def _find_loops(self) -> None:
+        places, windows_s = _tiling(self.spans.windows_s)
+        numbers = np.append(self.spans.numbers, len(self.spans.labels))[places]
+        durations_s = windows_s[:, 1] - windows_s[:, 0]
+        size, brief_s = len(self.spans.labels) + 1, self.brief_s
+        repeats = np.bincount(numbers, minlength=size) >= _LEAST_REPEATS
+        usual_s = _medians(durations_s, numbers, size)
+        longest_s = np.minimum(_ODD_DURATION * usual_s * repeats, _LONGEST_BRIEFS * brief_s)
+        regular = durations_s <= np.maximum(longest_s, 2 * brief_s)[numbers]
+        # Past the budget of single fits, pooling serves longer phases better too.
+        blurred = (repeats & (usual_s < brief_s))[numbers] & (places >= 0)
+        inside, firsts = _runs(regular, blurred | (len(places) > MAX_BLOCKS))
+        if not len(firsts):
+            return
+        numbers, durations_s = numbers[inside], durations_s[inside]
+        counts = np.bincount(numbers, minlength=size)
+        own = np.argsort(-counts, kind="stable")[: MOST_KINDS - 1]
+        own = own[counts[own] >= _LEAST_REPEATS]
+        kind_of_label = np.full(size, len(own), np.intp)
+        kind_of_label[own] = np.arange(len(own))
+        kinds = kind_of_label[numbers]
+        if not kinds.any() and len(kinds) <= MAX_BLOCKS:  # there is nothing to tell apart
+            return
+        usual_s = _medians(durations_s, kinds, kinds.max() + 1)
+        self.loops = Loops(windows_s[inside], kinds, usual_s, firsts)
+        self.members, self.kind_of_label = places[inside], kind_of_label[:-1]
+
+
+def _brief_s(profile: SensorProfile) -> float:
+    return max(_BRIEF_PERIODS * profile.period_s, _BRIEF_SETTLES * profile.settle_s)
+
+
+def _tiling(windows_s: Floats) -> tuple[Indices, Floats]:
+    """The places of the windows that hold no other, in order, with -1 for each gap; their times."""
+    if (np.abs(windows_s[1:, 0] - windows_s[:-1, 1]) <= SAME_TIME_S).all():
+        return np.arange(len(windows_s)), windows_s
+    places = np.lexsort((-windows_s[:, 1], windows_s[:, 0]))
+    ends_s = windows_s[places, 1]
+    places = places[ends_s <= np.append(windows_s[places[1:], 0], np.inf) + SAME_TIME_S]
+    windows_s = windows_s[places]
+    gaps = np.flatnonzero(windows_s[1:, 0] > windows_s[:-1, 1] + SAME_TIME_S)
+    gaps_s = np.column_stack([windows_s[gaps, 1], windows_s[gaps + 1, 0]])
+    return np.insert(places, gaps + 1, -1), np.insert(windows_s, gaps + 1, gaps_s, axis=0)
+
+
+def _medians(values: Floats, groups: Indices, size: int) -> Floats:
+    counts = np.bincount(groups, minlength=size)
+    middles = (np.cumsum(counts) - counts + counts // 2).clip(max=len(values) - 1)
+    return np.where(counts > 0, values[np.lexsort((values, groups))[middles]], 0.0)
+
+
+def _runs(regular: Flags, blurred: Flags) -> tuple[Flags, Indices]:
+    """Which phases are in runs of regular ones that are worth pooling, and where each run starts.
+
+    The starts count only those phases.
+    """
+    first, stop = np.flatnonzero(np.diff(regular, prepend=False, append=False)).reshape(-1, 2).T
+    so_far = np.append(0, np.cumsum(blurred))
+    kept = (stop - first >= _LEAST_LOOP_PHASES) & (so_far[stop] > so_far[first])
+    inside, lengths = regular.copy(), (stop - first)[kept]
+    inside[regular] = np.repeat(kept, stop - first)
+    return inside, np.cumsum(lengths) - lengths

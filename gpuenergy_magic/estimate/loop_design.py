@@ -1,0 +1,136 @@
+"""How much each part of each label shows in each reading of a loop."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Floats, Indices, places_in_runs, sums_by
+from .power_log import PowerLog
+from .sample_times import timed_readings
+from .sensor_profile import SensorProfile
+from .step_fit import Readings, step_response
+
+TIMING_REACH = 2.5
+"""The sensor's timing is searched this many standard deviations either way."""
+_MEMORIES = 1.5
+"""A lag still shows 2% of what happened one memory ago, and 0.25% at this many."""
+_BLOCK_READINGS = 24
+"""So many readings in a row share a level, which takes up warming and other slow changes."""
+_MOST_READINGS, _MOST_PAIRS, _MOST_COLUMNS = 4800, 200_000, 192
+"""These three bound the fit's time and memory. A pair is a reading and a part that it shows."""
+_MOST_PARTS, _PART_PERIODS = 6, 1 / 6
+"""A phase is cut into up to this many parts, which near its edges are about this long."""
+_PART_GROWTH = 3.0
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Phases in order of time. Those of one loop abut."""
+
+    windows_s: Floats
+    """A row of (start, end) for each phase."""
+    kinds: Indices
+    """Phases of one kind are taken to draw alike. Kinds count from 0."""
+    usual_s: Floats
+    """Each kind's median duration."""
+    firsts: Indices
+    """The first phase of each loop."""
+
+    @property
+    def extents_s(self) -> Floats:
+        """A row of (start, end) for each loop."""
+        lasts = np.append(self.firsts[1:], len(self.kinds)) - 1
+        return np.column_stack([self.windows_s[self.firsts, 0], self.windows_s[lasts, 1]])
+
+
+class Parts:
+    """Each kind's phases cut into parts, since power may change within one. Each is a column."""
+
+    def __init__(self, loops: Loops, period_s: float) -> None:
+        self._loops, self._finest_s = loops, _PART_PERIODS * period_s
+        most = int(np.clip(_MOST_COLUMNS // len(loops.usual_s), 1, _MOST_PARTS))
+        self.counts: Indices = np.clip(np.round(loops.usual_s / self._finest_s), 1, most).astype(
+            int
+        )
+        self._first_columns = np.cumsum(self.counts) - self.counts
+        self.kinds: Indices = np.repeat(np.arange(len(self.counts)), self.counts)
+        """Each column's kind."""
+
+    def of(self, phases: Indices) -> tuple[Floats, Floats, Indices]:
+        """The start, end and column of each part of some phases, in order."""
+        counts = self.counts[self._loops.kinds[phases]]
+        own = np.repeat(phases, counts)
+        place = places_in_runs(counts)
+        return (
+            self._cut_s(own, place),
+            self._cut_s(own, place + 1),
+            self._first_columns[self._loops.kinds[own]] + place,
+        )
+
+    def _cut_s(self, phases: Indices, place: Indices) -> Floats:
+        """Even cuts, but in a long phase close to its edges, where they bear on its neighbours."""
+        start_s, end_s = self._loops.windows_s[phases].T
+        count = self.counts[self._loops.kinds[phases]]
+        from_edge = np.minimum(place, count - place)
+        inside_s = (end_s - start_s) * from_edge / count
+        near_s = np.minimum(inside_s, self._finest_s * _PART_GROWTH**from_edge / 2)
+        inside_s = np.where(2 * place == count, inside_s, near_s)
+        cut_s: Floats = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
+        return cut_s
+
+
+class Design:
+    """The readings that show nothing but loops, in blocks. Of a long run it takes an even share."""
+
+    def __init__(self, log: PowerLog, profile: SensorProfile, loops: Loops, parts: Parts) -> None:
+        slack_s = TIMING_REACH * profile.timing_error_s + profile.period_s / 2
+        back_s, ahead_s = _MEMORIES * profile.memory_s + slack_s, slack_s - profile.delay_s
+        extents_s = loops.extents_s
+        blocks = _blocks(log, extents_s + np.array([profile.memory_s, profile.delay_s]))
+        parts_per_s = parts.counts[loops.kinds].sum() / np.diff(extents_s).sum()
+        most = min(_MOST_READINGS, _MOST_PAIRS / (1 + parts_per_s * (back_s + ahead_s)))
+        self.has_all = not log.thinned and sum(one.stop - one.start for one in blocks) <= most
+        if len(blocks) * _BLOCK_READINGS > most and not self.has_all:
+            chosen = np.linspace(0, len(blocks) - 1, int(most / _BLOCK_READINGS))
+            blocks = [blocks[number] for number in np.unique(chosen.astype(int))]
+        timed = [timed_readings(profile, log, rows) for rows in blocks]
+        self.blocks: Indices = np.repeat(np.arange(len(timed)), [len(one.time_s) for one in timed])
+        """Each reading's block."""
+        self.readings = Readings(
+            *(np.concatenate([[], *(getattr(one, name) for one in timed)]) for name in _COLUMNS)
+        )
+        self._width = len(parts.kinds)
+        self._pair_up(loops, parts, back_s, ahead_s)
+
+    def _pair_up(self, loops: Loops, parts: Parts, back_s: float, ahead_s: float) -> None:
+        time_s = self.readings.time_s
+        first = np.searchsorted(loops.windows_s[:, 1], time_s - back_s)
+        counts = np.searchsorted(loops.windows_s[:, 0], time_s + ahead_s) - first
+        phases = np.repeat(first, counts) + places_in_runs(counts)
+        start_s, _, columns = parts.of(phases)
+        pairs = parts.counts[loops.kinds[phases]]
+        self._rows = np.repeat(np.repeat(np.arange(len(time_s)), counts), pairs)
+        self._since_s = time_s[self._rows] - start_s
+        self._cells = self._rows * self._width + columns
+        self._oldest = np.diff(self._rows, prepend=-1) > 0
+
+    def matrix(self, profile: SensorProfile, later_s: Floats | None = None) -> Floats:
+        """A row for each reading, which adds up to 1. `later_s` moves the readings in time."""
+        since_s = self._since_s if later_s is None else self._since_s + later_s[self._rows]
+        shown = np.where(self._oldest, 1.0, step_response(profile, since_s))
+        shares = shown - np.append(np.where(self._oldest, 0.0, shown)[1:], 0.0)
+        count = len(self.blocks)
+        return sums_by(self._cells, shares, count * self._width).reshape(count, self._width)
+
+
+_COLUMNS = ("time_s", "time_error_s", "power_w")
+
+
+def _blocks(log: PowerLog, ranges_s: Floats) -> list[slice]:
+    blocks: list[slice] = []
+    for first, stop in np.searchsorted(log.time_s, ranges_s).tolist():
+        if stop > first:
+            count = -((first - stop) // _BLOCK_READINGS)
+            bounds = np.linspace(first, stop, count + 1).astype(int).tolist()
+            blocks += map(slice, bounds[:-1], bounds[1:])
+    return blocks

@@ -1,0 +1,242 @@
+"""The power of labels that repeat, by Bayesian least squares over all the readings of a loop.
+
+The readings are `y = X p + level + noise`. `p` holds a power for each part of each label, and `X`
+the share of each reading that the part makes up. The fit is averaged over a grid of the sensor's
+timing, and of how much a label's parts differ, each weighted by how well it explains the readings.
+The equations are in `docs/how-it-works.md`.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .arrays import Floats
+from .loop_design import TIMING_REACH, Design, Loops, Parts
+from .power_log import PowerLog
+from .sensor_profile import SensorProfile
+from .step_fit import noise_w2, response_error
+
+_LABEL_SPREAD = 0.5
+"""Before the readings, labels differ by this share of the mean power, as a standard deviation."""
+_PART_SPREADS = np.array([0.02, 0.05, 0.12, 0.3])
+"""The shares by which the parts of one label may differ."""
+_MODEL_ERROR = 0.0005
+"""No sensor follows its model to better than this share of the power, however long the loop."""
+_LEAST_DRIFT = 0.005
+"""A card's power moves by this share as it warms."""
+_LEAST_READINGS = 8
+_LEAST_DELAYS, _MOST_DELAYS, _RESPONSES = 9, 41, 7
+_TIMING_SHARE = 0.5**0.5
+"""A profile's timing error is that of the mean lag, which the delay and the response share."""
+_RULED_OUT = 8.0
+"""A timing whose log likelihood is this far below the best is left out of the finer grid."""
+_GROUPS = 8
+"""The loop is cut into this many stretches of time, to see whether they agree."""
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class LoopFit:
+    """For each part of each label, as `Parts` numbers them."""
+
+    power_w: Floats
+    sampled_w2: Floats
+    """The covariance that the readings leave, were the sensor's timing known."""
+    timing_w2: Floats
+    """What not knowing the timing adds."""
+    shrunk_w2: Floats
+    """The part of `sampled_w2` that is the prior's pull, and so recurs in a repeat."""
+    drifting_w2: Floats
+    """What `sampled_w2` would be, were the readings spread evenly over the loop."""
+    scatter_w2: Floats
+    """What it is by how stretches of the loop disagree."""
+    varying_w2: Floats
+    """For each kind, the variance of its power from phase to phase."""
+    shown: Floats
+    """For each kind, the share of that variance which shows in a reading."""
+    time_s: Floats
+    left_w: Floats
+    """At these true times, the power that the labels leave unexplained."""
+    noise_w: float
+    """The root mean square of that."""
+
+
+@dataclass(frozen=True)
+class _Noise:
+    variance_w2: Floats
+    """Of each reading."""
+    level_w2: float
+    """Of each block's level."""
+
+
+def _priors_w2(parts: Parts, mean_w: float, whole: float) -> Floats:
+    """A covariance for each of `_PART_SPREADS`. `whole` is the share by which all may be off."""
+    same = parts.kinds[:, None] == parts.kinds
+    of_parts = _PART_SPREADS[:, None, None] ** 2 * np.eye(len(same))
+    priors_w2: Floats = mean_w**2 * (whole**2 + _LABEL_SPREAD**2 * same + of_parts)
+    return priors_w2
+
+
+class _Problem:
+    """The least squares of one design. Powers in it are differences from the loops' mean."""
+
+    def __init__(self, design: Design, parts: Parts, mean_w: float) -> None:
+        self.design, self.mean_w = design, mean_w
+        self.power_w = design.readings.power_w - mean_w
+        self.priors_w2 = _priors_w2(parts, mean_w, whole=1.0)
+        self.first_columns = np.cumsum(parts.counts) - parts.counts
+        self.precisions = np.linalg.inv(self.priors_w2)
+        self._log_volumes = np.linalg.slogdet(self.priors_w2)[1]
+        self._starts = np.flatnonzero(np.diff(design.blocks, prepend=-1))
+
+    def whitened(self, matrix: Floats, noise: _Noise) -> Floats:
+        """The matrix, and the readings as a last column, with noise that is independent and 1."""
+        rows = np.column_stack([matrix, self.power_w])
+        weights, blocks = 1 / noise.variance_w2, self.design.blocks
+        totals = np.add.reduceat(weights, self._starts)
+        means = np.add.reduceat(rows * weights[:, None], self._starts) / totals[:, None]
+        taken = 1 - (1 + noise.level_w2 * totals) ** -0.5
+        whitened: Floats = (rows - (taken[:, None] * means)[blocks]) * np.sqrt(weights)[:, None]
+        return whitened
+
+    def solve(self, whitened: Floats) -> tuple[Floats, Floats, Floats]:
+        """For each of `_PART_SPREADS`: the log likelihood, the powers and their precision."""
+        gram = whitened.T @ whitened
+        precisions, pull = self.precisions + gram[:-1, :-1], gram[-1, :-1]
+        powers_w = np.linalg.solve(precisions, np.tile(pull[:, None], (len(precisions), 1, 1)))
+        powers_w = powers_w[..., 0]
+        volumes = np.linalg.slogdet(precisions)[1] + self._log_volumes
+        return (powers_w @ pull - gram[-1, -1] - volumes) / 2, powers_w, precisions
+
+    def levels_w(self, left_w: Floats) -> Floats:
+        """Each block's mean."""
+        blocks = self.design.blocks
+        return np.bincount(blocks, left_w) / np.bincount(blocks)
+
+    def noise(self, profile: SensorProfile, power_w: Floats, blur_s: float) -> _Noise:
+        """The noise that a fit leaves. `blur_s` is how far its timing may be off."""
+        design, readings = self.design, self.design.readings
+        left_w = self.power_w - design.matrix(profile) @ power_w
+        levels_w = self.levels_w(left_w)
+        timing_w2 = self.timing_w2(profile, power_w, np.hypot(readings.time_error_s, blur_s))
+        steady_w2 = noise_w2(readings.power_w) + len(left_w) * (_MODEL_ERROR * self.mean_w) ** 2
+        free = max(len(left_w) - len(levels_w) - min(len(power_w), len(left_w) // 2), 1)
+        more_w2 = ((left_w - levels_w[design.blocks]) ** 2).sum() / free - timing_w2.mean()
+        level_w2 = float(np.mean(levels_w**2)) + (_LEAST_DRIFT * self.mean_w) ** 2
+        return _Noise(steady_w2 + timing_w2 + max(more_w2, 0.0), level_w2)
+
+    def timing_w2(self, profile: SensorProfile, power_w: Floats, error_s: Floats) -> Floats:
+        """How much each reading changes if it was taken earlier or later."""
+        early, on_time, late = (
+            self.design.matrix(profile, side * error_s) @ power_w for side in (-1, 0, 1)
+        )
+        variance_w2: Floats = ((early - on_time) ** 2 + (late - on_time) ** 2) / 2
+        return variance_w2
+
+
+def prior_fit(parts: Parts, mean_w: float) -> LoopFit:
+    """What is known with no readings: every label draws about the loop's mean."""
+    prior_w2, none = _priors_w2(parts, mean_w, whole=0.0)[-1], np.zeros(len(parts.counts))
+    power_w, nothing = np.full(len(prior_w2), mean_w), np.empty(0)
+    return LoopFit(
+        power_w=power_w,
+        sampled_w2=prior_w2,
+        timing_w2=0 * prior_w2,
+        shrunk_w2=prior_w2,
+        drifting_w2=prior_w2,
+        scatter_w2=0 * prior_w2,
+        varying_w2=none,
+        shown=none,
+        time_s=nothing,
+        left_w=nothing,
+        noise_w=mean_w,
+    )
+
+
+def fit_loop(
+    loops: Loops, parts: Parts, log: PowerLog, profile: SensorProfile, mean_w: float
+) -> LoopFit:
+    """Fit the parts' powers. `mean_w` is that of the loops."""
+    design = Design(log, profile, loops, parts)
+    if len(design.blocks) < _LEAST_READINGS or not mean_w > 0:
+        return prior_fit(parts, mean_w)
+    problem, briefest_s = _Problem(design, parts, mean_w), max(float(loops.usual_s.min()), 1e-4)
+    noise = problem.noise(profile, np.zeros(len(parts.kinds)), 0.0)
+    _, powers_w, _ = problem.solve(problem.whitened(design.matrix(profile), noise))
+    best, power_w = profile, powers_w[-1]
+    ranges = np.array([[-TIMING_REACH, TIMING_REACH]] * 2)
+    for _ in ("coarse", "fine"):
+        grid, steps = _grid(ranges, profile, briefest_s)
+        noise = problem.noise(best, power_w, steps[0] * profile.timing_error_s / 3)
+        sensors = [_sensor(profile, *point) for point in grid]
+        solved = [problem.solve(problem.whitened(design.matrix(one), noise))[:2] for one in sensors]
+        logs = np.array([one[0] for one in solved]) - (grid**2).sum(axis=1, keepdims=True) / 2
+        powers_w = np.array([one[1] for one in solved])
+        point, spread = np.unravel_index(logs.argmax(), logs.shape)
+        best, power_w = sensors[point], powers_w[point, spread]
+        likely = grid[logs.max(axis=1) > logs.max() - _RULED_OUT]
+        ranges = np.column_stack([likely.min(axis=0) - steps / 2, likely.max(axis=0) + steps / 2])
+        ranges = ranges.clip(-TIMING_REACH, TIMING_REACH)
+    chances = np.exp(logs - logs.max())
+    return _described(problem, best, noise, chances / chances.sum(), powers_w)
+
+
+def _grid(ranges: Floats, profile: SensorProfile, briefest_s: float) -> tuple[Floats, Floats]:
+    """Rows of (delay, response) in standard deviations, and the step of each."""
+    wanted = np.ptp(ranges[0]) * profile.timing_error_s / (min(briefest_s, profile.response_s) / 4)
+    counts = np.array([int(np.clip(wanted, _LEAST_DELAYS, _MOST_DELAYS)), _RESPONSES])
+    axes = [np.linspace(one[0], one[1], count) for one, count in zip(ranges, counts, strict=True)]
+    return np.dstack(np.meshgrid(*axes)).reshape(-1, 2), np.ptp(ranges, axis=1) / (counts - 1)
+
+
+def _sensor(profile: SensorProfile, delay: float, response: float) -> SensorProfile:
+    delay, response = _TIMING_SHARE * delay, _TIMING_SHARE * response
+    return replace(
+        profile,
+        delay_s=float(np.clip(profile.delay_s + delay * profile.timing_error_s, -1, 10)),
+        response_s=float(
+            np.clip(profile.response_s * np.exp(response * response_error(profile)), 1e-4, 60)
+        ),
+    )
+
+
+def _described(
+    problem: _Problem, best: SensorProfile, noise: _Noise, chances: Floats, powers_w: Floats
+) -> LoopFit:
+    """The mean of the fits on a grid, and what is needed to judge it."""
+    design, by_spread = problem.design, chances.sum(axis=0)
+    power_w = np.tensordot(chances, powers_w, 2)
+    apart_w = (powers_w - power_w).reshape(chances.size, -1)
+    matrix = design.matrix(best)
+    whitened = problem.whitened(matrix, noise)
+    offsets_s = (np.arange(len(matrix)) * _GOLDEN % 1 - 0.5) * best.period_s
+    sampled_w2, drifting_w2 = (
+        np.tensordot(by_spread, np.linalg.inv(problem.solve(one)[2]), 1)
+        for one in (whitened, problem.whitened(design.matrix(best, offsets_s), noise))
+    )
+    groups = np.arange(len(matrix)) * _GROUPS // len(matrix)
+    without_w = np.array(
+        [by_spread @ problem.solve(whitened[groups != g])[1] for g in range(_GROUPS)]
+    )
+    without_w -= without_w.mean(axis=0)
+
+    left_w = problem.power_w - matrix @ power_w
+    levels_w = problem.levels_w(left_w)[design.blocks]
+    expected_w2 = noise_w2(design.readings.power_w)
+    expected_w2 += problem.timing_w2(best, power_w, design.readings.time_error_s)
+    # A label whose power varies shows in the squared misfit of the readings that it makes up.
+    shown = np.add.reduceat(matrix, problem.first_columns, axis=1) ** 2
+    varying_w2 = np.linalg.lstsq(shown, (left_w - levels_w) ** 2 - expected_w2, rcond=0.05)[0]
+    return LoopFit(
+        power_w=power_w + problem.mean_w,
+        sampled_w2=sampled_w2,
+        timing_w2=(apart_w.T * chances.ravel()) @ apart_w,
+        shrunk_w2=sampled_w2 @ problem.precisions[by_spread.argmax()] @ sampled_w2,
+        drifting_w2=drifting_w2,
+        scatter_w2=without_w.T @ without_w * (_GROUPS - 1) / _GROUPS,
+        varying_w2=np.maximum(varying_w2, 0),
+        shown=shown.mean(axis=0),
+        time_s=design.readings.time_s - best.mean_lag_s,
+        left_w=left_w if design.has_all else levels_w,
+        noise_w=float(np.sqrt(np.mean((left_w - levels_w) ** 2 + expected_w2))),
+    )
