@@ -15,7 +15,7 @@ from gpuenergy_magic.analysis.summary import summarise
 from gpuenergy_magic.analysis.trace_builder import TraceBuilder
 from gpuenergy_magic.analysis.usage import ADDING, Usage
 from gpuenergy_magic.clock import now_s, sleep
-from gpuenergy_magic.meters.protocol import Pace
+from gpuenergy_magic.meters.protocol import BOARD_COLUMNS, Pace
 from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.allocation.gpu_mapping import HeldBoard
 from slurm_hooks.allocation.job_request import read_request
@@ -78,7 +78,13 @@ def record_of(tmp_path, power_rows, m, folds_s=()):
     job.start_s, job.gpus = 0.0, [HeldBoard(uuid=trace.uuid, name=trace.name, method="uuid")]
     readings = BoardReadings(
         trace.uuid,
-        statuses=list(zip(trace.status.time_s.tolist(), trace.status.values.tolist(), strict=True)),
+        statuses=list(
+            zip(
+                trace.status.time_s.tolist(),
+                trace.status.values[:, :BOARD_COLUMNS].tolist(),
+                strict=True,
+            )
+        ),
         counters=[
             (t, j, 0) for t, j in np.c_[trace.counter.time_s, trace.counter.energy_j].tolist()
         ],
