@@ -8,6 +8,8 @@ from gpuenergy_magic.version import __version__
 _SUBCOMMANDS = {
     "install": (".admin.install:install", "Write the hooks and their configuration."),
     "check": (".admin.check:check", "Verify this node, and say what to mend."),
+    "flush": (".admin.flush_command:flush", "Deliver the records that wait on this node."),
+    "uninstall": (".admin.uninstall:uninstall", "Remove the hooks, and keep the records."),
     "report": (".reports.commands:report", "Show one job's energy, or totals."),
     "idle": (".reports.idle_command:idle", "List running jobs whose GPUs do nothing."),
     "metrics": (".monitoring.metrics:metrics", "Print this node's metrics for Prometheus."),

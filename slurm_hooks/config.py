@@ -23,6 +23,7 @@ else:
 CONFIG_NAME, SITE_NAMES = "gpuenergy.toml", "site*.json"
 
 _Absolute = Annotated[str, Meta(pattern="^/")]
+_Watts = Annotated[float, Meta(gt=0, le=1e5)]
 
 
 class SiteFactors(Factors, frozen=True, kw_only=True):
@@ -47,6 +48,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     readers: str = "everyone"
     own_jobs: bool = False
     restore_power_limit: bool = False
+    job_limit_range_w: tuple[_Watts, _Watts] | None = None
+    leave_cgroup: bool = True
     max_job_days: Annotated[float, Meta(gt=0, le=1e4)] = 60.0
     profile_dir: _Absolute = "/etc/gpuenergy/profiles"
     squeue: str = ""
@@ -56,6 +59,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     factors: SiteFactors = SiteFactors()
     rates: tuple[Rate, ...] = ()
     gpu_map: dict[str, list[str | int]] = {}
+
+    def __post_init__(self) -> None:
+        if self.job_limit_range_w and self.job_limit_range_w[0] > self.job_limit_range_w[1]:
+            raise ValueError("job_limit_range_w needs the lower limit first")
 
     def simulation(self, node: str) -> str:
         """What to simulate on a node, or "" for its real GPUs."""

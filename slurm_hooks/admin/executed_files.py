@@ -22,7 +22,8 @@ def files_run_by(script: Path) -> Iterator[Path]:
     yield script
     text = script.read_text()
     command, libraries = (
-        re.search(rf"(?m){start}(.+)", text) for start in ("^set -- ", "^hook=.* libraries=")
+        re.search(rf"(?m){start}(.+)", text)
+        for start in ("^set -- ", "^(?:hook|config)=.* libraries=")
     )
     if command is None or libraries is None:
         raise GpuEnergyError(f"{script} has been edited. Run `gpuenergy-slurm install` again.")

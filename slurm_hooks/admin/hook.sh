@@ -43,7 +43,7 @@ run='note=$2; trap "" XFSZ; umask 077
         "SLURM_JOB_USER=$SLURM_JOB_USER" "SLURM_JOB_UID=$SLURM_JOB_UID" \
         "SLURM_JOB_ACCOUNT=$SLURM_JOB_ACCOUNT" "SLURM_JOB_PARTITION=$SLURM_JOB_PARTITION" \
         "SLURM_CLUSTER_NAME=$SLURM_CLUSTER_NAME" "SLURMD_NODENAME=$SLURMD_NODENAME" \
-        "SLURM_JOB_NUM_NODES=$SLURM_JOB_NUM_NODES" >"$note"
+        "SLURM_JOB_NUM_NODES=$SLURM_JOB_NUM_NODES" "SLURM_CONF=$SLURM_CONF" >"$note"
     shift 3
     "$@" || { status=$?; [ $status -gt 128 ] || exit $status; "$@" || exit; }
     [ -z "$note" ] || rm -f "$note"'

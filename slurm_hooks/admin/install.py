@@ -22,14 +22,20 @@ from ..hooks.state.trusted_paths import make_trusted
 from ..hooks.state.versioned_files import write_whole
 from ..hooks.writer_process import WriterProcess
 from ..records.accounting_dir import AccountingDir
-from ..records.site_location import MARK
+from ..records.mounts import require_mounted
+from ..records.site_location import MARK, find_hooks_dir, script_text
 
 HOOKS = ("prolog", "epilog")
+SCRIPTS = {"prolog": "hook.sh", "epilog": "hook.sh", "flush": "flush.sh"}
+"""Each script's template."""
 PACKAGES = (
-    *("gpuenergy_magic", "slurm_hooks", "msgspec", "numpy"),
+    *("gpuenergy_magic", "slurm_hooks", "filelock", "msgspec", "numpy"),
     *("platformdirs", "pynvml", "tomli", "typing_extensions"),
 )
 _DIRECTORY = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+HOOKS_DIR = click.argument("directory", metavar="[DIR]", required=False, type=_DIRECTORY)
+_LOCAL_AND_EMPTY = (Path("/srv"), Path("/opt"))
+"""Distributions ship these empty, so that is no sign of a missing mount."""
 
 _ADVICE = """\
 Add to slurm.conf, then run `scontrol reconfigure`:
@@ -37,11 +43,14 @@ Add to slurm.conf, then run `scontrol reconfigure`:
     Prolog={directory}/prolog
     Epilog={directory}/epilog
     PrologFlags=Alloc
+    HealthCheckProgram={directory}/flush
+    HealthCheckInterval=60
 
 If the site has these hooks already, keep its lines, and add to its scripts instead:
 
     status=$?; {directory}/prolog; exit $status    # at the end of its prolog
     {directory}/epilog                             # at the start of its epilog
+    {directory}/flush                              # in its health check, or from cron
 
 If its lines are globs, link ours into those directories. Globs run in reverse order, and a
 failure skips the rest, so a name such as zz-gpuenergy runs first. Add Alloc to any PrologFlags.
@@ -55,8 +64,9 @@ Then, on a node: gpuenergy-slurm check {directory}"""
 @click.option("--accounting-dir", type=_DIRECTORY, help="Where the records go. Needed at first.")
 @click.option("--write-as", metavar="USER", help="Write records as this user, for root_squash.")
 @click.option("--readers", metavar="WHO", help="everyone (the default), owner, or a group.")
-def install(directory: Path, **chosen: Path | str | None) -> None:
-    """Write DIR/prolog, DIR/epilog and DIR/gpuenergy.toml.
+@click.option("--own-jobs", is_flag=True, help="Let users read their own jobs, and no others.")
+def install(directory: Path, own_jobs: bool, **chosen: Path | str | None) -> None:
+    """Write the scripts for Slurm, and gpuenergy.toml, into DIR.
 
     Run it again after moving or updating gpuenergy. An existing configuration is kept.
     """
@@ -65,40 +75,58 @@ def install(directory: Path, **chosen: Path | str | None) -> None:
     for text in (str(directory), *given.values()):
         if re.search(r"[\"'\\]", text) or not text.isprintable():
             raise GpuEnergyError(f"{text!r} has a quote, backslash or control character in it.")
-    for hook in (directory / name for name in HOOKS):
+    for hook in (directory / name for name in SCRIPTS):
         if os.path.lexists(hook) and MARK not in hook.read_bytes():
             raise GpuEnergyError(f"{hook} is not ours, and stays as it is. Choose another DIR.")
     if not path.exists() and "accounting_dir" not in given:
         raise click.UsageError("Give --accounting-dir, the directory for the records.")
+    if own_jobs and given.get("readers") == "everyone":
+        raise click.UsageError("With --own-jobs, --readers is owner or a group.")
     os.umask(0o022)
     make_trusted(directory)
-    config = _keep_config(path, given) if path.exists() else _write_config(path, given)
+    is_new = not path.exists()
+    config = (_write_config if is_new else _keep_config)(path, given, own_jobs)
+    changed = [path] if is_new else []
+    changed += [] if os.path.exists(config.state_dir) else [Path(config.state_dir)]
     make_trusted(Path(config.state_dir))
-    for name in HOOKS:
-        write_whole(directory / name, _script(name, path, config).encode(), mode=0o755)
-    click.echo(f"Wrote {directory}/prolog and {directory}/epilog.")
-    if problem := _prepare_accounting(config, path):
-        click.echo(f"{config.accounting_dir} cannot be written from here. {problem}", err=True)
+    for script in (directory / name for name in SCRIPTS):
+        content = _script(script.name, path, config).encode()
+        if script_text(script) != content or script.stat().st_mode & 0o777 != 0o755:
+            write_whole(script, content, mode=0o755)
+            changed.append(script)
+    # Once a site has had the directory, its absence is a share's, and it is never made again.
+    problem = _make_accounting_dir(config, changed) if is_new else ""
+    if problem := problem or try_writing(config, path):
+        click.echo(f"Records will wait for {config.accounting_dir}: {problem}", err=True)
+    click.echo(f"Wrote {', '.join(map(str, changed))}." if changed else "Nothing changed.")
     if config.simulate:
         click.echo(f'The hooks use SIMULATED GPUs ({config.simulate}): see "simulate" in {path}.')
-    click.echo("\n" + _ADVICE.format(directory=directory))
+    if changed:
+        click.echo("\n" + _ADVICE.format(directory=directory))
 
 
-def _keep_config(path: Path, given: dict[str, str]) -> Config:
+def installed_config(directory: Path | None) -> tuple[Path, Config]:
+    """The configuration in the hooks' directory, which by default is found from slurm.conf."""
+    path = (directory or find_hooks_dir()).resolve() / CONFIG_NAME
+    if not path.exists():
+        raise GpuEnergyError(f"There is no {path}. Run `gpuenergy-slurm install`, or give its DIR.")
+    return path, load_config(path)
+
+
+def _keep_config(path: Path, given: dict[str, str], own_jobs: bool) -> Config:
     config = load_config(path)
-    for key, value in given.items():
+    for key, value in (given | {"own_jobs": own_jobs or config.own_jobs}).items():
         if getattr(config, key) != value:
             raise GpuEnergyError(f"{path} has another {key}. Edit it there, or remove the file.")
-    click.echo(f"Kept {path}.")
     return config
 
 
-def _write_config(path: Path, given: dict[str, str]) -> Config:
+def _write_config(path: Path, given: dict[str, str], own_jobs: bool) -> Config:
     simulate = simulation_setting()
     values = {
         "state_dir": "/var/lib/gpuenergy",
         "write_as": "",
-        "readers": "everyone",
+        "readers": "owner" if own_jobs else "everyone",
         "squeue": os.path.abspath(found) if (found := shutil.which("squeue")) else "",
         "simulate": os.path.abspath(simulate) if os.sep in simulate else simulate,
     } | given
@@ -111,22 +139,31 @@ def _write_config(path: Path, given: dict[str, str]) -> Config:
         raise GpuEnergyError(f"--write-as or --readers is unknown here: {error}.") from None
     make_trusted(Path(values["state_dir"]))
     quoted = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
-    quoted["own_jobs"] = "# own_jobs = true"
+    # Earlier releases refuse a key that they do not know.
+    quoted["own_jobs"] = "own_jobs = true" if own_jobs else "# own_jobs = true"
     write_whole(path, _fill(CONFIG_NAME, quoted).encode(), mode=0o644)
-    click.echo(f"Wrote {path}.")
     return load_config(path)
 
 
-def _prepare_accounting(config: Config, config_path: Path) -> str:
+def _make_accounting_dir(config: Config, made: list[Path]) -> str:
+    """Create it, unless its share may not be mounted. Return why not."""
     directory = Path(config.accounting_dir)
     try:
+        require_mounted(directory, Path(config.state_dir))
         if not directory.exists():
+            above = next(filter(Path.exists, directory.parents))
+            if not (any(above.iterdir()) or above.is_mount() or above in _LOCAL_AND_EMPTY):
+                mend = f"Mount it, or run `mkdir -p {directory}` if it is the right disk"
+                return f"{above} is empty, like a share that is not mounted. {mend}."
             directory.mkdir(parents=True)
+            made.append(directory)
             if config.write_as:
                 shutil.chown(directory, config.write_as)
+    except GpuEnergyError as error:
+        return str(error)
     except (OSError, LookupError) as error:
         return f"{error}."
-    return try_writing(config, config_path)
+    return ""
 
 
 def try_writing(config: Config, config_path: Path) -> str:
@@ -162,7 +199,7 @@ def _script(hook: str, config_path: Path, config: Config) -> str:
     command = python_command("slurm_hooks.hooks.script_entry")
     command[-2] = os.pathsep.join(_search_path())
     quoted = {key: shlex.quote(value) for key, value in values.items()}
-    return _fill("hook.sh", quoted | {"command": shlex.join(command)})
+    return _fill(SCRIPTS[hook], quoted | {"command": shlex.join(command)})
 
 
 def _fill(template: str, values: dict[str, str]) -> str:

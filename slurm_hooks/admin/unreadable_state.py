@@ -9,6 +9,8 @@ from pathlib import Path
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..hooks.epilog_notes import decode_note
+from ..hooks.job_limits import LIMITS, HeldLimit
+from ..hooks.state.confirmation import CONFIRMED_NAME, Confirmation
 from ..hooks.state.edge_files import EDGE_NAMES, Edge
 from ..hooks.state.job_state import JOB_NAME, JobState
 from ..hooks.state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING, UNREADABLE
@@ -30,6 +32,8 @@ def unreadable_state(node_dir: Path) -> Iterator[str]:
         f"{JOB_FOLDERS}/{EDGE_NAMES}": Edge.decode,
         f"{JOB_FOLDERS}/{SAMPLES_NAME}": _decode_every_line,
         f"{JOB_FOLDERS}/{TALLY_NAME}": partial(decode_tallies, start_s=0.0),
+        f"{JOB_FOLDERS}/{CONFIRMED_NAME}": Confirmation.decode,
+        f"{LIMITS}/[!.]*.json": HeldLimit.decode,
         f"{PENDING}/{PARCEL_NAMES}": Parcel.decode,
         f"../epilog.*.{node_dir.name}": decode_note,
     }

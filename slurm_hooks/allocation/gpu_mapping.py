@@ -1,6 +1,5 @@
 """From Slurm's GPU numbers to boards. A number is a position in the node's list of GPUs."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -10,12 +9,11 @@ from gpuenergy_magic.meters.protocol import Board
 from gpuenergy_magic.meters.selection import board_with_uuid, visible_boards
 from gpuenergy_magic.notices import Notice, WarningCode
 
+from .gpu_order import MEND, GpuOrder, gpu_order
 from .slurm_files import GresLayout, expand
 
 Method = Literal["map", "uuid", "nvml", "minor", "assumed"]
 GpuMap = Mapping[str, Sequence[str | int]]
-
-_MEND = "Use AutoDetect=nvml in gres.conf, or give a gpu_map."
 
 
 class MappingWarning(WarningCode):
@@ -38,6 +36,8 @@ class HeldBoard(msgspec.Struct, kw_only=True):
     """What Slurm handed out of it, which no other job gets unless the node is divisible."""
     limit_before_w: float | None = None
     """The requested power limit before any of its present holders came."""
+    job_limit_w: float | None = None
+    """The power limit that was set at the job's request."""
 
 
 def resolve(
@@ -49,11 +49,11 @@ def resolve(
 ) -> tuple[list[HeldBoard], list[Notice]]:
     """Find a job's boards, each once, with a warning for each GPU that could not be found."""
     held: dict[str, HeldBoard] = {}
-    missing = []
+    missing, order = [], gpu_order(boards, layout)
     names = visible if len(visible) == len(numbers) else numbers
     for number, name in zip(numbers, names, strict=True):
-        board, method, doubt = _find(number, name, boards, layout, explicit)
-        mend = "Correct the gpu_map." if method == "map" else _MEND
+        board, method, doubt = _find(number, name, boards, order, explicit)
+        mend = "Correct the gpu_map." if method == "map" else MEND
         if board is None:
             missing.append(MappingWarning.NO_SUCH_BOARD(name=name, mend=mend))
             continue
@@ -82,7 +82,7 @@ def _find(
     number: str,
     name: str,
     boards: Sequence[Board],
-    layout: GresLayout,
+    order: GpuOrder,
     explicit: Sequence[str | int] | None,
 ) -> tuple[Board | None, Method, str]:
     """One GPU's board, how it was found, and any reason to doubt it."""
@@ -101,18 +101,8 @@ def _find(
         return board, "map", doubt if named not in (None, board) else ""
     if position is None or not name.isdecimal():
         return named, "uuid", ""
-    if layout.files and not layout.autodetect:
-        file = layout.files[position] if position < len(layout.files) else ""
-        minor = re.search(r"nvidia([0-9]+)$", file)
-        return next((b for b in boards if minor and b.minor == int(minor[1])), None), "minor", ""
-    if any(board.mig_uuids for board in boards):
-        places = dict(enumerate(board for board in boards for _ in board.mig_uuids or [""]))
-        doubt = "MIG shifts Slurm's numbers, so this board was inferred. Give a gpu_map."
-        return places.get(position), "assumed", doubt
-    if layout.autodetect:
-        return by_index.get(position), "nvml", ""
-    doubt = f"No gres.conf describes this node, so NVML's order was assumed. {_MEND}"
-    return by_index.get(position), "assumed", doubt
+    board = order.boards[position] if position < len(order.boards) else None
+    return board, order.method, order.doubt
 
 
 def _compare_with_cuda(

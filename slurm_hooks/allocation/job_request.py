@@ -1,12 +1,21 @@
-"""What a hook's environment says of a job. Nothing that the job's owner chose is read."""
+"""What a hook's environment says of a job.
+
+Of the text that the job's owner chose, only a number in the comment is read, and none is kept.
+"""
 
 import os
 import re
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
+
+from .slurm_files import expand
+
+_LIMIT_WORD = re.compile(r"(?<![^\s,;])gpuenergy:limit\b[^\s,;]*", re.ASCII)
+_LIMIT = re.compile(r"gpuenergy:limit=([0-9]{1,5})W?")
 
 
 class JobRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +36,12 @@ class JobRequest(msgspec.Struct, frozen=True, kw_only=True):
     partial: bool
     """The job is known to have only a part of its boards."""
     slurm_conf: str
+    cpus: int | None = None
+    """On this node."""
+    exclusive: bool = False
+    """Slurm says that the job shares no node. It does so from 23.02."""
+    limit_w: int | Literal["unclear"] | None = None
+    """The power limit that its comment asks for."""
 
 
 def node_name(environment: Mapping[str, str]) -> str:
@@ -66,4 +81,25 @@ def read_request(environment: Mapping[str, str]) -> JobRequest:
         visible=visible,
         partial=bool(text("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") or text("SLURM_SHARDS_ON_NODE")),
         slurm_conf=text("SLURM_CONF"),
+        cpus=_cpus_here(environment),
+        exclusive=text("SLURM_JOB_OVERSUBSCRIBE") == "NO",
+        limit_w=_asked_limit_w(environment.get("SLURM_JOB_COMMENT", "")),
     )
+
+
+def _cpus_here(environment: Mapping[str, str]) -> int | None:
+    """This node's entry in a list such as `64(x2),32`."""
+    runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", environment.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    counts = [int(cpus) for cpus, times in runs for _ in range(int(times or 1))]
+    if len(set(counts)) < 2:
+        return counts[0] if counts else None
+    nodes = expand(environment.get("SLURM_NODELIST", ""))
+    return dict(zip(nodes, counts, strict=False)).get(node_name(environment), min(counts))
+
+
+def _asked_limit_w(comment: str) -> int | Literal["unclear"] | None:
+    words = set(_LIMIT_WORD.findall(comment))
+    if not words:
+        return None
+    number = _LIMIT.fullmatch(words.pop())
+    return int(number[1]) if number and not words else "unclear"

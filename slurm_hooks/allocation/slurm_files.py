@@ -1,5 +1,6 @@
 """What slurm.conf, gres.conf and cgroup.conf say of one node's GPUs."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _MAX_INCLUDE_DEPTH = 8
-_GPU_COUNT = re.compile(r"(?i)(?:^|,)gpu(?::[^:,(]*)*?:([0-9]{1,3})(?=$|[,(])")
+_GPU_ENTRY = re.compile(r"gpu(?::([^:]*?))??(?::no_consume)?(?::([0-9]{1,3}))?")
+_IMPLY_ALLOC = {"alloc", "contain", "deferbatch", "forcerequeueonfail", "runinjob", "x11"}
 _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
 
@@ -15,15 +17,24 @@ _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 class GresLayout:
     """How Slurm numbers a node's GPUs and hands them out."""
 
-    autodetect: bool = False
-    files: list[str] = field(default_factory=list)
-    """The device file at each position."""
+    detector: str = ""
+    """AutoDetect, if it finds NVIDIA's GPUs: "nvml", "nvidia" or "full"."""
+    files: list[tuple[str, str]] = field(default_factory=list)
+    """Each GPU's type and device file, in the order of gres.conf."""
     confined: bool = False
     """Jobs can open only the devices that they were given."""
     divisible: bool | None = None
     """The node offers shards or MPS. None if the files do not describe the node."""
-    offered_gpus: int = 0
-    """How many slurm.conf says that the node has."""
+    offered: dict[str, int] = field(default_factory=dict)
+    """How many GPUs of each type slurm.conf gives the node, in its order. "" is any type."""
+    cpus: int | None = None
+    """How many a job has if it leaves none for another."""
+    oversubscribed: bool = False
+    """Some partition, or preemption, may give one CPU to several jobs."""
+
+    @property
+    def offered_gpus(self) -> int:
+        return sum(self.offered.values())
 
 
 def expand(names: str) -> Iterator[str]:
@@ -39,15 +50,20 @@ def expand(names: str) -> Iterator[str]:
                 yield from (f"{parts[1]}{number:0{len(first)}d}{end}" for end in ends)
 
 
-def read_lines(path: Path, depth: int = 0) -> list[dict[str, str]]:
-    """Each line's settings, with the keys in lower case. A missing file has none."""
+def read_lines(path: Path, cluster: str = "", depth: int = 0) -> list[dict[str, str]]:
+    """Each line's settings, with the keys in lower case. A missing file has none.
+
+    cluster: what %c stands for in an Include, unless the file itself gives ClusterName.
+    """
     lines: list[dict[str, str]] = []
     with suppress(OSError):
         text = re.sub(r"(?<!\\)#.*", "", path.read_text(encoding="utf-8-sig", errors="replace"))
         for line in re.sub(r"\\[ \t]*\n", "", text).splitlines():
             if included := re.fullmatch(r"\s*include\s+(\S+)\s*", line, re.IGNORECASE):
                 if depth < _MAX_INCLUDE_DEPTH:
-                    lines += read_lines(path.parent / included[1], depth + 1)
+                    cluster = setting(lines, "clustername").lower() or cluster
+                    name = included[1].replace("%c", cluster)
+                    lines += read_lines(path.parent / name, cluster, depth + 1)
             elif pairs := _PAIR.findall(line):
                 lines.append({key.lower(): quoted or plain for key, quoted, plain in pairs})
     return lines
@@ -57,37 +73,71 @@ def setting(lines: list[dict[str, str]], key: str) -> str:
     return next((line[key] for line in reversed(lines) if key in line), "")
 
 
+def prolog_runs_on_every_node(lines: list[dict[str, str]]) -> bool:
+    return bool(_IMPLY_ALLOC & set(setting(lines, "prologflags").lower().split(",")))
+
+
 def read_layout(slurm_conf: str, node: str) -> GresLayout:
     if not slurm_conf:
         return GresLayout()
-    path = Path(slurm_conf)
-    gres = read_lines(path.with_name("gres.conf"))
+    lines = read_lines(path := Path(slurm_conf))
+    cluster, own = setting(lines, "clustername").lower(), _node_settings(lines, node)
+    gres = read_lines(path.with_name("gres.conf"), cluster)
     gres = [line for line in gres if node in expand(line.get("nodename", node))]
-    files: list[str] = []
+    files = []
     for line in gres:
         if line.get("name", "").lower() == "gpu":
             # A MIG instance takes one position, and lists its board's file first.
-            files += [*expand(line.get("multiplefiles", ""))][:1] or expand(line.get("file", ""))
+            found = [*expand(line.get("multiplefiles", ""))][:1] or expand(line.get("file", ""))
+            files += [(line.get("type", "").lower(), file) for file in found]
     own_lines = [line for line in gres if "nodename" in line]
-    detector = setting(own_lines, "autodetect") or setting(gres, "autodetect")
-    offered = _node_gres(read_lines(path), node)
-    names = ",".join([offered or "", *(line.get("name", "") for line in gres)])
+    detector = (setting(own_lines, "autodetect") or setting(gres, "autodetect")).lower()
+    names = ",".join([own.get("gres", ""), *(line.get("name", "") for line in gres)])
     divisible = bool(re.search(r"(^|,)(shard|mps)\b", names, re.IGNORECASE))
-    confined = setting(read_lines(path.with_name("cgroup.conf")), "constraindevices")
+    confined = setting(read_lines(path.with_name("cgroup.conf"), cluster), "constraindevices")
     return GresLayout(
-        autodetect=detector.lower() in ("nvml", "nvidia"),
+        detector=detector if detector in ("nvml", "nvidia", "full") else "",
         files=files,
         confined=confined.lower() in ("yes", "true", "1"),
-        divisible=divisible if divisible or offered else None,
-        offered_gpus=sum(map(int, _GPU_COUNT.findall(offered or ""))),
+        divisible=divisible if divisible or own.get("gres") else None,
+        offered=_offered_gpus(own.get("gres", "")),
+        cpus=_usable_cpus(own),
+        oversubscribed=any(map(_oversubscribes, lines)),
     )
 
 
-def _node_gres(lines: list[dict[str, str]], node: str) -> str | None:
-    default = None
+def _node_settings(lines: list[dict[str, str]], node: str) -> dict[str, str]:
+    defaults: dict[str, str] = {}
     for line in lines:
         if line.get("nodename", "").upper() == "DEFAULT":
-            default = line.get("gres", default)
-        elif node in expand(line.get("nodename", "")):
-            return line.get("gres", default)
-    return None
+            defaults |= line
+        elif "nodename" in line and node in expand(line["nodename"]):
+            return defaults | line
+    return {}
+
+
+def _offered_gpus(gres: str) -> dict[str, int]:
+    offered: dict[str, int] = {}
+    for entry in re.sub(r"\(.*?\)", "", gres.lower()).split(","):
+        if parts := _GPU_ENTRY.fullmatch(entry):
+            offered[parts[1] or ""] = offered.get(parts[1] or "", 0) + int(parts[2] or 1)
+    return offered
+
+
+def _usable_cpus(node: dict[str, str]) -> int | None:
+    """The node's CPUs, less those that are kept for the system."""
+    given = {key: int(value) for key, value in node.items() if value.isdecimal()}
+    shape = ("boards", "sockets", "socketsperboard", "corespersocket", "threadspercore")
+    factors = [given[key] for key in shape if key in given]
+    cpus = given.get("cpus") or given.get("procs") or (math.prod(factors) if factors else None)
+    kept = given.get("corespeccount", 0) * given.get("threadspercore", 1)
+    if "cpuspeclist" in node:
+        kept = len([*expand(f"[{node['cpuspeclist']}]")])
+    return cpus and cpus - kept
+
+
+def _oversubscribes(line: dict[str, str]) -> bool:
+    if re.search("gang|suspend", line.get("preemptmode", ""), re.IGNORECASE):
+        return True
+    sharing = line.get("oversubscribe", line.get("shared", "")).lower()
+    return sharing.startswith(("yes", "force")) and sharing != "force:1"

@@ -1,12 +1,10 @@
 """The epilog: take the last readings, give the boards up, and finish the record."""
 
 import os
-from functools import partial
 
 from gpuenergy_magic.clock import boot_id, now_s, sleep
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
-from gpuenergy_magic.meters.protocol import Backend
 from gpuenergy_magic.notices import short_id
 
 from ..allocation.job_request import JobRequest, read_request
@@ -15,8 +13,9 @@ from ..records.job_warnings import CutShort, JobWarning
 from .board_sharing import abandon, end, held_boards
 from .driver_timeout import ask_driver
 from .finish_jobs import close, close_without_state
+from .job_limits import put_back, restore
 from .node_sweep import sweep
-from .state.board_readings import BoardReadings, read_once
+from .state.board_readings import BoardReadings, read_host, read_once
 from .state.edge_files import Edge
 from .state.hook_log import describe
 from .state.job_state import JobState
@@ -35,7 +34,7 @@ def run(config_path: str, started_s: float) -> None:
         close_without_state(node, node.new_job(request))
     elif not _is_stale(node, request, jobs[-1]):
         _finish(node, jobs[-1], started_s)
-    sweep(node, request, min(node.patience_s, node.time_left_s(started_s)))
+    sweep(node, request.cluster, min(node.patience_s, node.time_left_s(started_s)))
 
 
 def _attempts(node: Node, request: JobRequest) -> list[JobState]:
@@ -69,11 +68,11 @@ def _is_stale(node: Node, request: JobRequest, job: JobState) -> bool:
 
 
 def _finish(node: Node, seen: JobState, started_s: float) -> None:
-    backend, problem = None, None
+    problem = None
     readings: list[BoardReadings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         try:
-            backend, readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
+            readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
         except Exception as error:
             problem = JobWarning.EPILOG_READ_FAILED(reason=describe(error))
     edge = None
@@ -87,32 +86,37 @@ def _finish(node: Node, seen: JobState, started_s: float) -> None:
         elif job.end_s is None:
             if problem or not (job.gpus or job.warnings):
                 node.warn(job, problem or JobWarning.PROLOG_UNFINISHED())
-            end(node, job, edge := Edge(now_s(), readings))
-            if backend and node.config.restore_power_limit:
-                _restore_limits(node, job, backend, readings)
+            host = [read_host(job.simulate)] if job.has_node else []
+            end(node, job, edge := Edge(now_s(), readings + host))
+            _restore_limits(node, job, readings)
     # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
     # If a hook could not read the boards, it may be stuck in the driver.
     if readings and node.load(job.name) == job:
-        node.sampler(job).finish(min(node.patience_s, node.time_left_s(started_s) / 2))
+        places = (node.folder(job), node.pending / f"{job.name}.json")
+        timeout_s = min(node.patience_s, node.time_left_s(started_s) / 2)
+        node.sampler(job).finish(timeout_s, lambda: not any(map(os.path.exists, places)))
     if node.folder(job).exists():
         close(node, job, edge)
 
 
-def _read(job: JobState, started_s: float) -> tuple[Backend, list[BoardReadings]]:
+def _read(job: JobState, started_s: float) -> list[BoardReadings]:
     backend = open_backend(job.simulate)
     sleep(started_s + _SENSOR_LAG_S - now_s())
-    return backend, read_once(backend, [gpu.uuid for gpu in job.gpus])
+    return read_once(backend, [gpu.uuid for gpu in job.gpus])
 
 
-def _restore_limits(
-    node: Node, job: JobState, backend: Backend, readings: list[BoardReadings]
-) -> None:
-    """Put back the limits that the job changed. Hold the lock, or a prolog may take a board."""
-    held = held_boards(node, job.gpus)
+def _restore_limits(node: Node, job: JobState, readings: list[BoardReadings]) -> None:
+    """Put back the limit that the job asked for and, if the site wishes, any that it changed.
+
+    Hold the lock, or a prolog may take a board.
+    """
+    done = put_back(node, job)
+    gpus = [gpu for gpu in job.gpus if node.config.restore_power_limit or gpu.job_limit_w]
+    held = held_boards(node, gpus) if gpus else set()
     limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}
-    for gpu in job.gpus:
+    for gpu in gpus:
         before_w, left_w = gpu.limit_before_w, limits_w.get(gpu.uuid)
-        if before_w is None or left_w in (None, before_w):
+        if gpu.uuid in done or before_w is None or left_w in (None, before_w):
             continue
         left = {"gpu": short_id(gpu.uuid), "left_w": left_w}
         if gpu.uuid in held:
@@ -121,7 +125,7 @@ def _restore_limits(
             node.warn(job, JobWarning.LIMIT_LEFT_IN_DOUBT(**left))
         else:
             try:
-                ask_driver(partial(backend.set_limit_w, gpu.uuid, before_w), node.patience_s / 4)
+                restore(node, job.simulate, gpu.uuid, before_w)
             except GpuEnergyError as error:
                 node.warn(job, JobWarning.LIMIT_PUT_BACK_FAILED(**left, reason=str(error)))
             else:

@@ -1,18 +1,20 @@
 """Ending the jobs whose epilog never finished, from the note that its script leaves first."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
+
+from gpuenergy_magic.clock import now_s
 
 from ..allocation.job_request import JobRequest, read_request
 from ..records.job_warnings import CutShort, JobWarning
 from .board_sharing import abandon
 from .finish_jobs import close_without_state
+from .state.confirmation import confirm
 from .state.node_state import Node
 from .state.process_identity import any_process_ends_with
 from .state.versioned_files import refuse_newer
-
-_PER_SWEEP = 20
 
 
 def decode_note(content: bytes) -> JobRequest:
@@ -24,14 +26,22 @@ def decode_note(content: bytes) -> JobRequest:
     return read_request(variables)
 
 
-def follow_notes(node: Node, job_id: str = "*") -> None:
+def follow_notes(node: Node, job_id: str = "*", deadline_s: float = math.inf) -> None:
     """Do what can still be done for each note whose epilog is no longer running."""
     for name in (node.name, ""):  # run by hand, a hook may not be told its node
-        for path in list(node.directory.parent.glob(f"epilog.{job_id}.{name}"))[:_PER_SWEEP]:
+        for path in sorted(node.directory.parent.glob(f"epilog.{job_id}.{name}")):
             noted_id = path.name.split(".")[1]
             if not any_process_ends_with(node.config_path, "epilog", name, noted_id):
                 with suppress(FileNotFoundError):
                     _follow(node, path, noted_id)
+                if now_s() > deadline_s:
+                    return
+
+
+def follow_notes_of_running_jobs(node: Node) -> None:
+    noted = {path.name.split(".")[1] for path in node.directory.parent.glob("epilog.*.*")}
+    for job_id in noted & {path.name.partition(".")[0] for path in node.directory.iterdir()}:
+        follow_notes(node, job_id)
 
 
 def _follow(node: Node, path: Path, job_id: str) -> None:
@@ -46,6 +56,7 @@ def _follow(node: Node, path: Path, job_id: str) -> None:
                     job.warn(JobWarning.STATE_UNREADABLE(path=kept[-1]))
                 abandon(node, job, CutShort.EPILOG_UNFINISHED())
                 job.end_s = written_s - job.offset_s()  # not now, when the board is another's
+                confirm(node, job, job.end_s)
                 node.save(job)
     if request is not None:
         if not jobs:

@@ -3,14 +3,18 @@
 numpy is imported only when there is a record to make, which a prolog seldom has.
 """
 
+import os
 from contextlib import suppress
+from pathlib import Path
 
 from gpuenergy_magic.clock import boot_id, now_s
 from gpuenergy_magic.notices import Notice
 
+from ..allocation.slurm_files import prolog_runs_on_every_node, read_lines
 from ..records.job_warnings import CutShort, JobWarning
 from .board_sharing import divide_again
 from .state.edge_files import Edge
+from .state.hook_log import last_logged
 from .state.job_state import JobState
 from .state.node_state import Node, locked
 
@@ -45,8 +49,20 @@ def close_without_state(node: Node, job: JobState) -> None:
         job.warn(JobWarning.STATE_UNREADABLE(path=unreadable[-1]))
         divide_again(node)  # its neighbours have yet to learn that it has gone
     else:
-        job.warn(JobWarning.NO_PROLOG())
+        job.warn(JobWarning.NO_PROLOG(reason=_why_no_prolog(node, job)))
     post(node, job.name, Parcel(build_record(node, job), unless_known=True))
+
+
+def _why_no_prolog(node: Node, job: JobState) -> str:
+    request = job.request
+    if said := last_logged(node.config.state_dir, f"{node.name}: job {request.job_id}: The prolog"):
+        return f"It{said}"
+    if not os.statvfs(node.directory).f_bavail:
+        return "The disk that holds state_dir is full."
+    lines = read_lines(Path(request.slurm_conf)) if request.slurm_conf else []
+    if lines and not prolog_runs_on_every_node(lines):
+        return "Without PrologFlags=Alloc, it runs only where a step does."
+    return "It was killed or could not write, or Slurm never ran it. See syslog and slurmd's log."
 
 
 def reason_to_abandon(node: Node, job: JobState) -> Notice | None:

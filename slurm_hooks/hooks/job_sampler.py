@@ -10,8 +10,9 @@ from contextlib import suppress
 
 from gpuenergy_magic.calibration.profile_rules import choose_profile
 from gpuenergy_magic.clock import now_s
-from gpuenergy_magic.meters.backends import open_backend
+from gpuenergy_magic.meters.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.meters.guarded_meter import GuardedMeter
+from gpuenergy_magic.meters.protocol import CpuMeter
 from gpuenergy_magic.notices import Notice
 
 from ..allocation.squeue import job_states
@@ -19,11 +20,14 @@ from ..records.job_warnings import CutShort
 from .board_sharing import abandon, begin, identify
 from .epilog_notes import follow_notes
 from .finish_jobs import close, fold, reason_to_abandon
-from .state.board_readings import PACE, BoardReadings
+from .job_limits import put_back, put_back_from_memory
+from .own_cgroup import leave_service
+from .state.board_readings import HOST, HOST_INTERVAL_S, PACE, BoardReadings
+from .state.confirmation import confirm
 from .state.hook_log import describe
 from .state.job_state import JobState
 from .state.node_state import Node, locked
-from .state.process_identity import FINISH
+from .state.process_identity import FINISH, Process, find_step
 from .state.sample_file import SAMPLES_NAME, append_samples
 from .state.versioned_files import NewerState, write_state
 
@@ -31,6 +35,8 @@ _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
 """The least and most time between provisional records. One costs as much as 7 s of sampling."""
 _LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
+_FIRST_ASK_S = 2.0
+"""By then the prolog is over, and the job's first step has begun."""
 _COUNTER_PROBES = 4
 """How often a job tests what an unmeasured card's counter sees. Each time costs 30 ms of CPU."""
 
@@ -42,7 +48,7 @@ def main(config_path: str, node_name: str, name: str) -> None:
         if job is not None:
             sampler = JobSampler(node, job)
             signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
-            threading.Thread(target=_end_with_state, args=(node, job, sampler), daemon=True).start()
+            threading.Thread(target=_end_with_state, args=(node, job), daemon=True).start()
             while (due_s := sampler.step()) < math.inf:
                 if signal.sigtimedwait([FINISH], max(due_s - now_s(), 0)):
                     sampler.leave()
@@ -51,13 +57,17 @@ def main(config_path: str, node_name: str, name: str) -> None:
     os._exit(0)
 
 
-def _end_with_state(node: Node, job: JobState, sampler: "JobSampler") -> None:
-    """Exit once the job's folder has gone, even if the main thread hangs in the driver."""
+def _end_with_state(node: Node, job: JobState) -> None:
+    """Leave slurmd's cgroup. Exit once the job's folder has gone, even if the main thread hangs."""
     deadline_s = time.monotonic() + node.config.max_job_days * 86400 + _FOLD_S
+    if node.config.leave_cgroup:
+        try:
+            leave_service(job.request.job_id)
+        except Exception as error:
+            node.log(f"job {job.request.job_id}: sampler: {describe(error)}")
     while node.folder(job).exists() and time.monotonic() < deadline_s:
         time.sleep(_LOOK_S)
-    if sampler.leaving:
-        time.sleep(node.config.time_limit_s)  # it has yet to deliver its record
+    time.sleep(_LOOK_S + node.config.time_limit_s)  # it may have a record yet to deliver
     os._exit(0)
 
 
@@ -66,7 +76,8 @@ class JobSampler:
 
     def __init__(self, node: Node, job: JobState) -> None:
         self._node, self._job = node, job
-        self._meters: list[tuple[GuardedMeter, BoardReadings]] = []
+        self._step: Process | None = None
+        self._meters: list[tuple[GuardedMeter | CpuMeter, BoardReadings]] = []
         self._writer: Callable[[float], tuple[int, str]] | None = None
         self._problems: set[str] = set()
         self._missed = self.leaving = False
@@ -77,7 +88,7 @@ class JobSampler:
             self._show: time_s + PACE.drain_s / 2,
             self._fold: time_s + _FOLD_S,
             self._look: time_s + _LOOK_S,
-            self._ask_slurm: time_s + _ASK_SLURM_S,
+            self._ask_slurm: time_s + _FIRST_ASK_S,
         }
 
     def step(self) -> float:
@@ -118,6 +129,9 @@ class JobSampler:
             if choose_profile(gpu.name, "buffer", None).counter_tick_s is None:
                 meter.meter.probe_counter(_COUNTER_PROBES)
             self._meters.append((meter, BoardReadings(gpu.uuid)))
+        if self._job.has_node:
+            cpus = open_cpu_meter(self._job.simulate, HOST_INTERVAL_S)
+            self._meters.append((cpus, BoardReadings(HOST)))
         return math.inf
 
     def _read(self, *, everything: bool = False) -> float:
@@ -126,7 +140,8 @@ class JobSampler:
         for meter, readings in self._meters:
             due_s = min(due_s, meter.step(readings))
             # Polled power waits for the next status, so that there is one write a second.
-            if readings.statuses or readings.losses or (everything and any(readings.streams)):
+            pressing = readings.statuses or readings.losses or readings.zones
+            if pressing or (everything and any(readings.streams)):
                 ready.append(readings)
         if ready:
             try:
@@ -172,21 +187,41 @@ class JobSampler:
         job = self._node.load(self._job.name)
         if job is None:
             self.leaving = True
+            put_back_from_memory(self._node, self._job)
         elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
             self.leave(reason)
         elif job.end_s is not None and not job.hook.alive:
             self.leave()
+        elif self._step and not self._confirm_by_step():
+            self._due_s[self._ask_slurm] = now_s()
         return _LOOK_S
 
+    def _confirm_by_step(self) -> bool:
+        time_s = now_s()
+        if self._step and self._step.alive:
+            with suppress(OSError):
+                confirm(self._node, self._job, time_s)
+        else:
+            self._step = None
+        return self._step is not None
+
     def _ask_slurm(self) -> float:
-        """Close the job if Slurm twice does not list it."""
-        request = self._job.request
+        """Learn whether the job still runs, and close it if Slurm twice does not list it."""
+        request, time_s = self._job.request, now_s()
+        if self._step is None and not self._missed:
+            self._step = find_step(request.job_id)
+            if self._confirm_by_step():
+                return _ASK_SLURM_S
         present = job_states(self._node.config.squeue, request, PACE.drain_s)
         missed = present is not None and request.job_id not in present
         if missed and self._missed:
             self.leave(CutShort.NO_EPILOG())
+        elif present and present.get(request.job_id, "COMPLETING") != "COMPLETING":
+            confirm(self._node, self._job, time_s)
         self._missed = missed
-        return _RETRY_S if missed else _ASK_SLURM_S
+        # With no step to watch, a young job is asked after more often: less of it is then in doubt.
+        wait_s = math.inf if self._step else time_s - self._job.start_s
+        return _RETRY_S if missed else min(max(wait_s, _RETRY_S), _ASK_SLURM_S)
 
     def leave(self, reason: Notice | None = None) -> None:
         """Close the job. The reason is for one that has not been given its end."""
@@ -196,7 +231,10 @@ class JobSampler:
         with self._node.lock():
             job = self._node.load(self._job.name)
             if job is not None and job.end_s is None:
+                self._confirm_by_step()
                 abandon(self._node, job, reason or CutShort.SAMPLER_STOPPED())
+            if job is not None and not job.hook.alive:  # or else the epilog has tried
+                put_back(self._node, job)
         self.leaving = True
         self._stop_showing()
         if job is not None:

@@ -1,10 +1,13 @@
 """Adding the readings in a job's folder to each board's running total."""
 
+import math
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
 import numpy.ma  # or numpy would load it on first use, while the epilog waits
 
+from gpuenergy_magic.analysis.cpu_energy import ZoneTotal
 from gpuenergy_magic.analysis.trace import Trace
 from gpuenergy_magic.analysis.trace_builder import TraceBuilder
 from gpuenergy_magic.calibration.profile_rules import choose_profile
@@ -14,7 +17,8 @@ from gpuenergy_magic.meters.protocol import BOARD_COLUMNS
 from ..allocation.gpu_mapping import HeldBoard
 from ..records.job_warnings import BoardWarning
 from .site_profiles import site_rules
-from .state.board_readings import PACE, BoardReadings, by_board
+from .state.board_readings import HOST, PACE, BoardReadings, by_board
+from .state.confirmation import confirmed_s
 from .state.edge_files import Edge, edge_path, load_edges, unreadable_edge_times_s
 from .state.job_state import JobState
 from .state.node_state import Node
@@ -49,19 +53,20 @@ class JobTotals:
         self._samples = load_samples(node, job)
         self._boards = by_board([*self._samples, *(r for e in self._edges for r in e.readings)])
         stored = node.read(self._folder / TALLY_NAME, self._decode_tallies)
-        self._tallies = stored or {gpu.uuid: Tally() for gpu in job.gpus}
+        self._file = stored or TallyFile({gpu.uuid: Tally() for gpu in job.gpus})
+        self._tallies = self._file.boards
 
-    def _decode_tallies(self, content: bytes) -> dict[str, Tally]:
+    def _decode_tallies(self, content: bytes) -> TallyFile:
         tallies = decode_tallies(content, self._job.start_s)
-        if any(gpu.uuid not in tallies for gpu in self._job.gpus):
+        if any(gpu.uuid not in tallies.boards for gpu in self._job.gpus):
             raise UnreadableState("It lacks one of the job's boards.")
         return tallies
 
-    @property
-    def last_reading_s(self) -> float:
-        """The time of the newest reading, or the job's start if there is none."""
-        streams = (stream for board in self._boards.values() for stream in board.streams)
-        return max([self._job.start_s, *(stream[-1][0] for stream in streams if stream)])
+    def last_reading_s(self, until_s: float) -> float:
+        """The time of the boards' last reading until then, or the job's start if there is none."""
+        streams = (stream for gpu in self._job.gpus for stream in self.readings(gpu).streams)
+        times_s = (row[0] for stream in streams for row in stream if row[0] <= until_s)
+        return max([self._job.start_s, *times_s])
 
     @property
     def shares_known(self) -> bool:
@@ -72,12 +77,15 @@ class JobTotals:
 
     def fold(self, until_s: float) -> None:
         """Move old readings into the tallies on disk. The samples must not be growing meanwhile."""
+        self.zones(until_s)
         for gpu in self._job.gpus:
             # A stretch that ends on a reading of the counter can be checked against it.
             read_s = [row[0] for row in self.readings(gpu).counters if row[0] <= until_s]
             recent = read_s and read_s[-1] > self._until_s(gpu)
-            self.advance(gpu, read_s[-1] if recent else until_s)
-        write_state(self._folder / TALLY_NAME, TallyFile(self._tallies), durable=True)
+            end_s = read_s[-1] if recent else until_s
+            self.keep_confirmed(gpu, end_s)
+            self.advance(gpu, end_s)
+        write_state(self._folder / TALLY_NAME, self._file, durable=True)
         keep_s = min(map(self._until_s, self._job.gpus)) - _HISTORY_S
         kept = list(by_board(self._samples).values())
         for readings in kept:
@@ -86,6 +94,26 @@ class JobTotals:
         for edge in self._edges:
             if edge.time_s < keep_s:
                 edge_path(self._folder, edge).unlink()
+
+    def zones(self, until_s: float, *, is_end: bool = False) -> list[ZoneTotal]:
+        """Bring the totals of the node's CPUs and DRAM up to a time."""
+        rows = self._boards.get(HOST, BoardReadings(HOST)).zones
+        rows = [row for row in rows if is_end or row[0] <= until_s]
+        totals = {total.zone: total for total in self._file.zones}
+        for zone in dict.fromkeys(zone for _, zone, _ in rows):
+            time_s, counter_j = np.array([(t, j) for t, own, j in rows if own == zone]).T
+            total = totals.setdefault(zone, ZoneTotal(zone, self._job.start_s))
+            total.add(time_s, counter_j, until_s if is_end else math.inf)
+        self._file.zones = list(totals.values())
+        return self._file.zones
+
+    def keep_confirmed(self, gpu: HeldBoard, until_s: float) -> None:
+        """Before a tally goes on to a time, copy it as of when the job was last known to run."""
+        tally, known_s = self._tallies[gpu.uuid], confirmed_s(self._node, self._job)
+        if known_s >= max(until_s, self._until_s(gpu)):
+            tally.confirmed = None
+        elif tally.confirmed is None or known_s >= self._until_s(gpu):
+            tally.confirmed = deepcopy(self.advance(gpu, known_s).total)
 
     def advance(
         self, gpu: HeldBoard, until_s: float, *, may_fit: bool = True, is_end: bool = False

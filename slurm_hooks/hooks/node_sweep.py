@@ -1,45 +1,45 @@
-"""What each hook does last: finish whatever other hooks and samplers left undone on the node."""
+"""What each hook does last, and `flush`: finish whatever was left undone on the node."""
 
 from gpuenergy_magic.clock import now_s
 
-from ..allocation.job_request import JobRequest
 from ..allocation.squeue import job_states
 from ..records.job_warnings import CutShort
 from .board_sharing import abandon
 from .epilog_notes import follow_notes
-from .finish_jobs import close, fold, reason_to_abandon
-from .state.edge_files import EDGE_NAMES
+from .finish_jobs import close, reason_to_abandon
+from .job_limits import put_back
+from .sampler_launch import start_sampler
 from .state.hook_log import describe
 from .state.job_state import JobState
 from .state.node_state import PARCEL_NAMES, Node
 
-_MAX_EDGES = 20
 
-
-def sweep(node: Node, request: JobRequest, timeout_s: float) -> None:
-    """Deliver every record that waits, and close the jobs that are over."""
+def sweep(node: Node, cluster: str, timeout_s: float) -> None:
+    """Deliver the records that wait, close the jobs that are over, and have the rest sampled."""
     deadline_s = now_s() + timeout_s
-    flowing = _deliver(node, request, deadline_s)
-    follow_notes(node)
-    for job in _neglected(node, request, timeout_s / 3):
+    flowing = _deliver(node, cluster, now_s() + min(timeout_s, node.config.time_limit_s))
+    follow_notes(node, deadline_s=deadline_s)
+    for job in _neglected(node, min(timeout_s / 3, node.patience_s)):
         try:
             if job.end_s is not None:
                 close(node, job)
-            elif len(list(node.folder(job).glob(EDGE_NAMES))) > _MAX_EDGES:
-                fold(node, job.name)  # its sampler is dead, and neighbours come and go
+            elif start_sampler(node, job.name):
+                node.log(f"job {job.request.job_id}: It had no sampler, and was given one.")
         except Exception as error:
-            node.log(f"Job {job.request.job_id} could not be closed. {describe(error)}")
-        if now_s() > deadline_s:
+            node.log(f"Job {job.request.job_id} could not be seen to. {describe(error)}")
+        if job.end_s is not None and now_s() > deadline_s:
             break
     if flowing:
-        _deliver(node, request, deadline_s)
+        _deliver(node, cluster, deadline_s)
 
 
-def _neglected(node: Node, request: JobRequest, timeout_s: float) -> list[JobState]:
-    """The jobs that no process is seeing to. Those that cannot be running are ended first."""
+def _neglected(node: Node, timeout_s: float) -> list[JobState]:
+    """The jobs that no process is seeing to, with those that may be running first."""
     with node.lock():
-        alone = {job.name for job in node.jobs() if job.end_s is None and not node.attended(job)}
-    present = job_states(node.config.squeue, request, timeout_s) if alone else None
+        alone = {j.name: j.request for j in node.jobs() if j.end_s is None and not node.attended(j)}
+    present = None
+    if alone:
+        present = job_states(node.config.squeue, [*alone.values()][-1], timeout_s)
     with node.lock():
         jobs = node.jobs()
         for job in (job for job in jobs if job.end_s is None):
@@ -47,13 +47,16 @@ def _neglected(node: Node, request: JobRequest, timeout_s: float) -> list[JobSta
                 abandon(node, job, reason)
             elif job.name in alone and present is not None and job.request.job_id not in present:
                 abandon(node, job, CutShort.NO_EPILOG())
+        if put_back(node):
+            jobs = node.jobs()  # one may have a new warning
     ended = [j for j in jobs if j.end_s is not None and (j.abandoned or not j.hook.alive)]
-    return ended + [job for job in jobs if job.name in alone and job.end_s is None]
+    running = [job for job in jobs if job.name in alone and job.end_s is None]
+    return [j for j in running if (present or {}).get(j.request.job_id) != "COMPLETING"] + ended
 
 
-def _deliver(node: Node, request: JobRequest, deadline_s: float) -> bool:
+def _deliver(node: Node, cluster: str, deadline_s: float) -> bool:
     if not any(node.pending.glob(PARCEL_NAMES)):
         return True
     from .pending_records import deliver
 
-    return deliver(node, request.cluster, max(deadline_s - now_s(), 0.3))
+    return deliver(node, cluster, max(deadline_s - now_s(), 0.3))

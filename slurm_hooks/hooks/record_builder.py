@@ -2,7 +2,8 @@
 
 import math
 
-from gpuenergy_magic.analysis.usage import PowerLimit, add_energies
+from gpuenergy_magic.analysis.cpu_energy import CpuResult
+from gpuenergy_magic.analysis.usage import PowerLimit, add_energies, known_sum
 from gpuenergy_magic.notices import Notice, to_stored
 
 from ..allocation.gpu_mapping import HeldBoard
@@ -26,14 +27,25 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
     end_s = math.inf if job.end_s is None else job.end_s
     had_epilog = job.end_s is not None and not job.abandoned
     if not had_epilog:
-        end_s = min(end_s, totals.last_reading_s)
-    gpus = [_gpu_record(job, gpu, totals, end_s) for gpu in job.gpus]
+        end_s = totals.last_reading_s(end_s)
+    tallies, unconfirmed_j = [_tally(job, gpu, totals, end_s) for gpu in job.gpus], None
+    if any(tally.confirmed for tally in tallies) and job.abandoned:
+        unconfirmed_j = known_sum(map(_go_back_to_confirmed, tallies))
+        end_s = job.start_s + max(tally.total.until_s for tally in tallies)
+    gpus = [
+        _gpu_record(job, gpu, tally, totals.readings(gpu))
+        for gpu, tally in zip(job.gpus, tallies, strict=True)
+    ]
+    zones = totals.zones(end_s, is_end=True) if had_epilog and job.has_node else []
+    cpus = [zone.result(end_s) for zone in zones]
     total = add_energies(gpus)
     unreadable = [JobWarning.STATE_UNREADABLE(path=path) for path in node.kept(f"{job.name}.*")]
     _, of_profiles = site_rules(node.config.profile_dir)
     notices, offset_s = [*job.notices, *unreadable, *of_profiles], job.offset_s()
     if abs(step_s := offset_s - job.wall_offset_s) > _LARGE_STEP_S:
         notices.append(JobWarning.CLOCK_STEPPED(step_s=step_s))
+    if not all(cpu.complete for cpu in cpus):
+        notices.append(JobWarning.CPU_UNKNOWN())
     return Record(
         id=record_id(request.cluster, request.node, job.name),
         cluster=request.cluster,
@@ -52,6 +64,9 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
         energy_j=_rounded(total.energy_j),
         uncertainty_j=_rounded(total.uncertainty_j),
         complete=had_epilog and total.complete and not job.part_missing,
+        unconfirmed_energy_j=_rounded(unconfirmed_j),
+        cpu_energy_j=_host_energy_j(cpus, "package"),
+        dram_energy_j=_host_energy_j(cpus, "dram"),
         simulated=bool(job.simulate),
         driver_version=job.driver_version,
         **to_stored(notices),
@@ -59,14 +74,32 @@ def build_record(node: Node, job: JobState, last_edge: Edge | None = None) -> Re
     )
 
 
-def _gpu_record(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) -> GpuRecord:
+def _tally(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) -> Tally:
+    if job.abandoned:
+        totals.keep_confirmed(gpu, end_s)
     ended = job.end_s is not None
     # A provisional record is made often, so its last stretch gets no fit.
-    tally = totals.advance(gpu, end_s, may_fit=ended, is_end=ended)
-    total, figures = tally.total, _figures(tally)
+    return totals.advance(gpu, end_s, may_fit=ended, is_end=ended)
+
+
+def _go_back_to_confirmed(tally: Tally) -> float | None:
+    """Drop what was sampled after the job was last known to run, and return its energy."""
+    sampled_j, tally.total = tally.total.energy_j, tally.confirmed or tally.total
+    return None if sampled_j is None else sampled_j - (tally.total.energy_j or 0.0)
+
+
+def _host_energy_j(cpus: list[CpuResult], kind: str) -> float | None:
+    """A part of the whole would pass for all of it, so one unknown socket makes it unknown."""
+    parts = [cpu for cpu in cpus if cpu.kind == kind]
+    whole = all(cpu.complete for cpu in parts)
+    return _rounded(known_sum(cpu.energy_j for cpu in parts)) if whole else None
+
+
+def _gpu_record(job: JobState, gpu: HeldBoard, tally: Tally, readings: BoardReadings) -> GpuRecord:
+    ended, total, figures = job.end_s is not None, tally.total, _figures(tally)
     complete = bool(figures.pop("complete")) and not tally.uncharged
     if not ended:
-        figures |= _present_figures(job, tally, totals.readings(gpu))
+        figures |= _present_figures(job, tally, readings)
     shared = tally.crowded or gpu.mig or job.request.partial
     curve_w = []
     if figures["board_energy_j"] is not None:
@@ -77,10 +110,11 @@ def _gpu_record(job: JobState, gpu: HeldBoard, totals: JobTotals, end_s: float) 
         uuid=gpu.uuid,
         name=gpu.name,
         complete=complete and ended and not job.abandoned,
-        source=total.energy_source or totals.readings(gpu).source,
+        source=total.energy_source or readings.source,
         mapping=gpu.method,
         mapping_doubtful=bool(gpu.doubt),
         shared=shared,
+        job_limit_w=gpu.job_limit_w,
         power_limit_w=total.limit or PowerLimit(),
         curve_w=[None if watts is None else round(watts) for watts in curve_w],
     )

@@ -29,6 +29,7 @@ def _run(state_dir: str, config_path: str, hook: str, node: str, job_id: str) ->
     try:
         import_module(f".{hook}", __package__).run(config_path, started_s)
     except Exception as error:
-        log(state_dir, f"{node}: job {job_id}: The {hook} failed. {describe(error)}")
+        subject = f"{node}: job {job_id}: " if node or job_id else ""
+        log(state_dir, f"{subject}The {hook} failed. {describe(error)}")
         status = LOGGED
     os._exit(status)  # a thread may be stuck in the driver

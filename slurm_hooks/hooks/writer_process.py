@@ -4,6 +4,7 @@ The child can become another user, and can be left behind if the file system nev
 inherits the lock on the pending records, so a node has one writer even if that one is stuck.
 """
 
+import errno
 import os
 import select
 import signal
@@ -13,6 +14,22 @@ from collections.abc import Callable, Sequence
 from ..config import Config
 from ..records.accounting_dir import AccountingDir
 from .state.hook_log import describe
+
+
+def _explain(error: Exception, config: Config) -> str:
+    """Why a write failed, and what would mend that."""
+    if not isinstance(error, OSError):
+        return describe(error)
+    owner = f"Run `chown -R {config.write_as or 'root'}` on it; for root_squash, set write_as."
+    mends = {
+        errno.ENOENT: "Mount or create it.",
+        errno.ENOSPC: "Make room there.",
+        errno.EDQUOT: "Raise the quota, or make room there.",
+        errno.EROFS: "Mount it for writing.",
+        errno.EACCES: owner,
+        errno.EPERM: owner,
+    }
+    return f"{error.strerror}. {mends[error.errno]}" if error.errno in mends else f"{error}."
 
 
 class WriterProcess:
@@ -29,7 +46,7 @@ class WriterProcess:
                     task(accounting)
                     os.write(sending, b".")
             except Exception as error:
-                os.write(sending, f" {describe(error)}".encode(errors="replace"))
+                os.write(sending, f" {_explain(error, config)}".encode(errors="replace"))
             finally:
                 os._exit(0)
         os.close(sending)

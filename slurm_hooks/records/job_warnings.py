@@ -2,14 +2,11 @@
 
 from gpuenergy_magic.notices import WarningCode
 
-_UNTIL_THEN = "The record holds what was sampled until then."
+_UNTIL_THEN = "The record ends when the job was last known to run."
 
 
 class JobWarning(WarningCode):
-    NO_PROLOG = (
-        "The prolog left nothing on this node, so the energy is unknown. "
-        "Without PrologFlags=Alloc, it runs only where a step does."
-    )
+    NO_PROLOG = "The prolog left nothing on this node, so the energy is unknown. {reason}"
     PROLOG_UNFINISHED = "The prolog did not finish, so the energy is unknown."
     PROLOG_READ_FAILED = "The prolog could not read the GPUs. {reason}"
     EPILOG_READ_FAILED = "The epilog could not read the GPUs. {reason}"
@@ -21,6 +18,9 @@ class JobWarning(WarningCode):
     BOARD_UNOPENED = "{reason}"
     PROFILES_UNTRUSTED = "The site's sensor profiles were left out. {reason}"
     STATE_UNREADABLE = "Some of the job's state is damaged or from a newer release. See {path}."
+    CPU_UNKNOWN = "The CPU's or DRAM's counter was not read throughout, so its energy is unknown."
+    LIMIT_REFUSED = "The power limit that the job asked for was not set. {reason}"
+    LIMIT_LIFTED = "The job's power limit on {gpu} was lifted when another job came to the board."
     LIMIT_PUT_BACK = "The power limit of {gpu}, left at {left_w:g} W, was put back to {to_w:g} W."
     LIMIT_PUT_BACK_FAILED = (
         "The power limit of {gpu}, left at {left_w:g} W, could not be put back. {reason}"
@@ -59,4 +59,5 @@ class CutShort(WarningCode):
     JOB_TOO_OLD = f"No epilog came within max_job_days. {_UNTIL_THEN}"
     NODE_RESTARTED = f"The node restarted before the job's epilog came. {_UNTIL_THEN}"
     SAMPLER_STOPPED = f"Its sampler was told to stop. {_UNTIL_THEN}"
-    STATE_LOST = f"The node lost the job's state. {_UNTIL_THEN}"
+    STATE_LOST = "The node lost the job's state. The record holds what was sampled until then."
+    HOOKS_REMOVED = f"The hooks were uninstalled during the job. {_UNTIL_THEN}"

@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 from gpuenergy_magic.clock import now_s, sleep, use_clock, wall_s
 from slurm_hooks.admin import check as checking
+from slurm_hooks.admin import uninstall
 from slurm_hooks.cli import main
-from slurm_hooks.hooks import epilog, prolog
+from slurm_hooks.hooks import epilog, job_sampler, prolog, sampler_launch
 from slurm_hooks.hooks.job_sampler import JobSampler
 from slurm_hooks.hooks.state.node_state import Node, locked
 from slurm_hooks.hooks.state.process_identity import Process
@@ -27,20 +28,23 @@ class FastRig(Rig):
     """It has no shell script and no signals, and what a hook raises reaches the test.
 
     Hooks and samplers get pretend process ids, so that they can be alive or dead to each other.
+    So does a job's slurmstepd, which is in `steps` from the prolog until the epilog.
     """
 
     def __init__(self, cards=(), *options, clock=None, **settings):
         self.clock = clock or FakeClock()
         self._pids, self._hook_pid, self._samplers = itertools.count(_UNUSED_PID), 0, {}
-        self._stack = ExitStack()
+        self._stack, self.steps = ExitStack(), {}
         self._stack.callback(os.umask, os.umask(0o022))  # `install` sets it
         super().__init__(cards, *options, **settings)
         for context in (
             use_clock(self.clock),
-            patch.object(prolog, "_spawn_sampler", self._spawn_sampler),
+            patch.object(sampler_launch, "_spawn", self._spawn_sampler),
+            patch.object(job_sampler, "find_step", self._find_step),
+            patch.object(uninstall, "find_step", self._find_step),
             patch.object(Node, "lock", lambda node: self._lock(node)),
             patch.object(Process, "of", self._process_of),
-            patch.object(Process, "finish", lambda process, _: self._finish(process.pid)),
+            patch.object(Process, "finish", lambda process, *_: self._finish(process.pid)),
             patch.object(Process, "kill_group", lambda process: self._kill(process.pid)),
         ):
             self._stack.enter_context(context)
@@ -66,12 +70,18 @@ class FastRig(Rig):
             return super().check(*arguments)
 
     def run(self, hook, job, *arguments, **more):
+        self.steps.pop(job, None)
         self._hook_pid = next(self._pids)
         with patch.dict(os.environ, self.environment(job, *arguments, **more)):
             sleep(0.1)  # Python starts
             _HOOKS[hook].run(str(self.config), now_s())
         self._hook_pid = 0
+        if hook == "prolog":
+            self.steps[job] = next(self._pids)
         return ""
+
+    def flush(self):
+        assert self.cli("flush", self.hooks).returncode == 0
 
     def samplers(self):
         return [pid for pid, sampler in self._samplers.items() if sampler.alive]
@@ -107,7 +117,11 @@ class FastRig(Rig):
 
     def _process_of(self, pid):
         pid = self._hook_pid if pid == os.getpid() else pid
-        return Process(pid, "pretend" if pid and pid in (self._hook_pid, *self.samplers()) else "")
+        alive = (self._hook_pid, *self.samplers(), *self.steps.values())
+        return Process(pid, "pretend" if pid and pid in alive else "")
+
+    def _find_step(self, job_id):
+        return Process.of(self.steps[job_id]) if job_id in self.steps else None
 
     def _spawn_sampler(self, node, name):
         self._samplers[pid := next(self._pids)] = sampler = _SteppedSampler(node, name)

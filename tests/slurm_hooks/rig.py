@@ -44,7 +44,10 @@ class Rig:
         self.set(
             **{"simulate": str(self.world.directory) if cards else "", "squeue": ""} | settings
         )
+        self.gres = f"gpu:{len(cards) or 1}"
         self.describe("AutoDetect=nvml")
+        if "leave_cgroup" in self.config.read_text():  # the host's cgroups are not ours to change
+            self.set(leave_cgroup=False)
 
     def __enter__(self):
         return self
@@ -69,9 +72,11 @@ class Rig:
             assert count == 1, key
         self.config.write_text(text)
 
-    def describe(self, gres_conf, gres="gpu:8", more=""):
+    def describe(self, gres_conf, gres=None, more=""):
         (self.root / "gres.conf").write_text(gres_conf + "\n")
-        (self.root / "slurm.conf").write_text(f"NodeName=n[1-2] Gres={gres}\n{more}\n")
+        (self.root / "slurm.conf").write_text(
+            f"NodeName=n[1-2] CPUs=8 Gres={gres or self.gres}\n{more}\n"
+        )
 
     def answer_as_slurm(self, **states):
         """Stand in for squeue: `answer_as_slurm(RUNNING=[1], COMPLETING=[2])`."""
@@ -148,6 +153,10 @@ class Rig:
         answer = self.cli("check", "--node", "n1", *arguments, env=environment)
         assert answer.returncode == ("PROBLEM" in answer.stdout), answer.stderr
         return self.problems(answer.stdout)
+
+    def flush(self):
+        """Run the script as cron does."""
+        assert subprocess.check_output([self.hooks / "flush"], env={}) == b""
 
     def log(self):
         path = self.state / "hooks.log"

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.backends import open_cpu_meter
 from gpuenergy_magic.meters.driver_thread import ask_each
 from gpuenergy_magic.meters.protocol import (
     BOARD_COLUMNS,
@@ -16,6 +17,7 @@ from gpuenergy_magic.meters.protocol import (
     Pace,
     Source,
     Status,
+    Zone,
 )
 
 from .versioned_files import Versioned
@@ -27,6 +29,10 @@ PACE = Pace(
     counter_s=30.0,
     poll_without_counter_s=0.1,
 )
+HOST = "host"
+"""In place of a UUID, for the readings of the node's CPUs and DRAM."""
+HOST_INTERVAL_S = 10.0
+"""The shortest counter, AMD's, could wrap in 65 s."""
 _GRACE_S = 1.0
 """How long one board may keep a hook waiting after the others. A hook waits 2 s by default."""
 _StatusValues = Annotated[
@@ -45,6 +51,10 @@ class BoardReadings(Versioned, omit_defaults=True):
     limits: list[tuple[float, LimitState]] = msgspec.field(default_factory=list)
     losses: list[tuple[float, str]] = msgspec.field(default_factory=list)
     stand_ins: list[tuple[float, float]] = msgspec.field(default_factory=list)
+    zones: list[tuple[float, Zone, float]] = msgspec.field(default_factory=list)
+
+    def zone_counter(self, zone: Zone, time_s: float, counter_j: float) -> None:
+        self.zones.append((time_s, zone, counter_j))
 
     def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
         """A job has one source, which is the first to give readings."""
@@ -69,7 +79,8 @@ class BoardReadings(Versioned, omit_defaults=True):
 
     @property
     def streams(self) -> tuple[list, ...]:  # type: ignore[type-arg]
-        return self.powers, self.statuses, self.counters, self.limits, self.losses, self.stand_ins
+        of_board = self.powers, self.statuses, self.counters, self.limits, self.losses
+        return *of_board, self.stand_ins, self.zones
 
     def extend(self, other: "BoardReadings") -> None:
         self.source = self.source or other.source
@@ -105,6 +116,12 @@ def read_once(backend: Backend, uuids: Iterable[str]) -> list[BoardReadings]:
 def _read_board(backend: Backend, uuid: str) -> BoardReadings:
     readings = BoardReadings(uuid)
     backend.open_meter(uuid, PACE).step(readings)
+    return readings
+
+
+def read_host(simulate: str) -> BoardReadings:
+    """Read the counters of the node's CPUs and DRAM."""
+    open_cpu_meter(simulate).step(readings := BoardReadings(HOST))
     return readings
 
 

@@ -28,6 +28,15 @@ def log(state_dir: str, message: str) -> None:
     syslog.syslog(syslog.LOG_WARNING, line)
 
 
+def last_logged(state_dir: str, opening: str = "") -> str:
+    """The rest of the last message that opens so, or nothing."""
+    with suppress(OSError):
+        for line in reversed(Path(state_dir, LOG_NAME).read_text(errors="replace").splitlines()):
+            if (message := line.partition(" ")[2]).startswith(opening):
+                return message.removeprefix(opening)
+    return ""
+
+
 def describe(error: BaseException) -> str:
     """The message of an expected error, or the end of any other's traceback."""
     if isinstance(error, GpuEnergyError | OSError):

@@ -39,10 +39,16 @@ class JobState(Versioned, kw_only=True):
     gpus: list[HeldBoard] = msgspec.field(default_factory=list)
     part_missing: bool = False
     """Measuring began late, or one of its GPUs was not found."""
+    has_node: bool = False
+    """No other job has been on the node, so the energy of its CPUs and DRAM is this job's."""
     displaces: list[str] = msgspec.field(default_factory=list)
     """Jobs that held its boards when it came, and may or may not have been over."""
     warnings: list[str] = msgspec.field(default_factory=list)
     warning_codes: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def prolog_ms(self) -> int:
+        return int(self.name.partition(".")[2])
 
     def offset_s(self) -> float:
         """What makes its times seconds since 1970. If the clock was set meanwhile, that counts."""

@@ -19,7 +19,7 @@ from gpuenergy_magic.clock import boot_id, now_s, wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import Notice
 
-from ...allocation.job_request import JobRequest
+from ...allocation.job_request import JobRequest, node_name
 from ...config import Config, load_config
 from .hook_log import log
 from .job_state import JOB_NAME, JobState
@@ -51,6 +51,13 @@ def locked(directory: Path, timeout_s: float) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def node_names(state_dir: Path) -> list[str]:
+    """The nodes that have left anything in a state directory. Several slurmds may share one."""
+    names = {path.parent.name for path in state_dir.glob(f"*/{PENDING}")}
+    names |= {path.name.split(".", 2)[2] for path in state_dir.glob("epilog.*.*")}
+    return sorted({node_name({"SLURMD_NODENAME": name}) for name in names})
 
 
 def _remove(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -41,14 +42,14 @@ class Process(NamedTuple):
     def alive(self) -> bool:
         return bool(self.birth) and self == Process.of(self.pid)
 
-    def finish(self, timeout_s: float) -> None:
-        """Tell a sampler that its job has ended, and wait for it to go."""
+    def finish(self, timeout_s: float, is_done: Callable[[], bool]) -> None:
+        """Tell a sampler that its job has ended, and wait until it is done or gone."""
         deadline_s = time.monotonic() + timeout_s
         if self.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, FINISH)
-        while self.alive and time.monotonic() < deadline_s:
-            time.sleep(0.004)
+        while self.alive and not is_done() and time.monotonic() < deadline_s:
+            time.sleep(0.002)
 
     def kill_group(self) -> None:
         if self.pid != os.getpid() and self.alive:
@@ -59,8 +60,18 @@ class Process(NamedTuple):
 def any_process_ends_with(*arguments: str) -> bool:
     """Whether one of this user's processes has a command line that ends so."""
     ending = os.fsencode("\0".join(["", *arguments, ""]))
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    return any(line.endswith(ending) for _, line in _own_processes())
+
+
+def find_step(job_id: int) -> Process | None:
+    """A slurmstepd of the job's. Slurm has not given the job's GPUs away while one runs."""
+    title = b"slurmstepd: [%d." % job_id
+    return next((Process.of(pid) for pid, line in _own_processes() if line.startswith(title)), None)
+
+
+def _own_processes() -> Iterator[tuple[int, bytes]]:
+    for name in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError):
-            if path.stat().st_uid == os.geteuid() and path.read_bytes().endswith(ending):
-                return True
-    return False
+            if os.stat(path := f"/proc/{name}/cmdline").st_uid == os.geteuid():
+                with open(path, "rb", buffering=0) as file:
+                    yield int(name), file.read()

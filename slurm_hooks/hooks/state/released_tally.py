@@ -46,13 +46,13 @@ class _ReleasedTally(msgspec.Struct):
     warnings: list[str]
 
 
-def decode_tallies(content: bytes, start_s: float) -> dict[str, Tally]:
+def decode_tallies(content: bytes, start_s: float) -> TallyFile:
     """Decode a tally file of either version, for a job that began at `start_s`."""
     if version_of(content) != 1:
-        return TallyFile.decode(content).boards
+        return TallyFile.decode(content)
     released = decode_state(content, dict[str, _ReleasedTally])
     try:
-        return {uuid: _migrated(old, start_s) for uuid, old in released.items()}
+        return TallyFile({uuid: _migrated(old, start_s) for uuid, old in released.items()})
     except ValueError as error:
         raise UnreadableState(f"It is damaged: {error}.") from None
 

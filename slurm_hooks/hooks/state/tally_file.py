@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from gpuenergy_magic.analysis.cpu_energy import ZoneTotal
 from gpuenergy_magic.analysis.running_total import RunningTotal
 
 from .versioned_files import Versioned
@@ -25,6 +26,8 @@ class Tally(msgspec.Struct):
     idle_since_s: float | None = None
     """Seconds from the job's start, if utilisation has read 0 ever since."""
     idle_since_energy_j: float = 0.0
+    confirmed: RunningTotal | None = None
+    """The total when the job was last known to run, if it has gone past that time."""
 
     def __post_init__(self) -> None:
         rows = self.total.curve
@@ -37,3 +40,5 @@ class TallyFile(Versioned, tag=2):
 
     boards: dict[str, Tally]
     """By UUID."""
+    zones: list[ZoneTotal] = msgspec.field(default_factory=list)
+    """The node's CPUs and DRAM, if the job has it alone."""

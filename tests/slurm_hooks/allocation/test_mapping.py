@@ -45,10 +45,73 @@ def found(layout, numbers, visible="", boards=BOARDS, explicit=None):
         ("", "1", ("GPU-1a", "assumed", True)),
         ("Name=gpu File=/dev/nvidia1", "0", None),
         ("AutoDetect=nvml", "4", None),
+        ("AutoDetect=nvidia", "0", ("GPU-1a", "minor", False)),
+        ("AutoDetect=full", "0", ("GPU-0a", "nvml", True)),
     ],
 )
 def test_a_number_is_a_position_in_the_nodes_list(layout, gres, number, expected):
     assert found(layout(gres), number) == [expected]
+
+
+def node(*cards):
+    """Boards in NVML's order, from their names and minor numbers."""
+    return [Board(f"nvidia{m}", name, "", i, m, [], i) for i, (name, m) in enumerate(cards)]
+
+
+A100, V100, DISPLAY = "NVIDIA A100-SXM4-80GB", "Tesla V100", "Quadro P400"
+FOUR = node(*((A100, minor) for minor in range(4)))
+WITH_DISPLAY = node((DISPLAY, 0), (A100, 1), (A100, 2))
+MIXED = node((V100, 0), (V100, 1), (A100, 2), (A100, 3))
+TYPED = "Name=gpu Type=v100 File=/dev/nvidia[0-1]\nName=gpu Type=A100 File=/dev/nvidia[2-3]"
+NVML = "AutoDetect=nvml"
+
+
+@pytest.mark.parametrize(
+    ("gres_conf", "gres", "boards", "first"),
+    [
+        (f"{NVML}\nName=gpu File=/dev/nvidia[1-3]", "gpu:3", FOUR, "nvidia1"),
+        (NVML, "gpu:a100:2(S:0,1)", WITH_DISPLAY, "nvidia1"),
+        (NVML, "gpu:a100:2,gpu:v100:2", MIXED, "nvidia0"),
+        (NVML, "gpu:a10:1,gpu:a100:1", node((DISPLAY, 0), (A100, 1), ("A10", 2)), "nvidia1"),
+        ("AutoDetect=full", "gpu:4", FOUR, "nvidia0"),
+        ("AutoDetect=nvidia", "gpu:4", node(*((A100, m) for m in (2, 3, 0, 1))), "nvidia0"),
+        (TYPED, "gpu:a100:2,gpu:v100:2", MIXED, "nvidia2"),
+        (TYPED, "gpu:4", MIXED, "nvidia0"),
+        # These leave a doubt.
+        (NVML, "gpu:2", WITH_DISPLAY, None),
+        (NVML, "gpu:3", FOUR, None),
+        (NVML, "gpu:4", FOUR[:3], None),
+        (NVML, "", WITH_DISPLAY, None),
+        (f"{NVML}\nName=gpu File=/dev/nvidia[2-5]", "gpu:4", MIXED[:3], None),
+        ("AutoDetect=nvidia", "gpu:2", node((A100, None), (V100, 1)), None),
+        (TYPED, "", MIXED, None),
+        (TYPED, "gpu:h100:2,gpu:v100:2", MIXED, None),
+    ],
+)
+def test_slurms_first_gpu_is_right_or_doubtful(layout, gres_conf, gres, boards, first):
+    files = layout(gres_conf, slurm=f"NodeName=n1 Gres={gres}")
+    ((uuid, _, doubtful),) = found(files, "0", boards=boards)
+    assert (None if doubtful else uuid) == first
+
+
+def test_an_include_may_name_the_cluster(layout, tmp_path):
+    (tmp_path / "lab.conf").write_text("NodeName=n1 Gres=gpu:a100:3")
+    (tmp_path / "lab-gres.conf").write_text("AutoDetect=nvidia")
+    files = layout("Include %c-gres.conf", slurm="ClusterName=lab\nInclude %c.conf")
+    assert (files.offered, files.detector) == ({"a100": 3}, "nvidia")
+
+
+@pytest.mark.parametrize(
+    ("line", "cpus"),
+    [
+        ("CPUs=64 Sockets=2 CoresPerSocket=32 ThreadsPerCore=2", 64),
+        ("Boards=1 SocketsPerBoard=2 CoresPerSocket=8 ThreadsPerCore=2 CoreSpecCount=2", 28),
+        ("CPUs=16 CpuSpecList=0-1,8", 13),
+        ("", None),
+    ],
+)
+def test_how_many_cpus_make_a_whole_node(layout, line, cpus):
+    assert layout("", slurm=f"NodeName=n1 {line}").cpus == cpus
 
 
 def test_without_a_cgroup_a_disagreement_with_cuda_is_flagged(layout):

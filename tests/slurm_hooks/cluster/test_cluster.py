@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from gpuenergy_magic.clock import now_s
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.meters.simulated.world import World
+from tests.powercap import Powercap
+from tests.slurm_hooks.cluster.slurm_versions import SYSTEM, VERSIONS, slurm_environment
 from tests.slurm_hooks.rig import CLI, Rig, wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
@@ -25,19 +29,20 @@ GRES_CONF = "\n".join(f"Name=gpu File=@DEV@/nvidia{minor}" for minor in MINORS)
 
 
 class Cluster:
-    def __init__(self, rig):
+    def __init__(self, rig, version=SYSTEM):
         self.rig, self.directory = rig, rig.root / "c"
         cards = [Card(minor=minor) for minor in MINORS]
         self.worlds = {node: World.create(rig.root / node, cards) for node in ("n1", "n2")}
-        rig.set(simulate=f"{rig.root}/{{node}}", squeue="/usr/bin/squeue", time_limit_s=20)
+        self.environment = slurm_environment(version)
+        self.environment["SLURM_CONF"] = f"{self.directory}/slurm.conf"
+        rig.set(simulate=f"{rig.root}/{{node}}", squeue=self.program("squeue"), time_limit_s=20)
         (burn := rig.root / "burn").write_text(
             f'#!/bin/sh\nGPUENERGY_SIMULATE={rig.root}/$SLURMD_NODENAME exec {BURN} "$1"\n'
         )
         burn.chmod(0o755)
-        self.environment = {
-            "PATH": os.environ["PATH"],
-            "SLURM_CONF": f"{self.directory}/slurm.conf",
-        }
+
+    def program(self, name):
+        return shutil.which(name, path=self.environment["PATH"])
 
     def run(self, *command, **more):
         options = {"env": self.environment | more, "cwd": self.rig.root, "text": True}
@@ -69,10 +74,10 @@ class Cluster:
         return found
 
 
-@pytest.fixture(scope="module")
-def running_cluster():
+@pytest.fixture(scope="module", params=VERSIONS)
+def running_cluster(request):
     with Rig([Card()], "--write-as", "nobody") as rig:
-        cluster = Cluster(rig)
+        cluster = Cluster(rig, request.param)
         try:
             cluster.run(
                 *(SCRIPT, "up", cluster.directory, rig.hooks / "prolog", rig.hooks / "epilog"),
@@ -80,7 +85,10 @@ def running_cluster():
                 PORT=os.environ.get("TEST_SLURM_PORT", "17817"),
                 GRES="gpu:4,shard:8",
                 GRES_CONF=f"{GRES_CONF}\nName=shard Count=8",
-                EXTRA_CONF="PrologFlags=Alloc\nSchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1",
+                EXTRA_CONF=(
+                    f"PrologFlags=Alloc\nHealthCheckProgram={rig.hooks}/flush\nHealthCheckInterval=10\n"
+                    "SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1"
+                ),
             )
             yield cluster
         finally:
@@ -203,10 +211,56 @@ def test_a_restart_of_slurmd_loses_nothing(cluster):
     os.kill(int(pid_file.read_text()), signal.SIGTERM)
     wait_for(lambda: not pid_file.exists())
     start = ["slurmd", "-f", cluster.environment["SLURM_CONF"], "-N", "n1"]
-    subprocess.run(start, env=cluster.environment, check=True)
+    subprocess.run(
+        [*start, "-d", cluster.program("slurmstepd")], env=cluster.environment, check=True
+    )
     (record,) = cluster.records(job)
     assert (record["complete"], record["gpus"][0]["source"]) == (True, "buffer")
     assert record["energy_j"] == pytest.approx(cluster.true_energy_j(record), rel=0.005)
+
+
+def test_a_job_with_the_node_alone_gets_its_limit_and_the_cpus_energy(cluster):
+    world = cluster.worlds["n2"]
+    powercap = Powercap(world)
+    cluster.rig.set(job_limit_range_w=[200, 700])
+    ask = "-w n2 --comment=gpuenergy:limit=300"
+    job = cluster.submit(f"{ask} --exclusive --gres=gpu:1", "./burn 4")
+    cluster.await_sampling(job)
+    powercap.advance(0.1)
+    (record,) = cluster.records(job)
+    assert (record["cpu_energy_j"], record["dram_energy_j"]) == pytest.approx((30, 3), rel=0.05)
+    assert {(g["job_limit_w"], g["power_limit_w"]["end"]) for g in record["gpus"]} == {(300, 300)}
+    world.refresh()
+    assert list(world.requested_limits_w) == [700] * 4
+    (shard,) = cluster.records(cluster.submit(f"{ask} --gres=shard:1", "true"))
+    assert (shard["warning_codes"], shard["cpu_energy_j"]) == (["limit_refused"], None)
+    shutil.rmtree(powercap.root)
+
+
+def test_a_job_that_loses_its_epilog_is_not_charged_for_what_follows(cluster):
+    epilog = cluster.rig.hooks / "epilog"
+    ours = epilog.read_text()
+    epilog.write_text("#!/bin/sh\n")
+    try:
+        job = cluster.submit("-w n1 --gres=gpu:1", "sleep 9")
+        cluster.await_sampling(job)
+        wait_for(lambda: not cluster.run("squeue", "-h"))
+        cluster.worlds["n1"].add_load(0, now_s(), now_s() + 4, 600)
+        (record,) = cluster.records(job)
+    finally:
+        epilog.write_text(ours)
+    assert record["warning_codes"] == ["no_epilog"]
+    assert 2 * 75 < record["energy_j"] < 10 * 75 < record["unconfirmed_energy_j"]
+
+
+def test_the_health_check_delivers_what_waits(cluster):
+    away = cluster.rig.accounting.rename(cluster.rig.root / "unmounted")
+    try:
+        job = int(cluster.run("srun", "-wn1", "--gres=gpu:1", "printenv", "SLURM_JOB_ID"))
+        wait_for(lambda: not cluster.run("squeue", "-h"))
+    finally:
+        away.rename(cluster.rig.accounting)
+    assert cluster.records(job)[0]["complete"]
 
 
 def test_a_broken_installation_drains_no_node(cluster):

@@ -8,7 +8,8 @@ from itertools import count
 import pytest
 
 from gpuenergy_magic.clock import now_s
-from slurm_hooks.hooks import epilog, prolog
+from slurm_hooks.hooks import epilog, prolog, sampler_launch
+from slurm_hooks.hooks.state.process_identity import Process
 
 KILLED = 9
 
@@ -25,7 +26,7 @@ def run_until(rig, hook, job, change):
         try:
             sys.addaudithook(die)
             os.environ.update(rig.environment(job))
-            prolog._start_sampler = lambda *_: None
+            sampler_launch._spawn = lambda *_: Process(0, "")
             hook.run(str(rig.config), now_s() - 1)
             os._exit(0)
         finally:

@@ -159,7 +159,7 @@ def test_a_young_counter_that_stands_in_for_samples_says_what_it_cannot_tell(sit
 
 def test_a_reboot_closes_the_job_from_what_was_sampled(site):
     site.prolog()
-    sleep(2)
+    sleep(8)
     site.kill_samplers()
     (path,) = site.state.glob("n1/*/job.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"boot": "an earlier one"}))

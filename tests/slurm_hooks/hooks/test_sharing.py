@@ -5,10 +5,10 @@ import pytest
 from gpuenergy_magic.meters.simulated.cards import Card
 
 
-def overlap(site, first=None, second=None):
+def overlap(site, first=None, second=None, alone_s=0.5):
     """Job 2 comes and works while job 1 still holds the board."""
     site.prolog(1, **first or {})
-    site.work(0.5)
+    site.work(alone_s)
     site.prolog(2, **second or {})
     site.work(1.0, above_idle_w=600)
     site.epilog(1, **first or {})
@@ -51,7 +51,7 @@ def test_a_late_epilog_is_not_charged_for_the_next_job(site, evidence):
         site.answer_as_slurm(RUNNING=[2], COMPLETING=[1])
     elif evidence == "none":
         (site.root / "slurm.conf").unlink()
-    one, two = overlap(site)
+    one, two = overlap(site, alone_s=60)
     own_j = site.true_energy_j({"start": one["start"], "end": two["start"]})
     assert 0.9 * own_j < one["energy_j"] < 1.02 * own_j
     assert two["energy_j"] == pytest.approx(site.true_energy_j(two), rel=0.04)

@@ -84,7 +84,7 @@ def test_a_folded_job_ends_with_its_true_energy(resume, sample, sampled):
     assert gpu["thermal_throttled_s"] == pytest.approx(8, abs=1)
     assert [change["enforced_w"] for change in gpu["power_limit_w"]["changes"]] == [500]
     assert gpu["warning_codes"] == ["job_limit_changed"] + ([] if sampled else ["gap_bridged"])
-    assert site.log() == ""
+    assert all("was given one" in line for line in site.log().splitlines())
 
 
 @each_sample
@@ -99,7 +99,7 @@ def test_a_young_job_a_pending_record_and_a_note_are_finished(resume, sample):
         assert pending[name] == parcel["record"][name]
     assert pending["warning_codes"] == ["board_given_away"]
     assert (noted["account"], noted["warning_codes"]) == ("physics", ["no_prolog"])
-    assert site.log() == ""
+    assert all("was given one" in line for line in site.log().splitlines())
 
 
 def test_released_jobs_share_their_board_with_a_new_one(resume):

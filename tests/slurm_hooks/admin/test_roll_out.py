@@ -1,0 +1,133 @@
+"""Installing on many nodes, where a share may not be mounted, and taking the hooks away again."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+
+from gpuenergy_magic.clock import sleep
+from slurm_hooks.admin import check as checking
+from slurm_hooks.config import load_config
+from slurm_hooks.records import accounting_dir, mounts
+
+
+def in_use(site, more=""):
+    lines = f"Prolog={site.hooks}/prolog\nEpilog={site.hooks}/epilog\nPrologFlags=DeferBatch"
+    site.describe("AutoDetect=full", more=f"{lines}\n{more}")
+    return {"SLURM_CONF": str(site.root / "slurm.conf")}
+
+
+def test_install_says_when_nothing_changed(site):
+    before = {path: path.stat().st_ino for path in site.hooks.iterdir()}
+    assert site.cli("install", site.hooks).stdout.startswith("Nothing changed.\n")
+    assert {path: path.stat().st_ino for path in site.hooks.iterdir()} == before
+    (site.hooks / "epilog").chmod(0o644)
+    assert site.cli("install", site.hooks).stdout.startswith(f"Wrote {site.hooks}/epilog.\n")
+
+
+def test_own_jobs_closes_the_records_to_others(site):
+    options = ("--state-dir", site.state, "--accounting-dir", site.accounting, "--own-jobs")
+    assert "another own_jobs" in site.cli("install", site.hooks, *options).stderr
+    assert site.cli("install", site.root / "new", *options, "--readers", "everyone").returncode == 2
+    site.cli("install", site.root / "new", *options)
+    config = load_config(site.root / "new" / "gpuenergy.toml")
+    assert (config.readers, config.own_jobs) == ("owner", True)
+
+
+def test_installing_again_never_makes_the_directory(site):
+    shutil.rmtree(site.accounting)
+    assert "Records will wait" in site.cli("install", site.hooks).stderr
+    assert not site.accounting.exists()
+
+
+def test_a_first_install_makes_nothing_in_what_looks_like_a_bare_mount_point(site):
+    (share := site.root / "share").mkdir()
+    options = ("--state-dir", site.state, "--accounting-dir", share / "a" / "b")
+    assert "like a share that is not" in site.cli("install", site.root / "new", *options).stderr
+    assert list(share.iterdir()) == []
+
+
+@pytest.mark.parametrize("evidence", ["fstab", "the last delivery"])
+def test_records_wait_although_a_directory_lies_under_the_mount_point(site, monkeypatch, evidence):
+    for name in ("FSTAB", "MOUNTS"):
+        monkeypatch.setattr(mounts, name, site.root / name)
+    mounted = f"/dev/a / ext4 rw\nserver:/x {site.accounting} nfs rw\n"
+    if evidence == "fstab":
+        mounts.FSTAB.write_text(f"# comment\n/dev/b none swap sw\n{mounted}")
+    else:
+        mounts.MOUNTS.write_text(mounted)
+        site.epilog(9)
+        shutil.rmtree(site.accounting / "jobs")
+    mounts.MOUNTS.write_text("/dev/a / ext4 rw\n")
+    site.prolog()
+    sleep(2)
+    site.epilog()
+    assert site.records() == site.records("running") == []
+    assert "not mounted" in site.check(site.hooks)
+    mounts.MOUNTS.write_text(mounted)
+    site.flush()
+    assert site.record()["complete"]
+
+
+@pytest.mark.parametrize(
+    ("code", "mend"),
+    [(errno.ENOSPC, "Make room"), (errno.EDQUOT, "quota"), (errno.EACCES, "chown")],
+)
+def test_check_gives_the_true_cause_of_a_failed_write(site, monkeypatch, code, mend):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    in_use(site)
+    monkeypatch.setattr(accounting_dir, "_write", fail)
+    problems = site.check()
+    assert mend in problems
+    assert ("chown" in problems) == (code == errno.EACCES)
+
+
+def test_check_as_json_and_its_warning_of_private_data(site, monkeypatch):
+    monkeypatch.setattr(checking, "_hooks", lambda *_: iter(()))
+    environment = in_use(site, "PrivateData=jobs,usage,users")
+    site.prolog()
+
+    def warnings():
+        done = site.cli("check", "--json", "--node", "n1", env=environment)
+        answer = json.loads(done.stdout)
+        assert (done.returncode, answer["ok"], answer["version"]) == (0, True, 1), answer
+        assert (answer["health"]["running_jobs"], answer["health"]["waiting_jobs"]) == (1, 0)
+        return [one["text"] for one in answer["findings"] if one["level"] == "warning"]
+
+    assert "every user can read every record" in warnings()[0]
+    site.set(readers="owner")
+    assert warnings() == []
+    site.config.write_text("not TOML")
+    assert json.loads(site.cli("check", "--json", env=environment).stdout)["ok"] is False
+
+
+def test_uninstall_waits_until_slurm_no_longer_runs_the_hooks(site):
+    environment = in_use(site)
+    assert "drains a node" in site.cli("uninstall", env=environment).stderr
+    site.describe("AutoDetect=nvml")
+    site.answer_as_slurm()
+    (scontrol := site.root / "scontrol").write_text(f"#!/bin/sh\necho Epilog = {site.hooks}/epilog")
+    scontrol.chmod(0o755)
+    assert "scontrol reconfigure" in site.cli("uninstall", site.hooks, env=environment).stderr
+    missing = {"SLURM_CONF": "/missing"}
+    assert "--force" in site.cli("uninstall", site.hooks, env=missing).stderr
+    assert (site.hooks / "prolog").exists()
+
+
+def test_uninstall_loses_no_record_and_leaves_no_sampler(site):
+    environment = {"SLURM_CONF": str(site.root / "slurm.conf")}
+    site.prolog()
+    site.work(8)
+    away = site.accounting.rename(site.root / "unmounted")
+    assert "scripts are kept" in site.cli("uninstall", site.hooks, env=environment).stderr
+    away.rename(site.accounting)
+    assert "Removed" in site.cli("uninstall", site.hooks, env=environment).stdout
+    assert [path.name for path in site.hooks.iterdir()] == ["gpuenergy.toml"]
+    record = site.record()
+    assert (record["warning_codes"], site.leftovers()) == (["hooks_removed"], [])
+    assert record["energy_j"] == pytest.approx(8 * 475, rel=0.15)
+    assert "No script was left" in site.cli("uninstall", site.hooks).stdout
