@@ -93,9 +93,10 @@ class Measurement:
         """Wait for the figures without blocking the event loop. Reading them is then immediate."""
         import asyncio
 
-        if isinstance(self._source, Window):
-            await asyncio.sleep(self._source.result_due_s - now_s())
-            await asyncio.to_thread(self._source.result)
+        if isinstance(window := self._source, Window):
+            await asyncio.sleep(window.result_due_s - now_s())
+            if not window.result_is_quick:
+                await asyncio.to_thread(window.result)
         return self
 
     def __call__(self, function: Callable[P, T]) -> "MeasuredFunction[P, T, Measurement]":

@@ -70,6 +70,7 @@ def joined(attempts: Sequence[Result]) -> tuple[Result, list[Span]]:
         host=_common(hosts),
         driver_version=_common(attempt.driver_version for attempt in attempts),
         work=_work([attempt.work for attempt in attempts if attempt.work]),
+        factors=last.factors,
         command=last.command,
         exit_status=last.exit_status,
         attempts=attempts,

@@ -1,6 +1,7 @@
 """Reading the log that `measure(log=...)` and `gpuenergy run --log` append to."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
@@ -28,6 +29,7 @@ from .logs.later_windows import reworked
 from .logs.load_options import LoadOptions
 from .logs.log_text import Text
 
+_HEADING = re.compile(rf'\s*\{{.*"format": ?"{FORMAT}"')
 _MOST_POINTS = 4000
 _COLUMNS = 3 + len(STATUS)
 _NEGLIGIBLE_S = 0.002
@@ -68,7 +70,7 @@ class _Steps:
 
 def read(text: Text) -> Result | None:
     """All a log's attempts as one result, or None if the text is no run log."""
-    if not any(line.lstrip().startswith("{") and f'"{FORMAT}"' in line[:40] for line in text.head):
+    if not any(map(_HEADING.match, text.head)):
         return None
     headings: dict[str, Heading] = {}
     steps: defaultdict[str, _Steps] = defaultdict(_Steps)
@@ -143,6 +145,7 @@ def _attempt(heading: Heading, steps: _Steps) -> Result:
         host=heading.host,
         driver_version=heading.driver_version,
         work=None if steps.work is None else Work(count=steps.work, unit=heading.unit),
+        factors=heading.factors,
         command=heading.command,
         exit_status=heading.exit_status,
         cpus=[replace(cpu, complete=cpu.complete and heading.ended) for cpu in cpus],

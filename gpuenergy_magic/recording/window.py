@@ -127,6 +127,10 @@ class Window:
         return True
 
     @property
+    def result_is_quick(self) -> bool:
+        return self._result is not None
+
+    @property
     def result_due_s(self) -> float:
         """When `result` will no longer have to wait."""
         return (self._end_s or 0.0) + self._settle_s

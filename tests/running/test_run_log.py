@@ -126,6 +126,15 @@ def test_each_socket_counts_once_too(fake_time, world, log):
     assert logged.attempts[1].host_energy_j == pytest.approx(later.host_energy_j, rel=0.005)
 
 
+def test_a_log_keeps_the_factors_of_its_time(fake_time, world, log, monkeypatch):
+    monkeypatch.setenv("GPUENERGY_PRICE_PER_KWH", "0.25")
+    with ge.measure(log=log), ge.measure(share=True) as request:
+        ge.burn(1)
+    monkeypatch.setenv("GPUENERGY_PRICE_PER_KWH", "9")
+    for m in (ge.load(log), request):
+        assert m.cost == pytest.approx(0.25 * m.energy_kwh)
+
+
 def test_only_the_gpus_that_were_used_count_and_from_the_start(fake_time, simulate, log):
     world = simulate(*[Card()] * 3)
     with ge.measure(log=log) as m:

@@ -8,6 +8,7 @@ from datetime import datetime
 import msgspec
 
 from ...clock import wall_s
+from ...factor_settings import configured_factors
 from ...notices import Notice, to_stored
 from ..host import Host
 from ..marks import Marks
@@ -34,6 +35,7 @@ class AttemptLog:
             started_at=_iso(wall_s()),
             label=label,
             command=command,
+            factors=configured_factors(),
             simulated=bool(sampler and sampler.simulate),
             driver_version=sampler.index.hello["driver_version"] if sampler else None,
             **to_stored([WindowWarning.NOT_MEASURED(reason=failure)] if failure else host.notices),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .running_boards import RunningBoards
 
 _POST_S = 0.2
+_ADDING_TAKES_S = 0.015
+"""The follower has new figures this long after new samples, as a rule."""
 _POSTED_LABELS = 16
 _END_TIMEOUT_S, _POLL_S = 10.0, 0.02
 
@@ -57,10 +59,16 @@ class FollowerLink:
         # The program gets going first. If it only reads, it may even end before a follower helps.
         if not self._closed.wait(_POLL_S if self._logs else _POST_S):
             self._launch()
-        while self._logs and not self._closed.wait(_POST_S):
-            self.post()
-        if self._closed.is_set():
-            messages.discard(self.stem)
+        while not self._closed.wait(self._rest_s()):
+            if self._logs:
+                self.post()
+            if self._heard:  # so that a read seldom has to open a file
+                self._refresh(now_s())
+        messages.discard(self.stem)
+
+    def _rest_s(self) -> float:
+        time_s = now_s()
+        return min(next_samples_s(time_s - _ADDING_TAKES_S) + _ADDING_TAKES_S - time_s, _POST_S)
 
     def _launch(self) -> None:
         messages.send(self.stem + SETUP, self.setup)
@@ -81,6 +89,11 @@ class FollowerLink:
     def so_far(self) -> SoFar:
         """The follower's latest figures. Until it has any, they are worked out here."""
         time_s = now_s()
+        if self._so_far is not None and time_s < self._due_s + 2 * _ADDING_TAKES_S:
+            return self._so_far
+        return self._refresh(time_s)
+
+    def _refresh(self, time_s: float) -> SoFar:
         if self._so_far is None or time_s >= self._due_s:
             if (heard := self._listen()) is not None:
                 self._so_far, self._heard, self._own = heard, True, None

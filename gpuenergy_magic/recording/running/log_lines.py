@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from ...factors import UsedFactors
 from .log_file import FORMAT, VERSION
 
 
@@ -30,6 +31,7 @@ class Heading(msgspec.Struct, kw_only=True):
     """The GPUs that count, as in a saved measurement, each with the `place` that steps use."""
     cpus: list[Any] = []
     host_coverage: str = ""
+    factors: UsedFactors | None = None
 
 
 BoardStep = tuple[int, float, float, float | None, float | None, float | None]

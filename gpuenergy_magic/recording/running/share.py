@@ -1,12 +1,11 @@
 """One request's share of each GPU's energy, as it grows, and the result that it makes."""
 
 import math
-import socket
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ...analysis.label_totals import by_label_of_phases
 from ...analysis.result import GpuResult, Phase, PhaseGpu, Result, Series, Work
 from ...analysis.usage import known_sum
 from ...clock import now_s, wall_s
+from ...factors import UsedFactors
 from ...meters.protocol import Board
 from ...notices import Notice, WarningCode
 from ..marks import Marks
@@ -32,6 +32,15 @@ class ShareWarning(WarningCode):
     SHARE_GAP = "Power readings were missing for part of this request."
 
 
+class Origin(NamedTuple):
+    """What all of a pool's results have in common."""
+
+    host: str
+    simulated: bool
+    driver_version: str | None
+    factors: UsedFactors
+
+
 @dataclass(eq=False)
 class Share:
     """`SharePool` credits it, one stretch after another. Times are those of `now_s`."""
@@ -40,8 +49,7 @@ class Share:
     chosen: bool
     """All the boards count, whether or not this process uses them."""
     marks: Marks
-    simulated: bool
-    driver_version: str | None
+    origin: Origin
     notices: Sequence[Notice]
     start_s: float = field(default_factory=now_s)
     started_wall_s: float = field(default_factory=wall_s)
@@ -123,11 +131,9 @@ class Share:
             **totals[0],
             duration_s=duration_s,
             label=label,
-            simulated=self.simulated,
+            **self.origin._asdict(),
             notices=notices,
             started_at=started.isoformat(timespec="milliseconds"),
-            host=socket.gethostname(),
-            driver_version=self.driver_version,
             work=Work(count=work[0], unit=work[1]) if (work := self.marks.work) else None,
             phases=phases,
             gpus=list(map(self._gpu, boards, curves, (own[0] for own in figures))),
@@ -135,10 +141,17 @@ class Share:
         return replace(result, by_label=by_label_of_phases(result, spans))
 
     def _gpu(self, board: Board, curve: Any, figures: dict[str, Any]) -> GpuResult:
-        series = Series.of_energy(*curve)
-        gpu = GpuResult(**figures, uuid=board.uuid, name=board.name, shared=True, series=series)
         latest = self._latest.get(board.uuid)
-        return replace(gpu, source=latest.source, profile=latest.profile) if latest else gpu
+        return GpuResult(
+            **figures,
+            uuid=board.uuid,
+            name=board.name,
+            nvml_index=board.index,
+            source=latest.source if latest else None,
+            profile=latest.profile if latest else None,
+            shared=True,
+            series=Series.of_energy(*curve),
+        )
 
 
 Credit = tuple[list[float], list[float], GpuResult | None]

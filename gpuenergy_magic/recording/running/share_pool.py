@@ -1,6 +1,7 @@
 """Splitting each moment's energy equally among a process's open requests."""
 
 import os
+import socket
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 
 from ...clock import Clock, now_s, sleep
 from ...estimate.arrays import running_total
+from ...factor_settings import configured_factors
 from ...meters.protocol import Pace
 from ...meters.selection import select_boards
 from ...threads import ProcessLock, atomically
@@ -18,7 +20,7 @@ from ..watch import Watch
 from ..window_warnings import WindowWarning
 from .messages import DRAIN_TAKES_S, next_samples_s
 from .running_boards import RunningBoard, RunningBoards
-from .share import Credit, Share
+from .share import Credit, Origin, Share
 
 _LINGER_S = 10.0
 """The watch stays open this long after the last request, for the next one."""
@@ -33,8 +35,14 @@ class _Feed:
 
     def __init__(self) -> None:
         self.watch = Watch(find_host("all"))
-        address = self.watch.address
+        address, sampler = self.watch.address, self.watch.host.sampler
         self.running = RunningBoards(address) if address else None
+        self.origin = Origin(
+            socket.gethostname(),
+            bool(address and address.simulated),
+            sampler.index.hello["driver_version"] if sampler else None,
+            configured_factors(),
+        )
 
 
 class SharePool:
@@ -45,7 +53,7 @@ class SharePool:
         self._next: _Feed | None = None
         self._shares: list[Share] = []
         self._joining, self._pid = ProcessLock(), os.getpid()
-        self._credited_s = self._busy_s = self._looked_s = self._feed.watch.start_s
+        self.credited_s = self._busy_s = self._looked_s = self._feed.watch.start_s
         self._lag_s = max((one.mean_lag_s for one in self.host.profiles.values()), default=0.0)
         self.closed = False
         with suppress(RuntimeError):  # in an exit handler, whoever waits does the crediting
@@ -61,12 +69,10 @@ class SharePool:
         boards = select_boards(host.boards, choice, os.environ) if host.boards else []
         failure = host.failure or "CUDA_VISIBLE_DEVICES shows no GPU."
         notices = host.notices if boards else [WindowWarning.NOT_MEASURED(reason=failure)]
-        simulated = bool(host.sampler and host.sampler.simulate)
-        version = host.sampler.index.hello["driver_version"] if host.sampler else None
         with self._joining():
             if self.closed:
                 return None
-            share = Share(boards, choice is not None, marks, simulated, version, notices)
+            share = Share(boards, choice is not None, marks, self._feed.origin, notices)
             self._shares.append(share)
         return share
 
@@ -78,7 +84,7 @@ class SharePool:
 
     def wait_until_credited(self, time_s: float) -> None:
         """A fork cannot wait: it gets what had been credited when it was made."""
-        while self._credited_s < time_s and self._feed.running and os.getpid() == self._pid:
+        while self.credited_s < time_s and self._feed.running and os.getpid() == self._pid:
             sleep(max(self.credited_by_s(time_s), self._looked_s + 2 * DRAIN_TAKES_S) - now_s())
             atomically(self._catch_up)
 
@@ -101,7 +107,7 @@ class SharePool:
             self._next = _Feed()
 
     def _catch_up(self) -> None:
-        time_s, from_s = now_s(), self._credited_s
+        time_s, from_s = now_s(), self.credited_s
         if time_s < self._looked_s + DRAIN_TAKES_S / 2:
             return
         self._looked_s, shares = time_s, list(self._shares)
@@ -121,7 +127,7 @@ class SharePool:
         with self._joining():
             # A request that joined meanwhile began after `time_s`.
             self._shares = [share for share in self._shares if share.end_s > until_s]
-            self._credited_s = until_s
+            self.credited_s = until_s
 
 
 def _credit(

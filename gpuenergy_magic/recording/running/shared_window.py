@@ -32,11 +32,15 @@ class SharedWindow(Window):
 
     @property
     def simulated(self) -> bool:
-        return self._share is not None and self._share.simulated
+        return self._share is not None and self._share.origin.simulated
 
     @property
     def may_block(self) -> bool:
         return self._start_s is None and (_pool is None or _pool.closed)
+
+    @property
+    def result_is_quick(self) -> bool:
+        return self._end_s is not None and self._pool.credited_s >= self._end_s
 
     @property
     def result_due_s(self) -> float:
