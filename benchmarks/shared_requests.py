@@ -1,0 +1,74 @@
+"""100 shared requests a second on the simulated GPU: their CPU time, and their sum.
+
+Usage: python -m benchmarks.shared_requests [SECONDS]
+
+The CPU time is all of this process's and the sampler's. The same server is first run unmeasured.
+"""
+
+import asyncio
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.simulated.cards import Card
+from gpuenergy_magic.meters.simulated.world import World
+from gpuenergy_magic.sampling.shared_sampler import shared_sampler
+
+RATE = 100
+
+
+def cpu_s():
+    tasks = Path(f"/proc/{shared_sampler().process.pid}/task").glob("*/schedstat")
+    return time.process_time(), sum(int(one.read_text().split()[0]) for one in tasks) / 1e9
+
+
+async def serve(duration_s):
+    async with ge.measure(share=True) as m:
+        ge.label("prefill")
+        await asyncio.sleep(duration_s / 4)
+        ge.label("decode")
+        await asyncio.sleep(3 * duration_s / 4)
+        ge.count(100, "tokens")
+    return m, (await m.ready()).energy_j
+
+
+async def serve_unmeasured(duration_s):
+    await asyncio.sleep(duration_s / 4)
+    await asyncio.sleep(3 * duration_s / 4)
+
+
+async def load(handler, duration_s):
+    chance, before, tasks, start_s = random.Random(0), cpu_s(), [], now_s()
+    for number in range(int(RATE * duration_s)):
+        await asyncio.sleep(start_s + number / RATE - now_s())
+        tasks.append(asyncio.create_task(handler(chance.uniform(0.05, 1.0))))
+    served = await asyncio.gather(*tasks)
+    return served, *((b - a) / duration_s for a, b in zip(before, cpu_s(), strict=True))
+
+
+async def main(world, duration_s):
+    _, alone, _ = await load(serve_unmeasured, duration_s)
+    await serve(0.1)
+    for second in range(int(duration_s) + 1):
+        world.add_load(0, now_s() + second, now_s() + second + 0.7, 200 + second * 170 % 400)
+    served, ours, sampler = await load(serve, duration_s)
+    print(
+        f"Simulated: {ours + sampler:.1%} of a core in all, of which the sampler {sampler:.1%} "
+        f"and the unmeasured server {alone:.1%}"
+    )
+    end_s = max(m._source.end_s for m, _ in served)
+    true_j = world.true_energy_j(0, served[0][0]._source.start_s, end_s)
+    error = sum(energy_j for _, energy_j in served) / true_j - 1
+    print(f"{len(served)} shares against the true energy: {error:+.3%}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["GPUENERGY_SIMULATE"] = scratch
+        simulated = World.create(Path(scratch), [Card()])
+        asyncio.run(main(simulated, float(sys.argv[1]) if sys.argv[1:] else 20))
