@@ -52,7 +52,8 @@ class Series:
         """The mean power between times, from the energy and the time missing up to each."""
         spans_s = time_s[1:] - time_s[:-1]
         known = spans_s - (missing_s[1:] - missing_s[:-1]) > _LEAST_KNOWN_SHARE * spans_s
-        power_w = (energy_j[1:] - energy_j[:-1]) / np.where(known, spans_s, np.nan)
+        used_j = energy_j[1:] - energy_j[:-1]
+        power_w = used_j / np.where(known | (used_j > 0), spans_s, np.nan)
         unknown = np.full(len(time_s), np.nan)
         corrected_w = np.append(power_w, power_w[-1:]) if len(power_w) else unknown
         given = {"time_s": time_s, "corrected_w": corrected_w, **status}

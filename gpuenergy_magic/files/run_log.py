@@ -81,7 +81,9 @@ def read(text: Text) -> Result | None:
             try:
                 if line.lstrip().startswith("{"):
                     heading = _heading(line, text.name)
-                    if not headings.setdefault(heading.attempt, heading).ended:
+                    known = headings.setdefault(heading.attempt, heading)
+                    # After a stall, an attempt's first heading may be written last.
+                    if (heading.ended, heading.duration_s) >= (known.ended, known.duration_s):
                         headings[heading.attempt] = heading
                 elif line.strip():
                     step = decode_step(line)

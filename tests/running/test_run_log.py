@@ -135,6 +135,45 @@ def test_a_log_keeps_the_factors_of_its_time(fake_time, world, log, monkeypatch)
         assert m.cost == pytest.approx(0.25 * m.energy_kwh)
 
 
+def test_the_limit_is_the_one_of_its_own_time(fake_time, world, log):
+    with ge.measure():
+        ge.burn(1)
+        world.set_limit(0, 500)
+        ge.burn(1)
+        with ge.measure(log=log):
+            ge.burn(12)
+            world.set_limit(0, 400)
+            ge.burn(12)
+    limit = ge.load(log).gpus[0].power_limit_w
+    assert (limit.start, limit.end, len(limit.changes)) == (500, 400, 1)
+
+
+def test_a_card_with_only_a_counter_is_logged(fake_time, simulate, log):
+    world = simulate(Card(unsupported=["PowerUsage", "FieldValues", "Samples"]))
+    with ge.measure(log=log) as m:
+        ge.burn(100)
+    logged = ge.load(log)
+    assert (logged.complete, logged.gpus[0].source) == (True, "counter")
+    assert logged.energy_j == pytest.approx(true_j(world, m), rel=0.005)
+    assert log.read_text().count('"format"') < 14
+
+
+def test_a_heading_that_comes_late_replaces_no_newer_one(log):
+    lines = SAMPLE.read_text().splitlines(keepends=True)
+    log.write_text("".join([*lines, lines[0]]))
+    assert ge.load(log).energy_j == ge.load(SAMPLE).energy_j
+
+
+def test_total_counts_a_boards_time_once_over_logs_and_results(fake_time, world, log):
+    with ge.measure() as whole:
+        for level in (1.0, 0.3):
+            with ge.measure(log=log):
+                ge.burn(5, level)
+            clock.sleep(2)
+    assert ge.total([log]).energy_j == pytest.approx(ge.load(log).energy_j)
+    assert ge.total([log, whole]).energy_j == pytest.approx(whole.energy_j, rel=0.002)
+
+
 def test_only_the_gpus_that_were_used_count_and_from_the_start(fake_time, simulate, log):
     world = simulate(*[Card()] * 3)
     with ge.measure(log=log) as m:

@@ -35,6 +35,7 @@ class LogWriter:
         self._crowded, self._phases = False, 0
         self.written_s = self._heading_due_s = 0.0
         self._described: object = None
+        self._codes: set[str] = set()
 
     def note(self, notes: Notes) -> None:
         """Take in the program's latest notes."""
@@ -51,10 +52,12 @@ class LogWriter:
             self._step(boards, time_s)
             self._label = text
         self._step(boards, until_s)
-        codes = [board.total.warning_codes for board in boards]
-        described = [board.uuid for board in boards], codes, self._unit
-        if ended or until_s >= self._heading_due_s or described != self._described:
-            self._described = described
+        described = [board.uuid for board in boards], self._unit
+        # A provisional warning may come and go, so only its first time is news.
+        codes = {code for board in boards for code in board.total.warning_codes}
+        news = described != self._described or not codes <= self._codes
+        if ended or news or until_s >= self._heading_due_s:
+            self._described, self._codes = described, self._codes | codes
             self._heading_due_s = until_s + min(until_s, _HEADING_S)
             self.file.add(msgspec.json.encode(self._headed(boards, ended), enc_hook=float))
 

@@ -51,6 +51,10 @@ class RunningBoard:
         """The readings that the unsettled part needs."""
         start_s = self._address.start_s
         from_s = start_s + max(self._settled.until_s - _HISTORY_S, 0.0)
+        # Of the older events only the last of each kind still holds, and a week has many.
+        events = self._index.gpu_events[self.uuid]
+        older = {event["kind"]: event for event in events if event["time_s"] < from_s}
+        events[:] = [one for one in events if one["time_s"] >= from_s or one is older[one["kind"]]]
         reader = TraceReader(self._index, self.uuid, self._address.sensors, from_s)
         return reader.read(start_s + now_s).counted_from(start_s)
 
