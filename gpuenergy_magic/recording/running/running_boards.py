@@ -10,7 +10,10 @@ from ...analysis.cpu_energy import HostEnergy
 from ...analysis.result import GpuResult
 from ...analysis.running_total import RunningTotal
 from ...analysis.trace import Trace
+from ...calibration.learning import counter_evidence
+from ...calibration.learnt_sensors import recall
 from ...estimate.arrays import Floats, running_total
+from ...estimate.counter_check import CounterEvidence
 from ...estimate.fit_blocks import MAX_BLOCKS
 from ...notices import Notice
 from ...sampling.client import SpoolIndex
@@ -41,11 +44,17 @@ class RunningBoard:
 
     def __init__(self, index: SpoolIndex, address: WatchAddress, uuid: str) -> None:
         self._index, self._address, self.uuid = index, address, uuid
-        self._settled = self.total = RunningTotal()
+        self._settled = self.total = RunningTotal(counter_evidence=self._learnt_of_counter())
         self.latest: GpuResult | None = None
         """The figures of the latest stretch alone."""
         self._curve = np.zeros((3, 1))
         """Recent times, and at each the energy and the time known so far."""
+
+    def _learnt_of_counter(self) -> CounterEvidence:
+        name = next(board.name for board in self._address.boards if board.uuid == self.uuid)
+        for source in self._address.sensors.get(self.uuid, ()):
+            return counter_evidence(recall(name, self._index.hello["driver_version"], source))
+        return CounterEvidence()
 
     def read(self, now_s: float) -> Trace:
         """The readings that the unsettled part needs."""
@@ -105,6 +114,7 @@ class RunningBoards:
     def __init__(self, address: WatchAddress) -> None:
         self.address, self.index = address, SpoolIndex(address.directory)
         self._news = self.index.follow(address.key)
+        self.index.refresh()
         self.boards = {b.uuid: RunningBoard(self.index, address, b.uuid) for b in address.boards}
         self.until_s = 0.0
         """How much of the watch has been added up."""
