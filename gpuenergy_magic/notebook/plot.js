@@ -6,7 +6,9 @@ const LEAD = "font-size:17px;line-height:1.6;opacity:0.7";
 const INK = "var(--jp-content-font-color1,var(--vscode-editor-foreground,inherit))";
 // Frames come at most 5 s apart.
 const SILENCE_MS = 8000;
+const UNSEEN_MS = 3000;
 
+let views = 0;
 const page = (globalThis.gpuenergy ??= {});
 
 async function importPlotly(zipped) {
@@ -106,7 +108,13 @@ function render({ model, el }) {
   say("Measuring…");
   model.on("change:frame", onFrame);
   onFrame();
-  return end;
+  views += 1;
+  return () => {
+    end();
+    views -= 1;
+    // A monitor whose output was cleared has no button left. A cell that is moved gets a new view.
+    if (button?.parentNode) setTimeout(() => views || model.send("stop"), UNSEEN_MS);
+  };
 }
 
 export default { initialize, render };

@@ -85,6 +85,11 @@ def test_a_live_view_never_passes_for_live_once_it_is_not(world, tmp_path):
 
         lab.run(1)
         lab.cell(1).get_by_text("W now").wait_for()
+        lab.command("notebook:clear-cell-output")
+        wait_for(lambda: not helpers("painter"))
+
+        lab.run(1)
+        lab.cell(1).get_by_text("W now").wait_for()
         lab.page.evaluate("void jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         lab.cell(1).get_by_text("The live view has stopped").wait_for()
         assert "W now" not in lab.cell(1).inner_text()
