@@ -171,8 +171,7 @@ def kills(pairs=200):
     with Rig([Card()] * 8) as rig:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(pair, range(1, pairs + 1)))
-        for hook in ("prolog", "epilog"):  # one more job, since later hooks tidy up
-            rig.run(hook, 0, EIGHT)
+        rig.flush()
         with suppress(AssertionError):
             wait_for(lambda: not rig.leftovers(), 10)
         records = [record for record in rig.records() if record["job_id"]]

@@ -5,6 +5,7 @@ Usage: python benchmarks/slurm_real.py
 The load is torch's, or gpuenergy's own if torch is missing. No power limit is changed.
 """
 
+import statistics
 import sys
 import time
 from importlib.util import find_spec
@@ -89,6 +90,18 @@ def run_job(job, bursts_s, kill_sampler):
     print(record)
 
 
+def time_hooks(jobs):
+    """Each job lasts long enough for its sampler to be ready, as any real one does."""
+    times_s = {"prolog": [], "epilog": []}
+    for job in jobs:
+        times_s["prolog"].append(timed("prolog", job))
+        load(2)
+        times_s["epilog"].append(timed("epilog", job))
+    for hook, runs_s in times_s.items():
+        spread = f"{min(runs_s):.3f} to {max(runs_s):.3f}"
+        print(f"{hook}: median of {len(runs_s)}, {statistics.median(runs_s):.3f} s ({spread})")
+
+
 load = make_load()
 load(0.1)
 with Rig(simulate=simulation_setting()) as rig:
@@ -97,5 +110,6 @@ with Rig(simulate=simulation_setting()) as rig:
         rig.epilog(0)
         run_job(1, [2, 4, 0.5, 0.2, 4, 24], kill_sampler=False)
         run_job(2, [5], kill_sampler=True)
+        time_hooks(range(3, 14))
     finally:
         print(f"Left behind: {rig.leftovers()}. Log: {rig.log() or 'empty'}")

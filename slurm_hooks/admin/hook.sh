@@ -10,14 +10,15 @@ set -- @COMMAND@
 
 gpus=${SLURM_JOB_GPUS:-${CUDA_VISIBLE_DEVICES:-}}
 [ -n "$gpus" ] || [ "$hook" = epilog ] || exit 0
-node=${SLURMD_NODENAME:-} job=${SLURM_JOB_ID:-} limit=5 state_dir=$first_state_dir
+node=${SLURMD_NODENAME:-} job=${SLURM_JOB_ID:-} limit=5 state_dir=$first_state_dir found=
 
 # Two settings are needed before Python runs. The file is not vetted yet, so no write depends on it.
 [ -f "$config" ] && while IFS=' 	=' read -r key value; do
     case $key in
-    time_limit_s) limit=${value%%[!0-9]*} ;;
-    state_dir) value=${value#[\"\']} && state_dir=${value%%[\"\']*} ;;
+    time_limit_s) limit=${value%%[!0-9]*} found=$found. ;;
+    state_dir) value=${value#[\"\']} && state_dir=${value%%[\"\']*} found=$found. ;;
     esac
+    [ "$found" != .. ] || break # the shell makes a system call for each byte
 done <"$config"
 case $limit in [1-9] | [1-9][0-9] | [1-9][0-9][0-9]) ;; *) limit=5 ;; esac
 

@@ -5,7 +5,7 @@ import os
 from gpuenergy_magic.clock import boot_id, now_s, sleep
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
-from gpuenergy_magic.notices import short_id
+from gpuenergy_magic.notices import Notice, short_id
 
 from ..allocation.job_request import JobRequest, read_request
 from ..allocation.squeue import running_jobs
@@ -22,7 +22,7 @@ from .state.job_state import JobState
 from .state.node_state import Node
 from .state.process_identity import Process, any_process_ends_with
 
-_SENSOR_LAG_S = 0.11
+SENSOR_LAG_S = 0.11
 """By then the counter has ticked, and holds the job's last work."""
 
 
@@ -72,14 +72,39 @@ def _finish(node: Node, seen: JobState, started_s: float) -> None:
     readings: list[BoardReadings] = []
     if seen.end_s is None and seen.gpus and seen.boot == boot_id():
         try:
-            readings = ask_driver(lambda: _read(seen, started_s), node.patience_s)
+            readings = last_readings(node, seen, started_s + SENSOR_LAG_S)
         except Exception as error:
             problem = JobWarning.EPILOG_READ_FAILED(reason=describe(error))
+    job, edge = give_up_boards(node, seen.name, readings, problem)
+    if job is None:
+        return
+    # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
+    # If a hook could not read the boards, it may be stuck in the driver.
+    if readings and node.load(job.name) == job:
+        node.sampler(job).finish(min(node.patience_s, node.time_left_s(started_s) / 2))
+    if node.folder(job).exists():
+        close(node, job, edge)
+
+
+def last_readings(node: Node, job: JobState, time_s: float) -> list[BoardReadings]:
+    """Read the job's boards, no sooner than a time."""
+
+    def read() -> list[BoardReadings]:
+        backend = open_backend(job.simulate)
+        sleep(time_s - now_s())
+        return read_once(backend, [gpu.uuid for gpu in job.gpus])
+
+    return ask_driver(read, node.patience_s)
+
+
+def give_up_boards(
+    node: Node, name: str, readings: list[BoardReadings], problem: Notice | None = None
+) -> tuple[JobState | None, Edge | None]:
+    """End a job. Return it and its last edge, which a full disk may not have taken."""
     edge = None
     with node.lock():
-        job = node.load(seen.name)
-        if job is None:
-            return
+        if (job := node.load(name)) is None:
+            return None, None
         job.hook = Process.of(os.getpid())
         if job.end_s is None and job.boot != boot_id():
             abandon(node, job, CutShort.NODE_RESTARTED())
@@ -89,20 +114,7 @@ def _finish(node: Node, seen: JobState, started_s: float) -> None:
             host = [read_host(job.simulate)] if job.has_node else []
             end(node, job, edge := Edge(now_s(), readings + host))
             _restore_limits(node, job, readings)
-    # The sampler has numpy loaded already, and so makes the record in a fraction of the time.
-    # If a hook could not read the boards, it may be stuck in the driver.
-    if readings and node.load(job.name) == job:
-        places = (node.folder(job), node.pending / f"{job.name}.json")
-        timeout_s = min(node.patience_s, node.time_left_s(started_s) / 2)
-        node.sampler(job).finish(timeout_s, lambda: not any(map(os.path.exists, places)))
-    if node.folder(job).exists():
-        close(node, job, edge)
-
-
-def _read(job: JobState, started_s: float) -> list[BoardReadings]:
-    backend = open_backend(job.simulate)
-    sleep(started_s + _SENSOR_LAG_S - now_s())
-    return read_once(backend, [gpu.uuid for gpu in job.gpus])
+    return job, edge
 
 
 def _restore_limits(node: Node, job: JobState, readings: list[BoardReadings]) -> None:

@@ -1,5 +1,8 @@
 """A job's sampler: it reads the job's boards, keeps the files small, and ends by itself."""
 
+from . import outdated_sampler  # noqa: F401
+
+# isort: split
 import math
 import os
 import signal
@@ -18,10 +21,13 @@ from gpuenergy_magic.notices import Notice
 from ..allocation.squeue import job_states
 from ..records.job_warnings import CutShort
 from .board_sharing import abandon, begin, identify
+from .epilog import SENSOR_LAG_S, give_up_boards, last_readings
 from .epilog_notes import follow_notes
-from .finish_jobs import close, fold, reason_to_abandon
+from .finish_jobs import close, close_without_state, fold, reason_to_abandon
 from .job_limits import put_back, put_back_from_memory
+from .node_sweep import sweep
 from .own_cgroup import leave_service
+from .sampler_bell import BELL_NAME, RING
 from .state.board_readings import HOST, HOST_INTERVAL_S, PACE, BoardReadings
 from .state.confirmation import confirm
 from .state.hook_log import describe
@@ -29,7 +35,7 @@ from .state.job_state import JobState
 from .state.node_state import Node, locked
 from .state.process_identity import FINISH, Process, find_step
 from .state.sample_file import SAMPLES_NAME, append_samples
-from .state.versioned_files import NewerState, write_state
+from .state.versioned_files import NewerState, write_state, write_whole
 
 _FOLD_S = 60.0
 _SHOW_S = (5.0, 30.0)
@@ -37,6 +43,8 @@ _SHOW_S = (5.0, 30.0)
 _LOOK_S, _ASK_SLURM_S, _RETRY_S = 5.0, 300.0, 5.0
 _FIRST_ASK_S = 2.0
 """By then the prolog is over, and the job's first step has begun."""
+_BUFFER_LAG_S = 0.05
+"""By then the buffer has the job's last work: its samples are 20 ms apart, and lag by 17 ms."""
 _COUNTER_PROBES = 4
 """How often a job tests what an unmeasured card's counter sees. Each time costs 30 ms of CPU."""
 
@@ -47,11 +55,13 @@ def main(config_path: str, node_name: str, name: str) -> None:
         job = node.load(name)
         if job is not None:
             sampler = JobSampler(node, job)
-            signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH, RING])
             threading.Thread(target=_end_with_state, args=(node, job), daemon=True).start()
+            if job.end_s is not None:
+                sampler.leave()
             while (due_s := sampler.step()) < math.inf:
-                if signal.sigtimedwait([FINISH], max(due_s - now_s(), 0)):
-                    sampler.leave()
+                if sent := signal.sigtimedwait([FINISH, RING], max(due_s - now_s(), 0)):
+                    (sampler.leave if sent.si_signo == FINISH else sampler.do_epilog)()
     except Exception as error:
         node.log(f"The sampler of job {name} failed. {describe(error)}")
     os._exit(0)
@@ -154,6 +164,7 @@ class JobSampler:
 
     def _show(self) -> float:
         """Write the provisional record."""
+        from . import pending_records  # noqa: F401 (now, since an upgrade may come before its use)
         from .record_builder import build_record
         from .state.parcels import RUNNING_NAME, Parcel
         from .writer_process import WriterProcess
@@ -162,7 +173,9 @@ class JobSampler:
         self._node.reload_config()
         record = build_record(self._node, self._job)
         with suppress(OSError):  # the shared copy matters more
-            write_state(self._node.folder(self._job) / RUNNING_NAME, Parcel(record))
+            write_state((folder := self._node.folder(self._job)) / RUNNING_NAME, Parcel(record))
+            if self._meters and not (folder / BELL_NAME).exists():
+                write_whole(folder / BELL_NAME, b"%d" % os.getpid())
         # The child keeps the lock, so a final record is never overtaken by this one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
             job = self._node.load(self._job.name)
@@ -222,6 +235,30 @@ class JobSampler:
         # With no step to watch, a young job is asked after more often: less of it is then in doubt.
         wait_s = math.inf if self._step else time_s - self._job.start_s
         return _RETRY_S if missed else min(max(wait_s, _RETRY_S), _ASK_SLURM_S)
+
+    def do_epilog(self) -> None:
+        """Do the work of the epilog that has rung, unless anything about it is unusual."""
+        node, own = self._node, self._job.request
+        buffered = all(r.source == "buffer" for _, r in self._meters if r.uuid != HOST)
+        ready_s = now_s() + (_BUFFER_LAG_S if buffered else SENSOR_LAG_S)
+        try:
+            node.reload_config()
+            self._stop_showing()
+            # After a requeue it may be an earlier attempt's epilog, which only that one can tell.
+            readings = [] if own.attempt else last_readings(node, self._job, ready_s)
+        except Exception:  # the epilog meets it too, and says what it is
+            readings = []
+        if not readings:
+            (node.folder(self._job) / BELL_NAME).unlink(missing_ok=True)
+            return
+        self._read(everything=True)
+        job, edge = give_up_boards(node, self._job.name, readings)
+        self.leaving = True
+        if job is not None:
+            close(node, job, edge)
+        else:
+            close_without_state(node, node.new_job(own))
+        sweep(node, own.cluster, node.patience_s)
 
     def leave(self, reason: Notice | None = None) -> None:
         """Close the job. The reason is for one that has not been given its end."""

@@ -1,5 +1,8 @@
 """Adding the readings in a job's folder to each board's running total."""
 
+from . import outdated_sampler  # noqa: F401
+
+# isort: split
 import math
 from copy import deepcopy
 from typing import NamedTuple

@@ -1,5 +1,8 @@
 """Keeping finished records on the node until the accounting directory has taken them."""
 
+from . import outdated_sampler  # noqa: F401
+
+# isort: split
 import re
 import time
 from collections.abc import Callable

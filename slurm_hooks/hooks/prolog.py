@@ -45,5 +45,5 @@ def _register(node: Node, request: JobRequest) -> JobState:
             abandon(node, old, reason_to_abandon(node, old) or CutShort.JOB_BEGAN_AGAIN())
         job = node.new_job(request)
         node.folder(job).mkdir()
-        node.save(job)
+        node.save(job, durable=False)  # `begin` saves it again in a moment
     return job

@@ -1,5 +1,8 @@
 """Making a job's record from its running totals."""
 
+from . import outdated_sampler  # noqa: F401
+
+# isort: split
 import math
 
 from gpuenergy_magic.analysis.cpu_energy import CpuResult

@@ -44,7 +44,7 @@ class FastRig(Rig):
             patch.object(uninstall, "find_step", self._find_step),
             patch.object(Node, "lock", lambda node: self._lock(node)),
             patch.object(Process, "of", self._process_of),
-            patch.object(Process, "finish", lambda process, *_: self._finish(process.pid)),
+            patch.object(Process, "finish", lambda process, _: self._finish(process.pid)),
             patch.object(Process, "kill_group", lambda process: self._kill(process.pid)),
         ):
             self._stack.enter_context(context)

@@ -1,4 +1,4 @@
-"""Jobs that begin under release 0.1.0 end well after its code is replaced in place."""
+"""Jobs that begin under an earlier release end well after its code is replaced in place."""
 
 import json
 import os
@@ -50,7 +50,8 @@ class SiteOnCopy(Rig):
 
 @pytest.fixture
 def site(tmp_path, request):
-    archive = ["git", "-C", request.config.rootpath, "archive", RELEASE, *PACKAGES]
+    release = getattr(request, "param", RELEASE)
+    archive = ["git", "-C", request.config.rootpath, "archive", release, *PACKAGES]
     subprocess.run(["tar", "-x"], input=subprocess.check_output(archive), cwd=tmp_path, check=True)
     with SiteOnCopy(tmp_path) as site:
         yield site
@@ -128,3 +129,25 @@ def test_jobs_outlive_an_upgrade(site, request):
     site.prolog(10)
     site.epilog(10)
     assert site.record(10)["complete"]
+
+
+@pytest.mark.parametrize("site", ["c803a92"], indirect=True)
+def test_samplers_that_import_late_outlive_an_upgrade(site, request):
+    """They import what closes a job only at its end, and what makes records after a second."""
+    site.begin(0)
+    wait_for(lambda: site.records("running"))
+    site.begin(1)
+    wait_for(lambda: site.file(1, "samples.jsonl"))
+    os.kill(site.sampler(1), signal.SIGSTOP)
+    for package in PACKAGES:
+        shutil.rmtree(site.code / package)
+        shutil.copytree(request.config.rootpath / package, site.code / package)
+    os.kill(site.sampler(1), signal.SIGCONT)
+    wait_for(lambda: len(site.records("running")) == 2)
+    for job in (0, 1):
+        assert site.epilog(job, job) == ""
+        record = site.record(job)
+        assert record["complete"]
+        assert record["energy_j"] == pytest.approx(site.true_energy_j(record, job), abs=20)
+    assert site.log() == ""
+    wait_for(lambda: not site.leftovers())

@@ -159,8 +159,8 @@ class Node:
     def folder(self, job: JobState) -> Path:
         return self.directory / job.name
 
-    def save(self, job: JobState) -> None:
-        write_state(self.folder(job) / JOB_NAME, job, durable=True)
+    def save(self, job: JobState, *, durable: bool = True) -> None:
+        write_state(self.folder(job) / JOB_NAME, job, durable=durable)
 
     def load(self, name: str) -> JobState | None:
         path = self.directory / name / JOB_NAME

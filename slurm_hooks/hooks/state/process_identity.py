@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -42,13 +42,13 @@ class Process(NamedTuple):
     def alive(self) -> bool:
         return bool(self.birth) and self == Process.of(self.pid)
 
-    def finish(self, timeout_s: float, is_done: Callable[[], bool]) -> None:
-        """Tell a sampler that its job has ended, and wait until it is done or gone."""
+    def finish(self, timeout_s: float) -> None:
+        """Tell a sampler that its job has ended, and wait for it to go."""
         deadline_s = time.monotonic() + timeout_s
         if self.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, FINISH)
-        while self.alive and not is_done() and time.monotonic() < deadline_s:
+        while self.alive and time.monotonic() < deadline_s:
             time.sleep(0.002)
 
     def kill_group(self) -> None:

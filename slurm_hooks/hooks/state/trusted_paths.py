@@ -21,13 +21,13 @@ def make_trusted(directory: Path, *, on_the_way: bool = False) -> None:
 
 
 def _check(path: Path, *, on_the_way: bool) -> None:
-    path.stat()  # a loop of links ends here
     if path != path.parent:
         _check(path.parent, on_the_way=True)
     status = path.lstat()
     if status.st_uid not in (0, os.geteuid()):
         raise GpuEnergyError(f"{path} belongs to user {status.st_uid}. Run `chown root {path}`.")
     if stat.S_ISLNK(status.st_mode):
+        path.stat()  # a loop of links ends here
         _check(path.parent / os.readlink(path), on_the_way=on_the_way)
     # In a sticky directory, such as /tmp, nobody can replace what is ours.
     elif status.st_mode & 0o022 and not (on_the_way and status.st_mode & stat.S_ISVTX):

@@ -74,5 +74,6 @@ def write_whole(path: Path, content: bytes, *, durable: bool = False, mode: int 
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise

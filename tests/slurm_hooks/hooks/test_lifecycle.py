@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from gpuenergy_magic.clock import now_s, sleep
+from slurm_hooks.hooks.sampler_bell import RING
 from slurm_hooks.records.job_record import Record
 from tests.slurm_hooks.rig import wait_for
 
@@ -40,6 +41,26 @@ def test_a_job_gets_its_true_energy_and_leaves_nothing(rig):
     sample = json.loads(SAMPLE.read_text())
     assert sample.keys() <= record.keys()
     assert sample["gpus"][0].keys() <= gpu.keys()
+
+
+@pytest.mark.parametrize("sampler", ["ready", "stopped", "of a later attempt"])
+def test_a_sampler_that_is_ready_does_the_epilogs_work(install, sampler):
+    rig, attempt = install(job_limit_range_w=[200, 700]), int("attempt" in sampler)
+    rig.prolog(attempt=attempt, SLURM_JOB_COMMENT="gpuenergy:limit=600")
+    (bell,) = wait_for(lambda: list(rig.state.glob("n1/1.*/bell")))
+    assert signal.SIGUSR2 == RING
+    if sampler == "stopped":
+        os.kill(int(bell.read_text()), signal.SIGSTOP)
+        rig.set(time_limit_s=10)
+    elif sampler == "ready":
+        rig.set(version=2)  # so that the epilog itself could do nothing
+    rig.work(1.0)
+    rig.epilog(attempt=attempt)
+    (record,) = wait_for(rig.records)
+    assert (record["complete"], record["attempt"]) == (True, attempt)
+    assert record["energy_j"] == pytest.approx(rig.true_energy_j(record), rel=0.01)
+    rig.world.refresh()
+    assert rig.world.requested_limits_w[0] == 700
 
 
 def test_the_sample_of_version_1_opens():
