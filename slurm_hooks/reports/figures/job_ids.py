@@ -14,6 +14,10 @@ _MOST_HET_COMPONENTS = 128
 _JOB_ID = re.compile(r"([0-9]{1,10})(?:([_+])([0-9]{1,10}|\*))?")
 
 
+class NoRecord(GpuEnergyError):
+    """None of the jobs that were asked for can be found."""
+
+
 @dataclass(frozen=True)
 class Target:
     job_ids: Collection[int]
@@ -48,7 +52,7 @@ def resolve(text: str, clusters: Sequence[str], ask_sacct: bool) -> Target:
         if (row.slurm_id.startswith(prefix) if index == "*" else row.slurm_id == prefix + index)
     )
     if not tasks:
-        raise GpuEnergyError(f"sacct knows no array task {text}.")
+        raise NoRecord(f"sacct knows no array task {text}.")
     return Target({job_id for _, job_id in tasks}, lambda job: bool(row_of(job, tasks)), len(tasks))
 
 

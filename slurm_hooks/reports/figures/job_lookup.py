@@ -17,17 +17,13 @@ from ..reading.record_lines import Brief, briefs, full_record
 from ..reading.record_lots import Line, record_lots
 from .consumption import Total, lower_bound, overall
 from .coverage import coverage
-from .job_ids import by_job, resolve, row_of
+from .job_ids import NoRecord, by_job, resolve, row_of
 from .jobs import Job, merge
 from .prices import Prices
 from .report_warnings import ReportWarning
 
 MOST_RECORDS = 100_000
 NOTHING_READ = "No job was found, but some records are missing or could not be read."
-
-
-class NoRecord(GpuEnergyError):
-    """None of the jobs that were asked for has a record."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 
 import pytest
 
 from tests.slurm_hooks.cluster.test_cluster import cluster, running_cluster
+from tests.slurm_hooks.reports.test_mail import Outbox
 from tests.slurm_hooks.rig import CLI, wait_for
 
 __all__ = ["cluster", "running_cluster"]
@@ -122,3 +124,50 @@ def test_a_comment_from_the_controller_is_not_spoilt(cluster):
     await_end(cluster, job)
     assert "left alone" in command(cluster, "comment", "--job", job)
     assert comments(cluster, job) == {str(job): '{"Site":1}'}
+
+
+def test_an_audit_finds_the_job_whose_record_is_lost(cluster):
+    since = ("--since", time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + 1)))
+    time.sleep(1)
+    options = ("--gres=gpu:1 -w n1", "--gres=gpu:1 -w n2", "-w n1")
+    kept, lost, no_gpu = (cluster.submit(own, "true") for own in options)
+    for job in (kept, lost, no_gpu):
+        await_end(cluster, job)
+    cluster.records(kept), cluster.records(lost)
+    assert "2 GPU jobs in sacct, none without" in command(cluster, "report", "--audit", *since)
+    for path in cluster.rig.accounting.glob("jobs/*/*.n2.jsonl"):
+        path.unlink()
+    with pytest.raises(subprocess.CalledProcessError) as audit:
+        command(cluster, "report", "--audit", "--json", *since)
+    (row,) = json.loads(audit.value.output)
+    assert (row["job_id"], row["user"], row["nodes"]) == (lost, "root", ["n2"])
+    (total,) = json.loads(command(cluster, "report", "--by", "user", "--json", *since))
+    assert (total["jobs"], total["missing_jobs"], total["complete"]) == (1, 1, False)
+
+
+def test_slurm_s_mail_has_the_job_s_final_energy(cluster):
+    outbox = Outbox(cluster.rig)
+    slurm_conf, program = cluster.environment["SLURM_CONF"], cluster.rig.root / "mail"
+    # As the manual says for a slurm.conf that sacct would not find by itself.
+    program.write_text(f'#!/bin/sh\nSLURM_CONF={slurm_conf} exec {cluster.rig.hooks}/mail "$@"\n')
+    program.chmod(0o755)
+    with open(slurm_conf, "a") as conf:
+        conf.write(f"MailProg={program}\n")
+    cluster.run("scontrol", "reconfigure")
+    (script := cluster.rig.root / "het").write_text(
+        "#!/bin/sh\n#SBATCH --gres=gpu:1 --mail-type=END --mail-user=het\n"
+        "#SBATCH hetjob\n#SBATCH --gres=gpu:1\nsleep 1\n"
+    )
+    het = cluster.run("sbatch", "--parsable", script)
+    ask = "--mail-type=BEGIN,END,FAIL --mail-user="
+    failed = cluster.submit(f"-N2 --gres=gpu:1 {ask}two", "srun ./burn 3; exit 1")
+    array = cluster.submit(f"--array=1-2 --gres=gpu:1 {ask}array", "true")
+    cluster.submit(f"{ask}cpu", "true")
+    wait_for(lambda: len(outbox.mails()) == 7, 200)
+    mails = {(words[2], "Began" in words[1]): body for words, body in outbox.mails()}
+    plain = [("array", True), ("cpu", False), ("cpu", True), ("two", True)]
+    assert sorted(key for key, body in mails.items() if not body) == plain
+    for address, job in (("two", failed), ("array", f"{array}_*"), ("het", f"{het}+*")):
+        lead = command(cluster, "report", "--job", job).replace(" (wrap)", "")
+        assert "at least" not in lead.splitlines()[0]
+        assert mails[address, False].splitlines()[0] == lead.splitlines()[0].replace("±", "+/-")
