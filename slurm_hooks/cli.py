@@ -13,6 +13,7 @@ _SUBCOMMANDS = {
     "report": (".reports.commands:report", "Show one job's energy, or totals."),
     "idle": (".reports.idle_command:idle", "List running jobs whose GPUs do nothing."),
     "metrics": (".monitoring.metrics:metrics", "Print this node's metrics for Prometheus."),
+    "mail": (".reports.mail.mail_command:mail", "Send Slurm's mail with the job's energy."),
     "comment": (".reports.commands:comment", "Copy jobs' totals into AdminComment."),
 }
 

@@ -26,7 +26,7 @@ from ..records.mounts import require_mounted
 from ..records.site_location import MARK, find_hooks_dir, script_text
 
 HOOKS = ("prolog", "epilog")
-SCRIPTS = {"prolog": "hook.sh", "epilog": "hook.sh", "flush": "flush.sh"}
+SCRIPTS = {"prolog": "hook.sh", "epilog": "hook.sh", "flush": "flush.sh", "mail": "mail.sh"}
 """Each script's template."""
 PACKAGES = (
     *("gpuenergy_magic", "slurm_hooks", "filelock", "msgspec", "numpy"),
@@ -196,7 +196,8 @@ def _script(hook: str, config_path: Path, config: Config) -> str:
         "state_dir": config.state_dir,
         "libraries": os.pathsep.join(libraries),
     }
-    command = python_command("slurm_hooks.hooks.script_entry")
+    module = "reports.mail.mail_body" if hook == "mail" else "hooks.script_entry"
+    command = python_command(f"slurm_hooks.{module}")
     command[-2] = os.pathsep.join(_search_path())
     quoted = {key: shlex.quote(value) for key, value in values.items()}
     return _fill(SCRIPTS[hook], quoted | {"command": shlex.join(command)})
