@@ -1,5 +1,5 @@
-"""Reports on a million records: one job in 1 s, totals by account in 10 s and 1 GiB, and time
-that grows no faster than the records from 100,000 on.
+"""Reports on a million records: one job in 1 s; totals in 10 s and 1 GiB the first time, and in 3 s
+when repeated; a CSV of every job in 1 GiB; and time that grows no faster than the records.
 
     python benchmarks/slurm_reports.py [--records 100000 1000000] [--nodes 100]
 
@@ -8,7 +8,8 @@ from the page cache: a slow file system adds its own time.
 """
 
 import argparse
-import json
+import csv
+import io
 import math
 import os
 import random
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from slurm_hooks.records.job_record import (
 
 FIRST_S, YEAR_S = 1_767_225_600, 365 * 86400
 COMMAND = [sys.executable, "-c", "from slurm_hooks.cli import main; main()", "report"]
+Run = namedtuple("Run", "accounts wall_s cpu_s peak_bytes")
 
 
 def board(rng):
@@ -56,7 +58,7 @@ def board(rng):
         power_limit_w=PowerLimit(**dict.fromkeys(limits, 700.0), allowed_min=200.0, managed=True),
         curve_w=[rng.randrange(70, 700) for _ in range(CURVE_POINTS)],
         **{name: round(energy_j * share, 3) for name, share in shares.items()},
-        **{name: round(rng.uniform(0, 700), 3) for name in readings},
+        **{name: round(rng.uniform(0, 100 if "pct" in name else 700), 3) for name in readings},
     )
 
 
@@ -127,19 +129,25 @@ def resident_bytes(pid):
     return 0
 
 
-def timed(directory, *arguments):
-    """The report, its wall and CPU time, and the most memory that its processes held at once."""
-    command = [*COMMAND, "--accounting-dir", str(directory), "--no-sacct", "--json", *arguments]
+def timed(title, directory, *arguments):
+    """Run a report. Return its energy by account, wall time, CPU time and most memory at once."""
+    command = [*COMMAND, "--accounting-dir", str(directory), "--no-sacct", "--csv", *arguments]
+    environment = os.environ | {"XDG_CACHE_HOME": str(directory / ".cache")}
     with tempfile.TemporaryFile() as output:
         before, start_s, peak_bytes = os.times(), time.perf_counter(), 0
-        process = subprocess.Popen(command, stdout=output)
+        process = subprocess.Popen(command, stdout=output, env=environment)
         while process.poll() is None:
             peak_bytes = max(peak_bytes, resident_bytes(process.pid))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
         wall_s, after = time.perf_counter() - start_s, os.times()
         output.seek(0)
-        return json.load(output), wall_s, sum(after[2:4]) - sum(before[2:4]), peak_bytes
+        accounts = Counter()
+        for row in csv.DictReader(io.TextIOWrapper(output)):
+            accounts[row["account"]] += float(row["energy_j"])
+    cpu_s = sum(after[2:4]) - sum(before[2:4])
+    print(f"  {title}: {wall_s:.2f} s ({cpu_s:.2f} s of CPU), {peak_bytes / 2**20:.0f} MiB")
+    return Run(accounts, wall_s, cpu_s, peak_bytes)
 
 
 def measure(count, nodes):
@@ -147,16 +155,23 @@ def measure(count, nodes):
         directory = Path(name)
         accounts, job_id, job_j = write(directory, count, nodes)
         os.sync()  # or writing to disk would compete with the reports
-        sizes = [path.stat().st_size for path in directory.rglob("*.jsonl")]
+        time.sleep(2)  # younger files are not cached
+        sizes = [len(path.read_bytes()) for path in directory.rglob("*.jsonl")]
         print(f"{count:,} records, {sum(sizes) / 1e9:.2f} GB in {len(sizes):,} files")
-        (job,), job_s, cpu_s, _ = timed(directory, "--job", str(job_id))
-        print(f"  one job: {job_s:.2f} s ({cpu_s:.2f} s of CPU)")
-        totals, wall_s, cpu_s, peak_bytes = timed(directory, "--by", "account")
-        print(f"  by account: {wall_s:.2f} s ({cpu_s:.2f} s of CPU), {peak_bytes / 2**20:.0f} MiB")
-    assert math.isclose(job["energy_j"], job_j)
-    assert {total["account"] for total in totals} == set(accounts)
-    assert all(math.isclose(total["energy_j"], accounts[total["account"]]) for total in totals)
-    return job_s, wall_s, cpu_s, peak_bytes
+        first = timed("by account, the first time", directory, "--by", "account")
+        again = timed("by account, repeated", directory, "--by", "account")
+        keys = timed("by month, account and user", directory, "--by", "month,account,user")
+        job = timed("one job", directory, "--job", str(job_id))
+        every = timed("every job as CSV", directory)
+        cached = sum(path.stat().st_size for path in directory.glob(".cache/*/*/*/*"))
+        print(f"  the cache: {cached / 1e6:.0f} MB")
+    assert math.isclose(sum(job.accounts.values()), job_j)
+    for run in (first, again, keys, every):
+        assert set(run.accounts) == set(accounts)
+        assert all(math.isclose(run.accounts[name], accounts[name]) for name in accounts)
+    small = max(run.peak_bytes for run in (first, again, keys, every)) <= 2**30
+    quick = job.wall_s <= 1 and first.wall_s <= 10 and max(again.wall_s, keys.wall_s) <= 3
+    return small and quick, first.cpu_s
 
 
 def main():
@@ -166,11 +181,11 @@ def main():
     options = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}")
     few, many = options.records
-    few_cpu_s = measure(few, options.nodes)[2]
-    job_s, wall_s, cpu_s, peak_bytes = measure(many, options.nodes)
+    few_cpu_s = measure(few, options.nodes)[1]
+    met, cpu_s = measure(many, options.nodes)
     growth = cpu_s / few_cpu_s
     print(f"{many / few:g} times the records took {growth:.1f} times the CPU time")
-    met = job_s <= 1 and wall_s <= 10 and peak_bytes <= 2**30 and growth <= 1.2 * many / few
+    met = met and growth <= 1.2 * many / few
     print("Targets met" if met else "Targets missed")
     return 0 if met else 1
 

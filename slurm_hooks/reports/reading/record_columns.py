@@ -55,9 +55,16 @@ class Table:
         wanted = set(texts)
         return np.array([text in wanted for text in self.texts], bool)[self[name]]
 
-    def where(self, rows: Column) -> "Table":
-        if rows.all():
-            return self
+    def where(self, wanted: Column) -> "Table":
+        return self if wanted.all() else self._taken(wanted)
+
+    def sorted_by(self, name: str) -> "Table":
+        """Sort by a column of texts. Rows with the same text keep their order."""
+        ranks = {text: rank for rank, text in enumerate(sorted(self.texts))}
+        keys = np.array([ranks[text] for text in self.texts], int)[self[name]]
+        return self._taken(np.argsort(keys, kind="stable"))
+
+    def _taken(self, rows: Column) -> "Table":
         return Table({name: column[rows] for name, column in self.columns.items()}, self.texts)
 
 

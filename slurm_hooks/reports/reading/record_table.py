@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,10 +50,13 @@ def read_table(directory: Path, skipped: Skipped, *, use_cache: bool = True) -> 
     cache = ColumnCache.open(directory) if use_cache and large else None
     for lot in lots:
         _recall(lot, cache)
-    tables = [tabulate(running), *(lot.cached[0] for lot in lots if not lot.unread)]
-    for table, own_skipped in _read_all([lot for lot in lots if lot.unread], cache):
-        tables.append(table)
-        skipped.merge(own_skipped)
+    # Rows keep the order of the files, so that sums are the same to the bit, cached or not.
+    tables = [tabulate(running)]
+    with closing(_read_all([lot for lot in lots if lot.unread], cache)) as read:
+        for lot in lots:
+            table, own_skipped = next(read) if lot.unread else (lot.cached[0], Skipped())
+            tables.append(table)
+            skipped.merge(own_skipped)
     if cache:
         cache.keep_only([lot.name for lot in lots])
     return joined(tables)
@@ -78,7 +81,9 @@ def _recall(lot: _Lot, cache: ColumnCache | None) -> None:
     lot.unread = [path for path in lot.sizes if path.name not in unchanged]
 
 
-def _read_all(lots: Sequence[_Lot], cache: ColumnCache | None) -> Iterator[tuple[Table, Skipped]]:
+def _read_all(
+    lots: Sequence[_Lot], cache: ColumnCache | None
+) -> Generator[tuple[Table, Skipped], None, None]:
     size = sum(lot.sizes[path] for lot in lots for path in lot.unread)
     # A worker takes as long to start as three lots take to read.
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(lots), size // (3 * _LOT_BYTES))
@@ -122,6 +127,8 @@ def _read(lot: _Lot, cache: ColumnCache | None) -> tuple[Table, Skipped]:
                 faultless.pop(name, None)
 
     table = joined([*lot.cached, tabulate(records())])
+    if lot.cached:
+        table = table.sorted_by("file")
     if cache and any(path.name in faultless for path in lot.unread):
         cache.keep(lot.name, table, faultless)
     return table, skipped

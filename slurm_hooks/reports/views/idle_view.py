@@ -15,11 +15,12 @@ def summary(found: IdleJobs, least_s: float, scope: str) -> Report:
     jobs = found.jobs
     wasted = units.energy(known_sum(j.energy_j for j in jobs), None, all(j.complete for j in jobs))
     lead = f"{len(jobs):,} of {units.counted(found.running, 'running job')}"
-    header = ["Job", "Name", "User", "Idle since", "For", "GPUs", "Wasted", ""]
+    header = ["Job", "Name", "Cluster", "User", "Idle since", "For", "GPUs", "Wasted", ""]
     rows = [
         [
             one.job.label,
             one.job.name or "",
+            one.job.last.cluster,
             one.job.last.user,
             minute(one.since_s),
             units.duration(one.idle_s),
@@ -29,9 +30,10 @@ def summary(found: IdleJobs, least_s: float, scope: str) -> Report:
         ]
         for one in jobs
     ]
-    if len({one.job.last.cluster for one in jobs}) > 1:
-        header.insert(0, "Cluster")
-        rows = [[one.job.last.cluster, *row] for one, row in zip(jobs, rows, strict=True)]
+    hidden = {"Name": not any(one.job.name for one in jobs)}
+    hidden["Cluster"] = len({one.job.last.cluster for one in jobs}) < 2
+    kept = [place for place, name in enumerate(header) if not hidden.get(name)]
+    header, *rows = ([row[place] for place in kept] for row in (header, *rows))
     return Report(
         listing=True,
         title=f"GPUs idle for {units.duration(least_s)} or more" if least_s else "Idle GPUs",

@@ -1,6 +1,8 @@
 """Hand-made records, written where the hooks would put them."""
 
 import itertools
+import json
+from pathlib import Path
 
 import msgspec
 
@@ -45,6 +47,11 @@ def record(job_id=7, node="n1", *, gpus=None, start=NOON, **changes):
         "complete": bool(gpus) and len(known) == len(gpus) and not changes.get("running"),
     }
     return Record(job_id=job_id, node=node, start=start, gpus=gpus, **values | changes)
+
+
+def sample(name):
+    path = Path(__file__).parents[2] / "samples" / name
+    return json.loads(path.read_text())
 
 
 def line(one):

@@ -47,6 +47,14 @@ def test_only_files_that_changed_are_read_again(accounts, files, total, read):
     assert (total("--no-cache"), len(read)) == (4, 3)
 
 
+def test_a_total_is_the_same_to_the_bit_with_part_of_it_cached(accounts, report, read):
+    for node, energy_j in (("n1", 0.1), ("n2", 0.2), ("n3", 0.3)):
+        deliver(accounts, record(int(node[1]), node, gpus=[gpu(energy_j)]))
+    whole = report("--by", "user")
+    deliver(accounts, record(9, "n1", gpus=[gpu(5.0)], user="user2"))
+    assert report("--by", "user", "--user", "user1") == whole
+
+
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(files, total):
     total()
     before = files[0].stat()

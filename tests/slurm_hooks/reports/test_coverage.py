@@ -16,7 +16,7 @@ from slurm_hooks.records.job_record import own_dir
 from slurm_hooks.records.node_health import NodeHealth, health_path
 from slurm_hooks.reports.figures import site_totals
 from tests.slurm_hooks.reports.conftest import PLAIN_UID
-from tests.slurm_hooks.reports.records import NOON, deliver, record
+from tests.slurm_hooks.reports.records import NOON, deliver, record, sample
 
 DAY = 86400
 
@@ -49,6 +49,12 @@ def test_an_audit_lists_the_gpu_jobs_that_have_no_record(run, slurm, tmp_path):
     assert audited(run, "--since", "2026-01-01") == [12, 9]
     assert audited(run, "--account", "maths", status=0) == []
     assert audited(run, "--until", "2026-01-15T13:00", status=0) == []
+
+
+@pytest.mark.usefixtures("one_missing")
+def test_an_audit_s_json_keeps_its_fields(run):
+    (new,) = json.loads(run("report", "--audit", "--json", status=1).stdout)
+    assert new.items() >= sample("slurm-audit-1.json")[0].items()
 
 
 @pytest.mark.parametrize(
@@ -174,6 +180,20 @@ def test_such_a_user_s_other_reports(private, as_user):
     assert "0 of 0 running jobs\nyour own jobs only" in as_user("idle").stdout
     shutil.rmtree(own_dir(private, PLAIN_UID))
     assert "No jobs\nyour own jobs only" in as_user("report", "--by", "user").stdout
+
+
+@pytest.mark.cluster  # with the tests that need root
+def test_a_user_reads_their_own_job_as_the_hooks_deliver_it(install_fast, as_user):
+    site = install_fast(options=["--own-jobs"], price_per_kwh=2)
+    for job_id, uid in ((1, PLAIN_UID), (2, 1000)):
+        site.prolog(job_id, SLURM_JOB_UID=uid)
+        site.work(5)
+        site.epilog(job_id, SLURM_JOB_UID=uid)
+    done = as_user("report", "--json", "--by", "user", "--accounting-dir", site.accounting)
+    (total,) = json.loads(done.stdout)
+    assert (total["jobs"], total["energy_j"]) == (1, site.record(1)["energy_j"])
+    assert (total["complete"], total["price_per_kwh"]) == (True, 2)
+    assert "only your own jobs" in done.stderr
 
 
 def test_the_users_copies_do_not_count_twice(accounts, report):

@@ -18,3 +18,4 @@ def test_the_example_notebook_runs_without_slurm_or_a_gpu(monkeypatch, tmp_path)
     assert "node2" in job["text/plain"]
     assert "<svg" in job["text/html"]
     assert any("biology" in output.get("text", "") for output in outputs)
+    assert any("1 of 1 running job" in output.get("text", "") for output in outputs)

@@ -10,7 +10,7 @@ import pytest
 
 from gpuenergy_magic import clock
 from slurm_hooks.reports.figures import idle_jobs
-from tests.slurm_hooks.reports.records import NOON, deliver, gpu, record
+from tests.slurm_hooks.reports.records import NOON, deliver, gpu, record, sample
 from tests.slurm_hooks.rig import CLI
 
 NOW = int(NOON)
@@ -80,6 +80,12 @@ def test_a_job_that_cannot_be_judged_is_named_and_not_listed(accounts, run, unkn
 def test_an_earlier_release_s_sampler_shows_a_gpu_that_never_worked(accounts, idle):
     deliver(accounts, running(5, gpu(utilization_pct=0, idle_s=35_999, idle_energy_j=9.0)))
     assert [(job["idle_s"], job["idle_energy_j"]) for job in idle()] == [(36_000, 9)]
+
+
+def test_the_json_keeps_its_fields(accounts, idle):
+    deliver(accounts, running(1, board(3600), simulated=True))
+    (new,) = idle()
+    assert new.items() >= sample("slurm-idle-1.json")[0].items()
 
 
 def test_final_records_are_not_read(accounts, run):

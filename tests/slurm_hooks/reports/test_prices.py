@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.slurm_hooks.reports.records import NOON, deliver, record
+from tests.slurm_hooks.reports.records import NOON, deliver, record, sample
 
 DAY = 86400
 FACTORS = '[factors]\nprice_per_kwh = 0.2\ncurrency = "EUR"\nco2_g_per_kwh = 300\npue = 1.5\n'
@@ -84,6 +84,12 @@ def test_a_mistake_in_the_configuration_is_not_passed_over(configure, run):
     done = run("report", "--by", "month", "--json")
     assert "rates[0].since" in done.stderr
     assert json.loads(done.stdout)[0]["gpu_cost"] is None
+
+
+def test_the_stored_copy_of_rates_opens(accounts, report):
+    (accounts / "site.json").write_text(json.dumps(sample("site-v1-rates.json")))
+    deliver(accounts, record(1), record(2, start=NOON + 30 * DAY))
+    assert [job["gpu_cost"] for job in report()] == [0.25, 0.4]
 
 
 def test_each_cluster_has_its_own_prices(accounts, report):

@@ -117,7 +117,7 @@ def test_totals_agree_with_the_jobs_that_they_add(accounts, report, monkeypatch,
     for job in report():
         by_user[job["user"]].append(job)
     first, rows = report("--by", "user"), report("--by", "user")  # the second is from the cache
-    assert [pytest.approx(row) for row in first] == rows
+    assert first == rows
     assert {row["user"] for row in rows} == {"user1", "user2"}
     for row in rows:
         jobs = by_user[row["user"]]
