@@ -141,6 +141,11 @@ class Marks:
         """The amount counted so far, and its unit."""
         if fetch := self.fetch_workers:
             fetch()
+        return self.work_seen
+
+    @property
+    def work_seen(self) -> tuple[float, str] | None:
+        """The same, without looking for more from workers."""
         return (sum(self._totals.copy().values()), self._unit) if self._totals else None
 
 
