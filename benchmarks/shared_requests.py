@@ -11,6 +11,7 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import gpuenergy_magic as ge
@@ -27,14 +28,15 @@ def cpu_s():
     return time.process_time(), sum(int(one.read_text().split()[0]) for one in tasks) / 1e9
 
 
-async def serve(duration_s):
+async def serve(duration_s, wanted="energy_per_unit_j"):
     async with ge.measure(share=True) as m:
         ge.label("prefill")
         await asyncio.sleep(duration_s / 4)
         ge.label("decode")
         await asyncio.sleep(3 * duration_s / 4)
         ge.count(100, "tokens")
-    return m, (await m.ready()).energy_j
+    getattr(await m.ready(), wanted)
+    return m, m.energy_j
 
 
 async def serve_unmeasured(duration_s):
@@ -61,6 +63,8 @@ async def main(world, duration_s):
         f"Simulated: {ours + sampler:.1%} of a core in all, of which the sampler {sampler:.1%} "
         f"and the unmeasured server {alone:.1%}"
     )
+    _, detailed, _ = await load(partial(serve, wanted="by_label"), duration_s / 2)
+    print(f"Reading by_label of each, which makes its whole result: {detailed + sampler:.1%}")
     end_s = max(m._source.end_s for m, _ in served)
     true_j = world.true_energy_j(0, served[0][0]._source.start_s, end_s)
     error = sum(energy_j for _, energy_j in served) / true_j - 1

@@ -93,10 +93,11 @@ class Measurement:
         """Wait for the figures without blocking the event loop. Reading them is then immediate."""
         import asyncio
 
-        if isinstance(window := self._source, Window):
-            await asyncio.sleep(window.result_due_s - now_s())
-            if not window.result_is_quick:
-                await asyncio.to_thread(window.result)
+        if isinstance(window := self._source, SharedWindow):
+            await window.credited()
+        elif isinstance(window, Window):
+            await asyncio.sleep((window.end_s or 0.0) + window.settling_s - now_s())
+            await asyncio.to_thread(window.result)
         return self
 
     def __call__(self, function: Callable[P, T]) -> "MeasuredFunction[P, T, Measurement]":
@@ -115,10 +116,10 @@ class Measurement:
         """
         window = self._source
         if not isinstance(window, Window) or window.end_s is not None:
-            return _final_reading(result_of(self))
+            return _final_reading(self)
         if window.start_s is None:
             raise GpuEnergyError("This measurement has not been started.")
-        so_far, work = window.so_far(), window.marks.work
+        so_far, work = window.so_far(), window.marks.work_seen
         elapsed_s = now_s() - window.start_s
         energy_j, power_w = (so_far.energy_j, so_far.power_w) if so_far else (math.nan, math.nan)
         duration_s = so_far.duration_s if so_far else elapsed_s
@@ -183,6 +184,8 @@ class Measurement:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in _result_names():
             raise AttributeError(f"A Measurement has no attribute {name!r}")
+        if isinstance(self._source, SharedWindow) and name in (quick := self._source.headline()):
+            return quick[name]
         return getattr(result_of(self), name)
 
     def __dir__(self) -> Iterable[str]:
@@ -206,7 +209,7 @@ class Measurement:
         return None if self._unfinished() else atomically(partial(_as_html, result_of(self)))
 
 
-def _final_reading(result: "Result") -> dict[str, float]:
+def _final_reading(result: Measurement) -> dict[str, float]:
     energy_j = math.nan if result.energy_j is None else result.energy_j
     return {
         "energy_j": energy_j,

@@ -127,15 +127,6 @@ class Window:
         return True
 
     @property
-    def result_is_quick(self) -> bool:
-        return self._result is not None
-
-    @property
-    def result_due_s(self) -> float:
-        """When `result` will no longer have to wait."""
-        return (self._end_s or 0.0) + self._settle_s
-
-    @property
     def host(self) -> Host:
         """Its GPUs and their sampler, which are found at the first use."""
         if self._host is None:
@@ -156,9 +147,9 @@ class Window:
         if self._power_limit_w is None and host.sampler is not None:
             self._journalled = Journal(host.sampler.simulate).read()
         self._settle_s = max((profile.settle_s for profile in host.profiles.values()), default=0.0)
+        self._pid, log = os.getpid(), self._begin_log()
         if host.sampler is not None:
             self._inbox = Inbox(host.sampler.index.directory, self.marks)
-        self._pid, log = os.getpid(), self._begin_log()
         try:
             # No call follows this one, so no interrupt can leave a watch with nobody to close it.
             self._watch = Watch(host, self._power_limit_w, edges=True)

@@ -8,7 +8,7 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic import clock
-from gpuenergy_magic.measurement import window_of
+from gpuenergy_magic.measurement import result_of, window_of
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.recording.running import share_pool, shared_window
 from gpuenergy_magic.recording.window import open_windows
@@ -39,6 +39,9 @@ def test_each_moment_is_split_among_the_requests_then_open(fake_time, world):
     assert [phase.energy_j / full_w for phase in first.phases] == pytest.approx([2, 1], rel=0.03)
     assert [(m.work.count, m.work.unit) for m in (first, second)] == [(7, "tokens"), (3, "images")]
     assert (second.phases, second.warning_codes, second.complete) == ([], ["share_estimate"], True)
+    assert first.by_label["decode"].work.count == 7
+    for name, value in window_of(first).headline().items():
+        assert value == pytest.approx(getattr(result_of(first), name)), name
     assert "up to 2" in second.warnings[0]
     assert "split equally" in second.methods()
 
@@ -105,6 +108,13 @@ def test_a_lost_gpu_makes_a_share_a_lower_bound_or_unknown(fake_time, simulate):
     early.stop(), late.stop()
     assert (early.complete, early.energy_j > 900, late.energy_j) == (False, True, None)
     assert "share_gap" in early.warning_codes
+
+
+def test_readings_that_cannot_be_worked_out_hang_no_request(fake_time, world, monkeypatch):
+    monkeypatch.setattr(share_pool.RunningBoards, "advance", lambda *_: 1 / 0)
+    with ge.measure(share=True) as m:
+        ge.burn(1)
+    assert (m.energy_j, m.complete, "share_gap" in m.warning_codes) == (None, False, True)
 
 
 def test_with_no_gpu_a_request_still_runs():

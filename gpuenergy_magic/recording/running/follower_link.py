@@ -60,8 +60,7 @@ class FollowerLink:
         if not self._closed.wait(_POLL_S if self._logs else _POST_S):
             self._launch()
         while not self._closed.wait(self._rest_s()):
-            if self._logs:
-                self.post()
+            self.post()
             if self._heard:  # so that a read seldom has to open a file
                 self._refresh(now_s())
         messages.discard(self.stem)
@@ -80,8 +79,11 @@ class FollowerLink:
 
     def post(self, *, always: bool = False) -> None:
         """Tell the follower the labels and the work, if they have changed."""
+        work = self._marks.work  # which also takes in the workers' counts, for `read`
+        if not self._logs:
+            return
         labels, count = self._marks.after(0, _POSTED_LABELS)
-        notes = self._ending._replace(labels=labels, label_count=count, work=self._marks.work)
+        notes = self._ending._replace(labels=labels, label_count=count, work=work)
         if always or notes != self._posted:
             self._posted = notes
             messages.send(self.stem + NOTES, notes)

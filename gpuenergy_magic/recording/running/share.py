@@ -95,21 +95,48 @@ class Share:
             span_s = cuts_s[-1] - cuts_s[0] - (missing_s[-1] - missing_s[0])
             if span_s > _NEGLIGIBLE_S:
                 powers_w[uuid] = (energy_j[-1] - energy_j[0]) / span_s
-        ends = {uuid: self._points[uuid][-1] for uuid in parts}
+        ends = {uuid: _figures(*self._points[uuid][-1]) for uuid in parts}
         self.so_far = SoFar(
             cuts_s[-1] - self.start_s,
-            {uuid: e if m < t - _NEGLIGIBLE_S else math.nan for uuid, (t, e, m) in ends.items()},
+            {
+                uuid: math.nan if f["energy_j"] is None else f["energy_j"]
+                for uuid, f in ends.items()
+            },
             powers_w,
-            bool(ends) and all(m < _NEGLIGIBLE_S for _, _, m in ends.values()),
+            _added(list(ends.values()))["complete"],
         )
+
+    def _curves(self) -> dict[str, list[tuple[float, float, float]]]:
+        """The points of each GPU that counts. Any time that was not credited is missing."""
+        duration_s, curves = self.end_s - self.start_s, {}
+        for board in self.boards:
+            if board.uuid in self.so_far.energies_j:
+                points = self._points[board.uuid] or [(0.0, 0.0, 0.0)]
+                time_s, energy_j, missing_s = points[-1]
+                rest = [(duration_s, energy_j, missing_s + duration_s - time_s)]
+                curves[board.uuid] = points + rest if time_s < duration_s else points
+        return curves
+
+    def headline(self) -> dict[str, Any]:
+        """The attributes that a server reads of every request, at a fraction of a result's cost."""
+        figures = _added([_figures(*points[-1]) for points in self._curves().values()])
+        work = self.marks.work
+        known = work and work[0] and figures["energy_j"] is not None
+        return figures | {
+            "duration_s": self.end_s - self.start_s,
+            "simulated": self.origin.simulated,
+            "work": Work(count=work[0], unit=work[1]) if work else None,
+            "energy_per_unit_j": figures["energy_j"] / work[0] if work and known else None,
+        }
 
     def result(self, label: str) -> Result:
         duration_s = self.end_s - self.start_s
         spans = phases_of(self.marks, self.start_s, self.end_s)
         windows_s = [(0.0, duration_s), *map(tuple, spans.windows_s.tolist())]
-        boards = [board for board in self.boards if board.uuid in self.so_far.energies_j]
-        curves = [np.array(self._points[b.uuid] or [(duration_s, 0, duration_s)]).T for b in boards]
-        figures = [_figures(curve, windows_s) for curve in curves]
+        points = self._curves()
+        boards = [board for board in self.boards if board.uuid in points]
+        curves = [np.array(own).T for own in points.values()]
+        figures = [_of_windows(curve, windows_s) for curve in curves]
         totals = [_added([own[n] for own in figures]) for n in range(len(windows_s))]
         phases = [
             Phase(
@@ -158,21 +185,19 @@ Credit = tuple[list[float], list[float], GpuResult | None]
 """Running sums of one request's energy and of the time missing, and the board's own figures."""
 
 
-def _figures(curve: Any, windows_s: list[tuple[float, float]]) -> list[dict[str, Any]]:
-    energies_j, gaps_s = (np.interp(windows_s, curve[0], row).tolist() for row in curve[1:])
-    figures = []
-    for (start_s, end_s), energy_j, gap_s in zip(windows_s, energies_j, gaps_s, strict=True):
-        missing_s, used_j = gap_s[1] - gap_s[0], energy_j[1] - energy_j[0]
-        known_s, complete = end_s - start_s - missing_s, missing_s <= _NEGLIGIBLE_S / 100
-        known = complete or known_s > _NEGLIGIBLE_S
-        figures.append(
-            {
-                "energy_j": used_j if known else None,
-                "mean_power_w": used_j / known_s if known and known_s > 0 else None,
-                "complete": complete,
-            }
-        )
-    return figures
+def _of_windows(curve: Any, windows_s: list[tuple[float, float]]) -> list[dict[str, Any]]:
+    sums = np.array([windows_s, *(np.interp(windows_s, curve[0], row) for row in curve[1:])])
+    return [_figures(*window) for window in (sums[..., 1] - sums[..., 0]).T.tolist()]
+
+
+def _figures(duration_s: float, energy_j: float, missing_s: float) -> dict[str, Any]:
+    known_s, complete = duration_s - missing_s, missing_s < _NEGLIGIBLE_S
+    known = complete or known_s > _NEGLIGIBLE_S
+    return {
+        "energy_j": energy_j if known else None,
+        "mean_power_w": energy_j / known_s if known and known_s > 0 else None,
+        "complete": complete,
+    }
 
 
 def _added(gpus: list[dict[str, Any]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ _LINGER_S = 10.0
 """The watch stays open this long after the last request, for the next one."""
 _RENEW_S = 3600.0
 """A server runs for months. A new watch lets go of the old sampler's files."""
+_GAP_S = 5.0
+"""What could not be worked out in this long counts as missing."""
 _SAMPLE_AGE_S = 0.03
 """The newest sample of a buffer is at most this old when it is read."""
 
@@ -52,8 +55,9 @@ class SharePool:
         self._feed = _Feed()
         self._next: _Feed | None = None
         self._shares: list[Share] = []
+        self._waiting: list[tuple[float, Future[None]]] = []
         self._joining, self._pid = ProcessLock(), os.getpid()
-        self.credited_s = self._busy_s = self._looked_s = self._feed.watch.start_s
+        self._credited_s = self._busy_s = self._looked_s = self._feed.watch.start_s
         self._lag_s = max((one.mean_lag_s for one in self.host.profiles.values()), default=0.0)
         self.closed = False
         with suppress(RuntimeError):  # in an exit handler, whoever waits does the crediting
@@ -76,22 +80,31 @@ class SharePool:
             self._shares.append(share)
         return share
 
-    def credited_by_s(self, time_s: float) -> float:
+    def when_credited(self, time_s: float) -> "Future[None]":
+        """A future that is done once the readings up to a time have been credited."""
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()  # so that no waiter can cancel it under us
+        with self._joining():
+            if self._credited_s < time_s and self._feed.running and os.getpid() == self._pid:
+                self._waiting.append((time_s, future))
+            else:
+                future.set_result(None)
+        return future
+
+    def _credited_by_s(self, time_s: float) -> float:
         """When the readings up to a time should have been credited."""
-        if self._feed.running is None:
-            return time_s
-        return next_samples_s(time_s + self._lag_s + _SAMPLE_AGE_S + DRAIN_TAKES_S) + DRAIN_TAKES_S
+        return next_samples_s(time_s + self._lag_s + _SAMPLE_AGE_S + DRAIN_TAKES_S)
 
     def wait_until_credited(self, time_s: float) -> None:
         """A fork cannot wait: it gets what had been credited when it was made."""
-        while self.credited_s < time_s and self._feed.running and os.getpid() == self._pid:
-            sleep(max(self.credited_by_s(time_s), self._looked_s + 2 * DRAIN_TAKES_S) - now_s())
+        while self._credited_s < time_s and self._feed.running and os.getpid() == self._pid:
+            sleep(max(self._credited_by_s(time_s), self._looked_s + 2 * DRAIN_TAKES_S) - now_s())
             atomically(self._catch_up)
 
     def _keep_up(self) -> None:
         while not self.closed:
             Clock().sleep(min(next_samples_s(now_s()) - now_s(), Pace.drain_s))
-            with suppress(Exception):  # whoever waits for a result meets it again
+            with suppress(Exception):  # the next time covers this stretch too
                 atomically(self._catch_up)
                 self._renew_or_close()
 
@@ -107,7 +120,7 @@ class SharePool:
             self._next = _Feed()
 
     def _catch_up(self) -> None:
-        time_s, from_s = now_s(), self.credited_s
+        time_s, from_s = now_s(), self._credited_s
         if time_s < self._looked_s + DRAIN_TAKES_S / 2:
             return
         self._looked_s, shares = time_s, list(self._shares)
@@ -120,14 +133,19 @@ class SharePool:
             uuids = {s: [one for one in s.uuids(ours) if one in running.boards] for s in shares}
             wanted = [running.boards[one] for one in {u for own in uuids.values() for u in own}]
             if wanted:
-                running.advance(wanted, time_s)
-                until_s = max(running.address.start_s + running.until_s, from_s)
+                with suppress(Exception):  # it shows as a gap, and no request waits for ever
+                    running.advance(wanted, time_s)
+                until_s = max(running.address.start_s + running.until_s, from_s, time_s - _GAP_S)
             due = {s: own for s, own in uuids.items() if s.start_s < until_s > from_s}
             _credit(due, wanted, running.address.start_s, from_s, until_s)
         with self._joining():
             # A request that joined meanwhile began after `time_s`.
             self._shares = [share for share in self._shares if share.end_s > until_s]
-            self.credited_s = until_s
+            self._credited_s, waiting = until_s, self._waiting
+            self._waiting = [one for one in waiting if one[0] > until_s]
+        for end_s, future in waiting:
+            if end_s <= until_s:
+                future.set_result(None)
 
 
 def _credit(

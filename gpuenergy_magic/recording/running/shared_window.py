@@ -2,7 +2,7 @@
 
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...clock import now_s
 from ...errors import GpuEnergyError
@@ -25,6 +25,7 @@ class SharedWindow(Window):
 
     _pool: "SharePool"
     _share: "Share | None" = None
+    _headline: dict[str, Any] | None = None
 
     @property
     def failure(self) -> str | None:
@@ -37,14 +38,6 @@ class SharedWindow(Window):
     @property
     def may_block(self) -> bool:
         return self._start_s is None and (_pool is None or _pool.closed)
-
-    @property
-    def result_is_quick(self) -> bool:
-        return self._end_s is not None and self._pool.credited_s >= self._end_s
-
-    @property
-    def result_due_s(self) -> float:
-        return 0.0 if self._end_s is None else self._pool.credited_by_s(self._end_s)
 
     def start(self) -> None:
         if self._start_s is not None:
@@ -62,6 +55,22 @@ class SharedWindow(Window):
 
     def so_far(self) -> "SoFar | None":
         return self._share.so_far if self._share else None
+
+    async def credited(self) -> None:
+        """Wait until it has all its share. That takes no thread, as a server has many waiting."""
+        import asyncio
+
+        if self._end_s is None:
+            self.result()  # which says what is wrong
+        else:
+            await asyncio.wrap_future(self._pool.when_credited(self._end_s))
+
+    def headline(self) -> dict[str, Any]:
+        """Some of its result's attributes, which cost less. Empty until it has ended."""
+        if self._headline is None and self._share is not None and self._end_s is not None:
+            self._pool.wait_until_credited(self._end_s)
+            self._headline = self._share.headline()
+        return self._headline or {}
 
     def result(self) -> "Result":
         if self._result is None and self._share is not None and self._end_s is not None:
