@@ -134,6 +134,8 @@ def _joined_gpu(parts: list[tuple[float, GpuResult]], duration_s: float) -> GpuR
     table = table[:, np.diff(table[0], append=np.inf) > 0]
     first, last = parts[0][1], parts[-1][1]
     usage = vars(replace(add_over_time(kept), complete=all(gpu.complete for _, gpu in parts)))
+    if any(gpu.uncorrected_energy_j is None for gpu, _ in kept):  # as after a kill
+        usage["uncorrected_energy_j"] = None
     limit = replace(first.power_limit_w, end=last.power_limit_w.end)
     return replace(
         kept[0][0] if kept else first,

@@ -307,6 +307,7 @@ def test_version_1_opens_whole():
     assert logged.energy_j == pytest.approx(sum(step[4][0][1] for step in last_steps), rel=1e-4)
     assert [attempt.exit_status for attempt in logged.attempts] == [None, 0]
     assert (logged.complete, logged.simulated, logged.work.unit) == (False, True, "tokens")
+    assert logged.uncorrected_energy_j is None
     assert {"train", "eval"} <= {phase.label for phase in logged.phases}
 
 
