@@ -72,7 +72,7 @@ def added_time(kernel):
 def growth(kernel):
     for name, body in (("1 s", "ge.burn(1)"), ("24 s in 24 phases", PHASES)):
         messages = kernel.run(f"%%gpuenergy --gpus 0\n{body}")[1]
-        kept = [m for m in messages if m["msg_type"] == "display_data"][1:]  # not the live plot
+        kept = [m for m in messages if m["msg_type"] == "display_data"][2:]  # not the live view
         cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.output_from_msg(m) for m in kept])
         size = len(nbformat.writes(nbformat.v4.new_notebook(cells=[cell])).encode())
         print(f"Notebook growth for a cell of {name}: {size / 1e3:.0f} kB (target 60)")

@@ -8,6 +8,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 if TYPE_CHECKING:
     from ..analysis.result import Result
+    from ..measurement import Measurement
+    from ..study.study_base import Study
 
 
 def is_watched(shell: InteractiveShell) -> bool:
@@ -19,6 +21,18 @@ def is_watched(shell: InteractiveShell) -> bool:
 
 def complain(message: str) -> None:
     print(f"gpuenergy: {message}", file=sys.stderr)
+
+
+def show_any(shell: InteractiveShell, outcome: "Measurement | Study") -> None:
+    """Print or display a measurement or a study."""
+    from ..measurement import Measurement, result_of
+
+    if isinstance(outcome, Measurement):
+        show(shell, result_of(outcome))
+    elif getattr(shell, "kernel", None) is None:
+        print(outcome)
+    else:
+        outcome._ipython_display_()
 
 
 def show(shell: InteractiveShell, result: "Result", *, raw: bool = False) -> None:

@@ -37,6 +37,14 @@ def store(shell: InteractiveShell, flags: Flags, outcome: object) -> None:
         shell.user_ns[flags.variable] = outcome
 
 
+def hand_over(shell: InteractiveShell, flags: Flags, outcome: Any) -> None:
+    """Store, show and save a measurement or a study, as the flags ask."""
+    store(shell, flags, outcome)
+    if not flags.quiet:
+        cell_output.show_any(shell, outcome)
+    save(flags, outcome)
+
+
 def last(shell: InteractiveShell) -> Any:
     """What a magic stored last, with or without `-v`, or None."""
     return shell.meta.get(_LAST)

@@ -61,13 +61,7 @@ class GpuEnergyProfileMagic(Magics):
             except BaseException as error:
                 error.with_traceback(users_part(error.__traceback__))
                 raise error  # a bare raise would bring the old traceback back on Python 3.10
-        flag_actions.store(shell, chosen, found)
-        if not chosen.quiet:
-            if hasattr(shell, "kernel"):
-                found._ipython_display_()
-            else:
-                print(found)
-        flag_actions.save(chosen, found)
+        flag_actions.hand_over(shell, chosen, found)
         if found.interrupted:
             raise KeyboardInterrupt
 

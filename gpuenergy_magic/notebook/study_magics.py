@@ -6,13 +6,11 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from . import cell_output, flag_actions, flags, study_flags
+from . import cell_output, flag_actions, study_flags
 from .statement import Statement, users_part
 
 if TYPE_CHECKING:
-    from ..measurement import Measurement
     from ..study.repeats.repeat import Repeated
-    from ..study.study_base import Study
 
 _EVERY_CELL = "gpuenergy_every_cell"
 """A key of `shell.meta`, where a session outlasts %reload_ext."""
@@ -31,19 +29,8 @@ def run_repeated(
         error.with_traceback(users_part(error.__traceback__))
         raise error  # a bare raise would bring the old traceback back on Python 3.10
     if not options.get("quiet"):
-        _show(shell, repeated)
+        cell_output.show_any(shell, repeated)
     return repeated
-
-
-def _show(shell: InteractiveShell, study: "Study | Measurement") -> None:
-    from ..measurement import Measurement, result_of
-
-    if isinstance(study, Measurement):
-        cell_output.show(shell, result_of(study))
-    elif getattr(shell, "kernel", None) is None:
-        print(study)
-    else:
-        study._ipython_display_()
 
 
 @magics_class
@@ -64,7 +51,7 @@ class GpuEnergyStudyMagics(Magics):
         with flag_actions.usage_errors():
             chosen, names = study_flags.words(self.shell, "%gpuenergy_compare", line)
             results = [(name, study_flags.evaluate(self.shell, name)) for name in names]
-            self._hand_over(chosen, compare_named(results))
+            flag_actions.hand_over(self.shell, chosen, compare_named(results))
 
     @no_var_expand
     @cell_magic
@@ -102,7 +89,7 @@ class GpuEnergyStudyMagics(Magics):
                 quiet=chosen.quiet,
                 **{name: getattr(chosen, name) for name in options},
             )
-        self._hand_over(chosen, swept)
+        flag_actions.hand_over(self.shell, chosen, swept)
         if swept.interrupted:
             raise KeyboardInterrupt
         if not any(point.result for point in swept.points):
@@ -130,7 +117,7 @@ class GpuEnergyStudyMagics(Magics):
                     cell_output.complain(f"cells will not be measured. {failure}")
             elif action in (["report"], []):
                 mode.catch_up()
-                self._hand_over(chosen, mode.ledger.report())
+                flag_actions.hand_over(self.shell, chosen, mode.ledger.report())
             elif action in (["off"], ["reset"]) and not (chosen.save or chosen.variable):
                 (mode.switch_off if action == ["off"] else mode.reset)()
             else:
@@ -152,13 +139,7 @@ class GpuEnergyStudyMagics(Magics):
             raise UsageError("%gpuenergy_last takes only the flags -v, -q, --save.")
         if (outcome := flag_actions.last(self.shell)) is None:
             raise UsageError("Nothing has been measured by a magic since the kernel started.")
-        self._hand_over(chosen, outcome)
-
-    def _hand_over(self, chosen: flags.Flags, study: "Study | Measurement") -> None:
-        flag_actions.store(self.shell, chosen, study)
-        if not chosen.quiet:
-            _show(self.shell, study)
-        flag_actions.save(chosen, study)
+        flag_actions.hand_over(self.shell, chosen, outcome)
 
     def resume(self) -> None:
         """Carry on with a session that was on when the extension was unloaded."""

@@ -9,7 +9,7 @@ import pytest
 
 from gpuenergy_magic.render import units
 from gpuenergy_magic.render.plots import Bar, Bars, Chart, Dot, Line, Panel, Scatter
-from gpuenergy_magic.render.renderers import csv, html, plotly, svg, text
+from gpuenergy_magic.render.renderers import csv, html, html_table, plotly, svg, text
 from gpuenergy_magic.render.report import Details, Report, Rows, Table
 from tests.render.made_up import HOSTILE
 
@@ -104,6 +104,18 @@ def test_every_view_keeps_long_names_apart():
     for view in views:
         assert (view.count("early"), view.count("late"), names[0] in view) == (1, 1, False)
     assert f'title="{names[0]}"' in html.fragment(report)
+
+
+def test_a_crowded_table_puts_its_lesser_names_and_remarks_under_their_row():
+    def shown(*jobs):
+        names = ["Job", "Node", "User", "Account"]
+        rows = [[*job, "u" * 16, "a" * 16, *["123.456 kWh"] * 4, "running"] for job in jobs]
+        return html_table.render(Table([*names, *"wxyz", ""], rows, 4, remarks=True))
+
+    apart, together = shown(["1", "n1"], ["2", "n1"]), shown(["1", "n1"], ["1", "n2"])
+    assert re.findall(">(\\w*)</th>", apart) == ["Job", *"wxyz"]
+    assert f">Node n1 · User {'u' * 16} · Account {'a' * 16} · running<" in apart
+    assert re.findall(">(\\w*)</th>", together) == ["Job", "Node", *"wxyz"]
 
 
 def test_html_bounds_a_table_and_says_so():

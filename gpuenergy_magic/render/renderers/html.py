@@ -4,18 +4,14 @@ It takes its colours from the page around it, light or dark.
 """
 
 import html
-import re
 from collections.abc import Iterable
 
 from .. import units
 from ..report import Report, Table
-from . import svg
+from . import html_table, svg
 
 _PAGE_WIDTH_PX = 760
-_MOST_ROWS, _LONGEST_NAME, _UNBROKEN_NAME = 2000, 48, 16
-_MANY_COLUMNS = 7
-_FIGURE_BREAK = re.compile(r" (?=\()|(?<=,) ")
-"""A figure may wrap only before a bracket or after a comma."""
+_MOST_ROWS = 2000
 _WARNING = "border-left:3px solid #e8890c;padding-left:8px;margin:4px 0"
 _SMALL = "font-size:12px;opacity:0.75"
 _BADGE = (
@@ -29,6 +25,7 @@ h1 { font-size: 1.3rem; } h2 { font-size: 1rem; margin-top: 1.5rem; }
 p { font-size: 13px; }
 svg { margin-top: 1rem; }
 th { border-bottom: 1px solid #8888; } td { border-bottom: 1px solid #8883; }
+tr:has(+ .gap) td { border-bottom: none; }
 td { font-variant-numeric: tabular-nums; }
 """
 
@@ -115,56 +112,9 @@ def _plots(report: Report, width_px: int) -> list[str]:
 
 def _table(table: Table) -> str:
     rest = len(table.rows) - _MOST_ROWS
-    table = table._replace(rows=table.rows[:_MOST_ROWS])
-    padding = f"padding:3px {5 if len(table.header) >= _MANY_COLUMNS else 10}px"
-    styles = [
-        f"{padding};text-align:{'right' if table.holds_figures(column) else 'left'}"
-        for column in range(len(table.header))
-    ]
-    head = "".join(
-        f'<th style="{style}">{_escape(title)}</th>'
-        for style, title in zip(styles, table.header, strict=True)
-    )
-    body = ""
-    for place, (whole, shown) in enumerate(
-        zip(table.rows, table.shown_rows(_LONGEST_NAME), strict=True)
-    ):
-        keys = [_key(colour) for colour in table.colours[place : place + 1]]
-        body += "<tr>"
-        for column, style in enumerate(styles):
-            if table.holds_figures(column):
-                body += _figure_cell(shown[column], style)
-            else:
-                body += _name_cell(shown[column], whole[column], style, keys.pop() if keys else "")
-        body += "</tr>"
     left_out = [f"{rest:,} more rows are in the total, and in the CSV."] if rest > 0 else []
-    return (
-        '<div style="overflow-x:auto">'
-        '<table style="margin:6px 0;font-size:12px;border-collapse:collapse;table-layout:auto">'
-        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-        f"{_lines(left_out, _SMALL)}"
-    )
-
-
-def _key(colour: str) -> str:
-    # A character, since the sanitiser of an untrusted notebook keeps little but its colour.
-    return f'<span style="color:{colour}">■</span>&nbsp;'
-
-
-def _name_cell(shown: str, whole: str, style: str, key: str) -> str:
-    """A long name wraps, to leave the figures their room. If it was shortened, it is a tooltip."""
-    if len(shown) <= _UNBROKEN_NAME:
-        return f'<td style="{style};white-space:nowrap">{key}{_escape(shown)}</td>'
-    tooltip = "" if shown == whole else f' title="{_escape(whole)}"'
-    style += ";overflow-wrap:anywhere;min-width:96px"
-    return f'<td style="{style}"{tooltip}>{key}{_escape(shown).replace("/", "/<wbr>")}</td>'
-
-
-def _figure_cell(figure: str, style: str) -> str:
-    if len(pieces := _FIGURE_BREAK.split(figure)) == 1:
-        return f'<td style="{style};white-space:nowrap">{_escape(figure)}</td>'
-    spans = (f'<span style="white-space:nowrap">{_escape(piece)}</span>' for piece in pieces)
-    return f'<td style="{style}">{" ".join(spans)}</td>'
+    shown = html_table.render(table._replace(rows=table.rows[:_MOST_ROWS]))
+    return shown + _lines(left_out, _SMALL)
 
 
 def _escape(text: str) -> str:

@@ -14,7 +14,14 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-_UNWANTED_BUTTONS = ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]
+UNWANTED_BUTTONS = [
+    "select2d",
+    "lasso2d",
+    "zoomIn2d",
+    "zoomOut2d",
+    "autoScale2d",
+    "sendChartToCloud",
+]
 CONFIG = {
     "displaylogo": False,
     # JupyterLab resizes the plot itself. A responsive one is 0 px high once a long name redraws it.
@@ -86,7 +93,7 @@ def _layout(chart: Chart, plot_px: int) -> Json:
             "bgcolor": _CLEAR,
             "color": NEUTRAL_INK,
             "activecolor": "#2f80ed",
-            "remove": [*_UNWANTED_BUTTONS, "sendChartToCloud"],
+            "remove": UNWANTED_BUTTONS,
         },
         "legend": {
             "orientation": "h",

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .. import units
+from ..names import shortened_apart
 from ..plots import NEUTRAL_INK, PRINT_INK, SIMULATED_COLOUR, Block, Icicle
 from .icicle_colours import NO_POWER, SCALE, colour, power_range_w
-from .plotly import CONFIG, Json, plain
+from .plotly import CONFIG, UNWANTED_BUTTONS, Json, plain
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -33,13 +34,17 @@ def packed(plot: Icicle) -> Json:
 def _figure_dict(plot: Icicle) -> Json:
     range_w, whole = power_range_w(plot), sum(block.size for block in plot.blocks)
     nodes: list[tuple[Block, str]] = [(Block("step", whole, None, "", "", plot.blocks), "")]
+    labels = ["step"]
     for number, (block, _) in enumerate(nodes):  # it grows as it is walked
-        nodes += [(one, str(number)) for one in _shown(block.inside, whole)]
+        inside = _shown(block.inside, whole)
+        short = shortened_apart((one.name for one in inside), _LONGEST_NAME)
+        nodes += [(one, str(number)) for one in inside]
+        labels += [short[one.name] for one in inside]
     trace = {
         "type": "icicle",
         "ids": [str(number) for number in range(len(nodes))],
         "parents": [parent for _, parent in nodes],
-        "labels": [_words(units.shortened(block.name, _LONGEST_NAME)) for block, _ in nodes],
+        "labels": list(map(_words, labels)),
         # What is left of each block. Totals would have to add up to the last bit.
         "values": [
             max(block.size - sum(one.size for one in _shown(block.inside, whole)), 0.0)
@@ -84,7 +89,7 @@ def _layout(plot: Icicle, range_w: tuple[float, float]) -> Json:
         "uniformtext": {"minsize": 9, "mode": "hide"},
         "paper_bgcolor": _CLEAR,
         "font": {"color": NEUTRAL_INK, "size": 11, "family": "system-ui, Helvetica, sans-serif"},
-        "modebar": {"bgcolor": _CLEAR, "color": NEUTRAL_INK},
+        "modebar": {"bgcolor": _CLEAR, "color": NEUTRAL_INK, "remove": UNWANTED_BUTTONS},
         "title": {"text": _words(plot.title), "x": 0.005, "y": 0.97, "font": {"size": 13}},
         "annotations": [below | {"text": key, "showarrow": False}],
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .. import units
+from ..names import shortened_apart
 from ..plots import PRINT_INK, Block, Icicle
 from .icicle_colours import colour, power_range_w
 from .svg_canvas import Drawing, escaped, text
@@ -18,11 +19,13 @@ def draw(plot: Icicle, width_px: int) -> Drawing:
     scale_px = _HEIGHT_PX / sum(block.size for block in plot.blocks)
 
     def stack(blocks: Sequence[Block], column: int, y_px: float) -> Iterator[str]:
+        short = shortened_apart((one.name for one in blocks), int(0.85 * _room(column_px)))
         for block in blocks:
             height_px = block.size * scale_px
             if height_px >= 0.2:
                 fill = colour(block.power_w, range_w)
-                yield from _block(block, column * column_px, y_px, column_px, height_px, fill)
+                box = column * column_px, y_px, column_px, height_px
+                yield from _block(block, short[block.name], *box, fill)
                 if column + 1 < columns:
                     yield from stack(block.inside, column + 1, y_px)
             y_px += height_px
@@ -32,12 +35,16 @@ def draw(plot: Icicle, width_px: int) -> Drawing:
     return Drawing(plot.title, parts, _TOP_PX + _HEIGHT_PX + _KEY_PX)
 
 
+def _room(width_px: float) -> int:
+    return int((width_px - 8) / _CHARACTER_PX)
+
+
 def _depth(blocks: Sequence[Block]) -> int:
     return max((1 + _depth(block.inside) for block in blocks), default=0)
 
 
 def _block(
-    block: Block, x_px: float, y_px: float, width_px: float, height_px: float, fill: str
+    block: Block, name: str, x_px: float, y_px: float, width_px: float, height_px: float, fill: str
 ) -> Iterator[str]:
     shown_px = height_px - min(1, height_px / 3)
     yield (
@@ -45,11 +52,10 @@ def _block(
         f'fill="{fill}"><title>{escaped(f"{block.name}: {block.caption}. {block.detail}")}</title>'
         "</rect>"
     )
-    lines = [(block.name, 'font-weight="bold"'), (block.caption, 'font-size="10"')]
-    room = int((width_px - 8) / _CHARACTER_PX)
+    lines = [(name, 'font-weight="bold"'), (block.caption, 'font-size="10"')]
     for row, (line, style) in enumerate(lines[: int(height_px // _LINE_PX)], 1):
         baseline_px = round(y_px + row * _LINE_PX - 2.5, 1)
-        line = units.shortened(line, room if row > 1 else int(0.85 * room))
+        line = units.shortened(line, _room(width_px))
         yield text(round(x_px + 4, 1), baseline_px, line, "start", f'fill="{PRINT_INK}" {style}')
 
 

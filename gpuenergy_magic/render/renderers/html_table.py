@@ -1,0 +1,114 @@
+"""A `Table` as HTML that fits a narrow window, with the figures next to the first names."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from .. import units
+from ..report import Table
+
+_LONGEST_NAME, _UNBROKEN_NAME, _LEAST_NAME_PX = 48, 16, 96
+_ROOM_PX = 560
+"""What JupyterLab leaves an output in a window of 700 px."""
+_CHARACTER_PX = 7.0
+"""Of DejaVu Sans at 12 px, which is among the widest of system fonts."""
+_WIDE_PADDING_PX, _TIGHT_PADDING_PX = 10, 5
+_FIGURE_BREAK = re.compile(r" (?=\()|(?<=,) |(?<=[WJ]) (?=to )")
+"""A figure may wrap only before a bracket, after a comma, or within a range."""
+_BOUND_BREAK = re.compile(f"{_FIGURE_BREAK.pattern}|(?<=^at least) ")
+
+Cells = Sequence[str]
+
+
+def render(table: Table) -> str:
+    """If the columns lack room, remarks and lesser names move to a line under their row."""
+    rows = table.shown_rows(_LONGEST_NAME)
+    columns = list(range(len(table.header)))
+    roomy = _least_px(table, rows, columns, _WIDE_PADDING_PX) <= _ROOM_PX
+    padding_px = _WIDE_PADDING_PX if roomy else _TIGHT_PADDING_PX
+    moved = [] if _least_px(table, rows, columns, padding_px) <= _ROOM_PX else _lesser(table, rows)
+    columns = [column for column in columns if column not in moved]
+    breaks = (
+        _FIGURE_BREAK if _least_px(table, rows, columns, padding_px) <= _ROOM_PX else _BOUND_BREAK
+    )
+    styles = {
+        column: f"padding:3px {padding_px}px;text-align:"
+        + ("right" if table.holds_figures(column) else "left")
+        for column in columns
+    }
+    head = "".join(f'<th style="{styles[n]}">{_escape(table.header[n])}</th>' for n in columns)
+    body = []
+    for place, (whole, shown) in enumerate(zip(table.rows, rows, strict=True)):
+        key = _key(table.colours[place]) if table.colours else ""
+        cells = "".join(
+            _figure_cell(shown[column], style, breaks)
+            if table.holds_figures(column)
+            else _name_cell(shown[column], whole[column], style, "" if column else key)
+            for column, style in styles.items()
+        )
+        under = " · ".join(f"{table.header[n]} {shown[n]}".strip() for n in moved if shown[n])
+        body.append(f"<tr>{cells}</tr>{_line_under(under, len(columns), padding_px)}")
+    return (
+        '<div style="overflow-x:auto">'
+        '<table style="margin:6px 0;font-size:12px;border-collapse:collapse;table-layout:auto">'
+        f"<thead><tr>{head}</tr></thead><tbody>{''.join(body)}</tbody></table></div>"
+    )
+
+
+def _least_px(table: Table, rows: Sequence[Cells], columns: list[int], padding_px: int) -> float:
+    """About the least width that these columns can be wrapped into."""
+
+    def width_px(cell: str, column: int) -> float:
+        if table.holds_figures(column):
+            return _CHARACTER_PX * max(map(len, _FIGURE_BREAK.split(cell)))
+        return _CHARACTER_PX * len(cell) if len(cell) <= _UNBROKEN_NAME else _LEAST_NAME_PX
+
+    total_px = 0.0
+    for column in columns:
+        title_px = _CHARACTER_PX * max(map(len, table.header[column].split()), default=0)
+        cells = {row[column] for row in rows}
+        total_px += 2 * padding_px + max([title_px, *(width_px(cell, column) for cell in cells)])
+    return total_px
+
+
+def _lesser(table: Table, rows: Sequence[Cells]) -> list[int]:
+    """The column of remarks, and those of names that are not needed to tell the rows apart."""
+    names = range(1, table.name_columns + 1)
+    distinct = len({tuple(row[: table.name_columns]) for row in rows})
+    needed = next((n for n in names if len({tuple(row[:n]) for row in rows}) == distinct), 0)
+    remarks = [len(table.header) - 1] if table.remarks else []
+    return [*range(needed, table.name_columns), *remarks]
+
+
+def _line_under(text: str, columns: int, padding_px: int) -> str:
+    if not text:
+        return ""
+    style = f"padding:0 {padding_px}px 4px 20px;text-align:left;font-size:11px;opacity:0.75"
+    cell = f'<td colspan="{columns}" style="{style}">{_escape(text)}</td>'
+    # The hidden row gives it its own row's stripe in JupyterLab.
+    return f'<tr class="gap" style="display:none"></tr><tr>{cell}</tr>'
+
+
+def _key(colour: str) -> str:
+    # A character, since the sanitiser of an untrusted notebook keeps little but its colour.
+    return f'<span style="color:{colour}">■</span>&nbsp;'
+
+
+def _name_cell(shown: str, whole: str, style: str, key: str) -> str:
+    """A long name wraps, to leave the figures their room. If it was shortened, it is a tooltip."""
+    if len(shown) <= _UNBROKEN_NAME:
+        return f'<td style="{style};white-space:nowrap">{key}{_escape(shown)}</td>'
+    tooltip = "" if shown == whole else f' title="{_escape(whole)}"'
+    style += f";overflow-wrap:anywhere;min-width:{_LEAST_NAME_PX}px"
+    return f'<td style="{style}"{tooltip}>{key}{_escape(shown).replace("/", "/<wbr>")}</td>'
+
+
+def _figure_cell(figure: str, style: str, breaks: re.Pattern[str]) -> str:
+    if len(pieces := breaks.split(figure)) == 1:
+        return f'<td style="{style};white-space:nowrap">{_escape(figure)}</td>'
+    spans = (f'<span style="white-space:nowrap">{_escape(piece)}</span>' for piece in pieces)
+    return f'<td style="{style}">{" ".join(spans)}</td>'
+
+
+def _escape(text: str) -> str:
+    return html.escape(units.printable(text))
