@@ -101,5 +101,6 @@ def _levels(result: Result, spans: Spans, unit_s: float) -> list[Line]:
         if label in shown and (mean_w := clear[label].mean_power_w):
             own_s = spans.windows_s[spans.numbers == number]
             x = np.array([own_s.min(), own_s.max()]) / unit_s
-            lines.append(Line(x, np.full(2, mean_w), label, colours[label]))
+            # Dashed where a GPU may have the same colour.
+            lines.append(Line(x, np.full(2, mean_w), label, colours[label], len(result.gpus) > 1))
     return lines

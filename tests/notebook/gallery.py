@@ -1,5 +1,7 @@
 """Every kind of view, with long names, for tests of how they look. It needs a simulated host."""
 
+from pathlib import Path
+
 import gpuenergy_magic as ge
 
 LONG = "/data/experiments/2025/language-model/checkpoints/with-activation-recomputation/{}.pt"
@@ -19,6 +21,24 @@ def measurement():
             ge.burn(0.4 + 2 * number, level=0.5 + 0.2 * number)
         ge.count(4096, "tokens")
     return m
+
+
+def labelled_loop():
+    with ge.measure("all") as m:
+        for turn in range(150):
+            for name, level in (("forward", 1.0), ("backward", 0.7), ("optimizer", 0.3)):
+                ge.label(LONG.format(name))
+                ge.burn(0.02 + 0.003 * (turn % 7), level=level)
+                ge.count(4096, "tokens")
+    return m
+
+
+def total():
+    return ge.total([measurement(), measurement()], label=LONG.format("total"))
+
+
+def profile():
+    return ge.load(Path(__file__).parents[1] / "samples" / "step-profile-1.json")
 
 
 def repeat(name="fp32", level=1.0):
@@ -45,4 +65,4 @@ def session():
     return steps.report()
 
 
-VIEWS = [measurement, repeat, comparison, sweep, session]
+VIEWS = [measurement, labelled_loop, repeat, comparison, sweep, session, total, profile]

@@ -1,16 +1,20 @@
 """Every view fits a narrow window, in Chromium."""
 
 import pytest
+from click.testing import CliRunner
 
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.render.renderers import mime
 from gpuenergy_magic.study.study_base import Study
+from slurm_hooks.cli import main as slurm_command
 from tests.notebook import gallery
 from tests.notebook.lab import browser_page
+from tests.slurm_hooks.reports.records import KWH, deliver, gpu, record
 
 pytestmark = pytest.mark.browser
 
 WINDOW_PX, OUTPUT_PX = 700, 560  # the second is what JupyterLab leaves an output in such a window
+PAGE_MARGINS_PX = 32
 OVERFLOWING = """() => {
   const boxes = [document.documentElement, ...document.querySelectorAll("div")];
   const scrolled = boxes.filter((box) => box.scrollWidth > box.clientWidth + 1);
@@ -43,6 +47,23 @@ def test_nothing_is_off_the_screen(page, fake_time, simulate, tmp_path, view, gp
     output = shown._repr_html_().replace("<details>", "<details open>")
     output += mime.picture(shown._plot(), "")["text/html"] if isinstance(shown, Study) else ""
     page.set_content(f'<body style="margin:0;font-family:system-ui">{output}')
+    assert page.evaluate(OVERFLOWING) == []
+
+
+@pytest.mark.parametrize("options", ["--job 7", "", "--by month,account,user"])
+def test_slurm_reports_fit(page, tmp_path, monkeypatch, options):
+    monkeypatch.setenv("GPUENERGY_PRICE_PER_KWH", "0.25")
+    monkeypatch.setenv("GPUENERGY_CO2_G_PER_KWH", "300")
+    gpus = [gpu(123.4 * KWH, uuid=f"GPU-{n}051a7ed-0000", shared=n == 1) for n in range(7)]
+    for job, end in enumerate(("alpha", "beta", "gamma"), 7):
+        owner = {"user": f"a-long-user-name-{end}", "account": f"institute-of-physics-group-{end}"}
+        one = record(job, "gpu-node-rack12-0042", gpus=[*gpus, gpu(None)], **owner)
+        deliver(tmp_path, one)
+    arguments = f"report --no-sacct --accounting-dir {tmp_path} --save {tmp_path}/view.html"
+    done = CliRunner().invoke(slurm_command, [*arguments.split(), *options.split()])
+    assert done.exit_code == 0, done.output
+    page.set_viewport_size({"width": OUTPUT_PX + PAGE_MARGINS_PX, "height": 900})
+    page.goto((tmp_path / "view.html").as_uri())
     assert page.evaluate(OVERFLOWING) == []
 
 

@@ -109,13 +109,13 @@ def test_every_view_keeps_long_names_apart():
 def test_a_crowded_table_puts_its_lesser_names_and_remarks_under_their_row():
     def shown(*jobs):
         names = ["Job", "Node", "User", "Account"]
-        rows = [[*job, "u" * 16, "a" * 16, *["123.456 kWh"] * 4, "running"] for job in jobs]
+        rows = [[*job, "u" * 16, "a" * 16, *["123456.789 kWh"] * 4, "running"] for job in jobs]
         return html_table.render(Table([*names, *"wxyz", ""], rows, 4, remarks=True))
 
     apart, together = shown(["1", "n1"], ["2", "n1"]), shown(["1", "n1"], ["1", "n2"])
     assert re.findall(">(\\w*)</th>", apart) == ["Job", *"wxyz"]
     assert f">Node n1 · User {'u' * 16} · Account {'a' * 16} · running<" in apart
-    assert re.findall(">(\\w*)</th>", together) == ["Job", "Node", *"wxyz"]
+    assert re.findall(">(\\w*)</th>", together) == ["Node", *"wxyz"]
 
 
 def test_html_bounds_a_table_and_says_so():

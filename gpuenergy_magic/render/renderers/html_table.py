@@ -15,7 +15,7 @@ _CHARACTER_PX = 7.0
 _WIDE_PADDING_PX, _TIGHT_PADDING_PX = 10, 5
 _FIGURE_BREAK = re.compile(r" (?=\()|(?<=,) |(?<=[WJ]) (?=to )")
 """A figure may wrap only before a bracket, after a comma, or within a range."""
-_BOUND_BREAK = re.compile(f"{_FIGURE_BREAK.pattern}|(?<=^at least) ")
+_CROWDED_BREAK = re.compile(f"{_FIGURE_BREAK.pattern}|(?<=^at least) | (?=±)")
 
 Cells = Sequence[str]
 
@@ -26,11 +26,12 @@ def render(table: Table) -> str:
     columns = list(range(len(table.header)))
     roomy = _least_px(table, rows, columns, _WIDE_PADDING_PX) <= _ROOM_PX
     padding_px = _WIDE_PADDING_PX if roomy else _TIGHT_PADDING_PX
-    moved = [] if _least_px(table, rows, columns, padding_px) <= _ROOM_PX else _lesser(table, rows)
-    columns = [column for column in columns if column not in moved]
-    breaks = (
-        _FIGURE_BREAK if _least_px(table, rows, columns, padding_px) <= _ROOM_PX else _BOUND_BREAK
-    )
+    for column in _lesser(table, rows):
+        if _least_px(table, rows, columns, padding_px) > _ROOM_PX:
+            columns.remove(column)
+    moved = [column for column in range(len(table.header)) if column not in columns]
+    crowded = _least_px(table, rows, columns, padding_px) > _ROOM_PX
+    breaks = _CROWDED_BREAK if crowded else _FIGURE_BREAK
     styles = {
         column: f"padding:3px {padding_px}px;text-align:"
         + ("right" if table.holds_figures(column) else "left")
@@ -43,7 +44,9 @@ def render(table: Table) -> str:
         cells = "".join(
             _figure_cell(shown[column], style, breaks)
             if table.holds_figures(column)
-            else _name_cell(shown[column], whole[column], style, "" if column else key)
+            else _name_cell(
+                shown[column], whole[column], style, key if column == columns[0] else ""
+            )
             for column, style in styles.items()
         )
         under = " · ".join(f"{table.header[n]} {shown[n]}".strip() for n in moved if shown[n])
@@ -72,12 +75,19 @@ def _least_px(table: Table, rows: Sequence[Cells], columns: list[int], padding_p
 
 
 def _lesser(table: Table, rows: Sequence[Cells]) -> list[int]:
-    """The column of remarks, and those of names that are not needed to tell the rows apart."""
-    names = range(1, table.name_columns + 1)
-    distinct = len({tuple(row[: table.name_columns]) for row in rows})
-    needed = next((n for n in names if len({tuple(row[:n]) for row in rows}) == distinct), 0)
-    remarks = [len(table.header) - 1] if table.remarks else []
-    return [*range(needed, table.name_columns), *remarks]
+    """The columns that may go, in turn: remarks, and names not needed to tell the rows apart."""
+
+    def distinct(columns: list[int]) -> int:
+        return len({tuple(row[column] for column in columns) for row in rows})
+
+    kept = list(range(table.name_columns))
+    lesser = [len(table.header) - 1] if table.remarks else []
+    for column in reversed(range(table.name_columns)):
+        others = [one for one in kept if one != column]
+        if others and distinct(others) == distinct(kept):
+            kept = others
+            lesser.append(column)
+    return lesser
 
 
 def _line_under(text: str, columns: int, padding_px: int) -> str:
