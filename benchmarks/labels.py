@@ -1,6 +1,6 @@
 """Short labels in a loop on a real GPU, and what `sync="events"` costs. Needs torch, and 75 s.
 
-The reference for a mix is the same mix with phases ten times as long, run just before it.
+The reference for a mix is the same mix with phases ten times as long, run in turn with it.
 Measurements are saved in OUT, if that is set.
 """
 
@@ -17,9 +17,16 @@ import gpuenergy_magic as ge
 
 LOOP_S = 8.0
 MIXES_MS = {
-    "7 to 20 ms": {"matmul": 20, "sort": 11, "copy": 14, "light": 7},
-    "3 to 4 ms": {"matmul": 4, "sort": 3.4, "copy": 3, "light": 3.7},
+    "7 to 20 ms": {"zeros": 20, "sort": 11, "copy": 14, "thin": 9, "light": 7},
+    "3 to 4 ms": {"zeros": 4, "sort": 3.4, "copy": 3, "thin": 3.3, "light": 3.7},
 }
+"""Each stays under the power limit, which would slow long phases and not short ones."""
+
+
+def label_loads():
+    zeros = torch.zeros(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    spin = 400_000  # cycles of one thread, or about 0.2 ms
+    return make_loads() | {"zeros": lambda: zeros @ zeros, "thin": lambda: torch.cuda._sleep(spin)}
 
 
 def keep(measurement, name):
@@ -34,8 +41,6 @@ def loop(loads, launches, sync, duration_s=LOOP_S):
             for _ in range(count):
                 loads[name]()
 
-    for _ in range(2):
-        one_pass()
     with ge.measure() as measurement:
         end_s = time.perf_counter() + duration_s
         while time.perf_counter() < end_s:
@@ -45,13 +50,14 @@ def loop(loads, launches, sync, duration_s=LOOP_S):
 
 def accuracy(loads):
     rates = {name: launches_per_s(loads[name]) for mix in MIXES_MS.values() for name in mix}
-    run(loads["matmul"], round(2 * rates["matmul"]))  # a cold card draws less
+    run(loads["zeros"], round(4 * rates["zeros"]))  # a cold card draws less
     for title, mix in MIXES_MS.items():
         launches = {name: max(round(ms * rates[name] / 1e3), 1) for name, ms in mix.items()}
+        waited = loop(loads, launches, True)
         reference = loop(loads, {name: 10 * count for name, count in launches.items()}, True)
+        dated = loop(loads, launches, "events")
         keep(reference, f"{title} reference")
-        for sync in (True, "events"):
-            short = loop(loads, launches, sync)
+        for sync, short in ((True, waited), ("events", dated)):
             keep(short, f"{title} {sync}")
             print(f"\n{title}, sync={sync!r}, peak {short.peak_power_w:.0f} W", short.warning_codes)
             for name in mix:
@@ -107,6 +113,6 @@ def slowdown():
 
 if __name__ == "__main__":
     if "slowdown" not in sys.argv:
-        accuracy(make_loads())
+        accuracy(label_loads())
     if "accuracy" not in sys.argv:
         slowdown()

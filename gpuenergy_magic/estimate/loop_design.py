@@ -18,9 +18,10 @@ _BLOCK_READINGS = 24
 """So many readings in a row share a level, which takes up warming and other slow changes."""
 _MOST_READINGS, _MOST_PAIRS, _MOST_COLUMNS = 4800, 200_000, 192
 """These three bound the fit's time and memory. A pair is a reading and a part that it shows."""
-_MOST_PARTS, _PART_PERIODS = 6, 1 / 6
-"""A phase is cut into up to this many parts, which near its edges are about this long."""
-_PART_GROWTH = 3.0
+_LEAST_PARTS, _MOST_PARTS, _UNCUT_S = 3, 6, 0.001
+"""A phase is cut into so many parts, unless it is as brief as a card's own change of power."""
+_PART_PERIODS, _PART_GROWTH = 1 / 6, 3.0
+"""Parts near a phase's edges are about this long, and each further one this many times longer."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Parts:
     def __init__(self, loops: Loops, period_s: float) -> None:
         self._loops, self._finest_s = loops, _PART_PERIODS * period_s
         most = int(np.clip(_MOST_COLUMNS // len(loops.usual_s), 1, _MOST_PARTS))
-        self.counts: Indices = np.clip(np.round(loops.usual_s / self._finest_s), 1, most).astype(
-            int
-        )
+        least = np.where(loops.usual_s > _UNCUT_S, _LEAST_PARTS, 1)
+        wanted = np.maximum(np.round(loops.usual_s / self._finest_s), least)
+        self.counts: Indices = np.minimum(wanted, most).astype(int)
         self._first_columns = np.cumsum(self.counts) - self.counts
         self.kinds: Indices = np.repeat(np.arange(len(self.counts)), self.counts)
         """Each column's kind."""

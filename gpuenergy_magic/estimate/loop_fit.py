@@ -18,7 +18,7 @@ from .step_fit import noise_w2, response_error
 
 _LABEL_SPREAD = 0.5
 """Before the readings, labels differ by this share of the mean power, as a standard deviation."""
-_PART_SPREADS = np.array([0.02, 0.05, 0.12, 0.3])
+_PART_SPREADS = np.array([0.02, 0.05, 0.12, 0.25, 0.5])
 """The shares by which the parts of one label may differ."""
 _MODEL_ERROR = 0.0005
 """No sensor follows its model to better than this share of the power, however long the loop."""

@@ -50,3 +50,25 @@ int cuCtxSynchronize(void) {
     queued[stack[depth]] = 0;
     return 0;
 }
+
+/* Events. The GPU reaches one on the user's streams `backlog_s` after it is recorded. */
+enum { OWN_STREAM = 77, NOT_READY = 600 };
+double now_s, backlog_s;
+int events;
+static double reached_s[4096];
+
+int cuStreamCreate(intptr_t *stream, unsigned flags) { ENTER_CONTEXT; *stream = OWN_STREAM; return 0; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { ENTER; return 0; }
+int cuEventCreate(intptr_t *event, unsigned flags) { ENTER_CONTEXT; *event = ++events; return 0; }
+int cuEventQuery(intptr_t event) { ENTER; return reached_s[event] > now_s ? NOT_READY : 0; }
+
+int cuEventRecord(intptr_t event, intptr_t stream) {
+    ENTER_CONTEXT;
+    reached_s[event] = now_s + (stream == OWN_STREAM ? 0 : backlog_s);
+    return 0;
+}
+
+int cuEventElapsedTime(float *elapsed_ms, intptr_t start, intptr_t end) {
+    *elapsed_ms = (reached_s[end] - reached_s[start]) * 1e3;
+    return cuEventQuery(end);
+}

@@ -12,9 +12,9 @@ from unittest.mock import Mock
 import pytest
 
 import gpuenergy_magic as ge
-from gpuenergy_magic.clock import sleep
+from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.meters.nvidia import cuda
-from gpuenergy_magic.recording import queued_work
+from gpuenergy_magic.recording import gpu_dating, queued_work
 from gpuenergy_magic.recording.queued_work import wait_for_gpu
 
 ON_BLOCKING_STREAM, ON_NON_BLOCKING_STREAM = 1, 2
@@ -139,3 +139,60 @@ def test_a_fork_does_not_wait_for_its_parents_work(driver, monkeypatch, seen_bef
             os._exit(255)
     # With no word from its parent, it has to ask the driver once.
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (0 if seen_before else 1)
+
+
+@pytest.fixture
+def behind(driver, fake_time, world, monkeypatch):
+    """`behind(backlog_s, wait_s)` lets time pass, and puts the GPU so far behind the host."""
+    monkeypatch.setattr(gpu_dating, "_clocks", {})
+    driver.queue_work(1)
+    driver.library.cuCtxPushCurrent_v2(1)
+
+    def advance(backlog_s, wait_s):
+        sleep(wait_s)
+        for name, value in (("now_s", now_s()), ("backlog_s", backlog_s)):
+            ctypes.c_double.in_dll(driver.library, name).value = value
+
+    return advance
+
+
+def test_events_date_labels_when_the_gpu_gets_there_and_nobody_waits(driver, behind):
+    with ge.measure() as m:
+        driver.queue_work(1)
+        behind(0.3, 0.1)
+        with ge.label("forward", sync="events"):
+            behind(0.5, 0.1)
+        behind(0, 0.1)
+        ge.label("on the host", sync=False)
+        assert driver.queued[1] == 1
+        behind(0, 1.5)
+    assert [phase.label for phase in m.phases] == ["", "forward", "", "on the host"]
+    assert [phase.start_s for phase in m.phases] == pytest.approx([0, 0.4, 0.7, 0.7], abs=1e-4)
+
+
+def test_events_are_used_again(driver, behind):
+    with ge.measure() as m:
+        for step in range(600):
+            behind(0.025, 0.01)
+            ge.label("ab"[step % 2], sync="events")
+        behind(0, 0.1)
+    assert m.phases[-1].start_s == pytest.approx(6.025, abs=1e-4)
+    assert ctypes.c_int.in_dll(driver.library, "events").value < 10
+
+
+def test_a_label_that_the_gpu_never_reached_has_no_phase(behind):
+    with ge.measure(sync=False) as m:
+        ge.label("first", sync=False)
+        behind(60, 0.1)
+        ge.label("queued", sync="events")
+        behind(0, 0.1)
+    assert list(m.by_label) == ["first"]
+
+
+def test_no_event_is_recorded_into_a_capture(driver, behind):
+    driver.capture[1] = ON_BLOCKING_STREAM
+    with ge.measure() as m:
+        ge.label("captured", sync="events")
+        behind(0, 0.1)
+    assert (list(m.by_label), driver.capture[1]) == (["captured"], ON_BLOCKING_STREAM)
+    assert ctypes.c_int.in_dll(driver.library, "events").value == 0

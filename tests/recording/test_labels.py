@@ -1,0 +1,198 @@
+"""`label` as a statement, a block and a decorator, here and from other processes."""
+
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+import gpuenergy_magic as ge
+from gpuenergy_magic.clock import sleep
+from tests.cli.commands import gpuenergy, python
+
+
+def labels(m):
+    return [phase.label for phase in m.phases]
+
+
+def test_a_block_brings_back_the_label_before_it_even_after_an_error(fake_time, world):
+    with ge.measure() as m:
+        ge.label("epoch")
+        sleep(0.2)
+        with ge.label("step"):
+            with pytest.raises(KeyError), ge.label("forward"):  # noqa: PT012
+                ge.label("attention")
+                raise KeyError
+            sleep(0.2)
+        sleep(0.2)
+    assert labels(m) == ["epoch", "step", "forward", "attention", "step", "epoch"]
+
+
+def test_each_measurement_gets_its_own_label_back(fake_time, world):
+    with ge.measure() as outer:
+        ge.label("outer")
+        with ge.measure() as inner:
+            with ge.label("both"):
+                sleep(0.1)
+            sleep(0.1)
+    assert (labels(outer), labels(inner)) == (["outer", "both", "outer"], ["both", ""])
+
+
+def test_a_decorator_labels_calls_and_not_the_definition(fake_time, world):
+    with ge.measure() as m:
+        ge.label("main")
+
+        @ge.label("fit")
+        def fit(depth):
+            """Its own words."""
+            sleep(0.1)
+            return depth and fit(depth - 1) + 1
+
+        @ge.label("serve")
+        async def serve():
+            sleep(0.1)
+            return "served"
+
+        ge.count(5, "rows")
+        assert (fit(1), asyncio.run(serve()), fit.__doc__) == (1, "served", "Its own words.")
+    assert labels(m) == ["main", "fit", "fit", "fit", "main", "serve", "main"]
+    assert m.by_label["serve"].duration_s == pytest.approx(0.1)
+    assert m.by_label["main"].work.count == 5
+
+
+def test_blocks_that_end_out_of_order_leave_no_label_behind(fake_time, world):
+    with ge.measure() as m:
+        ge.label("main")
+        (first := ge.label("a")).__enter__()
+        (second := ge.label("b")).__enter__()
+        first.__exit__(None, None, None)
+        second.__exit__(None, None, None)
+        sleep(0.1)
+    assert labels(m) == ["main", "a", "b", "main"]
+
+
+def test_one_label_can_be_entered_again_and_again(fake_time, world):
+    step = ge.label("step")
+    with ge.measure() as m:
+        for _ in range(2):
+            with step:
+                sleep(0.1)
+            sleep(0.1)
+    assert labels(m) == ["step", "", "step", ""]
+
+
+def test_misuse_is_refused_and_the_statement_still_counts_as_nothing():
+    assert (ge.label("a") or "went on") == "went on"
+    with pytest.raises(ge.GpuEnergyError, match="not 'event'"):
+        ge.label("a", sync="event")
+    with pytest.raises(ge.GpuEnergyError, match="generator"):
+        ge.label("a")(lambda: (yield))
+
+
+def serve():
+    with ge.label("prefill"):
+        ge.burn(0.03)
+        ge.count(600, "tokens")
+    with ge.label("decode"):
+        ge.burn(0.017, 0.4)
+        ge.count(10, "tokens")
+
+
+def test_counts_go_to_the_current_label_and_are_saved(fake_time, world, tmp_path):
+    with ge.measure() as m:
+        for _ in range(60):
+            serve()
+    m.save(tmp_path / "m.json")
+    for found in (m, ge.load(tmp_path / "m.json")):
+        assert found.work.count == 60 * 610
+        assert found.by_label["prefill"].energy_per_unit_j == pytest.approx(0.034, rel=0.03)
+        assert found.by_label["decode"].energy_per_unit_j == pytest.approx(0.539, rel=0.05)
+        assert "Energy / tokens" in repr(found)
+        assert "estimated together" in found.methods()
+
+
+def test_a_repeat_gives_each_label_for_one_execution(fake_time, world, tmp_path):
+    repeated = ge.repeat(serve, runs=4, quiet=True)
+    repeated.save(tmp_path / "r.json")
+    found = ge.load(tmp_path / "r.json").by_label
+    assert found == repeated.by_label
+    assert (found["decode"].count, found["decode"].work.count) == (1, 10)
+    assert abs(found["decode"].energy_j - 5.39) < found["decode"].uncertainty_j < 0.6
+    assert sum(one.energy_j for one in found.values()) == pytest.approx(repeated.energy_j)
+    assert "\n  decode " in repr(repeated)
+
+
+def test_counts_too_large_to_add_are_a_warning(fake_time, world):
+    with ge.measure() as m:
+        ge.count(1e308)
+        ge.count(1e308)
+    assert (m.work.count, m.warning_codes) == (1e308, ["count_unusable"])
+
+
+def test_packed_marks_keep_their_labels_and_counts(fake_time, world):
+    with ge.measure() as m:
+        for step in range(13_000):
+            ge.label("ab"[step % 2])
+            ge.count(step % 2)
+        sleep(0.1)
+    assert [(one.count, one.work and one.work.count) for one in m.by_label.values()] == [
+        (6500, None),
+        (6500, 6500),
+    ]
+
+
+WORKERS = """
+import multiprocessing, sys, time
+import gpuenergy_magic as ge
+
+def work(name):
+    ge.count(1, "rows")
+    with ge.label(name):
+        ge.count(10, "rows")
+        time.sleep(0.05)
+
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        pool.apply(work, ["too early"])
+        with ge.measure() as m:
+            ge.label("main")
+            pool.apply(work, ["worker"])
+            time.sleep(0.05)
+        pool.apply(work, ["too late"])
+    named = {label: usage.work.count for label, usage in m.by_label.items() if label}
+    print([p.label for p in m.phases if p.label], m.work.count, list(named.values()))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_labels_and_counts_arrive_from_a_pool_that_was_started_earlier(world, tmp_path, method):
+    (script := tmp_path / "workers.py").write_text(WORKERS)
+    output = subprocess.check_output([sys.executable, script, method], text=True)
+    assert output == "['main', 'worker', 'main'] 11.0 [1.0, 10.0]\n"
+
+
+def under_run(tmp_path, *command):
+    assert gpuenergy("run", "--save", tmp_path / "m.json", "--", *command).returncode == 0
+    return ge.load(tmp_path / "m.json")
+
+
+def test_blocks_decorators_counts_and_long_labels_reach_a_run(world, tmp_path):
+    code = """
+@ge.label("é" * 3000)
+def work():
+    ge.count(7, "rows")
+    time.sleep(0.05)
+os.system('echo shell >> $GPUENERGY_MARKS'); time.sleep(0.5)
+work()
+"""
+    m = under_run(tmp_path, *python(code))
+    assert labels(m) == ["", "shell", "é" * 2048, "shell"]
+    assert m.by_label["é" * 2048].work.count == 7
+
+
+def test_a_flood_of_marks_and_a_last_one_with_no_newline_are_kept(world, tmp_path):
+    script = 'seq 30000 >> "$GPUENERGY_MARKS"; printf last >> "$GPUENERGY_MARKS"'
+    assert [one for one in labels(under_run(tmp_path, "sh", "-c", script)) if one] == [
+        *map(str, range(1, 30_001)),
+        "last",
+    ]
