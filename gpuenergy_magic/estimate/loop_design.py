@@ -88,7 +88,7 @@ class Design:
         back_s, ahead_s = _MEMORIES * profile.memory_s + slack_s, slack_s - profile.delay_s
         extents_s = loops.extents_s
         blocks = _blocks(log, extents_s + np.array([profile.memory_s, profile.delay_s]))
-        parts_per_s = parts.counts[loops.kinds].sum() / np.diff(extents_s).sum()
+        parts_per_s = parts.counts[loops.kinds].sum() / (np.diff(extents_s).sum() + back_s)
         most = min(_MOST_READINGS, _MOST_PAIRS / (1 + parts_per_s * (back_s + ahead_s)))
         self.has_all = not log.thinned and sum(one.stop - one.start for one in blocks) <= most
         if len(blocks) * _BLOCK_READINGS > most and not self.has_all:
