@@ -32,8 +32,8 @@ from ..hooks.writer_process import WriterProcess
 from ..records.accounting_dir import AccountingDir
 from ..records.mounts import mounts_above
 from ..records.site_location import find_slurm_conf, script_text
+from .check_levels import NOTE, OK, PROBLEM, WARNING, Findings
 from .executed_files import files_run_by
-from .findings import NOTE, OK, PROBLEM, WARNING, Findings
 from .install import HOOKS, HOOKS_DIR, installed_config, try_writing
 from .slurm_checks import slurm_findings
 from .unreadable_state import unreadable_state

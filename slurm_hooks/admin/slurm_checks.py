@@ -7,7 +7,7 @@ from pathlib import Path
 from ..allocation.slurm_files import prolog_runs_on_every_node, read_lines, setting
 from ..config import Config
 from ..records.site_location import script_text, scripts_named
-from .findings import NOTE, OK, PROBLEM, WARNING, Findings
+from .check_levels import NOTE, OK, PROBLEM, WARNING, Findings
 from .install import HOOKS
 
 _IN_RECORDS = {"accounts", "all", "jobs", "usage", "users"}

@@ -90,7 +90,7 @@ class JobSampler:
         self._meters: list[tuple[GuardedMeter | CpuMeter, BoardReadings]] = []
         self._writer: Callable[[float], tuple[int, str]] | None = None
         self._problems: set[str] = set()
-        self._missed = self.leaving = False
+        self._missed = self._seems_over = self.leaving = False
         self._samples_path = str(node.folder(job) / SAMPLES_NAME)
         time_s = now_s()
         self._due_s: dict[Callable[[], float], float] = {
@@ -170,6 +170,8 @@ class JobSampler:
         from .writer_process import WriterProcess
 
         self._stop_showing()
+        if self._seems_over:
+            return _SHOW_S[0]  # what the board uses now may be another's
         self._node.reload_config()
         record = build_record(self._node, self._job)
         with suppress(OSError):  # the shared copy matters more
@@ -224,12 +226,15 @@ class JobSampler:
         if self._step is None and not self._missed:
             self._step = find_step(request.job_id)
             if self._confirm_by_step():
+                self._seems_over = False
                 return _ASK_SLURM_S
         present = job_states(self._node.config.squeue, request, PACE.drain_s)
         missed = present is not None and request.job_id not in present
+        if present is not None:
+            self._seems_over = missed or present[request.job_id] == "COMPLETING"
         if missed and self._missed:
             self.leave(CutShort.NO_EPILOG())
-        elif present and present.get(request.job_id, "COMPLETING") != "COMPLETING":
+        elif present and not self._seems_over:
             confirm(self._node, self._job, time_s)
         self._missed = missed
         # With no step to watch, a young job is asked after more often: less of it is then in doubt.

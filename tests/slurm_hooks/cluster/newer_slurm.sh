@@ -11,9 +11,11 @@ mkdir -p "$apt"/{lists/partial,cache/archives/partial,none} "$root" "$prefix/bin
 : >"$apt/status"
 
 # The packages come from wherever this system gets Debian's own.
+release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
 # shellcheck disable=SC2016
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Component: main' | sed -n 1p)
-[[ -n $mirror ]] || { echo "apt knows no Debian mirror. Run apt-get update." >&2; exit 1; }
+mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+    "Release: $release" 'Component: main' | sed -n 1p)
+[[ -n $mirror ]] || { echo "apt has no source for Debian $release." >&2; exit 1; }
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
 private=(
     -qq -o "Dir::Etc::SourceList=$apt/sources.list" -o "Dir::Etc::SourceParts=$apt/none"

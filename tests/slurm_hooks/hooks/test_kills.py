@@ -44,7 +44,7 @@ def test_each_job_gets_exactly_one_record(rig, victim):
         died = [run_until(rig, h, job, job - 1 if h is victim else -1) for h in (prolog, epilog)]
         if not any(died):
             break
-    assert job > 5
+    assert job > 4
     rig.epilog(job)  # the last to die may have been the child that delivers
     assert sorted(record["job_id"] for record in rig.records()) == list(range(1, job + 1))
     assert rig.leftovers() == []

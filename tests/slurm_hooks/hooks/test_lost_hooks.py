@@ -43,10 +43,12 @@ def test_at_least_is_never_too_high_once_slurm_forgets_the_job(
 
 @pytest.mark.parametrize("closer", ["the next job", "a restart", "a job that stays completing"])
 def test_at_least_is_never_too_high_however_late_the_job_is_closed(site, closer):
-    true_j = run_then_lose_the_epilog(site, 100, steps=True)
     if "completing" in closer:
         site.answer_as_slurm(COMPLETING=[1])
+    true_j = run_then_lose_the_epilog(site, 100, steps=True)
     sleep(200)  # the stranger's load is folded into the tally several times
+    if "completing" in closer:
+        assert site.records("running")[0]["energy_j"] <= true_j
     if closer == "a restart":
         site.kill_samplers()
         (path,) = site.state.glob("n1/*/job.json")

@@ -13,8 +13,13 @@ import pytest
 
 from gpuenergy_magic.clock import boot_id, sleep
 from gpuenergy_magic.meters.simulated.cards import Card
+from slurm_hooks.hooks.job_limits import HeldLimit
 from slurm_hooks.hooks.record_builder import build_record
+from slurm_hooks.hooks.state.confirmation import Confirmation
 from slurm_hooks.hooks.state.node_state import Node
+from slurm_hooks.hooks.state.parcels import Delivery
+from slurm_hooks.records.job_record import Record
+from slurm_hooks.records.node_health import published_health
 from tests.fake_time import FakeClock
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -137,3 +142,18 @@ def test_what_a_released_sampler_reads_keeps_its_shape_and_version(site, name):
         assert shape(new) == shape(old)
     else:
         assert {line["version"] for line in new} == {1}
+
+
+def test_the_samples_of_the_smaller_files_open(tmp_path):
+    def content(name):
+        return (SAMPLES / f"node-{name}-v1.json").read_bytes()
+
+    assert HeldLimit.decode(content("limit")).earlier_w == 700
+    assert Confirmation.decode(content("confirmed")).time_s == 3730.52
+    assert Delivery.decode(content("delivery")).cluster == "lab"
+    (tmp_path / ".nodes").mkdir()
+    (tmp_path / ".nodes" / "lab.n1.json").write_bytes(content("health"))
+    (tmp_path / ".nodes" / "lab.n2.json").write_bytes(content("health")[:50])
+    assert [health.node for health in published_health(tmp_path)] == ["n1"]
+    line = (SAMPLES / "job-record-v1-limited.jsonl").read_bytes()
+    assert msgspec.json.decode(line, type=Record).gpus[0].job_limit_w == 300
