@@ -18,6 +18,7 @@ from ..records.job_warnings import BoardWarning, CutShort, JobWarning
 from .driver_timeout import ask_driver
 from .job_limits import put_back, set_limit
 from .state.board_readings import BoardReadings, read_host, read_once
+from .state.confirmation import confirm
 from .state.edge_files import Edge, save_edge
 from .state.job_state import JobState
 from .state.node_state import Node
@@ -78,6 +79,9 @@ def begin(node: Node, name: str, arrival: Arrival) -> JobState | None:
             if over is None:
                 job.displaces.append(other.name)
             elif over:
+                with suppress(OSError):  # if its epilog is on the way, it ran until that began
+                    note = node.directory.with_name(f"epilog.{other.request.job_id}.{node.name}")
+                    confirm(node, other, note.stat().st_mtime - other.offset_s())
                 last = arrival.readings if node.sampler(other).alive else []
                 abandon(node, other, CutShort.BOARD_GIVEN_AWAY(), Edge(time_s, last))
         readings = _settle_limits(node, job, arrival.readings, others, whole)

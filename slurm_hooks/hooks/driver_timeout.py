@@ -9,12 +9,16 @@ from gpuenergy_magic.meters.driver_thread import DriverThread
 T = TypeVar("T")
 
 
+class DriverTimeout(GpuEnergyError):
+    """The call is still out."""
+
+
 def ask_driver(function: Callable[[], T], timeout_s: float) -> T:
     """Call a function in a thread, which is left behind if it hangs: NVML cannot be interrupted."""
     thread = DriverThread()
     thread.begin(function)
     thread.end()
     if not thread.wait(timeout_s):
-        raise GpuEnergyError(f"The driver did not answer in {timeout_s:.1f} s.")
+        raise DriverTimeout(f"The driver did not answer in {timeout_s:.1f} s.")
     answer: T = thread.answer()
     return answer

@@ -137,7 +137,7 @@ def _restore_limits(node: Node, job: JobState, readings: list[BoardReadings]) ->
             node.warn(job, JobWarning.LIMIT_LEFT_IN_DOUBT(**left))
         else:
             try:
-                restore(node, job.simulate, gpu.uuid, before_w)
+                restore(job.simulate, gpu.uuid, before_w, node.patience_s / 4)
             except GpuEnergyError as error:
                 node.warn(job, JobWarning.LIMIT_PUT_BACK_FAILED(**left, reason=str(error)))
             else:

@@ -10,20 +10,22 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gpuenergy_magic.clock import boot_id
+from gpuenergy_magic.clock import boot_id, now_s
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import open_backend
 from gpuenergy_magic.notices import short_id
 
 from ..allocation.gpu_mapping import HeldBoard
 from ..records.job_warnings import JobWarning
-from .driver_timeout import ask_driver
+from .driver_timeout import DriverTimeout, ask_driver
 from .state.job_state import JobState
 from .state.node_state import Node
 from .state.trusted_paths import make_trusted
 from .state.versioned_files import Versioned, write_state
 
 LIMITS = "limits"
+_LEAST_WAIT_S = 0.1
+"""For each board, once one that hangs has used up the time."""
 
 
 class HeldLimit(Versioned, kw_only=True):
@@ -68,7 +70,10 @@ def set_limit(node: Node, job: JobState, *, whole: bool, crowded: Collection[str
                 alone.append(gpu)
         if alone:
             try:
-                ask_driver(partial(_apply, node, job, alone, limit_w), node.patience_s / 2)
+                ask_driver(partial(_apply, node, job, alone, limit_w), node.patience_s)
+            except DriverTimeout as error:
+                # The call may yet take effect, so the files stay.
+                refuse(f"{error} If it sets the limit later, that is put back at the job's end.")
             except (GpuEnergyError, OSError) as error:
                 node.warn(job, JobWarning.LIMIT_REFUSED(reason=str(error)))
                 put_back(node, job, taken=[gpu.uuid for gpu in alone])
@@ -106,7 +111,7 @@ def put_back(
 
     current: a job that the caller holds and will save. taken: boards that another job now has.
     """
-    earlier_w = {}
+    earlier_w, deadline_s = {}, now_s() + node.patience_s / 2
     for path in sorted((node.directory / LIMITS).glob("[!.]*.json")):
         if (held := node.read(path, HeldLimit.decode)) is None:
             continue
@@ -117,7 +122,8 @@ def put_back(
         elif job is None or job.end_s is not None or uuid in taken:
             earlier_w[uuid], notice = held.earlier_w, None
             try:
-                restore(node, held.simulate, uuid, held.earlier_w)
+                timeout_s = max(deadline_s - now_s(), _LEAST_WAIT_S)
+                restore(held.simulate, uuid, held.earlier_w, timeout_s)
                 path.unlink()
                 if job and job is not current and job.end_s is None:
                     notice = JobWarning.LIMIT_LIFTED(gpu=short_id(uuid))
@@ -147,11 +153,11 @@ def put_back_from_memory(node: Node, job: JobState) -> None:
     """Undo a job's limits if their files have gone with the rest of the node's state."""
     for gpu in job.gpus:
         if gpu.job_limit_w and gpu.limit_before_w and not _path(node, gpu.uuid).exists():
-            restore(node, job.simulate, gpu.uuid, gpu.limit_before_w, only_from_w=gpu.job_limit_w)
+            restore(job.simulate, gpu.uuid, gpu.limit_before_w, node.patience_s, gpu.job_limit_w)
 
 
 def restore(
-    node: Node, simulate: str, uuid: str, limit_w: float, only_from_w: float | None = None
+    simulate: str, uuid: str, limit_w: float, timeout_s: float, only_from_w: float | None = None
 ) -> None:
     """Set a limit and read it back. It writes no journal, so a full disk does not stop it."""
 
@@ -163,7 +169,7 @@ def restore(
             if (present_w := backend.limit(uuid).requested_w) != limit_w:
                 raise GpuEnergyError(f"The board still reports {present_w} W.")
 
-    ask_driver(change, node.patience_s / 2)
+    ask_driver(change, timeout_s)
 
 
 def _path(node: Node, uuid: str) -> Path:

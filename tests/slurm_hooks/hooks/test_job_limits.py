@@ -11,6 +11,8 @@ from gpuenergy_magic.clock import now_s, sleep
 from gpuenergy_magic.limits.journal import Journal
 from gpuenergy_magic.meters.simulated.cards import Card
 from slurm_hooks.allocation.job_request import read_request
+from slurm_hooks.hooks import job_limits
+from slurm_hooks.hooks.driver_timeout import DriverTimeout
 from tests.conftest import NO_REAL_NVML
 
 ASK = {"SLURM_JOB_COMMENT": "gpuenergy:limit=300"}
@@ -205,3 +207,19 @@ def test_a_driver_that_fails_at_the_epilog_is_tried_again(site):
     sleep(60)
     site.flush()
     assert limits_w(site)[0] == 650
+
+
+def test_a_limit_that_a_slow_driver_sets_late_is_put_back_too(site, monkeypatch):
+    late = []
+
+    def time_out(function, _timeout_s):
+        late.append(function)
+        raise DriverTimeout("The driver did not answer.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job_limits, "ask_driver", time_out)
+        site.prolog(**ASK)
+    late.pop()()
+    assert limits_w(site)[0] == 300
+    site.epilog()
+    assert (limits_w(site)[0], site.record()["warning_codes"]) == (650, ["limit_refused"])

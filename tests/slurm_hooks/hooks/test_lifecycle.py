@@ -143,9 +143,7 @@ def test_clusters_that_share_a_directory_keep_their_own_prices(site):
         return [row["price_per_kwh"] for row in json.loads(done.stdout)], done.stderr
 
     assert prices("--job", 1) == prices("--by", "user", "--cluster", "a/b") == ([0.1], "")
-    both, said = prices()
-    assert both == [None, None]
-    assert "--cluster picks one" in said
+    assert prices() == ([0.1, 3.0], "")
 
 
 def test_nodes_that_share_a_state_directory_are_kept_apart(site):

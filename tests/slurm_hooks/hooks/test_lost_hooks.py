@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuenergy_magic.clock import now_s, sleep, wall_s
-from slurm_hooks.hooks import prolog
+from slurm_hooks.hooks import epilog_notes, prolog
 from slurm_hooks.records.node_health import published_health
 from tests.slurm_hooks.rig import wait_for
 
@@ -65,6 +65,16 @@ def test_a_job_that_was_never_known_to_run_is_charged_nothing(site):
     record = site.record(1)
     assert (record["energy_j"], record["end"]) == (None, record["start"])
     assert record["unconfirmed_energy_j"] == pytest.approx(70 * 75, rel=0.02)
+
+
+def test_an_epilog_that_is_overtaken_by_the_next_job_still_dates_its_job(site, monkeypatch):
+    true_j = run_then_lose_the_epilog(site, 30, steps=False)
+    (note := site.state / "epilog.1.n1").touch()
+    site.date(note)
+    monkeypatch.setattr(epilog_notes, "any_process_ends_with", lambda *_: True)
+    sleep(3)
+    site.prolog(2)
+    assert site.record(1)["energy_j"] == pytest.approx(true_j, rel=0.01)
 
 
 def stall_prolog(site, monkeypatch, job=1):
