@@ -1,6 +1,6 @@
-"""`gpuenergy analyze` on nvidia-smi logs of 1 and 10 million rows.
+"""`gpuenergy analyze` on nvidia-smi logs of 100 to 10 million rows, and on runaway files.
 
-Target: 10 million rows in 15 s and 1 GiB, and linear from 1 million.
+Targets: 10 million rows in 15 s and 1 GiB, and linear from 1 million; a refusal in 1 s.
 """
 
 import json
@@ -27,7 +27,7 @@ def write_log(path: Path, rows: int) -> float:
     with path.open("w") as log:
         log.write(HEADER)
         for first in range(0, rows, 100_000):
-            rounds, gpus = np.divmod(np.arange(first, first + 100_000), GPUS)
+            rounds, gpus = np.divmod(np.arange(first, min(first + 100_000, rows)), GPUS)
             stamps = np.datetime64("2024-03-01T18:00:00.000") + rounds * INTERVAL_MS + gpus
             power_w = (np.where(rounds // 300 % 2, 400, 80) + random.normal(0, 2, len(gpus))).round(
                 2
@@ -42,25 +42,49 @@ def write_log(path: Path, rows: int) -> float:
     return energy_j
 
 
-def analyze(rows: int) -> tuple[float, float, float]:
-    with tempfile.TemporaryDirectory() as directory:
-        path, answer = Path(directory, "log.csv"), Path(directory, "answer.json")
-        energy_j = write_log(path, rows)
-        command = [sys.executable, "-m", "gpuenergy_magic", "analyze", path, "--save", answer]
-        start_s = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        wall_s, cpu_s = time.perf_counter() - start_s, usage.ru_utime + usage.ru_stime
-        if status:
-            sys.exit("gpuenergy analyze failed")
-        error = json.loads(answer.read_text())["energy_j"] / energy_j - 1
-        print(
-            f"{rows:>10,} rows ({path.stat().st_size / 1e6:.0f} MB): {wall_s:.1f} s, {cpu_s:.1f} s "
-            f"of CPU, {usage.ru_maxrss / 1024:.0f} MiB, energy off by {error:+.4%}"
-        )
-    return wall_s, cpu_s, usage.ru_maxrss / 1024
+def run(*arguments: object) -> tuple[int, float, float, float]:
+    """The command's status, time, CPU time and MiB."""
+    command = [sys.executable, "-m", "gpuenergy_magic", "analyze", *map(str, arguments)]
+    start_s = time.perf_counter()
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    cpu_s = usage.ru_utime + usage.ru_stime
+    return status, time.perf_counter() - start_s, cpu_s, usage.ru_maxrss / 1024
+
+
+def analyze(folder: Path, rows: int, repeats: int = 1) -> tuple[float, float, float]:
+    path, answer = folder / "log.csv", folder / "answer.json"
+    energy_j = write_log(path, rows)
+    status, wall_s, cpu_s, memory_mib = min(run(path, "--save", answer) for _ in range(repeats))
+    if status:
+        sys.exit("gpuenergy analyze failed")
+    error = json.loads(answer.read_text())["energy_j"] / energy_j - 1
+    print(
+        f"{rows:>10,} rows ({path.stat().st_size / 1e6:.0f} MB): {wall_s:.2f} s, {cpu_s:.2f} s "
+        f"of CPU, {memory_mib:.0f} MiB, energy off by {error:+.4%}"
+    )
+    return wall_s, cpu_s, memory_mib
+
+
+def refusal_s(folder: Path, name: str, content: str) -> float:
+    (path := folder / "runaway.csv").write_text(content)
+    status, wall_s, cpu_s, _ = min(run(path) for _ in range(3))
+    print(f"{name}: {'refused' if status else 'read'} in {wall_s:.2f} s, {cpu_s:.2f} s of CPU")
+    return wall_s if status else np.inf
 
 
 if __name__ == "__main__":
-    (_, short_cpu_s, _), (wall_s, cpu_s, memory_mib) = analyze(10**6), analyze(10**7)
-    print(f"Ten times the rows took {cpu_s / short_cpu_s:.1f} times the CPU time.")
-    sys.exit(0 if wall_s <= 15 and memory_mib <= 1024 and cpu_s <= 12 * short_cpu_s else 1)
+    with tempfile.TemporaryDirectory() as directory:
+        folder = Path(directory)
+        analyze(folder, 100, repeats=5)
+        _, short_cpu_s, _ = analyze(folder, 10**6)
+        wall_s, cpu_s, memory_mib = analyze(folder, 10**7)
+        print(f"Ten times the rows took {cpu_s / short_cpu_s:.1f} times the CPU time.")
+        wide = ",".join(["time_s", "power_w", *(f"x{n}" for n in range(19_998))]) + "\n"
+        slowest_s = max(
+            refusal_s(folder, "A line of 50 MB", "1.5," * 12_500_000),
+            refusal_s(folder, "20,000 columns", wide + ("1.5," * 19_999 + "1\n") * 100),
+            refusal_s(folder, "20,000 columns, no header", ("1.5," * 19_999 + "1\n") * 100),
+        )
+    met = wall_s <= 15 and memory_mib <= 1024 and cpu_s <= 12 * short_cpu_s and slowest_s <= 1
+    sys.exit(0 if met else 1)

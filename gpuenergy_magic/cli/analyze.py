@@ -26,7 +26,7 @@ _QUICK_BYTES = 10 << 20
 )
 @click.option("--windows", metavar="CSV", help="Phases: start_s, end_s and optionally label.")
 @gpus_option("Count only these: the log's own indices or UUIDs.")
-@click.option("--columns", metavar="LIST", help="Name the columns, as in --query-gpu.")
+@click.option("--columns", metavar="LIST", help="Name the columns, as in time_ms,gpu,power_w.")
 @click.option("--gpu-count", type=int, metavar="N", help="GPUs that take turns, unnamed, in a log.")
 @click.option("--interval", "interval_s", type=positive, metavar="S", help="Between readings.")
 @click.option("--duration", "duration_s", type=positive, metavar="S", help="First to last reading.")
@@ -45,9 +45,9 @@ def command(
 ) -> None:
     """Correct a power log, or open a saved measurement.
 
-    FILE is `nvidia-smi --query-gpu` CSV, `nvidia-smi dmon` output, a K20Power .trace, a
-    time_s,power_w table, one reading in watts on each line, W:<unix µs>:<mW> lines, or
-    gpuenergy's own JSON or CSV. "-" is standard input.
+    FILE is what nvidia-smi wrote in a loop (--query-gpu CSV, its plain table, -q or dmon), a
+    table of times and power for one GPU or several, one reading in watts on each line, a
+    K20Power .trace, W:<unix µs>:<mW> lines, or gpuenergy's own JSON or CSV. "-" is standard input.
     """
     options = result_reader.LoadOptions(windows=() if windows is None else windows, **flags)
     file = Path("/dev/stdin") if str(file) == "-" else file

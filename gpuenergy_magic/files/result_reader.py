@@ -6,7 +6,7 @@ from pathlib import Path
 from ..analysis.result import Result
 from ..errors import GpuEnergyError
 from . import measurement_json, run_log
-from .logs import dmon, headerless, k20power_trace, query_csv, series_export, tagged_lines
+from .logs import log_formats, series_export, tagged_lines
 from .logs.later_windows import reworked
 from .logs.load_options import LoadOptions
 from .logs.log_result import log_result
@@ -56,10 +56,4 @@ def _read(text: Text, options: LoadOptions) -> Result | LogRows:
         raise GpuEnergyError(
             f"{text.name} is the table of a {study[1]}, with no readings. Open its .json instead."
         )
-    return (
-        series_export.read(text)
-        or k20power_trace.read(text, options)
-        or dmon.read(text, options)
-        or query_csv.read(text, options)
-        or headerless.read(text, options)
-    )
+    return series_export.read(text) or log_formats.read(text, options)

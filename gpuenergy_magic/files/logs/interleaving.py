@@ -1,25 +1,87 @@
-"""Noticing several GPUs that take turns in a log which has no column to tell them apart."""
+"""Noticing several GPUs that take turns in a log, with a column that tells them apart or none."""
+
+import re
+from itertools import pairwise
 
 import numpy as np
 
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
-from .column_roles import POWER_ROLES
+from .column_roles import POWER_ROLES, slug
+from .load_options import MAX_GPUS, LoadOptions
 from .log_rows import GpuRows
+from .table_sample import Sample
 
+_DEVICE_NAME = (
+    r"(gpu|dev|device|card|cuda|board|accelerator|minor)(_?(id|idx|index|no|num|number))?"
+)
+_DEVICE_CELL = r"(/dev/nvidia|cuda|gpu|card|device)[ :_-]?\d+|GPU-[0-9a-f-]+|\w+:\w\w:\w\w\.\d"
+_DEVICE_HINT = r"gpu|dev|card|cuda|board|rank|slot|node|host|machine|server|worker|unit|(^|_)id$"
+_NO_DEVICE = r"skip|step|iter|batch|sample|frame|epoch|phase|stage|count|label|state|util|temp|mem"
 _MOST_GPUS = 16
 _ONE_ROUND_S = 0.25
 _TIMER_S = 0.017
 
 
-def refuse_mixed_gpus(gpu: GpuRows, name: str, tick_s: float) -> None:
+def device_names(table: Sample, name: str, options: LoadOptions) -> dict[int, str]:
+    """New names for any column that tells GPUs apart, and for an index that counts rows."""
+    names: dict[int, str] = {}
+    for place, one in table.meanings.items():
+        if one.role == "index" and "gpu" not in slug(table.names[place]):
+            kinds = len(set(table.cells[place]))
+            # A single round of nvidia-smi has no index twice either.
+            few = kinds <= _MOST_GPUS and (kinds < table.rows or "power.draw" in str(table.names))
+            names |= (
+                {place: "skip"}
+                if kinds > MAX_GPUS or (3 * kinds > table.rows > 1 and not few)
+                else {}
+            )
+    columns = table.renamed(names).columns
+    if options.gpu_count or columns.keys() & {"uuid", "serial"} or not table.rows:
+        return names
+    # Within one GPU's rows, another such column tells hosts apart.
+    known = [table.cells[columns[r].place] for r in ("index", "bus_id", "host") if r in columns]
+    role = "host" if columns.keys() & {"index", "bus_id"} or len(table.boards) > 1 else "gpu"
+    own = [row for row in range(table.rows) if all(cells[row] == cells[0] for cells in known)]
+    stamps = {table.cells[columns["time"].place][row] for row in own} if "time" in columns else own
+    for place in table.unknown_places:
+        title, cells = slug(table.names[place]), [table.cells[place][row] for row in own]
+        named = re.fullmatch(_DEVICE_NAME, title) and re.search(r"\d", cells[0])
+        plain = title != "skip" and (named or table.mostly(place, _DEVICE_CELL))
+        if not plain and ((count := turn_length(cells)) < 2 or re.search(_NO_DEVICE, title)):
+            continue
+        hinted = plain or re.search(_DEVICE_HINT, title) or len(stamps) <= len(own) / count + 1
+        if hinted or _take_turns(table.numbers(table.power_places[0])[own], count):
+            return names | {place: role}
+        raise GpuEnergyError(
+            f"In {name}, {count} values take turns in column {place + 1}.\n"
+            f"If each is a {role.replace('gpu', 'GPU')}, give {table.flag({place: role})}\n"
+            f"If not, give {table.flag({place: 'skip'})}"
+        )
+    return names
+
+
+def turn_length(cells: list[str], rising: bool = False) -> int:
+    """How many values come round in turn, as in a, b, a, b or, if rising, 0, 1, 2, 0. Else 0."""
+    values = list(dict.fromkeys(cells))
+    if not 2 <= len(values) <= min(MAX_GPUS, len(cells) // 2):
+        return 0
+    values = sorted(values, key=lambda value: value.zfill(9)) if rising else values
+    following = dict(pairwise([*values, values[0]]))
+    in_turn = sum(following[a] == b for a, b in pairwise(cells))
+    return len(values) if in_turn >= 0.9 * (len(cells) - 1) else 0
+
+
+def refuse_mixed_gpus(gpu: GpuRows, name: str, tick_s: float, source: str | None) -> None:
     """Read as one GPU, they would give a fraction of the energy with no sign of it."""
     if gpu.facts.keys() & {"uuid", "index", "bus_id", "serial"}:
         return
-    first = gpu.first_rows
+    first = {role: pieces[0][1][:5000] for role, pieces in gpu.pieces.items()}
+    # A sample buffer is one GPU's, and quick enough to show a load that alternates.
+    powers = [role for role in POWER_ROLES if role in first and source != "buffer"]
     for count in range(2, min(_MOST_GPUS, gpu.count // 3) + 1):
         bunched = "time" in first and _bunched(first["time"], count, tick_s)
-        if bunched or any(_take_turns(first[r], count) for r in POWER_ROLES if r in first):
+        if bunched or any(_take_turns(first[role], count) for role in powers):
             raise GpuEnergyError(
                 f"{name} seems to hold several GPUs ({count}) that take turns, and no index, uuid "
                 f"or pci.bus_id column tells them apart. Give --gpu-count {count} if so, or "
@@ -45,7 +107,7 @@ def _bunched(time_s: Floats, count: int, tick_s: float) -> bool:
 
 def _take_turns(power_w: Floats, count: int) -> bool:
     """Power jumps in nearly every round, and yet is back where it was after each."""
-    power_w = power_w[~np.isnan(power_w)]
+    power_w = power_w[(power_w > 0) & np.isfinite(power_w)]
     rounds_w = power_w[: len(power_w) // count * count].reshape(-1, count)
     if len(rounds_w) < 6:
         return False

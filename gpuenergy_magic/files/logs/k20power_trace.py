@@ -6,10 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...estimate.sensor_profile import SensorProfile
-from . import query_csv
-from .load_options import LoadOptions
 from .log_rows import LogRows
-from .log_text import Text
 
 PROFILE_NAME = "k20power"
 PROFILE = SensorProfile(
@@ -23,13 +20,11 @@ PROFILE = SensorProfile(
 )
 
 
-def read(text: Text, options: LoadOptions) -> LogRows | None:
-    if not any(re.match(r'[\s"]*K20Power \d', line) for line in text.head[:5]):
-        return None
-    readings = query_csv.read(text, options)
-    if readings is None:
-        return None
-    notes = (re.fullmatch(r'"?(.*?)"?[\s,;]+#([a-z ]+)[\s,;]*', line) for line in text.head[:10])
+def with_notes(readings: LogRows, head: list[str]) -> LogRows:
+    """Add what the lines above the table say, if they are K20Power's."""
+    if not any(re.match(r'[\s"]*K20Power \d', line) for line in head[:5]):
+        return readings
+    notes = (re.fullmatch(r'"?(.*?)"?[\s,;]+#([a-z ]+)[\s,;]*', line) for line in head[:10])
     facts = {note[2].strip(): note[1].strip() for note in notes if note}
     command = facts.get("command line", "")
     true_w = readings.gpus[0].take("true_power")

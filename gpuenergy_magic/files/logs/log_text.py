@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...errors import GpuEnergyError
+from ...input_limits import PastLimitError, check_lines
 from ...notices import Notice
 from .log_warnings import LogWarning
 
 Progress = Callable[[float], None]
 """Is told the share of the file that has been read."""
 
-PIECE_CHARACTERS = 1 << 21
+PIECE_CHARACTERS = 1 << 24
 HEAD_LINES = 500
 
 
@@ -30,7 +31,7 @@ class Text:
         encoding = json.detect_encoding(file.peek(4))
         self._reader = io.TextIOWrapper(file, encoding=encoding, errors="replace")
         self.start = self._next_piece()
-        self.head = self.start.split("\n", HEAD_LINES)[:HEAD_LINES]
+        self.head = [_plain(line) for line in self.start.split("\n", HEAD_LINES)[:HEAD_LINES]]
         """The first lines, by which the format is told."""
 
     def _next_piece(self) -> str:
@@ -47,14 +48,19 @@ class Text:
         number, piece, before = 1, self.start, ""
         while piece:
             following = self._next_piece()
-            # A crash can leave a run of zero bytes in a file.
-            piece = piece.replace("\0", "") if "\0" in piece else piece
+            piece = piece.replace("\0", "")  # a crash can leave a run of them
             if not piece.endswith("\n"):
                 self.unfinished = not following
                 judge = lines_alike and self.unfinished
                 piece = self._ended(piece, before) if judge else piece + "\n"
             yield number, piece
             number, piece, before = number + piece.count("\n"), following, piece
+
+    def plain_pieces(self, *, lines_alike: bool = True) -> Iterator[tuple[int, str]]:
+        """The same for another program's log, which is held to the limit on a line's length."""
+        for number, piece in self.pieces(lines_alike=lines_alike):
+            check_lines(piece, number)
+            yield number, _plain(piece)
 
     def _ended(self, piece: str, before: str) -> str:
         """A last line with no line break is whole unless it stops short of the one before it."""
@@ -71,6 +77,13 @@ class Text:
         return piece[: piece.rfind("\n") + 1]
 
 
+def _plain(piece: str) -> str:
+    """Without zero bytes, or the odd spaces and signs of a spreadsheet."""
+    for odd, usual in (("\0", ""), ("\ufeff", ""), ("\xa0", " "), ("\u202f", " "), ("−", "-")):
+        piece = piece.replace(odd, usual)
+    return piece
+
+
 @contextmanager
 def open_text(path: Path, progress: Progress | None = None) -> Iterator[Text]:
     try:
@@ -78,10 +91,8 @@ def open_text(path: Path, progress: Progress | None = None) -> Iterator[Text]:
             text = Text(file, str(path), progress)
             if not text.start.strip():
                 raise GpuEnergyError(f"{path} is empty.")
-            if re.search("[\0-\x06]", text.start[:512].rstrip("\0")):
-                raise GpuEnergyError(
-                    f"{path} is not text. Unpack it if it is compressed; save a workbook as CSV."
-                )
             yield text
+    except PastLimitError as error:
+        raise GpuEnergyError(f"Cannot read {path}: {error}.") from None
     except OSError as error:
         raise GpuEnergyError(f"Cannot read {path}: {error.strerror or error}.") from None

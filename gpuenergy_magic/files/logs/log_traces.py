@@ -1,5 +1,6 @@
 """One GPU of a log, made ready for the estimator: its times, power columns and profiles."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,8 @@ from ...calibration.profile_rules import (
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
 from ...estimate.sensor_profile import SensorProfile
-from ...estimate.status_log import StatusLog
-from ...meters.possible import MOST_POWER_W
+from ...estimate.status_log import COLUMNS, StatusLog
+from ...meters.possible import HIGHEST, LOWEST, MOST_POWER_W
 from ...meters.protocol import LimitState, Source
 from ...notices import Notice
 from . import k20power_trace
@@ -31,6 +32,7 @@ from .log_warnings import LogWarning
 _UNKNOWN_GPU = "Unknown GPU"
 _MOST_W = 10_000
 """A log that names no GPU may be a whole node's."""
+_STATUS_ROWS, _MAX_LIMIT_CHANGES = 20_000, 1000
 
 
 class PowerColumn(NamedTuple):
@@ -45,6 +47,7 @@ class PowerColumn(NamedTuple):
 class LoggedGpu:
     uuid: str
     name: str
+    index: int | None
     time_s: Floats
     columns: list[PowerColumn]
     """The likeliest best first."""
@@ -63,8 +66,8 @@ class LoggedGpu:
         return next((one for one in self.columns if one.source == source), self.columns[0])
 
     def usable(self, column: PowerColumn) -> tuple[Floats, Floats]:
-        """Times and readings, without rows that are missing or repeated."""
-        usable = ~np.isnan(column.power_w)
+        """Times and readings, without rows that are missing, impossible or repeated."""
+        usable = (column.power_w > 0) & (column.power_w <= _MOST_W)
         usable[1:] &= self.time_s[1:] > self.time_s[:-1]
         return self.time_s[usable], column.power_w[usable]
 
@@ -82,7 +85,7 @@ class LoggedGpu:
         for column in self.columns:
             builder.open_channel(column.source, column.profile, usual_interval_s(self.time_s))
             builder.add_power(column.source, self.time_s, column.power_w)
-        return builder.build()
+        return replace(builder.build(), nvml_index=self.index)
 
 
 def logged_gpu(readings: LogRows, place: int, options: LoadOptions) -> LoggedGpu:
@@ -90,14 +93,16 @@ def logged_gpu(readings: LogRows, place: int, options: LoadOptions) -> LoggedGpu
     gpu = readings.gpus[place]
     line, facts = _timeline(gpu, readings, options), gpu.facts
     name, notices = facts.get("name") or options.gpu_name or _UNKNOWN_GPU, line.notices
-    if name == _UNKNOWN_GPU and options.profile is None:
+    if name.endswith("...") and options.gpu_name:  # nvidia-smi's table cuts long names
+        name = options.gpu_name
+    if options.profile is None and (name == _UNKNOWN_GPU or re.fullmatch(r"\D*\.\.\.", name)):
         notices.append(LogWarning.GPU_UNNAMED())
     elif options.gpu_name and options.gpu_name.lower() not in name.lower():
         notices.append(LogWarning.GPU_NAME_UNUSED(name=name))
     columns = []
     for role, source in _power_columns(gpu, options.source, readings.name):
         power_w = gpu.take(role)[line.order]
-        problems = _drop_impossible(power_w, readings.name)
+        problems = _drop_missing(power_w)
         profile = _profile(name, source, facts.get("driver"), options, problems)
         if 0.1 <= readings.tick_s <= 1:
             # Both the first stamp and any other may be off by up to a tick.
@@ -105,31 +110,59 @@ def logged_gpu(readings: LogRows, place: int, options: LoadOptions) -> LoggedGpu
             profile = replace(profile, timing_error_s=min(timing_s, 10.0))
         columns.append(PowerColumn(power_w, source, profile, problems))
 
-    row_times_s = np.empty(gpu.count)
-    row_times_s[line.order] = line.time_s
-    status = gpu.status.log()
-    status_s = row_times_s[status.time_s.astype(int)]
-    in_order = np.argsort(status_s, kind="stable")
-    limits = [(float(row_times_s[row]), _limit(*limits_w)) for row, *limits_w in gpu.limits]
+    index = facts.get("index", str(place))
+    uuid = facts.get("uuid") or facts.get("bus_id") or f"index-{index}"
+    hosts = {one.facts.get("host") for one in readings.gpus}
     return LoggedGpu(
-        uuid=facts.get("uuid") or facts.get("bus_id") or f"index-{facts.get('index', place)}",
+        uuid=f"{facts.get('host')}/{uuid}" if len(hosts) > 1 and "uuid" not in facts else uuid,
         name=name,
+        index=int(index) if re.fullmatch("[0-9]{1,3}", facts.get("index", "")) else None,
         time_s=line.time_s,
         columns=columns,
-        status=StatusLog(status_s[in_order], status.values[in_order]),
-        limits=sorted(limits, key=lambda change: change[0]),
+        limits=_limits(gpu, line),
+        status=_status(gpu, line),
         notices=notices,
     )
 
 
-def _limit(requested_w: float, enforced_w: float) -> LimitState:
-    return LimitState(
-        None if np.isnan(requested_w) else float(requested_w), float(enforced_w), *[None] * 4
+def _limits(gpu: GpuRows, line: Timeline) -> list[tuple[float, LimitState]]:
+    if "enforced_limit_w" not in gpu.pieces:
+        gpu.pieces["enforced_limit_w"] = gpu.pieces["requested_limit_w"]
+    if not gpu.pieces["enforced_limit_w"]:
+        return []
+    both_w = np.array(
+        [gpu.column(f"{one}_limit_w")[line.order] for one in ("requested", "enforced")]
     )
+    rows = np.flatnonzero(~np.isnan(both_w[1]))
+    rows = rows[np.diff(np.nan_to_num(both_w[:, rows]), prepend=np.nan).any(axis=0)]
+    return [
+        (float(line.time_s[row]), LimitState(asked_w if asked_w > 0 else None, held_w, *[None] * 4))
+        for row in rows[:_MAX_LIMIT_CHANGES]
+        for asked_w, held_w in [both_w[:, row].round(3).tolist()]
+    ]
+
+
+def _status(gpu: GpuRows, line: Timeline) -> StatusLog:
+    """Clocks and the like, with the rows of a long log merged."""
+    if not (names := [name for name in COLUMNS if gpu.pieces.get(name)]):
+        return StatusLog.empty()
+    firsts = np.arange(0, gpu.count, gpu.count // _STATUS_ROWS + 1)
+    table = np.full((len(firsts), len(COLUMNS)), np.nan)
+    for name in names:
+        values, place = gpu.take(name)[line.order], COLUMNS.index(name)
+        low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+        means = np.add.reduceat(values, firsts) / np.diff(firsts, append=gpu.count)
+        # An impossible value must reach the trace as it is, to be set aside there.
+        highest = (
+            (name in ("temperature_c", "memory_mib")) | (high > HIGHEST[place]) | np.isnan(means)
+        )
+        table[:, place] = np.where(low < LOWEST[place], low, np.where(highest, high, means))
+    return StatusLog(line.time_s[firsts], table.round(3))
 
 
 def _power_columns(gpu: GpuRows, wanted: Source | None, name: str) -> list[tuple[str, Source]]:
-    counts = {role: gpu.known_count(role) for role in POWER_ROLES if role in gpu.roles}
+    roles = [role for role in POWER_ROLES if role in gpu.pieces]
+    counts = {role: sum(int((w > 0).sum()) for _, w in gpu.pieces[role]) for role in roles}
     if wanted is None:
         # A column that is often missing is no candidate.
         full = [role for role in counts if counts[role] >= 0.95 * max(counts.values())]
@@ -155,14 +188,9 @@ def _timeline(gpu: GpuRows, readings: LogRows, options: LoadOptions) -> Timeline
     return mend(time_s, readings.tick_s, readings.name)
 
 
-def _drop_impossible(power_w: Floats, name: str) -> list[Notice]:
-    if np.count_nonzero(power_w > _MOST_W) > len(power_w) / 2:
-        raise GpuEnergyError(
-            f"The power in {name} is around {np.nanmedian(power_w):.0f}, too much for watts. If it "
-            "is milliwatts, call its column power_mw in the header or in --columns."
-        )
+def _drop_missing(power_w: Floats) -> list[Notice]:
     # No board draws nothing, but a sensor that has no reading may say 0.
-    power_w[(power_w <= 0) | (power_w > _MOST_W)] = np.nan
+    power_w[power_w == 0] = np.nan
     missing = np.count_nonzero(np.isnan(power_w))
     if missing == len(power_w):
         return [LogWarning.ALL_READINGS_MISSING()]

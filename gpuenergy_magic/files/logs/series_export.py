@@ -17,13 +17,15 @@ from ...estimate.arrays import Floats
 from ...meters.protocol import Source
 from ...render.renderers.csv import unguard
 from .. import series_table
-from .cells import NumberStyle, as_cells
+from .cells import numbers
 from .later_windows import summarise_series
 from .log_text import Text
 from .log_warnings import LogWarning
 from .window_file import find_named_header, named_rows
 
 _Columns = dict[str, list[str]]
+_Numbers = dict[str, Floats]
+_NUMERIC = (*series_table.SERIES_COLUMNS, "uncertainty_j")
 
 
 def read(text: Text) -> Result | None:
@@ -49,13 +51,11 @@ def read(text: Text) -> Result | None:
         raise GpuEnergyError(
             f"{text.name} has format {other[0]!r}, and this gpuenergy reads {series_table.FORMAT}."
         )
-    style = NumberStyle.of([cell.strip() for row in rows[:500] for cell in row], delimiter)
-    return _result(boards, style, text)
+    ordered = [_in_order(board, delimiter, text.name) for board in boards]
+    return _result([board for board, _ in ordered], [_gpu(*one) for one in ordered], text)
 
 
-def _result(boards: list[_Columns], style: NumberStyle, text: Text) -> Result:
-    boards = [_in_order(board, style, text.name) for board in boards]
-    gpus = [_gpu(board, style) for board in boards]
+def _result(boards: list[_Columns], gpus: list[GpuResult], text: Text) -> Result:
     duration_s = max((float(gpu.series.time_s[-1]) for gpu in gpus), default=0.0)
     if duration_s <= 0:
         raise GpuEnergyError(f"{text.name} is a gpuenergy export with no readings.")
@@ -81,36 +81,38 @@ def _is_true(cell: str) -> bool:
     return cell.lower() not in ("false", "0", "no", "n", "falsch", "faux", "falso", "onwaar", "")
 
 
-def _numbers(board: _Columns, name: str, style: NumberStyle) -> Floats:
-    return style.numbers(as_cells(board.get(name) or [""] * len(board["time_s"])), {})
-
-
-def _in_order(board: _Columns, style: NumberStyle, name: str) -> _Columns:
+def _in_order(board: _Columns, delimiter: str, name: str) -> tuple[_Columns, _Numbers]:
+    rows = zip(
+        *(board.get(column) or [""] * len(board["time_s"]) for column in _NUMERIC), strict=True
+    )
+    table = numbers([cell for row in rows for cell in row], delimiter, {}).reshape(
+        -1, len(_NUMERIC)
+    )
+    values = dict(zip(_NUMERIC, np.where(np.isinf(table), np.nan, table).T, strict=True))
     for column in ("time_s", "corrected_w"):
-        for row in np.flatnonzero(~(_numbers(board, column, style) >= 0)):
+        for row in np.flatnonzero(~(values[column] >= 0)):
             if (cell := board[column][row]) or column == "time_s":
                 raise GpuEnergyError(f"{name} has {cell[:40]!r} for {column}: not a number from 0.")
-    intervals_j = _numbers(board, "uncertainty_j", style)
+    intervals_j = values["uncertainty_j"]
     if len(np.unique(intervals_j[intervals_j >= 0])) > 1:
         raise GpuEnergyError(
             f"{name} joins the exports of several measurements: one GPU's uncertainty_j differs "
             "between rows. Analyze them one at a time."
         )
-    order = np.unique(_numbers(board, "time_s", style), return_index=True)[1]
-    return {column: [cells[row] for row in order] for column, cells in board.items()}
+    order = np.unique(values["time_s"], return_index=True)[1]
+    texts = {column: [cells[row] for row in order] for column, cells in board.items()}
+    return texts, {column: own[order] for column, own in values.items()}
 
 
-def _gpu(board: _Columns, style: NumberStyle) -> GpuResult:
+def _gpu(board: _Columns, values: _Numbers) -> GpuResult:
     source = board.get("source", [""])[0]
-    uncertainty_j = float(_numbers(board, "uncertainty_j", style)[0])
+    uncertainty_j = float(values["uncertainty_j"][0])
     return GpuResult(
         uuid=unguard(board["gpu_uuid"][0]),
         name=unguard(board.get("gpu_name", ["Unknown GPU"])[0]),
         source=cast(EnergySource, source) if source in (*get_args(Source), "counter") else None,
         uncertainty_j=None if np.isnan(uncertainty_j) else uncertainty_j,
-        series=Series(
-            **{name: _numbers(board, name, style) for name in series_table.SERIES_COLUMNS}
-        ),
+        series=Series(**{name: values[name] for name in series_table.SERIES_COLUMNS}),
     )
 
 

@@ -1,27 +1,25 @@
 """Lines of `W:<unix µs>:<mW>` and `C:<unix µs>:<MHz>`, among a program's own output."""
 
 import re
-from collections.abc import Iterator
 from datetime import datetime, timezone
 
 import numpy as np
 
 from ...errors import GpuEnergyError
 from ...estimate.arrays import Floats
-from .cells import Grid, NumberStyle
 from .log_rows import GpuRows, LogRows
 from .log_text import Text
 from .log_warnings import LogWarning
 
 # The program may have left its own line unfinished, so a record need not begin one.
 _RECORDS = {
-    tag: re.compile(rf"{tag}: ?([0-9]{{15,17}}: ?[0-9]+(?:\.[0-9]+)?)[ \t]*$", re.M) for tag in "WC"
+    tag: re.compile(rf"{tag}: ?([0-9]{{15,17}}): ?([0-9]+(?:\.[0-9]+)?)[ \t]*$", re.M)
+    for tag in "WC"
 }
 
 
-def _records(tag: str, piece: str) -> Iterator[Floats]:
-    grid = Grid("\n".join([*_RECORDS[tag].findall(piece), ""]), ":", 2)
-    return (NumberStyle().numbers(grid.column(place), {}) for place in (0, 1))
+def _records(tag: str, piece: str) -> Floats:
+    return np.array(_RECORDS[tag].findall(piece), float).reshape(-1, 2).T
 
 
 def read(text: Text) -> LogRows | None:
@@ -40,7 +38,7 @@ def read(text: Text) -> LogRows | None:
             origin_us = origin_us or float(time_us[0])
             latest = np.searchsorted(np.maximum.accumulate(clock_us), time_us, "right")
             whole = {"time": (time_us - origin_us) / 1e6, "power": power_mw / 1e3}
-            gpu.add(whole, {"sm_clock_mhz": clocks_mhz[latest]})
+            gpu.add(whole | {"sm_clock_mhz": clocks_mhz[latest]})
     if origin_us is None:
         raise GpuEnergyError(f"{text.name} has clock (C:) lines and no power (W:) lines.")
     start = datetime.fromtimestamp(origin_us / 1e6, timezone.utc).isoformat(timespec="seconds")

@@ -1,170 +1,115 @@
-"""Time stamps as programs and spreadsheets write them, turned into seconds."""
+"""A log's times as seconds. DuckDB reads them, and this settles what a stamp leaves open."""
 
 import re
 from contextlib import suppress
-from datetime import date, datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 
 import numpy as np
 
 from ...estimate.arrays import Floats
-from .cells import Cells, NumberStyle, digits_value, shapes
+from .cells import number_sql, quoted
+from .column_roles import TIME_UNITS
 
-DAY_S = 86400.0
-TIME_UNITS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0}
-
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_STAMP = re.compile(
-    r"\s*'?(?:(?P<date>0{8}|(?P<a>0{1,4}|[a-z]{3,9})[-/. ]+(?P<b>0{1,2}|[a-z]{3,9})[-/., ]+"
-    r"(?P<c>0{1,4}))[\0\sT_,]+)?"
-    r"(?P<first>0{1,2}):(?P<second>00)(?::(?P<third>00))?(?:[.,](?P<fraction>0{1,9}))?"
-    r"\s*(?P<half>[AP]M)?\s*(?:(?P<zone>Z|UTC)|(?P<east>[-+])(?P<offset>00:?00))?\s*",
-    re.IGNORECASE,
+STAMP = re.compile(
+    r"(?i)^[\s'\[]*([\w\s,./-]{0,30}?)[\sT_,]*(\d{1,2}:\d\d(?::\d\d)?)(?:[.,](\d{1,6})\d*)?"
+    r"\s*([AP]M)?\s*([A-Z]{1,4}|[-+]\d\d:?\d\d)?( \d{4})?[\s\]]*$"
 )
-
-
-def is_stamp(cell: str) -> bool:
-    return bool(_STAMP.fullmatch(re.sub(r"\d", "0", cell)))
+_PARTS = ["day", "clock", "fraction", "half", "zone", "year"]
+_ISO = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?")
+_DATES = ("%d.%m.%y", "%d %b %y", "%d %B %y", "%b %d %y", "%B %d %y")
+_YEAR_FIRST = ("%Y %m %d", "%Y.%m.%d", "%Y %b %d", "%Y%m%d")
+_DAY_S, _HOUR_S = 86400, 3600
+_SINCE_1900_S = 2_208_988_800
+"""Until 1970. A time with no date is one of 1 January 1900."""
 
 
 class StampReader:
     """Reads a column of times piece by piece. They run on over midnight, from any origin."""
 
-    def __init__(self, style: NumberStyle, scale: float | None = None) -> None:
+    def __init__(self, sample: list[str]) -> None:
+        stamps = [stamp for stamp in map(STAMP.match, sample) if stamp]
+        places = max((len(stamp[3] or "") for stamp in stamps), default=0)
+        seconds = any(stamp[2].count(":") == 2 for stamp in stamps)
         self.started_at: str | None = None
-        self.tick_s = np.inf
+        self.tick_s: float = np.inf if not stamps else 10.0**-places if seconds or places else 60
         """The finest step that the stamps' layout can show. Infinity if they are numbers."""
-        self._style, self._scale = style, scale
-        self._days: list[int | None] = []
-        self._elapsed_days = 0
-        self._wrap_s: float | None = None
-        self._last_s: float | None = None
-        self._zone: timezone | None = None
+        self._iso = all(_ISO.fullmatch(stamp[0]) for stamp in stamps)
+        self.dated = any(stamp[1] for stamp in stamps)
+        # A spreadsheet shows a stamp with a fraction as mm:ss.0.
+        self._wrap_s = _HOUR_S if places and not seconds else _DAY_S
+        self._zone: tzinfo | None = None
+        with suppress(ValueError, IndexError):
+            self._zone = datetime.strptime((stamps[0][5] or "").replace("UTC", "Z"), "%z").tzinfo
+        self._last_us: Floats | None = None
+        self._elapsed_us, self._scale = 0.0, 0.0
 
-    def read(self, cells: Cells) -> Floats:
-        """NaN where a cell is no time."""
-        time_s, dates = np.full(len(cells), np.nan), np.zeros(len(cells))
-        for shape, rows in shapes(cells):
-            if parts := _STAMP.fullmatch(shape):
-                alike = cells if len(rows) == len(cells) else cells.take(rows, axis=0)
-                time_s[rows], dates[rows] = self._clock_s(alike, parts), _date_code(alike, parts)
+    def sql(self, cell: str, mark: str, scale: float | None) -> dict[str, str]:
+        """What to select for `seconds`. 01/02 is read both ways, and the second is "swapped"."""
         if self.tick_s == np.inf:
-            return self._plain_s(cells)
-        if self._days or dates.any():
-            time_s[dates == 0] = np.nan
-        known = np.flatnonzero(~np.isnan(time_s))
-        if len(known):
-            extend = self._with_dates_s if dates.any() else self._unwrapped_s
-            time_s[known] = extend(time_s[known], dates[known])
+            self._scale = 1.0 if scale else self._scale
+            return {"time": number_sql(cell, mark, TIME_UNITS, scale or 1)}
+        if self._iso:
+            return {"time": f"coalesce(epoch_us(try_cast({cell} AS TIMESTAMP))::DOUBLE, 'NaN')"}
+        stamp = f"(regexp_extract({cell}, {quoted(STAMP.pattern)}, {_PARTS}))"
+        day, clock, fraction, half, zone, year = (f"{stamp}['{part}']" for part in _PARTS)
+        clocks = ["%H:%M:%S.%f", "%I:%M:%S.%f%p", "%H:%M.%f", "%I:%M.%f%p"]
+        time = f"{clock} || '.' || rpad({fraction}, 6, '0') || {half}"
+        time = f"try_strptime({time}, {['%M:%S.%f'] if self._wrap_s == _HOUR_S else clocks})"
+        east = f"try_cast(regexp_replace({zone}, '^[A-Za-z]*$|:', '') || 'e0' AS DOUBLE)"
+        east = f"coalesce({east}, 0)::INT"
+        time_us = (
+            f"epoch_us({time}) + ({_SINCE_1900_S} - {east} // 100 * 3600 - {east} % 100 * 60) * 1e6"
+        )
+        weekday = "(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|[-/, ]+"
+        day = f"trim(regexp_replace({day} || {year}, '{weekday}', ' ', 'g'))"
+        found = {}
+        for name, order in (("time", "%m %d %y"), ("swapped", "%d %m %y")):
+            forms = [form.replace("%y", y) for y in ("%y", "%Y") for form in (order, *_DATES)]
+            day_us = f"epoch_us(try_strptime({day}, {[*forms, *_YEAR_FIRST]}))"
+            found[name] = f"coalesce({time_us} + {day_us if self.dated else 0}, 'NaN')"
+        return found
+
+    def seconds(self, found: dict[str, Floats]) -> Floats:
+        """Take the times out of what was selected. NaN where a cell is no time."""
+        if self.tick_s == np.inf:
+            return self._from_numbers(found.pop("time"))
+        times_us = np.array([found.pop(name) for name in ("time", "swapped") if name in found])
+        times_us[np.abs(times_us / 1e6) > 3 * _SINCE_1900_S] = np.nan  # as in the year 24
+        time_s = np.full(times_us.shape[1], np.nan)
+        known = ~np.isnan(times_us).all(axis=0)
+        if not (times_us := times_us.compress(known, axis=1)).size:
+            return time_s
+        if self._last_us is None:
+            self._last_us = first_us = times_us[:, :1]
+            if self.dated and np.nanmin(first_us) == np.nanmax(first_us):
+                self._start(np.nanmin(first_us) / 1e6, self._zone)
+        steps_us = np.diff(times_us, prepend=self._last_us)
+        # Of the two orders of a date, the one that makes the shorter step is right.
+        swapped = (np.abs(steps_us[-1]) < np.abs(steps_us[0])) | np.isnan(steps_us[0])
+        step_us = np.nan_to_num(np.where(swapped, steps_us[-1], steps_us[0]))
+        if not self.dated:
+            # A clock that goes a long way back has come round again. Summer time is less.
+            step_us += self._wrap_s * 1e6 * np.ceil(-step_us / (self._wrap_s * 1e6) - 1 / 12)
+        elapsed_us = self._elapsed_us + np.cumsum(step_us)
+        self._last_us, self._elapsed_us = times_us[:, -1:], elapsed_us[-1]
+        time_s[known] = elapsed_us / 1e6
         return time_s
 
-    def _clock_s(self, cells: Cells, parts: re.Match[str]) -> Floats:
-        def field(name: str) -> Floats:
-            return digits_value(cells, parts.string, parts.span(name))
+    def _from_numbers(self, values: Floats) -> Floats:
+        """Times with no unit are seconds, unless they are plainly Unix or spreadsheet dates."""
+        values = np.where(np.abs(values) < 1e20, values, np.nan)
+        if self._last_us is None and len(known := values[~np.isnan(values)]):
+            self._last_us, first = known[:1], known[0]
+            days = 36500 < first < 73000 and len(known) > 1 and np.median(np.diff(known)) < 8e-4
+            unix = [scale for scale in (1e-3, 1e-6, 1e-9) if 1e9 < first * scale < 4e9]
+            self._scale = self._scale or (unix[0] if unix else _DAY_S if days else 1.0)
+            if self._scale == _DAY_S:
+                self._start((first - 2) * _DAY_S - _SINCE_1900_S, None)
+            elif 1e9 < first * self._scale < 4e9:
+                self._start(first * self._scale, timezone.utc)
+        return values * self._scale
 
-        places = len(parts["fraction"] or "")
-        first = field("first")
-        if parts["half"]:
-            first = first % 12 + (12 if parts["half"].upper() == "PM" else 0)
-        clock_s: Floats = first * 60 + field("second")
-        tick_s, wrap_s = 10.0**-places, DAY_S
-        if parts["third"]:
-            clock_s = clock_s * 60 + field("third")
-        elif places:
-            wrap_s = 3600.0  # a spreadsheet shows a stamp with a fraction as mm:ss.0
-        else:
-            clock_s, tick_s = clock_s * 60, 60.0
-        self.tick_s, self._wrap_s = min(self.tick_s, tick_s), self._wrap_s or wrap_s
-        if parts["offset"] or parts["zone"]:
-            hours, minutes = np.divmod(field("offset"), 100)
-            offset_s = (hours % 24 * 3600 + minutes % 60 * 60) * (-1 if parts["east"] == "-" else 1)
-            self._zone = self._zone or timezone(timedelta(seconds=offset_s[0]))
-            clock_s += self._zone.utcoffset(None).total_seconds() - offset_s
-        clock_s += field("fraction") / 10.0**places
-        return clock_s
-
-    def _unwrapped_s(self, clock_s: Floats, _dates: Floats) -> Floats:
-        wrap_s = self._wrap_s or DAY_S
-        steps_s = np.diff(clock_s, prepend=clock_s[0] if self._last_s is None else self._last_s)
-        # A clock that seems to go a long way back has come round again. Summer time is an hour.
-        back_s = min(2 * 3600.0, wrap_s / 12)
-        time_s: Floats = clock_s + wrap_s * np.cumsum(np.ceil((-steps_s - back_s) / wrap_s))
-        self._last_s = float(time_s[-1])
-        return time_s
-
-    def _with_dates_s(self, clock_s: Floats, dates: Floats) -> Floats:
-        firsts = np.flatnonzero(np.diff(dates, prepend=0))
-        days = [self._advance(int(dates[row]), float(clock_s[row])) for row in firsts]
-        time_s: Floats = clock_s + DAY_S * np.repeat(days, np.diff(firsts, append=len(dates)))
-        return time_s
-
-    def _advance(self, code: int, clock_s: float) -> float:
-        """Days since the first date. 01/02 is read in whichever order makes the shorter step."""
-        days = _ordinals(code)
-        if not self._days and any(days):
-            self._days = days
-            if len(possible := {day for day in days if day}) == 1:
-                start = datetime.fromordinal(possible.pop()) + timedelta(seconds=clock_s)
-                self.started_at = start.replace(tzinfo=self._zone).isoformat(timespec="seconds")
-        steps = [new - old for new, old in zip(days, self._days, strict=False) if new and old]
-        if not steps:
-            return np.nan
-        self._days = [old and new for new, old in zip(days, self._days, strict=True)]
-        self._elapsed_days += min(steps, key=abs)
-        return self._elapsed_days
-
-    def _plain_s(self, cells: Cells) -> Floats:
-        values = self._style.numbers(cells, TIME_UNITS, self._scale or 1.0)
-        known = values[~np.isnan(values)]
-        if self._last_s is None and len(known):
-            self._last_s = float(known[0])
-            if self._scale is None:
-                self._scale = _scale_by_size(known)
-                values *= self._scale
-            first_s = float(values[~np.isnan(values)][0])
-            if self._scale == DAY_S:
-                start = datetime(1899, 12, 30) + timedelta(seconds=first_s)
-                self.started_at = start.isoformat(timespec="seconds")
-            elif 1e9 < first_s < 4e9:
-                start = datetime.fromtimestamp(first_s, timezone.utc)
-                self.started_at = start.isoformat(timespec="seconds")
-        return values
-
-
-def _scale_by_size(values: Floats) -> float:
-    """Times with no unit are seconds, unless they are plainly Unix or spreadsheet dates."""
-    for scale in (1e-3, 1e-6, 1e-9):
-        if 1e9 < values[0] * scale < 4e9:
-            return scale
-    in_days = 36500 < values[0] < 73000 and len(values) > 1 and np.median(np.diff(values)) < 8e-4
-    return DAY_S if in_days else 1.0
-
-
-def _date_code(cells: Cells, parts: re.Match[str]) -> Floats:
-    """YYYYMMDD; or, where the year came last, the same with the two in their order, negated."""
-    if not parts["a"]:
-        return digits_value(cells, parts.string, parts.span("date"))
-    a, b, c = (
-        digits_value(cells, parts.string, parts.span(name)) + _month(parts[name]) for name in "abc"
-    )
-    if parts["a"] == "0000":
-        return a * 10000 + b * 100 + c
-    year: Floats = c + 2000 * (c < 100)
-    if parts["b"].isalpha() or "." in parts["date"]:
-        return year * 10000 + b * 100 + a
-    return (year * 10000 + a * 100 + b) * (1 if parts["a"].isalpha() else -1)
-
-
-def _month(text: str) -> int:
-    return _MONTHS.index(text[:3].lower()) + 1 if text[:3].lower() in _MONTHS else 0
-
-
-def _ordinals(code: int) -> list[int | None]:
-    """The day with the month read first, and with the day read first. None is impossible."""
-    year, first, second = abs(code) // 10000, abs(code) // 100 % 100, abs(code) % 100
-    days: list[int | None] = [None, None]
-    for order, pair in enumerate(
-        [(first, second), (second, first) if code < 0 else (first, second)]
-    ):
-        with suppress(ValueError):
-            days[order] = date(year, *pair).toordinal() if 1900 < year < 9000 else None
-    return days
+    def _start(self, unix_s: float, zone: tzinfo | None) -> None:
+        start = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=unix_s)
+        start = start.astimezone(zone) if zone else start.replace(tzinfo=None)
+        self.started_at = start.isoformat(timespec="seconds")

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from ...analysis.trace import Span
 from ...errors import GpuEnergyError
-from .cells import NumberStyle, as_cells, split_line
+from ...input_limits import check_columns, check_lines
+from .cells import numbers, split_line
+from .column_roles import TIME_UNITS, slug
 from .load_options import Windows
 from .log_text import Text, open_text
-from .timestamps import TIME_UNITS
 
 _ROUNDING_S = 1e-3
 
@@ -59,10 +60,11 @@ def _checked(window: Span, place: str) -> Span:
 
 def find_named_header(text: Text, *needed: str) -> tuple[int, str, list[str]] | None:
     """The line's number from 0, its delimiter and its names, written as start_s is."""
+    check_lines(text.start)
     for number, line in enumerate(text.head):
         for delimiter in ",;\t|" if needed[0][:3] in line.lower() else "":
-            cells = split_line(line, delimiter)
-            names = ["_".join(re.findall(r"[a-z0-9]+", cell.lower())) for cell in cells]
+            check_columns(len(cells := split_line(line, delimiter)))
+            names = [slug(cell) for cell in cells]
             if set(needed) <= set(names):
                 return number, delimiter, names
     return None
@@ -71,13 +73,18 @@ def find_named_header(text: Text, *needed: str) -> tuple[int, str, list[str]] | 
 def named_rows(
     text: Text, body: str, header: tuple[int, str, list[str]]
 ) -> list[tuple[int, list[str]]]:
-    """The rows under a header, each with its line's number. Empty ones are left out."""
+    """The rows under a header, each with its first line's number. Empty ones are left out."""
+    check_lines(body)
     number, delimiter, names = header
     lines = io.StringIO("".join(body.split("\n", number + 1)[number + 1 :]).replace("\0", ""))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
     heading = split_line(text.head[number], delimiter)
     try:
-        rows = [(number + 1 + reader.line_num, row) for row in reader if "".join(row).strip()]
+        rows = [
+            (number + 1 + reader.line_num - "".join(row).count("\n"), row)
+            for row in reader
+            if "".join(row).strip()
+        ]
     except csv.Error as error:
         raise GpuEnergyError(f"{text.name} is not valid CSV: {error}.") from None
     for line, row in rows:
@@ -89,7 +96,7 @@ def named_rows(
     return [
         (line, row + [""] * (len(names) - len(row)))
         for line, row in rows
-        if row != heading and not (row[0].startswith("# ") and names[0] != "label")
+        if row != heading and not (row[0].startswith(("# ", "```")) and names[0] != "label")
     ]
 
 
@@ -103,12 +110,20 @@ def _from_file(text: Text) -> list[Span]:
     _, delimiter, names = header
     if twice := [name for name in ("start_s", "end_s") if names.count(name) > 1]:
         raise GpuEnergyError(f"{text.name} has two columns called {twice[0]}.")
-    rows = named_rows(text, text.whole(), header)
+    # A quote that is never closed would swallow this last row too.
+    rows = named_rows(text, f"{text.whole()}\n0{delimiter}0", header)
+    for line, row in rows:
+        if any(
+            re.search(rf"\n(.*[{delimiter}])? *[\d.]+ *[{delimiter}] *\d", cell) for cell in row
+        ):
+            raise GpuEnergyError(
+                f"{text.name}, line {line}: a quote is not closed, so it swallows later rows."
+            )
+    rows.pop()
     if not rows:
         raise GpuEnergyError(f"{text.name} has a header and no windows.")
     starts, ends = ([row[names.index(name)] for _, row in rows] for name in ("start_s", "end_s"))
-    style = NumberStyle.of(starts + ends, delimiter)
-    starts_s, ends_s = (style.numbers(as_cells(cells), TIME_UNITS) for cells in (starts, ends))
+    starts_s, ends_s = numbers(starts + ends, delimiter, TIME_UNITS).reshape(2, -1)
     return [
         _checked(
             Span(row[names.index("label")].strip() if "label" in names else "", start_s, end_s),

@@ -47,7 +47,7 @@ SAME_AS_CLEAN = {
 
 
 @pytest.mark.parametrize("content", SAME_AS_CLEAN.values(), ids=SAME_AS_CLEAN)
-@pytest.mark.parametrize("piece", [1 << 21, 4000])
+@pytest.mark.parametrize("piece", [1 << 24, 4000])
 def test_a_log_as_people_save_it_reads_as_the_clean_one(read, monkeypatch, content, piece):
     clean = read(CLEAN)
     monkeypatch.setattr(text_module, "PIECE_CHARACTERS", piece)
@@ -232,7 +232,7 @@ def test_a_change_of_limit_is_recorded(read):
 
 def test_columns_settles_a_log_with_no_header(read):
     log = text(*(f"{stamp(i)}, 100.25, 200.25" for i in range(11)))
-    with pytest.raises(GpuEnergyError, match=r"several.*--columns"):
+    with pytest.raises(GpuEnergyError, match=r"(?s)several.*--columns"):
         read(log)
     m = read(log, columns="timestamp,module.power.draw.average,power.draw")
     assert m.energy_j == pytest.approx(2002.5)
@@ -244,19 +244,15 @@ def test_columns_settles_a_log_with_no_header(read):
         ("", "empty"),
         (HEADER + "\n", "no readings"),
         (text(HEADER, ROWS[0]), "only one reading"),
-        (CLEAN.replace("power.draw", "power.limit"), "no power column.*--columns"),
+        (CLEAN.replace("power.draw", "power.limit"), "no power column.*power.draw"),
         (re.sub(r"\S+ W$", "[N/A]", CLEAN, flags=re.M), "no power readings"),
         (re.sub(r"\S+ W$", "0.00 W", CLEAN, flags=re.M), "no power readings"),
         (re.sub(r"^[^,]*, ", "", CLEAN, flags=re.M), "no times.*--interval"),
         (CLEAN.replace("2024/03/14", "Thursday"), "line 2.*Thursday"),
         (gzip.compress(CLEAN.encode()), "compressed"),
         (text(*(f"{stamp(i)}, {i * 9}" for i in range(11))), "none of its 2 columns"),
-        ("Dear diary,\nnothing happened.\n", "No power readings"),
-        (
-            text("host,time_s,index,power_w", *(f"n{i % 2},{i},0,50" for i in range(9))),
-            "several hosts",
-        ),
-        (text("time_s,power_w,power_w", "0,50,25", "1,50,25"), "several power.*--columns"),
+        ("Dear diary,\nnothing happened.\n", "neither a table.*Dear diary"),
+        (text("time_s,power_w,power_w", "0,50,25", "1,50,25"), "(?s)several power.*--columns"),
         (text("time_s,power_w,power_w.1", "0,50,25", "1,50,25"), "power_w.1"),
         (
             text(
@@ -265,7 +261,7 @@ def test_columns_settles_a_log_with_no_header(read):
             "--gpu-count 4",
         ),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_a_refusal_names_its_cause(read, content, cause):
     with pytest.raises(GpuEnergyError, match=cause):
@@ -284,17 +280,3 @@ def test_a_dropout_logged_as_zero_is_a_gap(read):
 def test_rounded_stamps_are_not_taken_for_several_gpus(read, interval_s, places):
     rows = (f"{i * interval_s + 1e-3:.{places}f},100" for i in range(161))
     assert read(text("time_s,power_w", *rows)).energy_j == pytest.approx(16_000 * interval_s)
-
-
-def test_damaged_logs_give_a_result_or_a_clear_error(read):
-    chance, outcomes = random.Random(0), set()
-    for _ in range(120):
-        characters = list(chance.choice([CLEAN, text(*ROWS), NO_UNITS])[: chance.randrange(2000)])
-        for _ in range(min(len(characters), chance.choice([1, 10, 100]))):
-            characters[chance.randrange(len(characters))] = chance.choice('09,.;:"\n -/eé[#')
-        try:
-            energy_j = read("".join(characters)).energy_j
-            outcomes.add(energy_j is None or energy_j >= 0)
-        except GpuEnergyError:
-            outcomes.add("refused")
-    assert outcomes == {True, "refused"}

@@ -36,6 +36,9 @@ def test_a_phase_for_each_row_in_order(read, tmp_path, content):
         ("start_s,end_s\n1,nan\n", "line 2.*numbers"),
         ("start_s,end_s\n1,5,2,5\n", "more cells"),
         ("start_s,end_s\n", "no windows"),
+        ('start_s,end_s,label\n1,2,"load\n2,3,train\n3,4,eval\n', "line 2: a quote"),
+        ('start_s,end_s,label\n1,2,a\n2,3,"b', "line 3: a quote"),
+        ('label,start_s,end_s\n"a,1,2\nb,2,3\nc",3,4\n', "line 2: a quote"),
         ("1,2\n", "needs a header"),
     ],
 )
@@ -106,3 +109,9 @@ def test_two_exports_in_one_file_are_refused(read):
     rows = [f"{n},{100 * run},GPU-a,{run},false" for run in (1, 2) for n in range(5)]
     with pytest.raises(GpuEnergyError, match="several measurements"):
         read(text("time_s,corrected_w,gpu_uuid,uncertainty_j,simulated", *rows))
+
+
+def test_saved_json_may_be_one_long_line(read, tmp_path):
+    label = "x" * 2_000_000
+    read(LOG, windows=[(0, 1, label)]).save(tmp_path / "m.json")
+    assert ge.load(tmp_path / "m.json").phases[0].label == label

@@ -1,0 +1,103 @@
+"""Holding a table's names against its first rows. A refusal gives the flags that would read it."""
+
+import re
+
+import numpy as np
+
+from ...errors import GpuEnergyError
+from .column_roles import slug
+from .interleaving import device_names
+from .load_options import LoadOptions
+from .table_sample import Sample
+
+_NUMBER = r"[-+]?[\d.,]*\d(e[-+]?\d+)? ?m?W?"
+_TIME_WORDS = r"time|stamp|unix|epoch|date|^ts$|^column"
+_POWER_WORDS = r"pow|pwr|watt|draw|(gpu|cuda)_?\d|_[muk]?w$"
+_NO_POWER = r"(^|_)(pct|[km]?(j|hz|wh)|[mg]i?b|v|limit|cap|max|(temp|util|mem|clock|cpu)\w*)(_|$)"
+
+
+def settled(table: Sample, name: str, options: LoadOptions) -> Sample:
+    """The table, with what its first rows add to its names. It raises if anything is in doubt."""
+    if "time" not in table.columns:
+        named = (p for p, one in enumerate(table.names) if re.search(_TIME_WORDS, slug(one)))
+        table = table.renamed({place: "timestamp" for place in named if table.is_clock(place)})
+    if not table.power_places:
+        cause = f"{name} has no power column: its header is {(table.header or '')[:200]!r}."
+        cause = "--columns names no power column, such as power_w." if options.columns else cause
+        raise no_power(cause, table, table.unknown_places, options)
+    table = _one_power_for_each_gpu(table, name, options)
+    table = table.renamed(device_names(table, name, options))
+    place, slugs = table.power_places[0], {p: slug(table.names[p]) for p in table.power_places}
+    scale = table.meanings[place].scale
+    # A log that names no GPU may be a whole node's, so this is from 10 kW.
+    if scale is None and table.mostly(place, r"[1-9](\d{4,}|\d\d?,\d{3})([.,]\d+)?"):
+        cause = f"The power in {name}, such as {table.cells[place][0]}, is too much for watts."
+        ways = {f"it is {u}W": {p: f"{one}_{u}w" for p, one in slugs.items()} for u in "mu"}
+    elif scale == 1e-3 and not options.columns and table.mostly(place, r"[1-9]\d\d?\.\d{3}"):
+        cause = f"The point in {table.cells[place][0]} mW in {name} may mark thousands."
+        ways = {"it does": {p: re.sub("[a-z]+$", "w", s) for p, s in slugs.items()}, "not": {}}
+    elif _likely_time(table, options):
+        cause = f"No column of {name} is known to be the time."
+        ways = {"the rest is named rightly": {}}
+    else:
+        return table
+    raise _refusal(cause, table, ways, options)
+
+
+def _one_power_for_each_gpu(table: Sample, name: str, options: LoadOptions) -> Sample:
+    places = table.power_places
+    kinds = {(table.meanings[place].role, table.meanings[place].board) for place in places}
+    shared = [place for place in places if not table.meanings[place].board]
+    if len(kinds) == len(places) and len(shared) in (0, len(places)):
+        return table
+    if options.columns and len(kinds) == 1:
+        return table.renamed({p: f"gpu{n}_{slug(table.names[p])}" for n, p in enumerate(places)})
+    if len(shared) == 1 and len(kinds) == len(places):
+        parts_w = sum(table.numbers(place) for place in places if place not in shared)
+        if np.allclose(table.numbers(shared[0]), parts_w, rtol=0.02, equal_nan=True):
+            return table.renamed({shared[0]: "skip"})  # it is their total
+    twins = ", ".join(repr(table.names[place][:60]) for place in places[:4])
+    raise no_power(f"{name} has several power columns: {twins}.", table, places, options)
+
+
+def no_power(cause: str, table: Sample, places: list[int], options: LoadOptions) -> GpuEnergyError:
+    """The error, with a --columns for each way in which some columns could be the power."""
+    times = _likely_time(table, options)
+    names = {p: slug(table.names[p]) for p in places if table.mostly(p, _NUMBER) and p not in times}
+    names = {place: name for place, name in names.items() if not re.search(_NO_POWER, name)}
+    likely = [place for place, name in names.items() if re.search(_POWER_WORDS, name)]
+    likely = likely or (list(names) if len(names) <= 2 or not table.header else [])
+    if not likely:
+        cause += " nvidia-smi logs watts as power.draw in --query-gpu, and with `dmon -s p`."
+        other = f" If a column is watts all the same, call it power_w in {table.flag({})}"
+        return GpuEnergyError(cause + other * bool(names))
+    units = {p: "".join(re.findall(r"(?<![a-z])([muk])w$", names[p])) for p in likely}
+    each = {place: f"gpu{n}_power_{units[place]}w" for n, place in enumerate(likely)}
+    listed = ", ".join(str(place + 1) for place in likely)
+    ways = {f"each of columns {listed} is one GPU's power": each} if len(each) > 1 else {}
+    for place in likely[:4]:
+        names = dict.fromkeys(table.power_places, "skip") | {place: f"power_{units[place]}w"}
+        ways[f"column {place + 1} alone is the power, in {units[place]}W"] = names
+    return _refusal(cause, table, ways, options)
+
+
+def _refusal(
+    cause: str, table: Sample, ways: dict[str, dict[int, str]], options: LoadOptions
+) -> GpuEnergyError:
+    """Each way is a condition and some columns' new names. Its flags see to the times as well."""
+    times = dict.fromkeys(_likely_time(table, options), "time_s")
+    timed = times or "time" in table.columns or options.sets_times
+    rest = "" if timed else " --interval SECONDS"
+    lines = [f"If {way}, give {table.flag(times | names)}{rest}" for way, names in ways.items()]
+    lines += [
+        f"If column {p + 1} is not in seconds, call it time_ms, time_us or time_ns." for p in times
+    ]
+    return GpuEnergyError("\n".join([cause, *lines]))
+
+
+def _likely_time(table: Sample, options: LoadOptions) -> list[int]:
+    """A column that could be the time, if one is wanted."""
+    if "time" in table.columns or options.sets_times:
+        return []
+    places = sorted(table.unknown_places, key=lambda p: "time" not in slug(table.names[p]))
+    return [place for place in places[:4] if table.is_clock(place) or table.rises(place)][:1]
