@@ -74,6 +74,19 @@ def products():
     return lambda: [functional.gelu(a @ b) for _ in range(4)], None
 
 
+def product_and_copies():
+    """A hot operator and a cool one, which keep the GPU busy below its power limit."""
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+
+    def step(products=1, copies=12):
+        for _ in range(products):
+            a @ b
+        for _ in range(copies):
+            a.t().contiguous()
+
+    return step, None
+
+
 def filling(share):
     """Training that takes about this share of the GPU's memory."""
     width = 8192

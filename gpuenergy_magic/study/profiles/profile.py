@@ -26,7 +26,11 @@ from .profile_figures import ProfileFigures
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
+    from .step_gpu import StepGpu
+
 DEFAULT_RUNS, DEFAULT_BUDGET_S = 3, 30.0
+_WATCHED = 2
+"""Executions after the runs: one for the census, and one for the replays."""
 _NOTABLY_UNEXPLAINED = 0.1
 """Twice the most that the benchmark's steps may leave."""
 
@@ -114,13 +118,33 @@ def _run(
 
     breakdown.check_model(model)
     gpu = breakdown.find_gpu(model, ordinal)
-    if (failure := find_host(gpu.ordinal if gpu else None).failure) or gpu is None:
-        return _unmeasured(step, label, failure or "A profile needs a GPU, and PyTorch sees none.")
-    if plan.number is None and breakdown.has_other_ranks():
+    if not breakdown.has_other_ranks():
+        return _measure(step, model, gpu, plan, budget_s, label, show)
+    if plan.number is None:
         raise GpuEnergyError(
             "Every rank must execute the step equally often, or a collective would hang. Give the "
             "same number of executions on each, as in number=10 or -n 10."
         )
+    found, notices = _measure(step, model, gpu, plan, budget_s, label, show)
+    # A rank that could not be measured must still keep up with the others.
+    while not found.interrupted and step.executions < plan.number * (plan.runs or 0) + _WATCHED:
+        step()
+    return found, notices
+
+
+def _measure(
+    step: _Counted,
+    model: Any,
+    gpu: "StepGpu | None",
+    plan: Plan,
+    budget_s: float,
+    label: str,
+    show: Display,
+) -> tuple[Profile, list[Notice]]:
+    from .breakdown import break_down
+
+    if (failure := find_host(gpu.ordinal if gpu else None).failure) or gpu is None:
+        return _unmeasured(step, label, failure or "A profile needs a GPU, and PyTorch sees none.")
     repeated = run_plan(
         gpu.body(step), plan, None, show, gpus=gpu.ordinal, label=label, sync=True, limit_w=None
     )
@@ -128,7 +152,7 @@ def _run(
     if whole.interrupted or not (whole.energy_j and whole.complete):
         return whole, []
     try:
-        return breakdown.break_down(
+        return break_down(
             whole, step, model, gpu, warms_up=plan.warms_up, budget_s=budget_s, show=show
         )
     except KeyboardInterrupt:

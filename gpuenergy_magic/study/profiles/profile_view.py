@@ -10,6 +10,7 @@ from ...render.report import Details, Report, Row, Table
 from ..repeats import repeat_view
 from . import profile_icicle
 from .attribution import by_operator, grouped, reason_of
+from .clock_allowance import held_clock_mhz
 from .module_groups import group_names
 from .profile_figures import Cost, Part, ProfileFigures, total
 
@@ -17,6 +18,10 @@ _MOST_OPERATORS, _MOST_MODULES, _MOST_SHAPES = 10, 8, 40
 _SHARES = ("Energy", "Of energy", "Of time", "Time", "Mean")
 _DIGITS = 4
 """Columns keep the decimal places that give the whole step this many digits."""
+_AT_THE_LIMIT = (
+    "At the limit, removing an operator saves between its share of the energy and its share of the "
+    "time, since the clock of the others moves."
+)
 _NOTE = (
     "Each row includes idle power for its own time. A module's row leaves out the modules inside "
     "it, and * joins like layers. ± is a 95% interval for the whole step. " + phrases.GAIN_NOTE
@@ -97,12 +102,19 @@ def summary(profile: ProfileFigures) -> Report:
         label=profile.label,
         context=[power, *repeat_view.shared_hardware([profile.step])],
         lead_table=_operator_table(profile, columns),
-        notes=[*whole.notes, _clock_allowance(profile), _estimates(profile)],
+        notes=[
+            *whole.notes,
+            _AT_THE_LIMIT if held_clock_mhz(profile.step) else "",
+            _estimates(profile),
+        ],
         warnings=profile.warnings,
         tables=[_module_table(profile, columns)] if profile.modules else [],
         details=Details(
             _shape_table(profile, columns),
-            [f"The step was executed {units.counted(profile.executions, 'time')}."],
+            [
+                _clock_allowance(profile),
+                f"The step was executed {units.counted(profile.executions, 'time')}.",
+            ],
         ),
         footnotes=[_NOTE],
     )

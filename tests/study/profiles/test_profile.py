@@ -152,6 +152,9 @@ def test_a_collective_is_estimated_and_ranks_must_agree_on_the_count(torch, monk
         monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
         with pytest.raises(ge.GpuEnergyError, match="number=10"):
             ge.profile(lambda: distributed.all_reduce(a))
+        monkeypatch.delenv("GPUENERGY_SIMULATE")
+        unmeasured = ge.profile(lambda: distributed.all_reduce(a), **QUICK)
+        assert (unmeasured.energy_j, unmeasured.executions) == (None, 3 * 2 + 2)
     finally:
         distributed.destroy_process_group()
 

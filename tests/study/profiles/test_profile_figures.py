@@ -33,7 +33,7 @@ def kind(name, above_j, *places, obstacle=""):
 def made(repeated):
     """A step of 1 s on a card that idles at 100 W, with 0.4 s of products and some other work."""
 
-    def make(step_j=400.0, other=("optimizer", None), others=1, factor=1.0):
+    def make(step_j=400.0, other=("optimizer", None), others=1, factor=1.0, **more):
         places = [(stage, f"layers.{n}") for stage in ("forward", "backward") for n in (0, 1)]
         kinds = [kind("mm", 50.0, *places)]
         kinds += [kind(AWKWARD, 0, other, obstacle="custom kernel") for _ in range(others)]
@@ -45,7 +45,7 @@ def made(repeated):
             module_calls={"": 1, "layers.0": 1, "layers.1": 1},
             other_gpus=[],
         )
-        whole = _whole(repeated(step_j, step_j, simulated=True))
+        whole = _whole(repeated(step_j, step_j, simulated=True, **more))
         return attributed(whole, census, Conditions(100.0, factor))
 
     return make
@@ -60,6 +60,8 @@ def test_the_parts_are_not_scaled_to_the_step(made):
     assert made(step_j=300.0).unexplained_j == pytest.approx(-40)
     assert made(factor=0.9).operators[0].energy_j == pytest.approx(220)
     assert "lowered by 10%" in made(factor=0.9).methods()
+    assert "At the limit" in repr(made(sm_clock_mhz=1500, power_throttled_s=1.0))
+    assert "At the limit" not in repr(found)
 
 
 def test_where_much_is_not_replayed_it_gets_what_is_left_and_says_so(made):
