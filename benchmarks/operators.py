@@ -152,7 +152,7 @@ def state():
 
 
 def full():
-    step, model = steps.filling(0.95)
+    step, model = steps.filling(0.9)
     torch.cuda.reset_peak_memory_stats()
     step(), step()
     share = torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1]

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 _CLEAR = "rgba(0,0,0,0)"
 _LONGEST_NAME = 24
-"""Plotly hides a name that does not fit."""
+_TWO_LINES_SHARE = 0.06
+"""Plotly hides all of a block's text if any does not fit."""
 _LEVELS = 5
 """Shown at once, with the whole as the first."""
 _LEAST_SHARE = 1e-4
@@ -52,7 +53,10 @@ def _figure_dict(plot: Icicle) -> Json:
         ],
         "text": [_words(block.caption) for block, _ in nodes],
         "hovertext": [f"<b>{_words(one.name)}</b><br>{_words(one.detail)}" for one, _ in nodes],
-        "texttemplate": "<b>%{label}</b><br>%{text}",
+        "texttemplate": [
+            "<b>%{label}</b>" + ("<br>%{text}" if block.size >= _TWO_LINES_SHARE * whole else "")
+            for block, _ in nodes
+        ],
         "hovertemplate": "%{hovertext}<br>%{text}<extra></extra>",
         "textfont": {"color": PRINT_INK, "size": 11},
         "marker": {

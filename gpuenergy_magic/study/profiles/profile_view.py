@@ -168,7 +168,7 @@ def _estimates(profile: ProfileFigures) -> str:
     extent = f"{share:.0%}" if share >= 0.01 else "Under 1%"
     start = f"{extent} of the energy was not replayed, and is estimated"
     if profile.by_remainder:
-        return f"{start} by sharing out the rest of the step's by time. The sum is then no check."
+        return f"{start} from what the replays leave, shared out by time. The sum is then no check."
     return f"{start} from its time, at the mean power of the same operator or else of all."
 
 
