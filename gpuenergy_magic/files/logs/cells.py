@@ -1,6 +1,7 @@
 """Lines as cells, and cells as numbers. DuckDB does both, for millions of rows at a time."""
 
 import csv
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -43,8 +44,10 @@ def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) 
     if piece.startswith("\n") or "\n\n" in piece:  # DuckDB would skip an empty line
         piece = "\n".join(line or "#" for line in piece[:-1].split("\n")) + "\n"
     columns = dict.fromkeys((f"c{place}" for place in range(width + 1)), "VARCHAR")
+    # Each thread takes a buffer. One with nothing to do would only spin.
+    config: dict[str, Any] = {"threads": min(len(piece) // _BUFFER_BYTES + 1, os.cpu_count() or 1)}
     try:
-        with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=config) as database:
             (path := Path(folder, "piece.csv")).write_bytes(piece.encode())
             return database.execute(
                 f"""SET enable_progress_bar = false;

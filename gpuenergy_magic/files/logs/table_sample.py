@@ -51,8 +51,10 @@ class Sample(Layout):
         return numbers(self.cells[place], self.delimiter, POWER_UNITS | TIME_UNITS) * (scale or 1)
 
     def rises(self, place: int, strictly: bool = False) -> bool:
+        if self.rows < 3 or self.cells[place][0] == self.cells[place][-1]:
+            return False
         steps = np.diff(self.numbers(place))
-        return self.rows > 2 and bool((steps > 0 if strictly else steps >= 0).all() and steps.any())
+        return bool((steps > 0 if strictly else steps >= 0).all())
 
     def is_clock(self, place: int) -> bool:
         """Whether it holds stamps or Unix times. A count of bytes does not creep as they do."""
