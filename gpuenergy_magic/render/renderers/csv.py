@@ -1,6 +1,7 @@
 """Rows as CSV. An empty cell is unknown, and no text becomes a spreadsheet's formula."""
 
 import csv
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
@@ -8,6 +9,8 @@ from itertools import chain
 from ..report import Rows, Value
 
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+"""They would steer a terminal, or make other programs take the file for binary."""
 
 
 class _Echo:
@@ -34,10 +37,11 @@ def _cell(value: Value, number_format: str) -> str:
 
 @lru_cache  # a series repeats its names in every row
 def _guard(text: str) -> str:
+    text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
     risky = text.startswith(_GUARDED_STARTS) or text.lstrip().startswith(_GUARDED_STARTS)
     return f"'{text}" if risky else text
 
 
 def unguard(cell: str) -> str:
-    """Give back the text that a cell was written from."""
+    """Give back the text that a cell was written from. Control characters stay spelt out."""
     return cell.removeprefix("'")

@@ -115,3 +115,11 @@ def test_saved_json_may_be_one_long_line(read, tmp_path):
     label = "x" * 2_000_000
     read(LOG, windows=[(0, 1, label)]).save(tmp_path / "m.json")
     assert ge.load(tmp_path / "m.json").phases[0].label == label
+
+
+def test_control_characters_in_a_label_are_exported_as_text(read, tmp_path):
+    read(LOG, windows=[(0, 1, "\x1b[2Ja\0b")]).save(path := tmp_path / "m.csv")
+    assert not {0, 0x1B} & set(path.read_bytes())
+    assert ge.load(path).phases[0].label == r"\x1b[2Ja\x00b"
+    # Earlier releases wrote them as they were.
+    assert read(path.read_text().replace(r"\x00", "\0")).phases[0].label == r"\x1b[2Jab"
