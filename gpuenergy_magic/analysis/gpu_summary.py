@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..estimate.arrays import Z95, Floats, running_total
+from ..estimate.arrays import Z95, Floats, range_maxima, running_total
 from ..estimate.correction import Channel, Correction, correct
 from ..estimate.counter_log import CounterLog
 from ..estimate.fit_options import FitOptions
@@ -86,6 +86,11 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
     if idle is None and trace.earlier_idle is not None:
         idle = replace(trace.earlier_idle, seen="earlier")
     figures = _energy_figures(estimate, idle) | status_figures(trace.status, estimate.windows_s)
+    if channel is not None and correction.profile is not None:
+        read_w = _highest_readings_w(channel, correction.profile.settle_s, estimate.windows_s)
+        figures["peak_power_w"] = np.where(
+            estimate.has_energy, np.fmax(estimate.peak_w, read_w), np.nan
+        )
     limit = _power_limit(trace, start_s, end_s)
     named = channel or next(iter(trace.channels), None)
     source: EnergySource | None = named.source if named else None
@@ -107,6 +112,15 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         trace=trace,
     )
     return GpuSummary(gpu, figures, gpu_warnings(trace, correction, limit))
+
+
+def _highest_readings_w(channel: Channel, settle_s: float, windows_s: Floats) -> Floats:
+    """Of the readings that remember nothing from before a window. The curve may pass below them."""
+    log, (start_s, end_s) = channel.power, windows_s.T
+    first = np.searchsorted(log.time_s, start_s + settle_s) + log.thinned
+    first[np.searchsorted(log.time_s, start_s) == 0] = 0
+    stop = np.searchsorted(log.time_s, end_s, "right")
+    return np.where(first < stop, range_maxima(log.peak_w, np.minimum(first, stop), stop), np.nan)
 
 
 def rows_of(figures: Figures) -> list[dict[str, Any]]:

@@ -232,3 +232,9 @@ def test_a_log_at_the_limits_is_read(read):
 def test_a_buffers_alternating_load_is_one_gpu(read):
     m = read(table("t,power", lambda i: f"{i / 50},{100 + i % 2 * 200}", 1001), source="buffer")
     assert (len(m.gpus), m.energy_j) == (1, pytest.approx(4000, rel=0.02))
+
+
+def test_a_peak_is_never_below_a_reading_of_its_own_window():
+    m = ge.load(CASES / "peak_lost.csv", windows=[(0, 40), (45, 55), (60, 100)])
+    assert m.peak_power_w == pytest.approx(100, rel=0.01)
+    assert [one.peak_power_w for one in m.phases] == pytest.approx([20, 100, 20], rel=0.01)
