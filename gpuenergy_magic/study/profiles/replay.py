@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...analysis.label_totals import MOST_LABELS
 from ...analysis.result import Phase
 from ...clock import now_s, sleep
+from ...estimate.fit_blocks import MAX_BLOCKS
 from ...estimate.sensor_profile import SensorProfile
 from ...notices import Notice
+from ...recording.marks import Marks
 from ...recording.window import Window
 from .clock_allowance import AtClock, clock_factor, hot_kind
 from .findings import Census, Conditions, Kind, Replayed
@@ -40,8 +43,9 @@ _IDLE_REPLAYS = 2
 """Idle power is measured before and after the step, for as long as this many replays."""
 _ROOM_SHARE = 0.25
 """Of the free memory, for copies. The rest is for the operator's results and workspace."""
-_FIRST_REST, _LAST_REST = "gpuenergy first rest", "gpuenergy last rest"
-_FLAT_OUT, _BETWEEN = "gpuenergy flat out", "gpuenergy step"
+_MOST_REPLAYS = min(MAX_BLOCKS, MOST_LABELS) // 2 - 5
+"""Each takes two phases, and a measurement keeps only so many apart."""
+_FIRST_REST, _LAST_REST, _FLAT_OUT = "first rest", "last rest", "flat out"
 
 
 class _Done(NamedTuple):
@@ -74,14 +78,14 @@ class Replayer:
         self._census, self._gpu, self._length_s, self._show = census, gpu, length_s, show
         fit = [kind for kind in census.kinds.values() if kind.duration_s and not kind.obstacle]
         fit.sort(key=lambda kind: -kind.duration_s)
-        ends_s = itertools.accumulate(map(self._length_for, fit))
+        ends_s = itertools.accumulate(map(self._length_for, fit[:_MOST_REPLAYS]))
         most = max(sum(end_s <= budget_s for end_s in ends_s), 1)
         self.waiting, self.over_budget = set(fit[:most]), fit[most:]
         self._planned = len(self.waiting)
         self._held_mhz, self._hot = held_mhz, hot_kind(fit[:most]) if held_mhz else None
         self._done: dict[str, _Done] = {}
         """By the label of its phase."""
-        self._window = Window(gpu.ordinal)
+        self._window, self._marks, self._numbers = Window(gpu.ordinal), Marks(), itertools.count()
 
     def _length_for(self, kind: Kind) -> float:
         is_large = kind.duration_s >= _LARGE_SHARE * self._census.busy_s
@@ -96,16 +100,17 @@ class Replayer:
             self._rest(_LAST_REST)
         finally:
             self._window.stop()
+            self._window.marks = self._marks  # in place of the step's own labels
 
     def _rest(self, label: str) -> None:
         self._gpu.wait()
         self._mark(label)
         sleep(_IDLE_REPLAYS * self._length_s)
-        self._mark(_BETWEEN)
+        self._mark()
 
-    def _mark(self, label: str) -> None:
-        # Not `ge.label`, which would also tell the user's own measurements.
-        self._window.marks.add(now_s(), label)
+    def _mark(self, label: str | None = None) -> None:
+        """Start a phase. No label is used twice, or the phases would be pooled as a loop."""
+        self._marks.add(now_s(), label or f"between {next(self._numbers)}")
 
     def _intercept(self, call: Call) -> Any:
         kind = self._census.kinds.get(call.signature)
@@ -114,7 +119,7 @@ class Replayer:
             self._show(f"Operator {place} of {self._planned}: {kind.name}…")
             try:
                 with self._gpu.keeping_random_state():
-                    self._replay(call, kind, f"gpuenergy replay {place}")
+                    self._replay(call, kind, f"replay {place}")
             except torch.cuda.OutOfMemoryError:
                 kind.obstacle = "no memory to replay it"
             except Exception as error:
@@ -135,7 +140,7 @@ class Replayer:
             try:
                 count = gpu.keep_busy(launch, rotation.calls[0], each_s, length_s, duty)
             finally:
-                self._mark(_BETWEEN)
+                self._mark()
             self._done[label] = _Done(kind, count * rotation.share)
 
         for _ in rotation.calls:  # so that the allocator has what it needs beforehand

@@ -302,3 +302,18 @@ def test_the_magic_finds_the_model_and_saves(torch, tmp_path, capsys):
         assert (found.label, found.modules[0].kind) == ("a --model b", "Linear")
         assert shell.user_ns["out"].shape == (64, 64)
     assert repr(ge.load(tmp_path / "p.json")) in capsys.readouterr().out
+
+
+def test_many_replays_stay_apart_even_in_a_step_with_labels(torch):
+    squares = [torch.randn(size, size) for size in range(100, 160, 2)]
+
+    def step():
+        for square in squares:
+            for label, operator in (("hot", square.mm), ("cool", square.add)):
+                ge.label(label)
+                clock.sleep(0.001)
+                operator(square)
+
+    found = ge.profile(step, **QUICK)
+    cool_w = [part.mean_power_w for part in found.parts if part.operator == "add"]
+    assert cool_w == pytest.approx([IDLE_W + 0.3 * (FULL_LOAD_W - IDLE_W)] * 30, rel=0.03)
