@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from .findings import Census, Conditions, Kind
+from .call_kinds import Census, Conditions, Kind
 from .profile_figures import Cost, ModuleCost, OperatorCost, Part, ProfileFigures, total
 
 Key = TypeVar("Key", bound=Hashable)

@@ -14,10 +14,10 @@ from ...render import units
 from ..progress import Display
 from ..study_warnings import StudyWarning
 from .attribution import Figures, attributed
+from .call_kinds import Census
 from .census import take_census
 from .clock_allowance import held_clock_mhz
 from .cuda_gpu import CudaGpu
-from .findings import Census
 from .operator_calls import would_undo_compiling
 from .replay import Replayer, replay_length_s
 from .step_gpu import Step, StepGpu

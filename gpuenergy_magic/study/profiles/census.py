@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from .cache_model import CacheModel
-from .findings import Census, Kind
+from .call_kinds import Census, Kind
 from .module_finder import ModuleFinder
 from .operator_calls import Call, Interceptor, size_bytes, tensors_in
 from .profile_figures import Place

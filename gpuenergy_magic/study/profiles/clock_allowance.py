@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ..repeats.repeat_figures import RepeatFigures, results_of
-from .findings import Kind
+from .call_kinds import Kind
 
 _HELD_BACK_SHARE = 0.5
 _NOTABLE_DROP = 0.03

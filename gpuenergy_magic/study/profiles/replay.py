@@ -21,8 +21,8 @@ from ...estimate.sensor_profile import SensorProfile
 from ...notices import Notice
 from ...recording.marks import Marks
 from ...recording.window import Window
+from .call_kinds import Census, Conditions, Kind, Replayed
 from .clock_allowance import AtClock, clock_factor, hot_kind
-from .findings import Census, Conditions, Kind, Replayed
 from .operator_calls import Call, Interceptor
 from .replay_inputs import Rotation, rotation_of
 from .step_gpu import Step, StepGpu

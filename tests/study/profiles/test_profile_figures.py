@@ -12,8 +12,8 @@ from IPython.core.error import UsageError
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.study.profiles.attribution import attributed
+from gpuenergy_magic.study.profiles.call_kinds import Census, Conditions, Kind, Replayed
 from gpuenergy_magic.study.profiles.clock_allowance import AtClock, clock_factor, held_clock_mhz
-from gpuenergy_magic.study.profiles.findings import Census, Conditions, Kind, Replayed
 from gpuenergy_magic.study.profiles.profile import _whole
 from gpuenergy_magic.study.profiles.profile_figures import Place
 from tests.notebook.shells import PLOTLY, running_shell

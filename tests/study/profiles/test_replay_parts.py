@@ -20,7 +20,7 @@ def census_of(step):
 
 
 def rotation(operator, *args, uncached=(), room_bytes=100 * MB):
-    from gpuenergy_magic.study.profiles.findings import Kind
+    from gpuenergy_magic.study.profiles.call_kinds import Kind
     from gpuenergy_magic.study.profiles.operator_calls import Call
     from gpuenergy_magic.study.profiles.replay_inputs import rotation_of
 
