@@ -17,16 +17,16 @@ import gpuenergy_magic as ge
 
 LOOP_S = 8.0
 MIXES_MS = {
-    "7 to 20 ms": {"zeros": 20, "sort": 11, "copy": 14, "thin": 9, "light": 7},
-    "3 to 4 ms": {"zeros": 4, "sort": 3.4, "copy": 3, "thin": 3.3, "light": 3.7},
+    "7 to 20 ms": {"fft": 20, "sort": 11, "copy": 14, "thin": 9, "light": 7},
+    "3 to 4 ms": {"fft": 4, "sort": 3.4, "copy": 3, "thin": 3.3, "light": 3.7},
 }
-"""Each stays under the power limit, which would slow long phases and not short ones."""
+"""No load here passes the power limit or uses the tensor cores. Either makes a card lower its clock
+after some 60 ms, so that long phases are no reference for short ones."""
 
 
 def label_loads():
-    zeros = torch.zeros(4096, 4096, device="cuda", dtype=torch.bfloat16)
     spin = 400_000  # cycles of one thread, or about 0.2 ms
-    return make_loads() | {"zeros": lambda: zeros @ zeros, "thin": lambda: torch.cuda._sleep(spin)}
+    return make_loads() | {"thin": lambda: torch.cuda._sleep(spin)}
 
 
 def keep(measurement, name):
@@ -50,7 +50,7 @@ def loop(loads, launches, sync, duration_s=LOOP_S):
 
 def accuracy(loads):
     rates = {name: launches_per_s(loads[name]) for mix in MIXES_MS.values() for name in mix}
-    run(loads["zeros"], round(4 * rates["zeros"]))  # a cold card draws less
+    run(loads["copy"], round(6 * rates["copy"]))  # a cold card draws less
     for title, mix in MIXES_MS.items():
         launches = {name: max(round(ms * rates[name] / 1e3), 1) for name, ms in mix.items()}
         waited = loop(loads, launches, True)
