@@ -41,8 +41,8 @@ class SetAside:
 class Trace:
     """Readings, on any one clock. `TraceBuilder` makes one."""
 
-    version: Literal[1] = 1
-    """Of its form in a saved measurement."""
+    version: Literal[1, 2] = 2
+    """Of its form in a saved measurement. In 1, a status has no column for the memory's power."""
     uuid: str
     name: str
     nvml_index: int | None = None

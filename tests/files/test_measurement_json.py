@@ -69,3 +69,14 @@ def test_a_damaged_file_names_the_cause(change, cause):
     change(document)
     with pytest.raises(ge.GpuEnergyError, match=cause):
         measurement_json.decode(json.dumps(document), "m.json")
+
+
+def test_a_file_from_before_by_label_and_the_memorys_power_opens_whole():
+    path = Path(__file__).parents[1] / "samples" / "measurement-v1-trace-1.json"
+    m = ge.load(path)
+    first, train, last = m.phases
+    assert m.by_label["load"].energy_j == pytest.approx(first.energy_j + last.energy_j)
+    assert (m.by_label["load"].count, m.memory_energy_j) == (2, None)
+    (again,) = ge.load(path, windows=[(train.start_s, train.end_s)]).phases
+    assert again.energy_j == pytest.approx(train.energy_j, abs=train.uncertainty_j)
+    assert again.sm_clock_mhz == train.sm_clock_mhz
