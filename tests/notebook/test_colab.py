@@ -17,6 +17,7 @@ COLAB = {
     "nvidia-ml-py": "13.610.43",
     "platformdirs": "4.11.3",
     "plotly": "5.24.1",
+    "prometheus-client": "0.26.0",
     "rich": "13.9.4",
 }
 NOT_ON_COLAB = {"msgspec"}
