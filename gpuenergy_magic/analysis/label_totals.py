@@ -96,9 +96,9 @@ def _of_gpu(layout: Layout, gpu: PhaseFigures) -> _Sums:
     numbers = spans.numbers[places]
     energy_j = _known_sums(numbers, divided.energy_j[real], size)
     time_s = np.bincount(numbers, spans.durations_s[places], size)
-    # Labels that share a kind may each differ from its mean as much as one phase does.
+    # Labels that share a kind may each be far from its mean.
     shared = np.bincount(kinds, time_s > 0)[kinds] > 1
-    lasting_j = np.hypot(shared * divided.single_w[kinds] * time_s, gpu.loops_share * energy_j)
+    lasting_j = np.hypot(shared * divided.range_w * time_s, gpu.loops_share * energy_j)
     missing = np.bincount(numbers, ~gpu.whole_phases()[real], size)
     return _Sums(
         _plus(alone.energy_j, energy_j),

@@ -36,7 +36,8 @@ class PhaseFigures:
         if channel := next((one for one in channels if one.source == gpu.source), None):
             log = as_updates(channel.power, channel.profile)[0]
         loops_j = self.of_windows["energy_j"][self._loop_rows]
-        return divide_loops(log, gpu.profile, loops, loops_j, self._known_s(loops.windows_s))
+        known_s, ceiling_w = self._known_s(loops.windows_s), gpu.trace.ceiling_w if gpu.trace else 0
+        return divide_loops(log, gpu.profile, loops, loops_j, known_s, ceiling_w)
 
     def _known_s(self, windows_s: Floats) -> Floats:
         series = self._gpu.series

@@ -69,13 +69,14 @@ class Parts:
         )
 
     def _cut_s(self, phases: Indices, place: Indices) -> Floats:
-        """Even cuts, but in a long phase close to its edges, where they bear on its neighbours."""
+        """Cuts at set times from a phase's edges, so that a stall lengthens only its middle."""
         start_s, end_s = self._loops.windows_s[phases].T
-        count = self.counts[self._loops.kinds[phases]]
+        kinds, length_s = self._loops.kinds[phases], end_s - start_s
+        count = self.counts[kinds]
         from_edge = np.minimum(place, count - place)
-        inside_s = (end_s - start_s) * from_edge / count
-        near_s = np.minimum(inside_s, self._finest_s * _PART_GROWTH**from_edge / 2)
-        inside_s = np.where(2 * place == count, inside_s, near_s)
+        even_s = np.minimum(length_s, self._loops.usual_s[kinds]) * from_edge / count
+        near_s = np.minimum(even_s, self._finest_s * _PART_GROWTH**from_edge / 2)
+        inside_s = np.where(2 * place == count, length_s / 2, near_s)
         cut_s: Floats = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
         return cut_s
 

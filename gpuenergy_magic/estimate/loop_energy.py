@@ -17,13 +17,17 @@ _EDGE_S = 0.0001
 """Work starts and stops this far from where the readings and the label put it."""
 _LEAST_SHARE = 0.08
 """No label draws less than this share of a loop's mean: idle is a tenth of an H100's limit."""
+_USUAL_OF_CEILING, _MOST_OF_MEAN = 0.55, 8.0
+"""A label may draw about the card's limit, or if that is unknown eight times the loop's mean."""
+_SLOWEST_LAG_S = 0.5
+"""That of a mean over 1 s."""
 _IN_STEP = 3.0
 """A loop is in step if drifting against the sensor would cut a variance this many times."""
 _UNSTEADY_SHARE, _UNSTEADY_PART = 0.04, 0.25
 """Readings that stray by the first share of the power show labels that are not steady. A label is
 named if it accounts for the second share of that."""
-_UNSTEADY_BIAS = 0.1
-"""Power that varies may go with a phase's length, which biases its mean by this share of it."""
+_UNSTEADY_BIAS = 0.25
+"""This share of the energy that one reading leaves unexplained may cross an edge in every pass."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class LoopEnergy:
     """The part of that which repeating the loop would not reduce."""
     single_w: Floats
     """For each kind, how far one phase may be from that mean without the readings showing it."""
+    range_w: float
+    """How far a label may be from it if it only shares a kind with others."""
     in_step: bool
     whole_j: float
     """If in step, how far that may put the loops' own energy off."""
@@ -44,12 +50,21 @@ class LoopEnergy:
 
 
 def divide_loops(
-    log: PowerLog, profile: SensorProfile | None, loops: Loops, loops_j: Floats, known_s: Floats
+    log: PowerLog,
+    profile: SensorProfile | None,
+    loops: Loops,
+    loops_j: Floats,
+    known_s: Floats,
+    ceiling_w: float,
 ) -> LoopEnergy:
     """Divide `loops_j`, each loop's energy. `known_s` is how much of each phase has any."""
     parts = Parts(loops, profile.period_s if profile else 1.0)
     mean_w = float(np.nansum(loops_j) / max(known_s.sum(), 1e-9))
-    fit = fit_loop(loops, parts, log, profile, mean_w) if profile else prior_fit(parts, mean_w)
+    range_w = max(mean_w, min(_USUAL_OF_CEILING * ceiling_w, _MOST_OF_MEAN * mean_w), 1.0)
+    if profile is None:
+        fit = prior_fit(parts, mean_w, range_w)
+    else:
+        fit = fit_loop(loops, parts, log, profile, mean_w, range_w)
     fit = replace(fit, power_w=_above_floor_w(fit, parts, _LEAST_SHARE * mean_w))
     energy_j, parts_s = _modelled(fit, loops, parts)
     durations_s = loops.windows_s[:, 1] - loops.windows_s[:, 0]
@@ -75,15 +90,25 @@ def divide_loops(
     unsteady = strays_w2 > _UNSTEADY_PART * strays_w2.sum()
     unsteady &= strays_w2.sum() > (_UNSTEADY_SHARE * mean_w) ** 2
     lasting_w2 = variance_w2(fit.timing_w2) + _at_edges_w(loops, means @ fit.power_w) ** 2
-    lasting_w2 += unsteady * _UNSTEADY_BIAS**2 * fit.varying_w2
-    whole_w = Z95 * np.sqrt(variance_w2(fit.sampled_w2 + fit.timing_w2, whole[None]))[0]
     look_s = profile.response_s + profile.period_s if profile else 0.0
+    if unsteady.any():
+        astray_w = _UNSTEADY_BIAS * fit.noise_w * look_s / (loops.usual_s + 1e-9)
+        lasting_w2 += np.minimum(astray_w, range_w / Z95) ** 2
+    if profile and profile.cautious:
+        # A sensor that is not known may be slow, and then the labels differ more than they seem to.
+        room_w = max(range_w - float(np.ptp(means @ fit.power_w)), 0.0) / Z95
+        hidden_w = room_w * np.minimum(_SLOWEST_LAG_S / (loops.usual_s + 1e-9), 1)[parts.kinds]
+        lasting_w2 += variance_w2(
+            np.outer(hidden_w, hidden_w) * (parts.kinds[:, None] == parts.kinds)
+        )
+    whole_w = Z95 * np.sqrt(variance_w2(fit.sampled_w2 + fit.timing_w2, whole[None]))[0]
     blurring = np.maximum(look_s / (loops.usual_s + 1e-9), 1)
     return LoopEnergy(
         energy_j=energy_j,
         uncertainty_w=Z95 * np.sqrt(lasting_w2 + random_w2),
         systematic_w=Z95 * np.sqrt(lasting_w2 + variance_w2(fit.shrunk_w2)),
-        single_w=np.minimum(Z95 * fit.noise_w * blurring, mean_w),
+        single_w=np.minimum(Z95 * fit.noise_w * blurring, range_w),
+        range_w=range_w,
         in_step=in_step,
         whole_j=float(whole_w * known_s.sum()) if in_step else 0.0,
         unsteady=unsteady,

@@ -16,9 +16,9 @@ from .power_log import PowerLog
 from .sensor_profile import SensorProfile
 from .step_fit import noise_w2, response_error
 
-_LABEL_SPREAD = 0.5
-"""Before the readings, labels differ by this share of the mean power, as a standard deviation."""
-_PART_SPREADS = np.array([0.02, 0.05, 0.12, 0.25, 0.5])
+_LABEL_SPREAD = 0.6
+"""Before the readings, labels differ by this share of the card's range, as a standard deviation."""
+_PART_SPREADS = np.array([0.015, 0.04, 0.1, 0.2, 0.4])
 """The shares by which the parts of one label may differ."""
 _MODEL_ERROR = 0.0005
 """No sensor follows its model to better than this share of the power, however long the loop."""
@@ -28,6 +28,8 @@ _LEAST_READINGS = 8
 _LEAST_DELAYS, _MOST_DELAYS, _RESPONSES = 9, 41, 7
 _TIMING_SHARE = 0.5**0.5
 """A profile's timing error is that of the mean lag, which the delay and the response share."""
+_INDEPENDENT_MISFITS = 8
+"""What the model misses recurs with every pass, and so counts as only this many readings."""
 _RULED_OUT = 8.0
 """A timing whose log likelihood is this far below the best is left out of the finer grid."""
 _GROUPS = 8
@@ -67,23 +69,25 @@ class _Noise:
     """Of each reading."""
     level_w2: float
     """Of each block's level."""
+    temper: float
+    """The readings tell the timing only as well as this many times fewer independent ones."""
 
 
-def _priors_w2(parts: Parts, mean_w: float, whole: float) -> Floats:
+def _priors_w2(parts: Parts, range_w: float, whole: float) -> Floats:
     """A covariance for each of `_PART_SPREADS`. `whole` is the share by which all may be off."""
     same = parts.kinds[:, None] == parts.kinds
     of_parts = _PART_SPREADS[:, None, None] ** 2 * np.eye(len(same))
-    priors_w2: Floats = mean_w**2 * (whole**2 + _LABEL_SPREAD**2 * same + of_parts)
+    priors_w2: Floats = range_w**2 * (whole**2 + _LABEL_SPREAD**2 * same + of_parts)
     return priors_w2
 
 
 class _Problem:
     """The least squares of one design. Powers in it are differences from the loops' mean."""
 
-    def __init__(self, design: Design, parts: Parts, mean_w: float) -> None:
+    def __init__(self, design: Design, parts: Parts, mean_w: float, range_w: float) -> None:
         self.design, self.mean_w = design, mean_w
         self.power_w = design.readings.power_w - mean_w
-        self.priors_w2 = _priors_w2(parts, mean_w, whole=1.0)
+        self.priors_w2 = _priors_w2(parts, range_w, whole=1.0)
         self.first_columns = np.cumsum(parts.counts) - parts.counts
         self.precisions = np.linalg.inv(self.priors_w2)
         self._log_volumes = np.linalg.slogdet(self.priors_w2)[1]
@@ -123,7 +127,9 @@ class _Problem:
         free = max(len(left_w) - len(levels_w) - min(len(power_w), len(left_w) // 2), 1)
         more_w2 = ((left_w - levels_w[design.blocks]) ** 2).sum() / free - timing_w2.mean()
         level_w2 = float(np.mean(levels_w**2)) + (_LEAST_DRIFT * self.mean_w) ** 2
-        return _Noise(steady_w2 + timing_w2 + max(more_w2, 0.0), level_w2)
+        variance_w2 = steady_w2 + timing_w2 + max(more_w2, 0.0)
+        misfit = float(max(more_w2, 0.0) / variance_w2.mean())
+        return _Noise(variance_w2, level_w2, 1 + misfit * len(left_w) / _INDEPENDENT_MISFITS)
 
     def timing_w2(self, profile: SensorProfile, power_w: Floats, error_s: Floats) -> Floats:
         """How much each reading changes if it was taken earlier or later."""
@@ -134,9 +140,9 @@ class _Problem:
         return variance_w2
 
 
-def prior_fit(parts: Parts, mean_w: float) -> LoopFit:
+def prior_fit(parts: Parts, mean_w: float, range_w: float) -> LoopFit:
     """What is known with no readings: every label draws about the loop's mean."""
-    prior_w2, none = _priors_w2(parts, mean_w, whole=0.0)[-1], np.zeros(len(parts.counts))
+    prior_w2, none = _priors_w2(parts, range_w, whole=0.0)[-1], np.zeros(len(parts.counts))
     power_w, nothing = np.full(len(prior_w2), mean_w), np.empty(0)
     return LoopFit(
         power_w=power_w,
@@ -149,18 +155,21 @@ def prior_fit(parts: Parts, mean_w: float) -> LoopFit:
         shown=none,
         time_s=nothing,
         left_w=nothing,
-        noise_w=mean_w,
+        noise_w=range_w,
     )
 
 
 def fit_loop(
-    loops: Loops, parts: Parts, log: PowerLog, profile: SensorProfile, mean_w: float
+    loops: Loops, parts: Parts, log: PowerLog, profile: SensorProfile, mean_w: float, range_w: float
 ) -> LoopFit:
-    """Fit the parts' powers. `mean_w` is that of the loops."""
+    """Fit the parts' powers. `mean_w` is that of the loops, and `range_w` what one might draw."""
     design = Design(log, profile, loops, parts)
     if len(design.blocks) < _LEAST_READINGS or not mean_w > 0:
-        return prior_fit(parts, mean_w)
-    problem, briefest_s = _Problem(design, parts, mean_w), max(float(loops.usual_s.min()), 1e-4)
+        return prior_fit(parts, mean_w, range_w)
+    problem, briefest_s = (
+        _Problem(design, parts, mean_w, range_w),
+        max(float(loops.usual_s.min()), 1e-4),
+    )
     noise = problem.noise(profile, np.zeros(len(parts.kinds)), 0.0)
     _, powers_w, _ = problem.solve(problem.whitened(design.matrix(profile), noise))
     best, power_w = profile, powers_w[-1]
@@ -170,15 +179,22 @@ def fit_loop(
         noise = problem.noise(best, power_w, steps[0] * profile.timing_error_s / 3)
         sensors = [_sensor(profile, *point) for point in grid]
         solved = [problem.solve(problem.whitened(design.matrix(one), noise))[:2] for one in sensors]
-        logs = np.array([one[0] for one in solved]) - (grid**2).sum(axis=1, keepdims=True) / 2
+        logs = np.array([one[0] for one in solved])
+        by_timing = logs.max(axis=1, keepdims=True)
+        logs -= (grid**2).sum(axis=1, keepdims=True) / 2
+        cautious = logs - by_timing + by_timing / noise.temper
         powers_w = np.array([one[1] for one in solved])
         point, spread = np.unravel_index(logs.argmax(), logs.shape)
         best, power_w = sensors[point], powers_w[point, spread]
-        likely = grid[logs.max(axis=1) > logs.max() - _RULED_OUT]
+        likely = grid[cautious.max(axis=1) > cautious.max() - _RULED_OUT]
         ranges = np.column_stack([likely.min(axis=0) - steps / 2, likely.max(axis=0) + steps / 2])
         ranges = ranges.clip(-TIMING_REACH, TIMING_REACH)
-    chances = np.exp(logs - logs.max())
-    return _described(problem, best, noise, chances / chances.sum(), powers_w)
+    return _described(problem, best, noise, _chances(logs), _chances(cautious), powers_w)
+
+
+def _chances(logs: Floats) -> Floats:
+    chances: Floats = np.exp(logs - logs.max())
+    return chances / float(chances.sum())
 
 
 def _grid(ranges: Floats, profile: SensorProfile, briefest_s: float) -> tuple[Floats, Floats]:
@@ -201,9 +217,14 @@ def _sensor(profile: SensorProfile, delay: float, response: float) -> SensorProf
 
 
 def _described(
-    problem: _Problem, best: SensorProfile, noise: _Noise, chances: Floats, powers_w: Floats
+    problem: _Problem,
+    best: SensorProfile,
+    noise: _Noise,
+    chances: Floats,
+    cautious: Floats,
+    powers_w: Floats,
 ) -> LoopFit:
-    """The mean of the fits on a grid, and what is needed to judge it."""
+    """The mean of the fits on a grid by their `chances`, and their spread by `cautious` ones."""
     design, by_spread = problem.design, chances.sum(axis=0)
     power_w = np.tensordot(chances, powers_w, 2)
     apart_w = (powers_w - power_w).reshape(chances.size, -1)
@@ -230,7 +251,7 @@ def _described(
     return LoopFit(
         power_w=power_w + problem.mean_w,
         sampled_w2=sampled_w2,
-        timing_w2=(apart_w.T * chances.ravel()) @ apart_w,
+        timing_w2=(apart_w.T * cautious.ravel()) @ apart_w,
         shrunk_w2=sampled_w2 @ problem.precisions[by_spread.argmax()] @ sampled_w2,
         drifting_w2=drifting_w2,
         scatter_w2=without_w.T @ without_w * (_GROUPS - 1) / _GROUPS,

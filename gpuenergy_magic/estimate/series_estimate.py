@@ -49,6 +49,7 @@ def estimate_from_series(
     edges_j2 = (edges_j.reshape(-1, 2) ** 2).sum(axis=1)
     return replace(
         estimate,
+        blurred_s=profile.settle_s,
         uncorrected_j=np.where(estimate.has_energy, estimate.sum_over_windows(raw_j), np.nan),
         variance_j2=(whole_uncertainty_j / Z95) ** 2 * share + edges_j2,
     )

@@ -87,6 +87,7 @@ class Marks:
         scopes.remove(own)
         if not later:
             return self.add(time_s, own[1])
+        self.notices[WindowWarning.LABELS_INTERLEAVE()] = None
         with suppress(ValueError):  # it has just ended too
             scopes[scopes.index(later[-1])] = (later[-1][0], own[1])
         return None

@@ -26,6 +26,10 @@ class WindowWarning(WarningCode):
         "{count} processes were using this GPU. Their ids do not match this container's, so "
         "another process may be included."
     )
+    LABELS_INTERLEAVE = (
+        "Labelled blocks ran side by side, in threads or tasks. Energy and counts went to the "
+        "block that began last. To give each its share, use measure(share=True)."
+    )
     COUNT_UNUSABLE = "A count of work was left out, since it is not a number of 0 or more."
     COUNT_OTHER_UNIT = "A count of {unit} was left out: this measurement counts {counted}."
     LIMIT_LEFT_OVER = "{description}"

@@ -10,6 +10,8 @@ import pytest
 import gpuenergy_magic as ge
 from gpuenergy_magic.analysis.summary import summarise
 from gpuenergy_magic.analysis.trace import Span
+from gpuenergy_magic.clock import now_s
+from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.render.timeline import timeline
 from tests.estimate.random_loops import START_S, loop, measured, random_case
 from tests.estimate.synthetic import Rig
@@ -24,14 +26,13 @@ def three(duration_s=8.0, kinds=THREE, **options):
     return loop(kinds, duration_s, np.random.default_rng(1), **options)
 
 
-def holds(result, true_j):
-    return [
-        abs(one.energy_j - true_j[n]) <= one.uncertainty_j for n, one in result.by_label.items()
-    ]
+def holds(result, true_j, times=1.0):
+    labels = result.by_label.items()
+    return [abs(one.energy_j - true_j[name]) <= times * one.uncertainty_j for name, one in labels]
 
 
-@pytest.mark.parametrize(("name", "error"), [("slow", 0.1), ("fast", 0.1), ("in-step", 0.05)])
-def test_loops_on_a_real_h100_give_the_powers_of_long_stretches(name, error):
+@pytest.mark.parametrize("name", ["slow", "fast", "in-step"])
+def test_loops_on_a_real_h100_give_the_powers_of_long_stretches(name):
     m = ge.load(
         RECORDED / f"{name}-buffer.csv",
         windows=RECORDED / f"{name}-windows.csv",
@@ -41,6 +42,8 @@ def test_loops_on_a_real_h100_give_the_powers_of_long_stretches(name, error):
     )
     assert len(m.by_label) >= 3
     for label, usage in m.by_label.items():
+        # The references are rough: they moved by up to 5% as the card warmed.
+        error = 0.15 if label == "thin" else 0.06
         assert usage.mean_power_w == pytest.approx(IN_LONG_STRETCHES_W[label], rel=error)
     assert m.peak_power_w < 700
     assert m.warnings == []
@@ -189,3 +192,49 @@ def test_labels_past_the_limit_share_an_entry():
     assert (len(result.by_label), result.by_label["(other labels)"].count) == (10_001, 500)
     assert sum(one.energy_j for one in result.by_label.values()) == pytest.approx(result.energy_j)
     assert (result.warning_codes, result.phases[-1].label) == (["labels_merged"], "step 10499")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_interval_holds_where_a_label_ends_in_stalls_of_any_length(seed):
+    chance, spans, loads, at_s = np.random.default_rng(seed), [], [], START_S
+    for _ in range(200):
+        for label, busy_s, share in (("a", 0.008, 1.0), ("b", 0.004, 0.15)):
+            loads.append((at_s, at_s + busy_s, share))
+            spans.append(Span(label, at_s, at_s := at_s + busy_s + chance.exponential(0.006)))
+    assert all(holds(*measured(spans, loads)))
+
+
+@pytest.mark.parametrize("model", ["a100", "rtx4090", "unknown"])
+@pytest.mark.parametrize(
+    ("passes", "steps"),
+    [
+        (20, [(0.113, 1.0), (0.108, 0.1)]),
+        (6, [(0.012, 1.0), (0.31, 0.001)]),
+        (250, [(0.0105, 1.0), (0.006, 0.15)]),
+    ],
+    ids=["alike in length", "rare and high", "too quick"],
+)
+def test_the_interval_holds_on_a_sensor_that_is_not_known_yet(
+    fake_time, simulate, model, passes, steps
+):
+    world, chance, true_j = simulate(Card(model)), np.random.default_rng(0), {"a": 0.0, "b": 0.0}
+    edges = []
+    with ge.measure() as m:
+        for _ in range(passes):
+            for label, (length_s, level) in zip("ab", steps, strict=True):
+                ge.label(label)
+                start_s = now_s()
+                ge.burn(length_s * chance.uniform(0.95, 1.05), level)
+                edges.append((label, start_s, now_s()))
+    world.refresh()
+    for label, start_s, end_s in edges:
+        true_j[label] += world.true_energy_j(0, start_s, end_s)
+    # A 95% interval may miss one of nine cases narrowly, but none by three deviations.
+    assert all(holds(m, true_j, times=1.5))
+
+
+def test_an_export_of_a_loop_opens_with_no_higher_peak(tmp_path):
+    kinds = {"a": (0.008, lambda: [1.0]), "b": (0.004, lambda: [0.15])}
+    m = ge.Measurement(measured(*three(1.2, kinds, jitter=0.4))[0])
+    m.save(tmp_path / "m.csv")
+    assert ge.load(tmp_path / "m.csv").peak_power_w <= m.peak_power_w

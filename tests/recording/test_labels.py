@@ -69,6 +69,7 @@ def test_blocks_that_end_out_of_order_leave_no_label_behind(fake_time, world):
         second.__exit__(None, None, None)
         sleep(0.1)
     assert labels(m) == ["main", "a", "b", "main"]
+    assert m.warning_codes == ["labels_interleave"]
 
 
 def test_one_label_can_be_entered_again_and_again(fake_time, world):
