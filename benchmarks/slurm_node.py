@@ -161,7 +161,7 @@ def kills(pairs=200):
     def pair(job):
         gpu, luck = free.get(), random.Random(job)
         run("prolog", job, gpu, luck)
-        time.sleep(luck.uniform(0, 0.5))
+        time.sleep(luck.uniform(0, 0.5) + luck.choice((0, 4)))  # some samplers get to do the epilog
         if luck.random() < 0.1:
             mine = (p for p in rig.samplers() if f"\0{job}." in command_line(p))
             kill("sampler", list(mine))

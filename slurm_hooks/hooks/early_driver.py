@@ -1,4 +1,4 @@
-"""Opening the driver while a hook is still importing the rest, since neither waits for the other."""
+"""Opening the driver while the prolog is still importing, since neither needs the other."""
 
 import threading
 from contextlib import suppress
