@@ -31,8 +31,6 @@ def _run(state_dir: str, config_path: str, hook: str, node: str, job_id: str) ->
     from .state.hook_log import describe, log
 
     try:
-        if hook == "prolog":
-            import_module(".early_driver", __package__).open_driver_early(config_path)
         import_module(f".{hook}", __package__).run(config_path, started_s)
     except Exception as error:
         subject = f"{node}: job {job_id}: " if node or job_id else ""

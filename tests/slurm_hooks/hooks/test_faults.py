@@ -6,14 +6,12 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
 
 from gpuenergy_magic.clock import now_s, sleep
 from slurm_hooks.config import load_config
-from slurm_hooks.hooks import early_driver
 from slurm_hooks.hooks.pending_records import deliver
 from slurm_hooks.hooks.state.hook_log import log
 from slurm_hooks.hooks.state.node_state import Node
@@ -213,17 +211,3 @@ def test_an_epilog_that_never_reached_python_still_leads_to_a_record(rig, prolog
     assert (record["account"], record["complete"]) == ("physics", False)
     assert bool(record["gpus"]) == prolog_ran
     assert not list(rig.state.glob("epilog.*"))
-
-
-@pytest.mark.parametrize(
-    ("simulate", "variable", "opened"), [("", "", [""]), ("2", "", []), ("", "2", [])]
-)
-def test_the_driver_is_opened_early_only_if_it_is_the_real_one(
-    site, monkeypatch, simulate, variable, opened
-):
-    site.set(simulate=simulate)
-    monkeypatch.setenv("GPUENERGY_SIMULATE", variable)
-    monkeypatch.setattr(early_driver, "open_backend", (calls := []).append)
-    monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)
-    early_driver.open_driver_early(str(site.config))
-    assert calls == opened
