@@ -13,7 +13,7 @@ from ...helper_side import block_signals, program_runs, wait_for_bell
 from ...meters.protocol import Pace
 from . import messages
 from .log_file import LogFile
-from .log_writer import STEP_S, LogWriter
+from .log_writer import LogWriter
 from .messages import DRAIN_TAKES_S, NOTES, SETUP, SO_FAR, Notes, next_samples_s
 from .running_boards import RunningBoard, RunningBoards
 
@@ -43,6 +43,12 @@ class Follower:
         notes = messages.receive(self._stem + NOTES) or Notes()
         if self._ended or (notes.end_s is not None and not notes.settled):
             return due_s
+        logged_s = time_s - running.address.start_s - _LABELS_LATE_S
+        if log is not None:
+            log.note(notes)
+            # If nobody reads, only the log's lines are worth the work.
+            if not (notes.is_read or notes.settled or logged_s > log.due_s):
+                return due_s
         before_s, counted = running.until_s, running.counted()
         running.advance(counted, time_s, notes.end_s)
         self._ended = notes.settled
@@ -51,15 +57,15 @@ class Follower:
             return time_s + DRAIN_TAKES_S if late else due_s
         self._counted, so_far = counted, running.so_far(counted, time_s)
         if log is not None:
-            log.note(notes)
-            until_s = min(running.until_s, time_s - running.address.start_s - _LABELS_LATE_S)
+            until_s = min(running.until_s, logged_s)
             if self._ended:
                 log.write(counted, running.until_s, ended=True)
                 so_far = so_far._replace(log_closed=True, log_problem=log.file.flush(_END_WAIT_S))
-            elif until_s > log.written_s + (STEP_S if log.written_s else 0.0):
+            elif until_s > log.due_s:
                 log.write(counted, until_s)
                 log.file.flush()
-        messages.send(self._stem + SO_FAR, tuple(so_far))  # the quickest to unpickle
+        if log is None or notes.is_read or self._ended:
+            messages.send(self._stem + SO_FAR, tuple(so_far))  # the quickest to unpickle
         return due_s
 
     def close(self) -> None:

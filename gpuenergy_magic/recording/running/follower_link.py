@@ -83,7 +83,8 @@ class FollowerLink:
         if not self._logs:
             return
         labels, count = self._marks.after(0, _POSTED_LABELS)
-        notes = self._ending._replace(labels=labels, label_count=count, work=work)
+        is_read = self._so_far is not None
+        notes = self._ending._replace(labels=labels, label_count=count, work=work, is_read=is_read)
         if always or notes != self._posted:
             self._posted = notes
             messages.send(self.stem + NOTES, notes)

@@ -15,7 +15,7 @@ from .messages import Notes
 from .running_boards import RunningBoard, RunningBoards
 
 MANY_LABELS = "(many labels)"
-STEP_S = 2.3
+_STEP_S = 2.3
 """With the delay of a slow sensor and of the labels, a kill loses under 5 s."""
 _HEADING_S = 600.0
 _MOST_LABELS_IN_STEP, _MOST_PHASES = 8, 10_000
@@ -33,9 +33,14 @@ class LogWriter:
         """Those that no line has reached yet."""
         self._label: str | None = None
         self._crowded, self._phases = False, 0
-        self.written_s = self._heading_due_s = 0.0
+        self._written_s = self._heading_due_s = 0.0
         self._described: object = None
         self._codes: set[str] = set()
+
+    @property
+    def due_s(self) -> float:
+        """The time that the next line should reach."""
+        return self._written_s + _STEP_S if self._written_s else 0.0
 
     def note(self, notes: Notes) -> None:
         """Take in the program's latest notes."""
@@ -80,7 +85,7 @@ class LogWriter:
 
     def _step(self, boards: Sequence[RunningBoard], time_s: float) -> None:
         time_s = round(time_s, 4)
-        if time_s <= self.written_s:
+        if time_s <= self._written_s:
             return
         rows: list[Any] = []
         for board in boards:
@@ -91,7 +96,7 @@ class LogWriter:
         work = self._notes.work[0] if self._notes.work else None
         step = Step(self._heading.attempt, time_s, self._label, work, rows)
         self.file.add(msgspec.json.encode(step))
-        self.written_s, self._label = time_s, None
+        self._written_s, self._label = time_s, None
 
     def _headed(self, boards: Sequence[RunningBoard], ended: bool) -> Heading:
         strangers, heading = self._running.strangers(), self._heading

@@ -24,6 +24,8 @@ class Notes(NamedTuple):
     """The newest few."""
     label_count: int = 0
     work: tuple[float, str] | None = None
+    is_read: bool = False
+    """The program has asked for the figures so far."""
     end_s: float | None = None
     settled: bool = False
     """The sensors have caught up with the end."""

@@ -26,7 +26,7 @@ from .messages import SoFar
 _HISTORY_S = 1.0
 """Read before a stretch, besides the history that every reader takes."""
 _SETTLED_AFTER_S = 1.5
-"""No sensor is known to show a change later than this."""
+"""Or after the sensor's own settling time, which the fit at the end reaches back."""
 _SHORTEST_STRETCH_S, _LONGEST_STRETCH_S = 3.0, 10.0
 _SILENT_S = 3.0
 """A GPU that gives no reading for this long has a gap, and holds the others up no longer."""
@@ -71,18 +71,21 @@ class RunningBoard:
         kept = int(np.searchsorted(self._curve[0], self.total.until_s - _CURVE_S))
         self._curve = self._curve[:, max(kept - 1, 0) :]
         earliest_s = self._settled.until_s + _SHORTEST_STRETCH_S
-        latest_s, reads_s = until_s - _SETTLED_AFTER_S, trace.counter.time_s
+        margin_s = max([_SETTLED_AFTER_S, *(one.profile.settle_s for one in trace.channels)])
+        latest_s, reads_s = until_s - margin_s, trace.counter.time_s
         reads_s = reads_s[(earliest_s < reads_s) & (reads_s < latest_s)]
         if len(reads_s) or latest_s > self._settled.until_s + _LONGEST_STRETCH_S:
             cut_s = float(reads_s[-1]) if len(reads_s) else latest_s
-            self._settled = self._extended(trace, cut_s, fit=not self._settled.until_s)
+            # A slow sensor is fitted throughout, so a stretch that was not would not join up.
+            slow = any(channel.profile.slow for channel in trace.channels)
+            self._settled = self._extended(trace, cut_s, fit=slow or not self._settled.until_s)
         if until_s > self._settled.until_s + _LEAST_S:
             self.total = self._extended(trace, until_s, fit=is_end, is_end=is_end)
 
     def _extended(
         self, trace: Trace, until_s: float, *, fit: bool, is_end: bool = False
     ) -> RunningTotal:
-        """The settled part and one more stretch. Only the watch's own edges are worth a fit."""
+        """The settled part and one more stretch."""
         settled, total = self._settled, replace(self._settled)
         self.latest, estimate = total.advance(
             trace, until_s, is_end=is_end, max_blocks=MAX_BLOCKS if fit else 0
