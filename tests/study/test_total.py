@@ -38,7 +38,9 @@ def steady(start_s, duration_s, power_w=100.0, board=0, **more):
 
 
 def invoke(*words):
-    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    runner = CliRunner()
+    runner.mix_stderr = False  # the default from click 8.2 on
+    return runner.invoke(main, list(map(str, words)), catch_exceptions=False)
 
 
 def test_ranks_nodes_and_attempts_add_up_with_a_row_for_each_host():
