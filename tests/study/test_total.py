@@ -258,7 +258,7 @@ def test_the_command_shows_and_saves(tmp_path):
     assert [float(row["energy_j"]) for row in rows] == [2000, 1000]
     assert all("&lt;b&gt;n1" in path.read_text() for path in saved[2:])
     assert json.loads(invoke("total", saved[0], "--json").stdout)["energy_j"] == 3000
-    assert "would replace an input" in invoke("total", *files, "--save", files[0]).output
+    assert "would replace an input" in invoke("total", *files, "--save", files[0]).stderr
 
 
 @pytest.mark.parametrize(
