@@ -20,6 +20,7 @@ _MOST_READINGS, _MOST_PAIRS, _MOST_COLUMNS = 4800, 200_000, 192
 """These three bound the fit's time and memory. A pair is a reading and a part that it shows."""
 _LEAST_PARTS, _MOST_PARTS, _UNCUT_S = 3, 6, 0.001
 """A phase is cut into so many parts, unless it is as brief as a card's own change of power."""
+_GROUP_QUANTILES, _LEAST_GROUPED = (0.3, 0.6, 0.85), 40
 _PART_PERIODS, _PART_GROWTH = 1 / 6, 3.0
 """Parts near a phase's edges are about this long, and each further one this many times longer."""
 
@@ -45,40 +46,63 @@ class Loops:
 
 
 class Parts:
-    """Each kind's phases cut into parts, since power may change within one. Each is a column."""
+    """Each kind's phases cut into parts, since power may change within one. Each is a column.
+
+    Where a kind's phases differ in length, the short, usual and long ones are groups with parts of
+    their own. A long one has often stalled, or done other work.
+    """
 
     def __init__(self, loops: Loops, period_s: float) -> None:
         self._loops, self._finest_s = loops, _PART_PERIODS * period_s
-        most = int(np.clip(_MOST_COLUMNS // len(loops.usual_s), 1, _MOST_PARTS))
-        least = np.where(loops.usual_s > _UNCUT_S, _LEAST_PARTS, 1)
-        wanted = np.maximum(np.round(loops.usual_s / self._finest_s), least)
-        self.counts: Indices = np.minimum(wanted, most).astype(int)
-        self._first_columns = np.cumsum(self.counts) - self.counts
-        self.kinds: Indices = np.repeat(np.arange(len(self.counts)), self.counts)
+        self._groups, self._usual_s, kinds = _grouped(loops)
+        most = int(np.clip(_MOST_COLUMNS // len(kinds), 1, _MOST_PARTS))
+        least = np.where(self._usual_s > _UNCUT_S, _LEAST_PARTS, 1)
+        wanted = np.maximum(np.round(self._usual_s / self._finest_s), least)
+        self._counts: Indices = np.minimum(wanted, most).astype(int)
+        self._first_columns = np.cumsum(self._counts) - self._counts
+        self.kinds: Indices = np.repeat(kinds, self._counts)
         """Each column's kind."""
+        self.of_kinds: Floats = (self.kinds == np.arange(len(loops.usual_s))[:, None]).astype(float)
+        """A row for each kind, with 1 in its columns."""
+
+    def counts(self, phases: Indices | slice) -> Indices:
+        """How many parts each of some phases has."""
+        return self._counts[self._groups[phases]]
 
     def of(self, phases: Indices) -> tuple[Floats, Floats, Indices]:
         """The start, end and column of each part of some phases, in order."""
-        counts = self.counts[self._loops.kinds[phases]]
-        own = np.repeat(phases, counts)
-        place = places_in_runs(counts)
-        return (
-            self._cut_s(own, place),
-            self._cut_s(own, place + 1),
-            self._first_columns[self._loops.kinds[own]] + place,
-        )
+        counts = self.counts(phases)
+        own, place = np.repeat(phases, counts), places_in_runs(counts)
+        columns = self._first_columns[self._groups[own]] + place
+        return self._cut_s(own, place), self._cut_s(own, place + 1), columns
 
     def _cut_s(self, phases: Indices, place: Indices) -> Floats:
         """Cuts at set times from a phase's edges, so that a stall lengthens only its middle."""
         start_s, end_s = self._loops.windows_s[phases].T
-        kinds, length_s = self._loops.kinds[phases], end_s - start_s
-        count = self.counts[kinds]
+        count, length_s = self.counts(phases), end_s - start_s
         from_edge = np.minimum(place, count - place)
-        even_s = np.minimum(length_s, self._loops.usual_s[kinds]) * from_edge / count
+        even_s = np.minimum(length_s, self._usual_s[self._groups[phases]]) * from_edge / count
         near_s = np.minimum(even_s, self._finest_s * _PART_GROWTH**from_edge / 2)
         inside_s = np.where(2 * place == count, length_s / 2, near_s)
         cut_s: Floats = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
         return cut_s
+
+
+def _grouped(loops: Loops) -> tuple[Indices, Floats, Indices]:
+    """Each phase's group; and each group's usual length and kind."""
+    if len(loops.usual_s) * _MOST_PARTS * (len(_GROUP_QUANTILES) + 1) > _MOST_COLUMNS:
+        return loops.kinds, loops.usual_s, np.arange(len(loops.usual_s))
+    groups, found = np.empty_like(loops.kinds), list[tuple[float, int]]()
+    for kind in range(len(loops.usual_s)):
+        phases = np.flatnonzero(loops.kinds == kind)
+        lengths_s = np.diff(loops.windows_s[phases])[:, 0]
+        bounds_s = np.quantile(lengths_s, _GROUP_QUANTILES)
+        alike = np.ptp(bounds_s) < _UNCUT_S or len(phases) < _LEAST_GROUPED
+        classes = np.searchsorted(bounds_s[:0] if alike else bounds_s, lengths_s)
+        for own in (classes == number for number in np.unique(classes)):
+            groups[phases[own]] = len(found)
+            found.append((float(np.median(lengths_s[own])), kind))
+    return groups, np.array([one[0] for one in found]), np.array([one[1] for one in found])
 
 
 class Design:
@@ -89,7 +113,7 @@ class Design:
         back_s, ahead_s = _MEMORIES * profile.memory_s + slack_s, slack_s - profile.delay_s
         extents_s = loops.extents_s
         blocks = _blocks(log, extents_s + np.array([profile.memory_s, profile.delay_s]))
-        parts_per_s = parts.counts[loops.kinds].sum() / (np.diff(extents_s).sum() + back_s)
+        parts_per_s = parts.counts(slice(None)).sum() / (np.diff(extents_s).sum() + back_s)
         most = min(_MOST_READINGS, _MOST_PAIRS / (1 + parts_per_s * (back_s + ahead_s)))
         self.has_all = not log.thinned and sum(one.stop - one.start for one in blocks) <= most
         if len(blocks) * _BLOCK_READINGS > most and not self.has_all:
@@ -110,7 +134,7 @@ class Design:
         counts = np.searchsorted(loops.windows_s[:, 0], time_s + ahead_s) - first
         phases = np.repeat(first, counts) + places_in_runs(counts)
         start_s, _, columns = parts.of(phases)
-        pairs = parts.counts[loops.kinds[phases]]
+        pairs = parts.counts(phases)
         self._rows = np.repeat(np.repeat(np.arange(len(time_s)), counts), pairs)
         self._since_s = time_s[self._rows] - start_s
         self._cells = self._rows * self._width + columns

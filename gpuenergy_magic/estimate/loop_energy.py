@@ -73,7 +73,7 @@ def divide_loops(
     energy_j *= np.repeat(scales, np.diff(loops.firsts, append=len(energy_j)))
     energy_j[(known_s <= 0) & (durations_s > 0)] = np.nan
 
-    means = (parts.kinds == np.arange(len(loops.usual_s))[:, None]) * (parts_s + 1e-12)
+    means = parts.of_kinds * (parts_s + 1e-12)
     means /= means.sum(axis=1, keepdims=True)
     whole = parts_s / max(parts_s.sum(), 1e-12)
     # The loops' energy is given, so only a label's difference from their mean is in doubt.
@@ -117,7 +117,7 @@ def divide_loops(
 
 def _above_floor_w(fit: LoopFit, parts: Parts, floor_w: float) -> Floats:
     """The likeliest powers, given that no label's is below a floor."""
-    means = (parts.kinds == np.arange(len(parts.counts))[:, None]) / parts.counts[:, None]
+    means = parts.of_kinds / parts.of_kinds.sum(axis=1, keepdims=True)
     power_w, covariance_w2 = fit.power_w, fit.sampled_w2 + fit.timing_w2
     for _ in means:
         lowest = means[(means @ power_w).argmin()]
@@ -139,7 +139,7 @@ def _modelled(fit: LoopFit, loops: Loops, parts: Parts) -> tuple[Floats, Floats]
         phases = np.arange(first, min(first + _CHUNK, len(energy_j)))
         start_s, end_s, columns = parts.of(phases)
         parts_s += np.bincount(columns, end_s - start_s, len(parts_s))
-        owners = np.repeat(phases - first, parts.counts[loops.kinds[phases]])
+        owners = np.repeat(phases - first, parts.counts(phases))
         energy_j[phases] = np.bincount(owners, (end_s - start_s) * fit.power_w[columns])
         energy_j[phases] += np.diff(np.interp(loops.windows_s[phases], time_s, left_j))[:, 0]
     return np.maximum(energy_j, 1e-12), parts_s

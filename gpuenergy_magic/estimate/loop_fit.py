@@ -88,7 +88,7 @@ class _Problem:
         self.design, self.mean_w = design, mean_w
         self.power_w = design.readings.power_w - mean_w
         self.priors_w2 = _priors_w2(parts, range_w, whole=1.0)
-        self.first_columns = np.cumsum(parts.counts) - parts.counts
+        self.of_kinds = parts.of_kinds
         self.precisions = np.linalg.inv(self.priors_w2)
         self._log_volumes = np.linalg.slogdet(self.priors_w2)[1]
         self._starts = np.flatnonzero(np.diff(design.blocks, prepend=-1))
@@ -142,7 +142,7 @@ class _Problem:
 
 def prior_fit(parts: Parts, mean_w: float, range_w: float) -> LoopFit:
     """What is known with no readings: every label draws about the loop's mean."""
-    prior_w2, none = _priors_w2(parts, range_w, whole=0.0)[-1], np.zeros(len(parts.counts))
+    prior_w2, none = _priors_w2(parts, range_w, whole=0.0)[-1], np.zeros(len(parts.of_kinds))
     power_w, nothing = np.full(len(prior_w2), mean_w), np.empty(0)
     return LoopFit(
         power_w=power_w,
@@ -246,7 +246,7 @@ def _described(
     expected_w2 = noise_w2(design.readings.power_w)
     expected_w2 += problem.timing_w2(best, power_w, design.readings.time_error_s)
     # A label whose power varies shows in the squared misfit of the readings that it makes up.
-    shown = np.add.reduceat(matrix, problem.first_columns, axis=1) ** 2
+    shown = (matrix @ problem.of_kinds.T) ** 2
     varying_w2 = np.linalg.lstsq(shown, (left_w - levels_w) ** 2 - expected_w2, rcond=0.05)[0]
     return LoopFit(
         power_w=power_w + problem.mean_w,

@@ -87,6 +87,8 @@ class Label:
             for marks, mark in start.marks:
                 marks.withdraw(mark)
             start.send(marks_file.change_line, "withdraw", start.time_s)
+        if isinstance(function, staticmethod | classmethod):
+            return cast(F, type(function)(self(function.__func__)))
         return cast(F, functools.wraps(function)(_labelled(function, self._text, self._sync)))
 
     def __bool__(self) -> bool:
@@ -106,6 +108,8 @@ def _labelled(function: Callable[..., Any], text: str, sync: Sync) -> Callable[.
         with Label(text, sync):
             return await function(*arguments, **keywords)
 
+    if inspect.isclass(function):
+        raise GpuEnergyError("label() cannot decorate a class. Decorate its methods.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise GpuEnergyError(
             "label() cannot decorate a generator, whose work is done after the call returns. "

@@ -12,6 +12,8 @@ from .window_warnings import WindowWarning
 
 NO_LABEL, WITHDRAWN = -1, -2
 """In place of a label's number."""
+_LEAST_COUNT = 1e-100
+"""An energy can still be divided by this."""
 _CHUNK = 4096
 """Marks are packed this many at a time. The last two chunks can still be changed."""
 
@@ -127,7 +129,8 @@ class Marks:
     def add_to_total(self, amount: float, unit: str) -> bool:
         """Count work for the whole and for no label. False if it was unusable."""
         totals, thread = self._totals, get_ident()
-        if not (amount >= 0 and amount + sum(totals.copy().values()) < math.inf):
+        usable = amount == 0 or amount > _LEAST_COUNT
+        if not (usable and amount + sum(totals.copy().values()) < math.inf):
             self.notices[WindowWarning.COUNT_UNUSABLE()] = None
             return False
         if totals and unit != self._unit:

@@ -19,6 +19,10 @@ class StudyWarning(WarningCode):
         "from {first_c:.0f} °C to {last_c:.0f} °C. The interval includes this. Repeat now that it "
         "is warm."
     )
+    LABEL_CARRIES_OVER = (
+        "The body begins with no label, so its last label also covers the start of the next "
+        "execution. Label it from the start, or use `with ge.label(...)`."
+    )
     RUN_GPUS_DIFFER = "The runs did not all count the same GPUs. Choose the GPUs to measure."
     RUN_LIMITS_DIFFER = "The power limit was not the same in all runs."
     MORE_RUN_WARNINGS = "The runs hold {count} more warnings."

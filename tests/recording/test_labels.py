@@ -197,3 +197,35 @@ def test_a_flood_of_marks_and_a_last_one_with_no_newline_are_kept(world, tmp_pat
         *map(str, range(1, 30_001)),
         "last",
     ]
+
+
+def test_a_repeat_says_when_a_label_carries_into_the_next_execution(fake_time, world):
+    def body():
+        ge.burn(0.1)
+        ge.label("rest")
+        sleep(0.1)
+
+    assert "label_carries_over" in ge.repeat(body, number=3, runs=2, quiet=True).warning_codes
+    assert "label_carries_over" not in ge.repeat(body, number=1, runs=2, quiet=True).warning_codes
+    assert "label_carries_over" not in ge.repeat(serve, number=3, runs=2, quiet=True).warning_codes
+
+
+def test_static_and_class_methods_can_be_decorated_and_a_class_cannot(fake_time, world):
+    class Model:
+        @ge.label("static")
+        @staticmethod
+        def double(number):
+            return 2 * number
+
+        @ge.label("class")
+        @classmethod
+        def name(cls):
+            return cls.__name__
+
+    with ge.measure() as m:
+        assert (Model().double(2), Model().name()) == (4, "Model")
+        ge.count(1e-320)
+        sleep(0.1)
+    assert (labels(m), m.warning_codes) == (["static", "", "class", ""], ["count_unusable"])
+    with pytest.raises(ge.GpuEnergyError, match="a class"):
+        ge.label("a")(Model)

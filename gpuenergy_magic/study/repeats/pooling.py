@@ -20,6 +20,7 @@ STARTS_TO_COVER_A_CYCLE = 5
 _INTEGRAL_SHARE = 0.003
 _NOTABLE_DRIFT, _NOTABLE_HEATING_C = 0.01, 2.0
 _SLOW_FIRST_RUN = 1.5
+_NOTABLE_START = 0.1
 _MAX_WARNINGS = 8
 
 
@@ -124,6 +125,15 @@ def _label_of(runs: Sequence[LabelUsage], number: int) -> LabelUsage:
         complete=total.complete,
         mean_power_w=spread.mean * len(runs) / duration_s if known else None,
     )
+
+
+def carried_over(run: Result, number: int) -> list[Notice]:
+    """Warn if only a run's first execution began with no label."""
+    start = run.by_label.get("")
+    if start is None or start.count > 1 or number < 2 or run.phases[0].label:
+        return []
+    notable = start.duration_s > _NOTABLE_START * run.duration_s / number
+    return [StudyWarning.LABEL_CARRIES_OVER()] if notable else []
 
 
 def notices_of_runs(results: Sequence[Result], pooled: Pool) -> list[Notice]:

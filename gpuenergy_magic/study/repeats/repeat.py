@@ -140,7 +140,9 @@ def _pooled(results: list[Result], number: int, shifted: bool) -> Repeated:
         by_label=pooling.labels_of(pooled.used, number),
         number=number,
         runs=[Measurement(result) for result in results],
-        **to_stored(pooling.notices_of_runs(results, pooled)),
+        **to_stored(
+            [*pooling.carried_over(results[0], number), *pooling.notices_of_runs(results, pooled)]
+        ),
     )
 
 
