@@ -129,7 +129,7 @@ def _heading(line: str, name: str) -> Heading:
 def _attempt(heading: Heading, steps: _Steps) -> Result:
     datetime.fromisoformat(heading.started_at)
     duration_s = heading.duration_s if heading.ended else steps.end_s
-    spans = phases_between(steps.labels, 0.0, duration_s)
+    spans = [one for one in phases_between(steps.labels, 0.0, duration_s) if one[2] > one[1]]
     cuts_s = np.array([span.start_s for span in spans])
     gpus = [_gpu(described, heading, steps, duration_s, cuts_s) for described in heading.gpus]
     summaries = [GpuSummary(gpu, figures_of([gpu])) for gpu in gpus]

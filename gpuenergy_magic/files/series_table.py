@@ -63,6 +63,8 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
     for number in np.flatnonzero(stop > first):
         rows = slice(first[number], stop[number])
         phase[rows], label[rows] = number, spans.labels[spans.numbers[number]]
+    # A killed attempt, or a GPU that was never read, is missing from no GPU's own figures.
+    short_of_all = not result.complete and all(one.complete for one in result.gpus)
     texts = {"gpu_uuid": gpu.uuid, "gpu_name": gpu.name, "source": gpu.source or ""}
     columns = {
         **gpu.series.columns(),
@@ -71,7 +73,7 @@ def _columns(result: Result, gpu: GpuResult) -> dict[str, NDArray[Any]]:
         **{name: np.full(len(time_s), text, object) for name, text in texts.items()},
         "uncertainty_j": np.full(len(time_s), gpu.uncertainty_j, float),
         "simulated": np.full(len(time_s), result.simulated),
-        "complete": np.full(len(time_s), gpu.complete),
+        "complete": np.full(len(time_s), gpu.complete and not short_of_all),
         "format": np.full(len(time_s), FORMAT, object),
     }
     return {name: columns[name] for name in COLUMNS}

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic import clock
-from gpuenergy_magic.measurement import window_of
+from gpuenergy_magic.measurement import result_of, window_of
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.recording.running import attempt_log, follower
-from tests.cli.commands import eventually, python
+from tests.cli.commands import eventually, gpuenergy, python
 from tests.powercap import Powercap
 
 SAMPLE = Path(__file__).parents[1] / "samples/run-log-1.jsonl"
@@ -324,3 +325,46 @@ def test_a_file_that_cannot_be_read_names_the_cause(log, old, new, cause):
     log.write_text(SAMPLE.read_text().replace(old, new))
     with pytest.raises(ge.GpuEnergyError, match=cause):
         ge.load(log)
+
+
+def test_long_labels_beside_a_loop_keep_their_energy(fake_time, world, log):
+    with ge.measure(log=log) as m:
+        ge.label("load")
+        clock.sleep(1.5)
+        for step in range(100):
+            ge.label("ab"[step % 2])
+            ge.burn(0.01)
+        ge.label("eval")
+        ge.burn(1.5)
+        ge.label("at the very end")
+    logged = ge.load(log).by_label
+    assert list(logged) == ["load", "a", "b", "(many labels)", "eval"]
+    assert logged["eval"].energy_j == pytest.approx(m.by_label["eval"].energy_j, rel=0.02)
+
+
+def test_a_run_does_not_save_over_its_log(world, tmp_path):
+    path = tmp_path / "same.json"
+    done = gpuenergy("run", "--log", path, "--save", path, "echo", "ran")
+    assert (done.returncode, done.stdout, path.exists()) == (125, "", False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_logs_can_be_compared_and_exported_as_lower_bounds(fake_time, world, log, tmp_path):
+    with ge.measure(log=log):
+        ge.burn(3)
+    assert ge.Repeated.from_runs([ge.load(log)]).energy_j == ge.load(log).energy_j
+    ge.Measurement(replace(result_of(ge.load(log)), complete=False)).save(tmp_path / "cut.csv")
+    assert not ge.load(tmp_path / "cut.csv").complete
+
+
+def test_a_shared_request_says_that_it_cannot_tell_brief_labels_apart(fake_time, world):
+    with ge.measure(share=True) as m:
+        for step in range(100):
+            ge.label("ab"[step % 2])
+            ge.burn(0.008, 1 - 0.8 * (step % 2))
+        for _ in range(100):
+            ge.label("decode")
+            ge.burn(0.008)
+    assert m.by_label["b"].uncertainty_j == m.by_label["b"].energy_j
+    assert m.by_label["decode"].uncertainty_j is None
+    assert "too short for this sensor" in repr(m)

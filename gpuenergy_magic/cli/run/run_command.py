@@ -127,6 +127,8 @@ def command(
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the cores are the command's
     try:
         _check_targets(targets, plan.k20power, single=repeat == 1 and not precision)
+        if plan.log and os.path.realpath(plan.log) in map(os.path.realpath, targets):
+            raise GpuEnergyError(f"--save would replace the log {plan.log}. Choose another name.")
         with _runner() as runner:
             runs = Runs(repeat, warmup, precision)
             status, saved, host = _measure(plan, gpus, limit_w, runner, runs)

@@ -13,6 +13,7 @@ from ...threads import atomically
 from ..marks import Marks
 from ..watch import WatchAddress
 from . import messages
+from .log_labels import LogLabels
 from .messages import NOTES, SETUP, SO_FAR, Notes, SoFar, next_samples_s
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 _POST_S = 0.2
 _ADDING_TAKES_S = 0.015
 """The follower has new figures this long after new samples, as a rule."""
-_POSTED_LABELS = 16
 _END_TIMEOUT_S, _POLL_S = 10.0, 0.02
 
 
@@ -38,6 +38,7 @@ class FollowerLink:
     ) -> None:
         self._address, self._marks, self._logs = address, marks, path is not None
         self.stem = os.path.join(address.directory, f"follower-{address.key}")
+        self._labels = LogLabels(marks)
         self._ending, self._posted = Notes(), Notes()
         self._helper: Helper | None = None
         self._launching = True
@@ -82,7 +83,7 @@ class FollowerLink:
         work = self._marks.work  # which also takes in the workers' counts, for `read`
         if not self._logs:
             return
-        labels, count = self._marks.after(0, _POSTED_LABELS)
+        labels, count = self._labels.newest(self._ending.end_s or now_s())
         is_read = self._so_far is not None
         notes = self._ending._replace(labels=labels, label_count=count, work=work, is_read=is_read)
         if always or notes != self._posted:

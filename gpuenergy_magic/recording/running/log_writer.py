@@ -10,16 +10,16 @@ import numpy as np
 
 from ...notices import Notice, from_stored, to_stored
 from .log_file import LogFile
+from .log_labels import MANY_LABELS
 from .log_lines import STATUS, Heading, Step
 from .messages import Notes
 from .running_boards import RunningBoard, RunningBoards
 
-MANY_LABELS = "(many labels)"
 _STEP_S = 2.3
 """With the delay of a slow sensor and of the labels, a kill loses under 5 s."""
 _HEADING_S = 600.0
-_MOST_LABELS_IN_STEP, _MOST_PHASES = 8, 10_000
-"""These bound the file's size, however often the program labels."""
+_MOST_PHASES = 10_000
+"""This bounds the file's size, however often the program labels."""
 
 
 class LogWriter:
@@ -32,7 +32,7 @@ class LogWriter:
         self._labels: list[tuple[float, str]] = []
         """Those that no line has reached yet."""
         self._label: str | None = None
-        self._crowded, self._phases = False, 0
+        self._phases = 0
         self._written_s = self._heading_due_s = 0.0
         self._described: object = None
         self._codes: set[str] = set()
@@ -67,15 +67,12 @@ class LogWriter:
             self.file.add(msgspec.json.encode(self._headed(boards, ended), enc_hook=float))
 
     def _phases_until(self, until_s: float) -> list[tuple[float, str]]:
-        """The labels to cut at. Where they crowd, one phase stands for them all."""
+        """The labels to cut at. Past the limit, one phase stands for all the rest."""
         due = sorted((one for one in self._labels if one[0] <= until_s), key=lambda one: one[0])
         self._labels = [one for one in self._labels if one[0] > until_s]
-        if len(due) > _MOST_LABELS_IN_STEP or self._phases >= _MOST_PHASES:
-            self._labels[:0] = [(until_s, text) for _, text in due[-1:]]
-            was_crowded, self._crowded = self._crowded, True
-            due = [] if was_crowded else [(due[0][0] if due else until_s, MANY_LABELS)]
-        elif due:
-            self._crowded = False
+        due = due[: _MOST_PHASES + 1 - self._phases]
+        if due and self._phases + len(due) > _MOST_PHASES:
+            due[-1] = (due[-1][0], MANY_LABELS)
         self._phases += len(due)
         return due
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...analysis.label_totals import by_label_of_phases
+from ...analysis.layout import Spans
 from ...analysis.result import GpuResult, Phase, PhaseGpu, Result, Series, Work
 from ...analysis.usage import known_sum
 from ...clock import now_s, wall_s
@@ -138,6 +139,8 @@ class Share:
         curves = [np.array(own).T for own in points.values()]
         figures = [_of_windows(curve, windows_s) for curve in curves]
         totals = [_added([own[n] for own in figures]) for n in range(len(windows_s))]
+        for n in self._blurred(spans):
+            totals[n + 1]["uncertainty_j"] = totals[n + 1]["energy_j"]
         phases = [
             Phase(
                 **totals[n],
@@ -166,6 +169,17 @@ class Share:
             gpus=list(map(self._gpu, boards, curves, (own[0] for own in figures))),
         )
         return replace(result, by_label=by_label_of_phases(result, spans))
+
+    def _blurred(self, spans: Spans) -> list[int]:
+        """The phases whose readings show their neighbours' power as much as their own."""
+        profiles = [gpu.profile for gpu in self._latest.values() if gpu and gpu.profile]
+        look_s = max((one.response_s + one.period_s for one in profiles), default=0.0)
+        stretches = np.cumsum(np.diff(spans.numbers, prepend=-1) != 0)
+        lengths_s = np.bincount(stretches, spans.durations_s)[stretches]
+        blurred: list[int] = np.flatnonzero(
+            (lengths_s < look_s) & (stretches.max(initial=0) > 1)
+        ).tolist()
+        return blurred
 
     def _gpu(self, board: Board, curve: Any, figures: dict[str, Any]) -> GpuResult:
         latest = self._latest.get(board.uuid)

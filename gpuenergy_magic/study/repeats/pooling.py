@@ -74,7 +74,7 @@ def _lasting_error_j(gpu: GpuResult) -> float:
     error_j, profile = gpu.uncertainty_j or 0.0, gpu.profile
     if not (profile and gpu.complete and (gpu.counter is None or gpu.counter.agrees)):
         return error_j
-    if profile.response_s >= profile.period_s:
+    if profile.response_s >= profile.period_s or np.isnan(gpu.series.raw_w).all():
         return error_j
     swing_w = float(np.nanmax(gpu.series.raw_w) - np.nanmin(gpu.series.raw_w))
     edge_s = math.hypot(profile.timing_error_s, profile.period_s / 8)
