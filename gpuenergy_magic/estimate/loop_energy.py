@@ -23,9 +23,9 @@ _SLOWEST_LAG_S = 0.5
 """That of a mean over 1 s."""
 _IN_STEP = 3.0
 """A loop is in step if drifting against the sensor would cut a variance this many times."""
-_UNSTEADY_SHARE, _UNSTEADY_PART = 0.04, 0.25
+_UNSTEADY_SHARE, _UNSTEADY_PART = 0.08, 0.25
 """Readings that stray by the first share of the power show labels that are not steady. A label is
-named if it accounts for the second share of that."""
+named if it accounts for the second share of that. A card at its limit strays by half as much."""
 _UNSTEADY_BIAS = 0.25
 """This share of the energy that one reading leaves unexplained may cross an edge in every pass."""
 

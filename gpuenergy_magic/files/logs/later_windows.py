@@ -66,6 +66,9 @@ def _anew(gpu: GpuResult, windows_s: Floats) -> GpuSummary:
     else:
         new = summarise_gpu(gpu.trace, windows_s, FitOptions())
     saved = figures_of([gpu])
+    new.figures["peak_power_w"] = np.minimum(
+        new.figures["peak_power_w"], gpu.peak_power_w or np.inf
+    )
     return GpuSummary(gpu, {name: np.append(saved[name], new.figures[name][1:]) for name in saved})
 
 
