@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+# Tests run side by side, and BLAS threads would only get in each other's way. NumPy reads this
+# when it is imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 from gpuenergy_magic import clock
 from gpuenergy_magic.meters.simulated.cards import Card
 from gpuenergy_magic.meters.simulated.world import World
@@ -20,8 +24,6 @@ NO_REAL_NVML = str(Path(__file__).with_name("no_real_nvml"))
 SHARED = Path(__file__).parents[2] / "shared"
 
 sys.path.insert(0, NO_REAL_NVML)
-# Tests run side by side, and BLAS threads would only get in each other's way.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell's background jobs ignore Ctrl-C, and so would every program that a test starts.
 # Workers inherit the change and must skip it: an old xdist may start them off the main thread.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
