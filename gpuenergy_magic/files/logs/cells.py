@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,19 @@ def split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+@cache
+def _database(process: int) -> Any:
+    """One for each process, since opening it takes longer than reading a short log."""
+    import duckdb  # here, since opening a saved result should not wait for it
+
+    return duckdb.connect(config={"threads": 1})
+
+
 def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) -> dict[str, Any]:
     """Arrays with a value for each line, from SQL on the cells c0, c1 and so on.
 
     A cell that a line lacks is NULL. One more than `width` is there, to show a line with too many.
     """
-    import duckdb  # here, since opening a saved result should not wait for it
-
     if delimiter == BLANKS or '"' in piece:
         # Line by line, so that a stray quote in a program's output swallows no rows.
         lines = (UNIT_SEPARATOR.join(split_line(line, delimiter)) for line in piece.split("\n"))
@@ -45,12 +52,12 @@ def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) 
         piece = "\n".join(line or "#" for line in piece[:-1].split("\n")) + "\n"
     columns = dict.fromkeys((f"c{place}" for place in range(width + 1)), "VARCHAR")
     # Each thread takes a buffer. One with nothing to do would only spin.
-    config: dict[str, Any] = {"threads": min(len(piece) // _BUFFER_BYTES + 1, os.cpu_count() or 1)}
+    threads = min(len(piece) // _BUFFER_BYTES + 1, os.cpu_count() or 1)
     try:
-        with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=config) as database:
+        with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as database:
             (path := Path(folder, "piece.csv")).write_bytes(piece.encode())
             return database.execute(
-                f"""SET enable_progress_bar = false;
+                f"""SET enable_progress_bar = false; SET threads = {threads};
                 SELECT {", ".join(f'{sql} AS "{name}"' for name, sql in expressions.items())}
                 FROM read_csv({quoted(str(path))}, columns = {columns}, delim = {quoted(delimiter)},
                     auto_detect = false, header = false, quote = '', escape = '', nullstr = '\x1e',
@@ -59,8 +66,12 @@ def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) 
             ).fetchnumpy()
     except OSError as error:
         raise GpuEnergyError(f"Reading a table needs a temporary file: {error}.") from None
-    except RuntimeError as error:  # which is how DuckDB passes on a Ctrl-C
-        raise error.__cause__ or error from None
+    except RuntimeError as error:  # which is how DuckDB passes on a Ctrl-C, at times with no cause
+        interrupt = KeyboardInterrupt() if "interrupted" in str(error) else error
+        raise error.__cause__ or interrupt from None
+    finally:
+        if threads > 1:  # none is left in the user's program
+            _database(os.getpid()).cursor().execute("SET threads = 1")
 
 
 def quoted(text: str) -> str:

@@ -10,6 +10,8 @@ from ...notices import Notice
 from .log_warnings import LogWarning
 
 _SAMPLE_ROWS = 200_000
+_QUICKEST_S = 0.004
+"""No sensor updates as often. Durations of a step, once sorted, lie closer still."""
 
 
 class Timeline(NamedTuple):
@@ -38,6 +40,13 @@ def mend(time_s: Floats, tick_s: float, name: str) -> Timeline:
         order = slice(None, None, -1)
     elif back > max(3, 0.05 * len(time_s)):
         order = np.argsort(time_s, kind="stable")
+        short_s, long_s = np.quantile(np.diff(np.unique(time_s)), [0.2, 0.8])
+        if not _QUICKEST_S < long_s < 5 * short_s:
+            raise GpuEnergyError(
+                f"The times in {name} are out of order, and keep no pace once sorted. If they are "
+                "durations, give the time between readings with --interval. If the rows are of "
+                "several GPUs, call the column that tells them apart gpu in --columns."
+            )
         notices.append(LogWarning.ROWS_SORTED())
     time_s = time_s[order]
     if np.count_nonzero(time_s[1:] == time_s[:-1]) > 0.2 * len(time_s):
@@ -51,7 +60,7 @@ def mend(time_s: Floats, tick_s: float, name: str) -> Timeline:
 
 
 def _spread(time_s: Floats, tick_s: float, name: str, notices: list[Notice]) -> Floats:
-    """Rows that share a coarse stamp get even steps within it."""
+    """Rows that share a coarse stamp get the middles of even parts of it."""
     firsts = np.flatnonzero(np.diff(time_s, prepend=np.nan) != 0)
     if tick_s > 1.5 or len(firsts) < 2:
         raise GpuEnergyError(
@@ -67,7 +76,7 @@ def _spread(time_s: Floats, tick_s: float, name: str, notices: list[Notice]) -> 
     slots[[0, -1]] = np.maximum(slots[[0, -1]], usual)
     origins = firsts.astype(float)
     origins[0] -= slots[0] - counts[0]
-    places = np.arange(len(time_s)) - np.repeat(origins, counts)
+    places = np.arange(len(time_s)) + 0.5 - np.repeat(origins, counts)
     notices.append(LogWarning.COARSE_STAMPS(tick_s=tick_s))
     spread_s: Floats = time_s + tick_s * places / np.repeat(slots, counts)
     return spread_s

@@ -5,22 +5,20 @@ import re
 import numpy as np
 
 from ...errors import GpuEnergyError
-from .column_roles import slug
+from .column_roles import POWER_UNITS, TIME_UNITS, slug, unit_in
 from .interleaving import device_names
 from .load_options import LoadOptions
 from .table_sample import Sample
 
 _NUMBER = r"[-+]?[\d.,]*\d(e[-+]?\d+)? ?m?W?"
 _TIME_WORDS = r"time|stamp|unix|epoch|date|^ts$|^column"
-_POWER_WORDS = r"pow|pwr|watt|draw|(gpu|cuda)_?\d|_[muk]?w$"
+_POWER_WORDS = r"pow|pwr|watt|draw|(gpu|cuda)_?\d|(^|_)[muk]?w$"
 _NO_POWER = r"(^|_)(pct|[km]?(j|hz|wh)|[mg]i?b|v|limit|cap|max|(temp|util|mem|clock|cpu)\w*)(_|$)"
 
 
 def settled(table: Sample, name: str, options: LoadOptions) -> Sample:
     """The table, with what its first rows add to its names. It raises if anything is in doubt."""
-    if "time" not in table.columns:
-        named = (p for p, one in enumerate(table.names) if re.search(_TIME_WORDS, slug(one)))
-        table = table.renamed({place: "timestamp" for place in named if table.is_clock(place)})
+    table = _with_time(_by_units(table), options)
     if not table.power_places:
         cause = f"{name} has no power column: its header is {(table.header or '')[:200]!r}."
         cause = "--columns names no power column, such as power_w." if options.columns else cause
@@ -44,7 +42,36 @@ def settled(table: Sample, name: str, options: LoadOptions) -> Sample:
     raise _refusal(cause, table, ways, options)
 
 
+def _by_units(table: Sample) -> Sample:
+    """Two columns need no names that we know if they give their units, as in "Zeit [s]"."""
+    for place, role, units in ((0, "time", TIME_UNITS), (1, "power", POWER_UNITS)):
+        if len(table.names) == 2 and place in table.unknown_places:
+            unit = slug(re.sub(r".*[\[(]", "", title := table.names[place][:100]))
+            other = re.search(_NO_POWER + "|step|wall_p|total|system|node|rack", slug(title))
+            if unit in map(str.lower, units) and not other and (place or table.rises(0)):
+                table = table.renamed({place: f"{role}_{unit}"})
+    return table
+
+
+def _with_time(table: Sample, options: LoadOptions) -> Sample:
+    """The column that runs as a clock does is the time, since "time" may be a step's duration."""
+    known = [place for place, one in table.meanings.items() if one.role == "time"]
+    named = (p for p, one in enumerate(table.names) if re.search(_TIME_WORDS, slug(one)))
+    clocks = [place for place in [*known, *named] if table.is_clock(place)]
+    if not known:
+        return table.renamed(dict.fromkeys(clocks[:1], "timestamp"))
+    if options.sets_times or known[0] in clocks or len({*known, *clocks}) == 1:
+        return table
+    best = next((p for p in [*known, *clocks] if p in clocks or table.rises(p)), known[0])
+    others = {place: "skip" for place in known if place != best}
+    return table.renamed(others | ({} if best in known else {best: "timestamp"}))
+
+
 def _one_power_for_each_gpu(table: Sample, name: str, options: LoadOptions) -> Sample:
+    titles, given = {slug(table.names[place]) for place in table.power_places}, table.names
+    stems = {p: re.sub(r"_?\d+$", "", slug(given[p])) for p in table.unknown_places}
+    if not options.columns:  # power_w_1 beside power_w is another GPU's
+        table = table.renamed({place: stem for place, stem in stems.items() if stem in titles})
     places = table.power_places
     kinds = {(table.meanings[place].role, table.meanings[place].board) for place in places}
     shared = [place for place in places if not table.meanings[place].board]
@@ -56,7 +83,7 @@ def _one_power_for_each_gpu(table: Sample, name: str, options: LoadOptions) -> S
         parts_w = sum(table.numbers(place) for place in places if place not in shared)
         if np.allclose(table.numbers(shared[0]), parts_w, rtol=0.02, equal_nan=True):
             return table.renamed({shared[0]: "skip"})  # it is their total
-    twins = ", ".join(repr(table.names[place][:60]) for place in places[:4])
+    twins = ", ".join(repr(given[place][:60]) for place in places[:4])
     raise no_power(f"{name} has several power columns: {twins}.", table, places, options)
 
 
@@ -71,7 +98,7 @@ def no_power(cause: str, table: Sample, places: list[int], options: LoadOptions)
         cause += " nvidia-smi logs watts as power.draw in --query-gpu, and with `dmon -s p`."
         other = f" If a column is watts all the same, call it power_w in {table.flag({})}"
         return GpuEnergyError(cause + other * bool(names))
-    units = {p: "".join(re.findall(r"(?<![a-z])([muk])w$", names[p])) for p in likely}
+    units = {place: unit_in(names[place], POWER_UNITS)[:-1] for place in likely}
     each = {place: f"gpu{n}_power_{units[place]}w" for n, place in enumerate(likely)}
     listed = ", ".join(str(place + 1) for place in likely)
     ways = {f"each of columns {listed} is one GPU's power": each} if len(each) > 1 else {}
@@ -85,13 +112,12 @@ def _refusal(
     cause: str, table: Sample, ways: dict[str, dict[int, str]], options: LoadOptions
 ) -> GpuEnergyError:
     """Each way is a condition and some columns' new names. Its flags see to the times as well."""
-    times = dict.fromkeys(_likely_time(table, options), "time_s")
+    times = {p: f"time_{unit_in(table.names[p], TIME_UNITS)}" for p in _likely_time(table, options)}
     timed = times or "time" in table.columns or options.sets_times
     rest = "" if timed else " --interval SECONDS"
     lines = [f"If {way}, give {table.flag(times | names)}{rest}" for way, names in ways.items()]
-    lines += [
-        f"If column {p + 1} is not in seconds, call it time_ms, time_us or time_ns." for p in times
-    ]
+    hint = "If column {} is not in seconds, call it time_ms, time_us or time_ns."
+    lines += [hint.format(place + 1) for place, name in times.items() if name == "time_s"]
     return GpuEnergyError("\n".join([cause, *lines]))
 
 

@@ -74,6 +74,13 @@ class Meaning(NamedTuple):
         return "power" if self.role in POWER_ROLES else self.role, self.board
 
 
+def unit_in(name: str, units: Units) -> str:
+    """The shortest spelling of a unit that is one of a name's words, or else the usual unit."""
+    sizes = {unit.lower(): size for unit, size in units.items()}
+    size = next((sizes[word] for word in slug(name).split("_")[::-1] if word in sizes), 1)
+    return next(unit for unit in sizes if sizes[unit] == size)
+
+
 def slug(name: str) -> str:
     """A name as --columns takes it: "Power (µW)" is power_uw. pandas' ".1" for a copy goes."""
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|\.[0-9]+\s*$", " ", name[:100]).lower()

@@ -1,6 +1,7 @@
 """Noticing several GPUs that take turns in a log, with a column that tells them apart or none."""
 
 import re
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +18,11 @@ _DEVICE_NAME = (
 )
 _DEVICE_CELL = r"(/dev/nvidia|cuda|gpu|card|device)[ :_-]?\d+|GPU-[0-9a-f-]+|\w+:\w\w:\w\w\.\d"
 _DEVICE_HINT = r"gpu|dev|card|cuda|board|rank|slot|node|host|machine|server|worker|unit|(^|_)id$"
-_NO_DEVICE = r"skip|step|iter|batch|sample|frame|epoch|phase|stage|count|label|state|util|temp|mem"
+_NO_DEVICE = (
+    r"skip|step|iter|batch|sample|frame|epoch|phase|stage|label|state|util|temp|mem"
+    r"|(^|_)(count|fan|flag|clock|freq|volt|loss|mode(_|$))"
+)
+_GPU_NAME = r".*(\d|nvidia|tesla|titan|geforce|quadro|gpu).*"
 _MOST_GPUS = 16
 _ONE_ROUND_S = 0.25
 _TIMER_S = 0.017
@@ -36,6 +41,10 @@ def device_names(table: Sample, name: str, options: LoadOptions) -> dict[int, st
                 if kinds > MAX_GPUS or (3 * kinds > table.rows > 1 and not few)
                 else {}
             )
+        elif one.role == "name" and slug(table.names[place]) == "name" and not options.columns:
+            cells = table.cells[place]  # which may be a phase's or a run's
+            if len(set(cells)) > 1 and not (table.mostly(place, _GPU_NAME) or turn_length(cells)):
+                names[place] = "skip"
     columns = table.renamed(names).columns
     if options.gpu_count or columns.keys() & {"uuid", "serial"} or not table.rows:
         return names
@@ -46,12 +55,18 @@ def device_names(table: Sample, name: str, options: LoadOptions) -> dict[int, st
     stamps = {table.cells[columns["time"].place][row] for row in own} if "time" in columns else own
     for place in table.unknown_places:
         title, cells = slug(table.names[place]), [table.cells[place][row] for row in own]
-        named = re.fullmatch(_DEVICE_NAME, title) and re.search(r"\d", cells[0])
-        plain = title != "skip" and (named or table.mostly(place, _DEVICE_CELL))
-        if not plain and ((count := turn_length(cells)) < 2 or re.search(_NO_DEVICE, title)):
+        named = re.fullmatch(_DEVICE_NAME + r"|(\w+_)?rank" * (role == "gpu"), title)
+        plain = (named and re.search(r"\d", cells[0])) or table.mostly(place, _DEVICE_CELL)
+        if plain and title != "skip":
+            return names | {place: role}
+        hinted, count = re.search(_DEVICE_HINT, title), turn_length(cells)
+        if re.search(_NO_DEVICE, title) or not (count or (hinted and _evenly_mixed(cells))):
             continue
-        hinted = plain or re.search(_DEVICE_HINT, title) or len(stamps) <= len(own) / count + 1
-        if hinted or _take_turns(table.numbers(table.power_places[0])[own], count):
+        if (
+            hinted
+            or len(stamps) <= len(own) / count + 1
+            or _take_turns(table.numbers(table.power_places[0])[own], count)
+        ):
             return names | {place: role}
         raise GpuEnergyError(
             f"In {name}, {count} values take turns in column {place + 1}.\n"
@@ -72,13 +87,32 @@ def turn_length(cells: list[str], rising: bool = False) -> int:
     return len(values) if in_turn >= 0.9 * (len(cells) - 1) else 0
 
 
+def _evenly_mixed(cells: list[str]) -> bool:
+    """Whether a few values come equally often in any order, as from workers that share a file."""
+    counts = Counter(cells).values()
+    mixed = sum(a != b for a, b in pairwise(cells)) > len(cells) / 2
+    return mixed and min(counts) >= 6 and max(counts) <= 1.05 * min(counts) + 1
+
+
 def refuse_mixed_gpus(gpu: GpuRows, name: str, tick_s: float, source: str | None) -> None:
     """Read as one GPU, they would give a fraction of the energy with no sign of it."""
-    if gpu.facts.keys() & {"uuid", "index", "bus_id", "serial"}:
+    if gpu.facts.keys() & {"uuid", "serial"}:
         return
     first = {role: pieces[0][1][:5000] for role, pieces in gpu.pieces.items()}
     # A sample buffer is one GPU's, and quick enough to show a load that alternates.
     powers = [role for role in POWER_ROLES if role in first and source != "buffer"]
+    if gpu.facts.keys() & {"index", "bus_id"}:
+        # Every node has a GPU 0. One GPU's rows share a stamp only if they fill each tick.
+        stamps_s, counts = np.unique(first.get("time", [0.0]), return_counts=True)
+        if len(counts) > 2 and tick_s <= 1 and (count := int(np.median(counts))) > 1:
+            skips = np.median(np.diff(stamps_s)) > 1.5 * tick_s
+            if skips or any(_take_turns(first[role], count) for role in powers):
+                raise GpuEnergyError(
+                    f"{name} has {count} readings of one GPU at a time, as when several nodes "
+                    "write to one file. Give each node a file of its own, or a host column. If it "
+                    "is all one node's, give --gpu-count 1."
+                )
+        return
     for count in range(2, min(_MOST_GPUS, gpu.count // 3) + 1):
         bunched = "time" in first and _bunched(first["time"], count, tick_s)
         if bunched or any(_take_turns(first[role], count) for role in powers):

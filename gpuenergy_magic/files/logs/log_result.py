@@ -11,7 +11,7 @@ from ...analysis.result import Result
 from ...analysis.summary import combine
 from ...analysis.trace import Span
 from ...errors import GpuEnergyError
-from ...estimate.arrays import Floats
+from ...estimate.arrays import Z95, Floats
 from ...estimate.fit_options import FitOptions
 from ...notices import Notice
 from . import k20power_formula, k20power_trace
@@ -65,6 +65,12 @@ def log_result(rows: LogRows, options: LoadOptions, windows: list[Span]) -> Resu
 def _summary(gpu: LoggedGpu, windows_s: Floats, rows: LogRows, by_formula: bool) -> GpuSummary:
     trace = gpu.trace(windows_s)
     correction = correct_trace(trace, windows_s, FitOptions())
+    if 0.1 <= rows.tick_s <= 1:
+        # The stamps leave open how long the log ran, and so how long even a steady load did.
+        estimate, doubt_s = correction.estimate, min(rows.tick_s, usual_interval_s(gpu.time_s))
+        share = Z95 * doubt_s / np.sqrt(6) / np.ptp(windows_s[0]) * estimate.is_whole
+        doubt_j = np.hypot(estimate.systematic_j, share * np.nan_to_num(estimate.energy_j))
+        correction = replace(correction, estimate=replace(estimate, systematic_j=doubt_j))
     summary = summary_of(trace, correction)
     column = gpu.column(summary.gpu.source)
     # The column's own warning says why it has no readings.

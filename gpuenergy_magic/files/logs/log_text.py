@@ -48,7 +48,8 @@ class Text:
         number, piece, before = 1, self.start, ""
         while piece:
             following = self._next_piece()
-            piece = piece.replace("\0", "")  # a crash can leave a run of them
+            if "\0" in piece:  # a crash can leave a run of them
+                piece = piece.replace("\0", "")
             if not piece.endswith("\n"):
                 self.unfinished = not following
                 judge = lines_alike and self.unfinished
@@ -80,7 +81,7 @@ class Text:
 def _plain(piece: str) -> str:
     """Without zero bytes, or the odd spaces and signs of a spreadsheet."""
     for odd, usual in (("\0", ""), ("\ufeff", ""), ("\xa0", " "), ("\u202f", " "), ("−", "-")):
-        piece = piece.replace(odd, usual)
+        piece = piece.replace(odd, usual) if odd in piece else piece  # which is quicker
     return piece
 
 

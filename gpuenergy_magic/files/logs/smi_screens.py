@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+import numpy as np
+
 from ...errors import GpuEnergyError
 from .column_roles import Layout
 from .load_options import LoadOptions
@@ -14,6 +16,7 @@ from .tabular import read_table
 _Record = dict[str, str]
 """One GPU at one time, by the names of --query-gpu."""
 _BATCH, _WIDEST = 100_000, 200
+_LONGEST_WAIT_S = 10
 _BANNERS = "Pwr:Usage|Attached GPUs"
 _DATE = re.compile(r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) \w{3} +\d\d? \d\d:\d\d:\d\d (?:[A-Z]+ )?\d{4}")
 _DRIVER = re.compile(r"(?:Driver|KMD) Version *: (\d[\d.]*)")
@@ -73,7 +76,14 @@ def read(text: Text, options: LoadOptions) -> LogRows:
     layout = Layout(tuple({name: None for record in first for name in record}), "\t")
     if not layout.power_places:
         raise GpuEnergyError(f"{text.name} is nvidia-smi's output, but with no power draw in it.")
-    return read_table(text, layout, _pieces(chain(first, records), layout), options, "reading")
+    rows = read_table(text, layout, _pieces(chain(first, records), layout), options, "reading")
+    most = max(rows.gpus, key=lambda gpu: gpu.count)
+    if most.count <= 3 and (span_s := np.ptp(most.column("time"))) > _LONGEST_WAIT_S * most.count:
+        raise GpuEnergyError(
+            f"{text.name} has {most.count} of nvidia-smi's screens in {span_s:.0f} s, as from "
+            "before and after a job, which tell nothing of its energy. Log with `nvidia-smi -l 1`."
+        )
+    return rows
 
 
 def _pieces(records: Iterator[_Record], layout: Layout) -> Iterator[tuple[int, str]]:
@@ -85,7 +95,7 @@ def _pieces(records: Iterator[_Record], layout: Layout) -> Iterator[tuple[int, s
 def _lines(lines: Iterable[str], name: str) -> Iterator[tuple[str, _Record]]:
     """Each line, with the time and the driver of its screen."""
     screen: _Record = {}
-    task = None
+    task, margin = None, 0
     for line in lines:
         line = line[-_WIDEST:].replace("\t", " ")
         if label := re.match(r" *(\d+): ", line):  # as from `srun --label`
@@ -99,7 +109,11 @@ def _lines(lines: Iterable[str], name: str) -> Iterator[tuple[str, _Record]]:
             screen = screen | {"timestamp": date[0]}
         elif "Version" in line and (driver := _DRIVER.search(line)):
             screen = screen | {"driver_version": driver[1]}
-        yield line, screen
+        elif "Attached GPUs" in line:
+            margin = line.index(
+                "Attached GPUs"
+            )  # a job's logger may put something before each line
+        yield line[margin:], screen
 
 
 def _tables(lines: Iterable[tuple[str, _Record]]) -> Iterator[_Record]:

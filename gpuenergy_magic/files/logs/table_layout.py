@@ -128,6 +128,8 @@ def _without_known_header(
     above = next((line for line in text.head[:first][::-1] if re.search(r"\w", line)), "")
     names, width = _cells(above.lstrip("#"), table.delimiter, header=True), len(table.names)
     title = len(names) == 1 and (above.startswith(("#", "`")) or slug(above).count("_") > 2)
+    # The names of a header are written alike, and the words of "Training run" are not.
+    title |= bool(not misfit and re.fullmatch(r"\W*[A-Z][a-z]+ [a-z]{3,}\W*", above) and width > 1)
     if len(names) == width and not title:
         return Sample(names, table.delimiter, above, table.cells)
     for place, cells in enumerate(table.cells):

@@ -21,7 +21,7 @@ def table(header, row, rows=11):
     ("name", "gpus", "energy_j"),
     [
         ("unit_mw.csv", 1, 20.0),
-        ("device_offset.csv", 2, 2224),
+        ("device_offset.csv", 2, 2232),
         ("pandas_reset_index.csv", 1, 1117),
         ("spike.csv", 1, 200),
         ("smi_table.txt", 1, 1000),
@@ -33,8 +33,7 @@ def table(header, row, rows=11):
 )
 def test_logs_that_were_once_misread(name, gpus, energy_j):
     m = ge.load(CASES / name)
-    # Two GPUs read 0.05 s apart are each counted over the whole log.
-    assert m.energy_j == pytest.approx(energy_j, rel=0.004 if gpus > 1 else 0.001)
+    assert m.energy_j == pytest.approx(energy_j, rel=0.001)
     assert len(m.gpus) == gpus
     assert ("impossible_power" in m.warning_codes) == (name == "spike.csv")
 
@@ -49,6 +48,8 @@ def test_logs_that_were_once_misread(name, gpus, energy_j):
         ("relative_time_ms,gpuPowerWatts", 1e3, 1),
         ("elapsed (h),power_consumption_milliwatts", 1 / 3600, 1e3),
         ("x,y\nms,mW", 1e3, 1e3),
+        ("Zeit [ms],Leistung [mW]", 1e3, 1e3),
+        ("t,W", 1, 1),
     ],
 )
 def test_a_unit_in_a_header_is_obeyed(read, header, per_s, per_w):
@@ -67,6 +68,8 @@ def test_a_unit_in_a_header_is_obeyed(read, header, per_s, per_w):
         "time (frames),power_w",
         "step_time_ms,power_w",
         "Zeit,Leistung",
+        "time_s,CPU (W)",
+        "step time (ms),power_w",
         "# x,y",
     ],
 )
@@ -112,6 +115,17 @@ REFUSALS = {
         [2000],
     ),
     "unknown time": (table("tick,power_w", lambda i: f"{i},100"), "known to be the time", [1000]),
+    "time in ms": (table("tick_ms,power", lambda i: f"{i}000,100"), "to be the time", [1000]),
+    "numbered mW": (
+        table("t,draw_mw_0,draw_milliwatts_1", lambda i: f"{i},100000,200000"),
+        "no power column",
+        [3000, 1000, 2000],
+    ),
+    "numbered twin": (
+        table("t,power_w,power_w_1", lambda i: f"{i},100,200"),
+        "several power columns: 'power_w', 'power_w_1'",
+        [3000, 1000, 2000],
+    ),
     "one column": (table("Leistung", lambda i: "100.5"), "no power column", [1005]),
     "whole watts": (table("", lambda i: f"{stamp(i)}, 100"), "none of its 2", [1000]),
     "short header": (
@@ -121,7 +135,7 @@ REFUSALS = {
     ),
     "too much": (table("t,power", lambda i: f"{i},250000"), "too much for watts", [2500, 2.5]),
     "a point": (table("t;power_mw", lambda i: f"{i};50.250"), "thousands", [502.5, 0.5025]),
-    "turns": (turns("fan", "01"), "take turns in column 2", [4120.5, 2060.25]),
+    "turns": (turns("slice", "01"), "take turns in column 2", [4120.5, 2060.25]),
     "unnamed GPUs": (
         table("t,power", lambda i: f"{i / 2},{100 + i % 2 * 200}", 202),
         "several GPUs",
@@ -162,8 +176,11 @@ def test_the_flags_that_a_refusal_gives_read_the_log(tmp_path, log, cause, energ
         table("t,device,power", lambda i: f"{i % 21},{i // 21},100.5", 42),
         table("t,gpu0_power,gpu0_temp,GPU 1 (mW)", lambda i: f"{i},50.5,40,150500", 21),
         table("t,power_w,power_gpu0,power_gpu1", lambda i: f"{i},201,50.5,150.5", 21),
+        turns("account", "01", apart_s=0),
+        table("t,rank,power", lambda i: f"{i % 600},{i // 600},100.5", 1200),
+        table("t,worker,power", lambda i: f"{i // 2},{'011001100101'[i % 12]},100.5", 48),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_column_that_tells_gpus_apart_is_used(read, log):
     m = read(log)
@@ -178,12 +195,46 @@ def test_a_column_that_tells_gpus_apart_is_used(read, log):
         turns("step_in_batch", "01"),
         table("index,t,power", lambda i: f"{i},{i},100.5", 5),
         table("index,t,power", lambda i: f"{i % 100},{i},100.5", 400),
+        turns("fan", "01"),
+        table("t,name,power", lambda i: f"{i},{'train' if i < 6 else 'eval'},100.5"),
+        table("t,gpu_fan,gpu_x,power", lambda i: f"{i},{30 + i % 2},{i % 7 // 5},100.5", 70),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_a_column_that_counts_or_labels_rows_is_not(read, log):
     m = read(log)
     assert (len(m.gpus), m.mean_power_w) == (1, pytest.approx(100.5, rel=0.001))
+
+
+@pytest.mark.parametrize("clock", ["timestamp", "logged_date"])
+def test_the_duration_of_a_step_is_not_the_time(read, clock):
+    log = table(f"time,{clock},power", lambda i: f"0.{500 + i * 7 % 11},{stamp(i)},100", 21)
+    assert read(log).energy_j == pytest.approx(2000)
+
+
+@pytest.mark.parametrize(
+    "time", [lambda i: 0.5 + i * 37 % 101 / 1000, lambda i: i % 50 + i // 50 % 2 * 0.01]
+)
+def test_times_that_keep_no_pace_once_sorted_are_refused(read, time):
+    with pytest.raises(GpuEnergyError, match="keep no pace"):
+        read(table("time,power", lambda i: f"{time(i * 37 % 100)},100", 100))
+
+
+def test_two_words_of_a_title_are_no_header(read):
+    assert read(table("Training run", lambda i: f"{i} 100")).energy_j == pytest.approx(1000)
+    with pytest.raises(GpuEnergyError, match="no power column"):
+        read(table("Zeit Leistung", lambda i: f"{i} 100"))
+
+
+def test_a_gpu_is_held_only_until_a_gap_would_begin(read):
+    def log(late_s):
+        rows = (
+            f"{i / 10},{gpu},100" for i in range(101) for gpu in (0, 1) if i >= gpu * late_s * 10
+        )
+        return read(text("t,gpu,power", *rows))
+
+    assert (log(0.1).energy_j, log(0.1).complete) == (pytest.approx(2000), True)
+    assert (log(5).energy_j, log(5).complete) == (pytest.approx(1500, rel=0.02), False)
 
 
 def test_the_gpus_of_a_wide_table_keep_their_numbers_and_status(read):

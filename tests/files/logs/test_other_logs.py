@@ -162,3 +162,12 @@ def test_the_sample_of_our_own_k20power_trace_opens():
     assert (measurement.simulated, measurement.host) == (True, "node7")
     time_s, _, true_w = np.loadtxt(sample, skiprows=8).T
     assert measurement.energy_j == pytest.approx(np.diff(time_s) @ true_w[1:], rel=0.01)
+
+
+def test_ctrl_c_inside_duckdb_is_a_keyboard_interrupt(read, monkeypatch):
+    def interrupted(process):
+        raise RuntimeError("Query interrupted")
+
+    monkeypatch.setattr("gpuenergy_magic.files.logs.cells._database", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        read("t,power\n0,100\n1,100\n")

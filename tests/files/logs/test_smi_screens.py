@@ -47,6 +47,19 @@ def test_several_tables_in_a_second(read):
     assert (m.energy_j, "coarse_stamps" in m.warning_codes) == (pytest.approx(1000), True)
 
 
+@pytest.mark.parametrize("start_s", [0.52, 0.77, 1.02, 1.27, 1.5])
+@pytest.mark.parametrize("period_s", [0.75, 1.08])
+def test_the_interval_covers_what_whole_seconds_leave_open(read, start_s, period_s):
+    m = read("".join(smi_table(start_s + i * period_s, [100]) for i in range(12)))
+    assert m.energy_j == pytest.approx(1100 * period_s, abs=m.uncertainty_j * 1.15)
+    assert m.uncertainty_j < 90
+
+
+def test_a_logger_may_put_something_before_each_line(read):
+    log = text(*(f"[node1] {line}" for line in loop(smi_query).splitlines()))
+    assert read(log).energy_j == pytest.approx(4000)
+
+
 def test_only_the_lines_of_power(read):
     log = text(*(line for line in loop().splitlines() if "W /" in line))
     with pytest.raises(GpuEnergyError, match="--gpu-count 2"):
@@ -80,8 +93,11 @@ def test_the_labels_of_srun(read):
         (loop(powers_w=["N/A"]), "no power readings"),
         (loop(smi_query).replace("Power Readings", "Clocks"), "no power draw"),
         ("\x1b[H\x1b[2JEvery 1.0s: nvidia-smi\x1b[3;1H" + smi_table(0, [9]), "Redirect inside"),
+        (smi_table(0, [50]) + smi_table(7200, [60]), "before and after a job"),
+        ("".join(smi_table(t // 2 * 5, [100]) for t in range(8)), "several nodes"),
+        ("".join(smi_table(t // 2, [100 + t % 2 * 90]) for t in range(20)), "several nodes"),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_a_refusal_names_its_cause(read, log, cause):
     with pytest.raises(GpuEnergyError, match=cause):
