@@ -56,7 +56,7 @@ def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) 
     try:
         with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as database:
             (path := Path(folder, "piece.csv")).write_bytes(piece.encode())
-            return database.execute(
+            found: dict[str, Any] = database.execute(
                 f"""SET enable_progress_bar = false; SET threads = {threads};
                 SELECT {", ".join(f'{sql} AS "{name}"' for name, sql in expressions.items())}
                 FROM read_csv({quoted(str(path))}, columns = {columns}, delim = {quoted(delimiter)},
@@ -64,6 +64,7 @@ def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) 
                     null_padding = true, strict_mode = false,
                     max_line_size = {_BUFFER_BYTES}, buffer_size = {_BUFFER_BYTES})"""
             ).fetchnumpy()
+            return found
     except OSError as error:
         raise GpuEnergyError(f"Reading a table needs a temporary file: {error}.") from None
     except RuntimeError as error:  # which is how DuckDB passes on a Ctrl-C, at times with no cause

@@ -33,9 +33,7 @@ def mend(time_s: Floats, tick_s: float, name: str) -> Timeline:
     """Put times in order. `tick_s` is the finest step of the stamps, or infinity if unknown."""
     order: Indices | slice = slice(None)
     notices: list[Notice] = []
-    back, forward = (
-        int(np.sum(compare(time_s[1:], time_s[:-1]))) for compare in (np.less, np.greater)
-    )
+    back, forward = np.sum(time_s[1:] < time_s[:-1]), np.sum(time_s[1:] > time_s[:-1])
     if back > 9 * forward:
         order = slice(None, None, -1)
     elif back > max(3, 0.05 * len(time_s)):
@@ -69,10 +67,8 @@ def _spread(time_s: Floats, tick_s: float, name: str, notices: list[Notice]) -> 
         )
     counts = np.diff(firsts, append=len(time_s))
     # The first and last stamps hold only a part of a tick's rows.
-    slots, usual = (
-        counts.astype(float),
-        np.median(counts[1:-1] if len(counts) > 2 else counts.max()),
-    )
+    slots = counts.astype(float)
+    usual = np.median(counts[1:-1] if len(counts) > 2 else counts.max())
     slots[[0, -1]] = np.maximum(slots[[0, -1]], usual)
     origins = firsts.astype(float)
     origins[0] -= slots[0] - counts[0]
@@ -87,9 +83,7 @@ def _without_back_steps(time_s: Floats, notices: list[Notice]) -> Floats:
     # A row out of line with both neighbours has a wrong stamp. The clock did not step.
     across_s = time_s[2:] - time_s[:-2]
     stray = (time_s[1:-1] < time_s[:-2]) | (time_s[1:-1] > time_s[2:])
-    stray = np.concatenate(
-        [[False], stray & (across_s >= 0) & (across_s < 4 * interval_s), [False]]
-    )
+    stray = np.pad(stray & (across_s >= 0) & (across_s < 4 * interval_s), 1)
     if stray.any():
         rows = np.arange(len(time_s))
         time_s = np.interp(rows, rows[~stray], time_s[~stray])

@@ -44,12 +44,14 @@ def settled(table: Sample, name: str, options: LoadOptions) -> Sample:
 
 def _by_units(table: Sample) -> Sample:
     """Two columns need no names that we know if they give their units, as in "Zeit [s]"."""
-    for place, role, units in ((0, "time", TIME_UNITS), (1, "power", POWER_UNITS)):
-        if len(table.names) == 2 and place in table.unknown_places:
-            unit = slug(re.sub(r".*[\[(]", "", title := table.names[place][:100]))
-            other = re.search(_NO_POWER + "|step|wall_p|total|system|node|rack", slug(title))
-            if unit in map(str.lower, units) and not other and (place or table.rises(0)):
-                table = table.renamed({place: f"{role}_{unit}"})
+    for place in table.unknown_places if len(table.names) == 2 else ():
+        unit = slug(re.sub(r".*[\[(]", "", title := table.names[place][:100]))
+        if re.search(_NO_POWER + "|step|wall_p|total|system|node|rack", slug(title)):
+            continue
+        if unit in map(str.lower, POWER_UNITS) and not table.power_places:
+            table = table.renamed({place: f"power_{unit}"})
+        elif unit in TIME_UNITS and "time" not in table.columns and table.rises(place):
+            table = table.renamed({place: f"time_{unit}"})
     return table
 
 

@@ -28,23 +28,26 @@ _ONE_ROUND_S = 0.25
 _TIMER_S = 0.017
 
 
-def device_names(table: Sample, name: str, options: LoadOptions) -> dict[int, str]:
-    """New names for any column that tells GPUs apart, and for an index that counts rows."""
-    names: dict[int, str] = {}
+def _not_devices(table: Sample, options: LoadOptions) -> dict[int, str]:
+    """New names for an index that counts rows, and for a name that is no GPU's."""
+    names = {}
     for place, one in table.meanings.items():
         if one.role == "index" and "gpu" not in slug(table.names[place]):
             kinds = len(set(table.cells[place]))
             # A single round of nvidia-smi has no index twice either.
             few = kinds <= _MOST_GPUS and (kinds < table.rows or "power.draw" in str(table.names))
-            names |= (
-                {place: "skip"}
-                if kinds > MAX_GPUS or (3 * kinds > table.rows > 1 and not few)
-                else {}
-            )
+            if kinds > MAX_GPUS or (3 * kinds > table.rows > 1 and not few):
+                names[place] = "skip"
         elif one.role == "name" and slug(table.names[place]) == "name" and not options.columns:
             cells = table.cells[place]  # which may be a phase's or a run's
             if len(set(cells)) > 1 and not (table.mostly(place, _GPU_NAME) or turn_length(cells)):
                 names[place] = "skip"
+    return names
+
+
+def device_names(table: Sample, name: str, options: LoadOptions) -> dict[int, str]:
+    """New names for any column that tells GPUs apart, and for any that only seems to."""
+    names = _not_devices(table, options)
     columns = table.renamed(names).columns
     if options.gpu_count or columns.keys() & {"uuid", "serial"} or not table.rows:
         return names

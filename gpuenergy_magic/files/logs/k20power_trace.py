@@ -27,7 +27,7 @@ def with_notes(readings: LogRows, head: list[str]) -> LogRows:
     notes = (re.fullmatch(r'"?(.*?)"?[\s,;]+#([a-z ]+)[\s,;]*', line) for line in head[:10])
     facts = {note[2].strip(): note[1].strip() for note in notes if note}
     command = facts.get("command line", "")
-    true_w = readings.gpus[0].take("true_power")
+    true_w = readings.gpus[0].column("true_power", once=True)
     return replace(
         readings,
         host=facts.get("hostname"),

@@ -1,7 +1,6 @@
 """Telling which kind of power log a file is, by its content."""
 
 import re
-from collections.abc import Iterator
 
 from ...errors import GpuEnergyError
 from ...input_limits import check_lines
@@ -20,26 +19,17 @@ def read(text: Text, options: LoadOptions) -> LogRows:
     try:
         layout, first = find_layout(text, options)
     except GpuEnergyError:
+        if smi_screens.count(text) and not options.columns:
+            return smi_screens.read(text, options)
         if re.search("[\0-\x06]", text.start[:512].rstrip("\0")):
             raise GpuEnergyError(
                 f"{text.name} is not text. Unpack it if it is compressed; save a workbook as CSV."
             ) from None
-        if options.columns or not smi_screens.count(text):
-            raise
-        return smi_screens.read(text, options)
+        raise
     # A job may print nvidia-smi's table around a log proper, and words may pass for a header.
     proper = layout.header and (layout.delimiter != BLANKS or layout.header.startswith("#"))
     if not (proper or options.columns) and smi_screens.count(text) > 1:
         text.notices.clear()
         return smi_screens.read(text, options)
-    rows = read_table(text, layout, _from_line(first, text), options)
+    rows = read_table(text, layout, text.plain_pieces(skip=first), options)
     return k20power_trace.with_notes(rows, text.head)
-
-
-def _from_line(first: int, text: Text) -> Iterator[tuple[int, str]]:
-    for number, piece in text.plain_pieces():
-        yield (
-            (first + 1, "".join(piece.split("\n", first)[first:]))
-            if number == 1
-            else (number, piece)
-        )

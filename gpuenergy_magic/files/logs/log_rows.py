@@ -23,17 +23,11 @@ class GpuRows:
             self.pieces[role].append((self.count, values))
         self.count += len(values)
 
-    def column(self, role: str) -> Floats:
-        """A whole column, with NaN where the log lacked it."""
+    def column(self, role: str, *, once: bool = False) -> Floats:
+        """A whole column, with NaN where the log lacked it. A log may fill much of memory."""
         column = np.full(self.count, np.nan)
-        for first, values in self.pieces[role]:
+        for first, values in self.pieces.pop(role, ()) if once else self.pieces[role]:
             column[first : first + len(values)] = values
-        return column
-
-    def take(self, role: str) -> Floats:
-        """The same, once only, since a log may fill much of memory."""
-        column = self.column(role)
-        del self.pieces[role]
         return column
 
 

@@ -57,11 +57,12 @@ class Text:
             yield number, piece
             number, piece, before = number + piece.count("\n"), following, piece
 
-    def plain_pieces(self, *, lines_alike: bool = True) -> Iterator[tuple[int, str]]:
-        """The same for another program's log, which is held to the limit on a line's length."""
+    def plain_pieces(self, *, lines_alike: bool = True, skip: int = 0) -> Iterator[tuple[int, str]]:
+        """The same for another program's log, held to the limit on lines, less its first few."""
         for number, piece in self.pieces(lines_alike=lines_alike):
             check_lines(piece, number)
-            yield number, _plain(piece)
+            yield number + skip, _plain("".join(piece.split("\n", skip)[skip:]))
+            skip = 0
 
     def _ended(self, piece: str, before: str) -> str:
         """A last line with no line break is whole unless it stops short of the one before it."""

@@ -101,7 +101,7 @@ def logged_gpu(readings: LogRows, place: int, options: LoadOptions) -> LoggedGpu
         notices.append(LogWarning.GPU_NAME_UNUSED(name=name))
     columns = []
     for role, source in _power_columns(gpu, options.source, readings.name):
-        power_w = gpu.take(role)[line.order]
+        power_w = gpu.column(role, once=True)[line.order]
         problems = _drop_missing(power_w)
         profile = _profile(name, source, facts.get("driver"), options, problems)
         if 0.1 <= readings.tick_s <= 1:
@@ -149,7 +149,7 @@ def _status(gpu: GpuRows, line: Timeline) -> StatusLog:
     firsts = np.arange(0, gpu.count, gpu.count // _STATUS_ROWS + 1)
     table = np.full((len(firsts), len(COLUMNS)), np.nan)
     for name in names:
-        values, place = gpu.take(name)[line.order], COLUMNS.index(name)
+        values, place = gpu.column(name, once=True)[line.order], COLUMNS.index(name)
         low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
         means = np.add.reduceat(values, firsts) / np.diff(firsts, append=gpu.count)
         # An impossible value must reach the trace as it is, to be set aside there.
@@ -179,7 +179,7 @@ def _timeline(gpu: GpuRows, readings: LogRows, options: LoadOptions) -> Timeline
     if options.sets_times:
         interval_s = options.interval_s or (options.duration_s or 0) / max(gpu.count - 1, 1)
         return Timeline(np.arange(gpu.count, dtype=float) * interval_s, slice(None), [])
-    time_s = gpu.take("time")
+    time_s = gpu.column("time", once=True)
     if np.isnan(time_s).any():
         raise GpuEnergyError(
             f"{readings.name} has no times. Give the seconds between readings with --interval "

@@ -82,12 +82,9 @@ def _is_true(cell: str) -> bool:
 
 
 def _in_order(board: _Columns, delimiter: str, name: str) -> tuple[_Columns, _Numbers]:
-    rows = zip(
-        *(board.get(column) or [""] * len(board["time_s"]) for column in _NUMERIC), strict=True
-    )
-    table = numbers([cell for row in rows for cell in row], delimiter, {}).reshape(
-        -1, len(_NUMERIC)
-    )
+    cells = (board.get(column) or [""] * len(board["time_s"]) for column in _NUMERIC)
+    in_rows = [cell for row in zip(*cells, strict=True) for cell in row]
+    table = numbers(in_rows, delimiter, {}).reshape(-1, len(_NUMERIC))
     values = dict(zip(_NUMERIC, np.where(np.isinf(table), np.nan, table).T, strict=True))
     for column in ("time_s", "corrected_w"):
         for row in np.flatnonzero(~(values[column] >= 0)):

@@ -57,9 +57,8 @@ def count(text: Text) -> int:
 
 
 def refuse_redrawn(text: Text) -> None:
-    if re.search(r"Every \d+[.,]\ds: ", text.start[:2000]) and re.search(
-        r"\x1b\[\d+;\d+H", text.start
-    ):
+    watched = re.search(r"Every \d+[.,]\ds: ", text.start[:2000])
+    if watched and re.search(r"\x1b\[\d+;\d+H", text.start):
         raise GpuEnergyError(
             f"{text.name} holds what `watch` drew, which is only the characters that changed. "
             "Redirect inside it, as in `watch -n 1 'nvidia-smi >> power.log'`."
@@ -67,11 +66,8 @@ def refuse_redrawn(text: Text) -> None:
 
 
 def read(text: Text, options: LoadOptions) -> LogRows:
-    lines = (
-        line for _, piece in text.plain_pieces(lines_alike=False) for line in piece.split("\n")
-    )
     queried = text.start.count("Attached GPUs") > text.start.count("Pwr:Usage")
-    records = _queries(_lines(lines, text.name)) if queried else _tables(_lines(lines, text.name))
+    records = (_queries if queried else _tables)(_lines(text))
     first = list(islice(records, HEAD_LINES))
     layout = Layout(tuple({name: None for record in first for name in record}), "\t")
     if not layout.power_places:
@@ -92,18 +88,19 @@ def _pieces(records: Iterator[_Record], layout: Layout) -> Iterator[tuple[int, s
         yield number * _BATCH + 1, piece
 
 
-def _lines(lines: Iterable[str], name: str) -> Iterator[tuple[str, _Record]]:
+def _lines(text: Text) -> Iterator[tuple[str, _Record]]:
     """Each line, with the time and the driver of its screen."""
     screen: _Record = {}
     task, margin = None, 0
-    for line in lines:
+    pieces = text.plain_pieces(lines_alike=False)
+    for line in (line for _, piece in pieces for line in piece.split("\n")):
         line = line[-_WIDEST:].replace("\t", " ")
         if label := re.match(r" *(\d+): ", line):  # as from `srun --label`
             line = line[label.end() :]
             if re.search(_BANNERS, line) and (task := task or label[1]) != label[1]:
                 raise GpuEnergyError(
-                    f"{name} holds nvidia-smi's output from several tasks, which may share GPUs. "
-                    f"Read one task of each node: grep '^ *{task}: ' FILE | gpuenergy analyze -"
+                    f"{text.name} holds nvidia-smi's output from several tasks, which may share "
+                    f"GPUs. Read one of each node: grep '^ *{task}: ' FILE | gpuenergy analyze -"
                 )
         if ":" in line and (date := _DATE.search(line)):
             screen = screen | {"timestamp": date[0]}
@@ -120,11 +117,8 @@ def _tables(lines: Iterable[tuple[str, _Record]]) -> Iterator[_Record]:
     board: _Record = {}
     for line, screen in lines:
         if "/ " in line and (found := _POWER.search(line)):
-            yield (
-                screen
-                | board
-                | {n: v.replace("ERR!", "N/A") for n, v in found.groupdict("").items()}
-            )
+            cells = {key: cell.replace("ERR!", "N/A") for key, cell in found.groupdict("").items()}
+            yield screen | board | cells
             board = {}
         elif ":" in line and (found := _BOARD.search(line)):
             board = found.groupdict()

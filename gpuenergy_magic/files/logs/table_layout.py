@@ -30,7 +30,7 @@ _TELLING = {
 
 def header_in(line: str) -> Layout | None:
     """The layout, if this line is a header with a name that we know."""
-    if not re.match(r"\W*[a-zA-Zµ]", line[:200]):
+    if not re.match(r"[\W_]*[a-zA-Zµ]", line[:200]):
         return None
     dmon = _DMON.match(line[:200])
     body = line[dmon.end() :] if dmon else line.lstrip("#")
@@ -54,11 +54,8 @@ def _cells(line: str, delimiter: str, header: bool = False) -> tuple[str, ...]:
 
 def _merit(layout: Layout) -> tuple[bool, int, bool]:
     roles = {(one.role, one.board) for one in layout.meanings.values()}
-    return (
-        bool(layout.power_places),
-        len(roles),
-        len(layout.names) > 1 and layout.delimiter != BLANKS,
-    )
+    delimited = len(layout.names) > 1 and layout.delimiter != BLANKS
+    return bool(layout.power_places), len(roles), delimited
 
 
 def find_layout(text: Text, options: LoadOptions) -> tuple[Layout, int]:

@@ -11,6 +11,7 @@ from .cells import numbers, split_line
 from .column_roles import POWER_UNITS, TIME_UNITS, Layout
 from .timestamps import STAMP
 
+_UNIX_TIME = r"[1-3]\d{9}(\d{3}){0,3}([.,]\d+)?"
 _VALUE = re.compile(r"['+-]?[.,]?\d[\d.,:/ eE+-]*[a-zA-Z%]{0,5}|\[\D+\]|N/A")
 
 
@@ -58,7 +59,7 @@ class Sample(Layout):
 
     def is_clock(self, place: int) -> bool:
         """Whether it holds stamps or Unix times. A count of bytes does not creep as they do."""
-        if self.mostly(place, r"[1-3]\d{9}(\d{3}){0,3}([.,]\d+)?"):
-            first, last = self.cells[place][0], self.cells[place][-1]
-            return first < last and first[:3] == last[:3]
+        if self.mostly(place, _UNIX_TIME):
+            times = [cell for cell in self.cells[place] if re.fullmatch(_UNIX_TIME, cell)]
+            return times[0] < times[-1] and times[0][:3] == times[-1][:3]
         return self.mostly(place, STAMP.pattern)

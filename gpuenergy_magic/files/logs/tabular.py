@@ -115,9 +115,8 @@ class _Table:
         for index in np.unique(rows[~taken] // boards).tolist():
             line = lines[index] if (lines := lines or piece.split("\n")) else ""
             if not (line == layout.header or _HARMLESS.fullmatch(line) or _header(line)):
-                self._first_unread = (
-                    self._first_unread or f"{self._counting} {number + index}: {line[:80]!r}"
-                )
+                place = f"{self._counting} {number + index}: {line[:80]!r}"
+                self._first_unread = self._first_unread or place
                 self._unread += 1
         if following is None:
             return number, ""

@@ -177,7 +177,7 @@ def test_the_flags_that_a_refusal_gives_read_the_log(tmp_path, log, cause, energ
         table("t,gpu0_power,gpu0_temp,GPU 1 (mW)", lambda i: f"{i},50.5,40,150500", 21),
         table("t,power_w,power_gpu0,power_gpu1", lambda i: f"{i},201,50.5,150.5", 21),
         turns("account", "01", apart_s=0),
-        table("t,rank,power", lambda i: f"{i % 600},{i // 600},100.5", 1200),
+        table("t,rank,power", lambda i: f"{i % 600 / 50},{i // 600},100.5", 1200),
         table("t,worker,power", lambda i: f"{i // 2},{'011001100101'[i % 12]},100.5", 48),
     ],
     ids=range(14),
@@ -218,6 +218,20 @@ def test_the_duration_of_a_step_is_not_the_time(read, clock):
 def test_times_that_keep_no_pace_once_sorted_are_refused(read, time):
     with pytest.raises(GpuEnergyError, match="keep no pace"):
         read(table("time,power", lambda i: f"{time(i * 37 % 100)},100", 100))
+
+
+def test_a_header_may_begin_with_an_underscore(read):
+    m = read(table("_timestamp,gpu0_power,gpu1_power", lambda i: f"{1930000000 + i},100.5,"))
+    assert ([gpu.energy_j for gpu in m.gpus], m.complete) == ([pytest.approx(1005), None], False)
+
+
+def test_units_tell_two_columns_in_either_order(read):
+    assert read(table("P [W];Zeit [s]", lambda i: f"100;{i}")).energy_j == pytest.approx(1000)
+
+
+def test_a_bad_first_cell_does_not_hide_unix_times(read):
+    log = "n/a,50,100.5\n" + table("", lambda i: f"{1930000000 + i},50,100.5")
+    assert read(log).energy_j == pytest.approx(1005)
 
 
 def test_two_words_of_a_title_are_no_header(read):

@@ -60,6 +60,10 @@ def test_a_logger_may_put_something_before_each_line(read):
     assert read(log).energy_j == pytest.approx(4000)
 
 
+def test_zero_bytes_from_a_crash_do_not_make_it_binary(read):
+    assert read("Starting\n\0\0" + loop()).energy_j == pytest.approx(4000)
+
+
 def test_only_the_lines_of_power(read):
     log = text(*(line for line in loop().splitlines() if "W /" in line))
     with pytest.raises(GpuEnergyError, match="--gpu-count 2"):
