@@ -24,7 +24,7 @@ from ..allocation.slurm_files import read_layout
 from ..config import CONFIG_NAME, Config
 from ..hooks.driver_timeout import ask_driver
 from ..hooks.job_limits import limits_left
-from ..hooks.node_status import node_health
+from ..hooks.node_status import local_node, node_health
 from ..hooks.state.board_readings import read_once
 from ..hooks.state.hook_log import LOG_NAME
 from ..hooks.state.trusted_paths import require_trusted
@@ -34,7 +34,7 @@ from ..records.mounts import mounts_above
 from ..records.site_location import find_slurm_conf, script_text
 from .check_levels import NOTE, OK, PROBLEM, WARNING, Findings
 from .executed_files import files_run_by
-from .install import HOOKS, HOOKS_DIR, installed_config, try_writing
+from .install import HOOKS, HOOKS_DIR, earlier_state_dir, installed_config, try_writing
 from .slurm_checks import slurm_findings
 from .unreadable_state import unreadable_state
 
@@ -44,20 +44,21 @@ _VOLATILE, _REMOTE = ("tmpfs", "ramfs"), ("nfs", "nfs4", "lustre", "gpfs", "beeg
 
 @click.command()
 @HOOKS_DIR
-@click.option("--node", help="Slurm's name for this node.  [default: the host's name]")
+@click.option("--node", help="Slurm's name for this node.  [default: from slurm.conf]")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings and the backlog as JSON.")
 def check(directory: Path | None, node: str | None, as_json: bool) -> None:
     """Verify this node. DIR holds the hooks, and by default is found from slurm.conf.
 
     The exit status is 1 if there is a problem.
     """
-    node = node_name({"SLURMD_NODENAME": node} if node else os.environ)
     findings, health = [], None
     try:
         path, config = installed_config(directory)
+        node = local_node(config, node)
     except GpuEnergyError as error:
         if not as_json:
             raise
+        node = node or node_name(os.environ)
         findings.append({"level": PROBLEM.lower(), "part": "hooks", "text": str(error)})
     else:
         for title, part in _parts(path.parent, config, node).items():
@@ -81,10 +82,10 @@ def _parts(hooks: Path, config: Config, node: str) -> dict[str, Callable[[], Fin
         "hooks": lambda: _hooks(hooks, config),
         "GPUs": lambda: _gpus(config, node, slurm_conf),
         "CPUs": lambda: _cpus(config, node),
-        "state": lambda: _state(config, node),
+        "state": lambda: _state(config, node, hooks),
         "backlog": lambda: _backlog(config, node),
         "records": lambda: _records(config, hooks),
-        "Slurm": lambda: slurm_findings(slurm_conf, hooks, config),
+        "Slurm": lambda: slurm_findings(slurm_conf, hooks, config, node),
     }
 
 
@@ -154,8 +155,10 @@ def _cpus(config: Config, node: str) -> Findings:
         yield OK, f"A job that has the node alone gets the energy of {names}."
 
 
-def _state(config: Config, node: str) -> Findings:
+def _state(config: Config, node: str, hooks: Path) -> Findings:
     directory = Path(config.state_dir)
+    if earlier := earlier_state_dir(hooks, config):
+        yield PROBLEM, f"The scripts still name {earlier}. Run `gpuenergy-slurm install` again."
     if not directory.exists():
         yield NOTE, f"{directory} does not exist yet. The first GPU job will make it."
         return
@@ -194,10 +197,11 @@ def _records(config: Config, hooks: Path) -> Findings:
     directory, user = config.accounting_dir, config.write_as or "root"
     if problem := try_writing(config, hooks / CONFIG_NAME):
         yield PROBLEM, f"{user} cannot write {directory}: {problem}"
-    elif (status := os.stat(directory)).st_mode & 0o022:
-        yield PROBLEM, f"Others can forge records in {directory}. Run `chmod go-w {directory}`."
-    elif status.st_uid not in (0, pwd.getpwnam(user).pw_uid if config.write_as else os.geteuid()):
-        yield PROBLEM, f"Its owner can forge records in {directory}. Run `chown -R {user}` on it."
+        return
+    try:
+        require_trusted(Path(directory), pwd.getpwnam(user).pw_uid if config.write_as else 0)
+    except GpuEnergyError as error:
+        yield PROBLEM, f"Others can forge records in {directory}. {error}"
     else:
         yield OK, f"{user} can write {directory}. Readers: {config.readers}."
         if config.own_jobs and config.readers != "everyone":

@@ -18,6 +18,8 @@ from gpuenergy_magic.meters.backends import simulation_setting
 from gpuenergy_magic.spawn import python_command
 
 from ..config import CONFIG_NAME, Config, load_config
+from ..hooks.job_limits import LIMITS
+from ..hooks.state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING
 from ..hooks.state.trusted_paths import make_trusted
 from ..hooks.state.versioned_files import write_whole
 from ..hooks.writer_process import WriterProcess
@@ -34,6 +36,8 @@ PACKAGES = (
 )
 _DIRECTORY = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 HOOKS_DIR = click.argument("directory", metavar="[DIR]", required=False, type=_DIRECTORY)
+_UNFINISHED = (f"*/{JOB_FOLDERS}", f"*/{PENDING}/{PARCEL_NAMES}", f"*/{LIMITS}/*", "epilog.*")
+"""What a state directory holds only until a job's record is delivered and its limit is back."""
 _LOCAL_AND_EMPTY = (Path("/srv"), Path("/opt"))
 """Distributions ship these empty, so that is no sign of a missing mount."""
 
@@ -86,6 +90,12 @@ def install(directory: Path, own_jobs: bool, **chosen: Path | str | None) -> Non
     make_trusted(directory)
     is_new = not path.exists()
     config = (_write_config if is_new else _keep_config)(path, given, own_jobs)
+    earlier = earlier_state_dir(directory, config)
+    if earlier and any(any(earlier.glob(names)) for names in _UNFINISHED):
+        raise GpuEnergyError(
+            f"{earlier} still holds jobs, records or power limits. Set state_dir back to it now. "
+            "Change it once the node's jobs have ended and `gpuenergy-slurm flush` succeeds."
+        )
     changed = [path] if is_new else []
     changed += [] if os.path.exists(config.state_dir) else [Path(config.state_dir)]
     make_trusted(Path(config.state_dir))
@@ -111,6 +121,15 @@ def installed_config(directory: Path | None) -> tuple[Path, Config]:
     if not path.exists():
         raise GpuEnergyError(f"There is no {path}. Run `gpuenergy-slurm install`, or give its DIR.")
     return path, load_config(path)
+
+
+def earlier_state_dir(hooks: Path, config: Config) -> Path | None:
+    """The state directory that the installed scripts name, if the configuration has another."""
+    line = re.search(
+        rb"(?m)^hook=.* first_state_dir=(.+) libraries=", script_text(hooks / "epilog")
+    )
+    named = Path(*shlex.split(os.fsdecode(line[1]))) if line else Path(config.state_dir)
+    return None if named.resolve() == Path(config.state_dir).resolve() else named
 
 
 def _keep_config(path: Path, given: dict[str, str], own_jobs: bool) -> Config:

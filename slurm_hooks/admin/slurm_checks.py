@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ..allocation.slurm_files import prolog_runs_on_every_node, read_lines, setting
+from ..allocation.slurm_files import expand, prolog_runs_on_every_node, read_lines, setting
 from ..config import Config
 from ..records.site_location import script_text, scripts_named
 from .check_levels import NOTE, OK, PROBLEM, WARNING, Findings
@@ -22,10 +22,12 @@ def leads_to(slurm_conf: str, key: str, own: Path) -> bool:
     )
 
 
-def slurm_findings(slurm_conf: str, hooks: Path, config: Config) -> Findings:
+def slurm_findings(slurm_conf: str, hooks: Path, config: Config, node: str) -> Findings:
     if not (lines := read_lines(Path(slurm_conf)) if slurm_conf else []):
         yield PROBLEM, "No slurm.conf could be read. Set SLURM_CONF to its path."
         return
+    if not any(node in expand(line.get("nodename", "")) for line in lines):
+        yield WARNING, f"{slurm_conf} has no node {node}. Unless it is a dynamic node, give --node."
     for hook in HOOKS:
         own, scripts = hooks / hook, scripts_named(slurm_conf, hook)
         if leads_to(slurm_conf, hook, own):

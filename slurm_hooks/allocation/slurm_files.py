@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
 _MAX_INCLUDE_DEPTH = 8
@@ -104,6 +105,17 @@ def read_layout(slurm_conf: str, node: str) -> GresLayout:
         cpus=_usable_cpus(own),
         oversubscribed=any(map(_oversubscribes, lines)),
     )
+
+
+def nodes_on_host(lines: list[dict[str, str]], host: str) -> list[str]:
+    """The nodes that slurm.conf puts on a host, given by its name without a domain."""
+    found = []
+    for line in (line for line in lines if "nodename" in line):
+        hosts = expand(line.get("nodehostname", line["nodename"]))
+        # Several nodes may be given one host.
+        pairs = zip(expand(line["nodename"]), cycle(hosts))
+        found += [node for node, own in pairs if own.partition(".")[0] == host]
+    return found
 
 
 def _node_settings(lines: list[dict[str, str]], node: str) -> dict[str, str]:

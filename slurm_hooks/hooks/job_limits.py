@@ -1,7 +1,8 @@
 """The power limit that a job asks for: setting it, and putting the earlier one back.
 
 A file for each board is written before the change, and removed once the limit is back. So whichever
-hook, sampler or `flush` comes next can finish the work. Call these functions under the node's lock.
+hook, sampler or `flush` comes next can finish the work. Each file has a spare, in case the state
+directory is lost. Call these functions under the node's lock.
 """
 
 import os
@@ -20,10 +21,12 @@ from ..records.job_warnings import JobWarning
 from .driver_timeout import DriverTimeout, ask_driver
 from .state.job_state import JobState
 from .state.node_state import Node
-from .state.trusted_paths import make_trusted
-from .state.versioned_files import Versioned, write_state
+from .state.trusted_paths import make_trusted, require_trusted
+from .state.versioned_files import Versioned, write_state, write_whole
 
 LIMITS = "limits"
+_SPARES = "/run/gpuenergy"
+"""It lasts until the node restarts, as a power limit does."""
 _LEAST_WAIT_S = 0.1
 """For each board, once one that hangs has used up the time."""
 
@@ -88,6 +91,9 @@ def _apply(node: Node, job: JobState, gpus: list[HeldBoard], limit_w: float) -> 
     make_trusted(node.directory / LIMITS)
     for gpu in gpus:
         gpu.limit_before_w = earlier_w = limits.backend.limit(gpu.uuid).requested_w
+        if earlier_w is not None and limit_w > earlier_w:  # it may be a rack's power cap
+            cap = f"{short_id(gpu.uuid)} is limited to {earlier_w:g} W"
+            raise GpuEnergyError(f"{cap}, and a job may only lower that.")
         if earlier_w is not None:  # or else `apply` says that the board has no limit to set
             held = HeldLimit(
                 job=job.name,
@@ -97,6 +103,10 @@ def _apply(node: Node, job: JobState, gpus: list[HeldBoard], limit_w: float) -> 
                 simulate=job.simulate,
             )
             write_state(_path(node, gpu.uuid), held, durable=True)
+            with suppress(GpuEnergyError, OSError):
+                if spares := _spares(node):
+                    make_trusted(spares)
+                    write_state(spares / _path(node, gpu.uuid).name, held)
     # With `keep`, since the journal would take an entry that outlives this hook for an accident.
     change = Change(limits_w={gpu.uuid: limit_w for gpu in gpus}, pid=os.getpid())
     limits.apply(change, keep=True)
@@ -112,19 +122,20 @@ def put_back(
     current: a job that the caller holds and will save. taken: boards that another job now has.
     """
     earlier_w, deadline_s = {}, now_s() + node.patience_s / 2
+    _recover_lost_files(node)
     for path in sorted((node.directory / LIMITS).glob("[!.]*.json")):
         if (held := node.read(path, HeldLimit.decode)) is None:
-            continue
+            continue  # the next call has its spare
         uuid, job = path.stem, current if current and current.name == held.job else None
         job = job or node.load(held.job)
         if held.boot != boot_id():
-            path.unlink()  # a restart has reset every limit
+            _forget(node, path)  # a restart has reset every limit
         elif job is None or job.end_s is not None or uuid in taken:
             earlier_w[uuid], notice = held.earlier_w, None
             try:
                 timeout_s = max(deadline_s - now_s(), _LEAST_WAIT_S)
                 restore(held.simulate, uuid, held.earlier_w, timeout_s)
-                path.unlink()
+                _forget(node, path)
                 if job and job is not current and job.end_s is None:
                     notice = JobWarning.LIMIT_LIFTED(gpu=short_id(uuid))
             except GpuEnergyError as error:
@@ -149,27 +160,43 @@ def limits_left(node_dir: Path) -> list[str]:
     return left
 
 
-def put_back_from_memory(node: Node, job: JobState) -> None:
-    """Undo a job's limits if their files have gone with the rest of the node's state."""
-    for gpu in job.gpus:
-        if gpu.job_limit_w and gpu.limit_before_w and not _path(node, gpu.uuid).exists():
-            restore(job.simulate, gpu.uuid, gpu.limit_before_w, node.patience_s, gpu.job_limit_w)
-
-
-def restore(
-    simulate: str, uuid: str, limit_w: float, timeout_s: float, only_from_w: float | None = None
-) -> None:
+def restore(simulate: str, uuid: str, limit_w: float, timeout_s: float) -> None:
     """Set a limit and read it back. It writes no journal, so a full disk does not stop it."""
 
     def change() -> None:
         backend = open_backend(simulate)
-        present_w = backend.limit(uuid).requested_w
-        if present_w != limit_w and only_from_w in (None, present_w):
+        if backend.limit(uuid).requested_w != limit_w:
             backend.set_limit_w(uuid, limit_w)
             if (present_w := backend.limit(uuid).requested_w) != limit_w:
                 raise GpuEnergyError(f"The board still reports {present_w} W.")
 
     ask_driver(change, timeout_s)
+
+
+def _spares(node: Node) -> Path | None:
+    """The folder of the spare files. A simulated host has one only in a world of its own."""
+    if simulate := node.config.simulation(node.name):
+        return Path(simulate, "run", node.name) if os.path.isabs(simulate) else None
+    return Path(_SPARES, node.name)
+
+
+def _recover_lost_files(node: Node) -> None:
+    spares = _spares(node)
+    for spare in spares.glob("[!.]*.json") if spares and os.path.isdir(spares) else ():
+        if not os.path.lexists(path := _path(node, spare.stem)):
+            try:
+                require_trusted(spare)
+                make_trusted(path.parent)
+                write_whole(path, spare.read_bytes())
+            except (GpuEnergyError, OSError) as error:
+                node.log(f"The power limit in {spare} cannot be put back. {error}")
+
+
+def _forget(node: Node, path: Path) -> None:
+    """Remove a board's file, and first its spare, which would bring it back."""
+    if spares := _spares(node):
+        (spares / path.name).unlink(missing_ok=True)
+    path.unlink()
 
 
 def _path(node: Node, uuid: str) -> Path:

@@ -24,7 +24,7 @@ from .board_sharing import abandon, begin, identify
 from .epilog import SENSOR_LAG_S, give_up_boards, last_readings
 from .epilog_notes import follow_notes
 from .finish_jobs import close, close_without_state, fold, reason_to_abandon
-from .job_limits import put_back, put_back_from_memory
+from .job_limits import put_back
 from .node_sweep import sweep
 from .own_cgroup import leave_service
 from .sampler_bell import BELL_NAME, RING
@@ -202,7 +202,10 @@ class JobSampler:
         job = self._node.load(self._job.name)
         if job is None:
             self.leaving = True
-            put_back_from_memory(self._node, self._job)
+            if any(gpu.job_limit_w for gpu in self._job.gpus):
+                node = Node(self._node.config_path, self._node.name)  # it makes its folders again
+                with node.lock():
+                    put_back(node)
         elif job.end_s is None and (reason := reason_to_abandon(self._node, job)):
             self.leave(reason)
         elif job.end_s is not None and not job.hook.alive:

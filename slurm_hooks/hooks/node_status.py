@@ -1,5 +1,6 @@
 """How a node is doing, from its own disk. It takes no lock, changes nothing and needs no numpy."""
 
+import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,16 +9,31 @@ from typing import TypeVar
 from gpuenergy_magic.clock import boot_id, wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 
+from ..allocation.job_request import node_name
+from ..allocation.slurm_files import nodes_on_host, read_lines
 from ..config import Config
 from ..records.job_record import Record
 from ..records.node_health import NodeHealth
+from ..records.site_location import find_slurm_conf
 from .state.hook_log import LOG_NAME
 from .state.job_state import JOB_NAME, JobState
-from .state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING, UNREADABLE
+from .state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING, UNREADABLE, node_names
 from .state.parcels import DELIVERY_NAME, RUNNING_NAME, Delivery, Parcel
 from .state.process_identity import SAMPLER_NAME, Process
 
 T = TypeVar("T")
+
+
+def local_node(config: Config, given: str | None) -> str:
+    """Slurm's name for this host: as given, or from slurm.conf, or else from the hooks' state."""
+    if given := given or os.environ.get("SLURMD_NODENAME"):
+        return node_name({"SLURMD_NODENAME": given})
+    host, slurm_conf = node_name({}), find_slurm_conf()
+    names = nodes_on_host(read_lines(Path(slurm_conf)), host) if slurm_conf else []
+    names = names or node_names(Path(config.state_dir)) or [host]
+    if len(set(names)) > 1:
+        raise GpuEnergyError(f"This host has several nodes: {', '.join(names)}. Give --node.")
+    return node_name({"SLURMD_NODENAME": names[0]})
 
 
 def running_records(config: Config, node: str) -> list[Record]:

@@ -20,6 +20,7 @@ from .job_warnings import CutShort, JobWarning
 from .mounts import require_mounted
 from .node_health import NodeHealth, health_path
 from .released_warnings import coded_notices
+from .safe_folder import open_folder
 
 _SEARCHED_BYTES = 4 << 20
 """How far back a file is searched for a record that may be there already."""
@@ -46,7 +47,7 @@ class AccountingDir:
             os.setgid(user.pw_gid)
             os.setuid(user.pw_uid)
         # It is never created: if it is missing, its file system may not be mounted.
-        self._root = os.open(config.accounting_dir, os.O_RDONLY | os.O_DIRECTORY)
+        self._root = open_folder(Path(config.accounting_dir))
 
     def prepare(self, config_path: str, clusters: Iterable[str] = ()) -> None:
         """Bring the site's factors and its choice of readers up to date."""

@@ -131,3 +131,45 @@ def test_uninstall_loses_no_record_and_leaves_no_sampler(site):
     assert (record["warning_codes"], site.leftovers()) == (["hooks_removed"], [])
     assert record["energy_j"] == pytest.approx(8 * 475, rel=0.15)
     assert "No script was left" in site.cli("uninstall", site.hooks).stdout
+
+
+@pytest.mark.parametrize("unfinished", ["a job", "a record"])
+def test_state_dir_cannot_be_changed_while_it_holds_work(site, unfinished):
+    site.prolog()
+    if unfinished == "a record":
+        away = site.accounting.rename(site.root / "unmounted")
+        site.epilog()
+        away.rename(site.accounting)
+    site.set(state_dir=str(site.root / "moved"))
+    assert f"{site.state} still holds" in site.cli("install", site.hooks).stderr
+    assert f"still name {site.state}" in site.check(site.hooks)
+    site.set(state_dir=str(site.state))
+    site.epilog()
+    site.set(state_dir=str(site.root / "moved"))
+    assert site.cli("install", site.hooks).returncode == 0
+    assert "still name" not in site.check(site.hooks)
+
+
+def test_check_and_metrics_find_a_node_that_is_not_named_as_its_host(site, monkeypatch):
+    def node(more=""):
+        environment = in_use(site, more)
+        checked = json.loads(site.cli("check", "--json", env=environment).stdout)
+        shown = site.cli("metrics", env=environment)
+        assert f'node="{checked["node"]}"' in shown.stdout or "Give --node" in shown.stderr
+        return checked["node"], str(checked["findings"])
+
+    monkeypatch.setattr(checking, "_hooks", lambda *_: iter(()))
+    host = os.uname().nodename.partition(".")[0]
+    assert f"has no node {host}" in node()[1]
+    site.prolog()
+    assert node()[0] == "n1"
+    assert node(f"NodeName=g[1-2] NodeHostname=other,{host}.lab")[0] == "g2"
+    assert "several nodes: g1, g2" in node(f"NodeName=g[1-2] NodeHostname={host}")[1]
+
+
+def test_check_vets_what_lies_above_the_records(site):
+    (project := site.root / "project").mkdir()
+    site.set(accounting_dir=str(site.accounting.rename(project / "acct")))
+    assert "forge" not in site.check(site.hooks)
+    project.chmod(0o775)
+    assert f"can forge records in {project}/acct. Others can write" in site.check(site.hooks)

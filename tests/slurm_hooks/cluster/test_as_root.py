@@ -22,7 +22,7 @@ def test_what_another_user_owns_is_refused(rig, name):
 
 def test_check_names_an_accounting_directory_that_another_user_owns(rig):
     shutil.chown(rig.accounting, "nobody")
-    assert "Its owner can forge records" in rig.cli("check", rig.hooks).stdout
+    assert "Others can forge records" in rig.cli("check", rig.hooks).stdout
     rig.set(write_as="nobody")
     subprocess.run(["chown", "-R", "nobody", rig.accounting], check=True)
     assert "nobody can write" in rig.cli("check", rig.hooks).stdout

@@ -112,6 +112,22 @@ def test_a_request_that_is_refused_changes_nothing(site, watts, gres_conf, more,
     assert "`id`" not in json.dumps(record) + site.log()
 
 
+def test_a_job_cannot_lift_the_sites_cap_on_any_board(site):
+    site.world.set_limit(1, 250)
+    site.prolog(1, "0,1", **ASK)
+    assert limits_w(site) == [650, 250]
+    site.epilog(1, "0,1")
+    assert "limited to 250 W, and a job may only lower" in site.record()["warnings"][0]
+
+
+def test_a_limit_that_is_back_is_forgotten(site):
+    site.prolog(**ASK)
+    site.epilog()
+    site.world.set_limit(0, 500)
+    site.flush()
+    assert limits_w(site)[0] == 500
+
+
 def test_a_mig_instance_gets_none(install_fast):
     site = install_fast(Card(mig_instances=2), job_limit_range_w=[200, 700])
     site.prolog(CUDA_VISIBLE_DEVICES="MIG-000", **ASK)
@@ -163,6 +179,25 @@ def empty_state(site):
     sleep(6)
 
 
+def empty_state_and_lose_sampler(site):
+    site.kill_samplers()
+    shutil.rmtree(site.state)
+    site.epilog()
+
+
+def empty_state_before_the_next_job_asks(site):
+    site.kill_samplers()
+    shutil.rmtree(site.state)
+    site.prolog(2, **ASK)
+    assert limits_w(site)[0] == 300
+    site.epilog(2)
+
+
+def move_state(site):
+    site.set(state_dir=str(site.root / "moved"))
+    site.epilog()
+
+
 def switch_off(site):
     site.config.write_text(site.config.read_text().replace("\njob_limit", "\n# job_limit"))
     site.epilog()
@@ -176,7 +211,8 @@ def uninstall(site):
     "mishap",
     [
         *(lose_epilog, lose_epilog_and_sampler, damage_job, damage_limit_file),
-        *(empty_state, switch_off, uninstall),
+        *(empty_state, empty_state_and_lose_sampler, empty_state_before_the_next_job_asks),
+        *(move_state, switch_off, uninstall),
     ],
 )
 def test_it_is_always_put_back(site, mishap):
