@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
@@ -91,7 +92,9 @@ def site_name(cluster: str = "") -> str:
     return f"site.{quote(cluster, safe='')}.json" if cluster else "site.json"
 
 
-def site_prices(accounting_dir: Path, cluster: str = "") -> Site | Config | None:
+def site_prices(
+    accounting_dir: Path, cluster: str = "", note: Callable[[str], object] = str
+) -> Site | Config | None:
     """What holds a cluster's factors and rates: the configuration, or else the hooks' copy.
 
     If clusters differ, this host's configuration may be another's, so only the copies count.
@@ -104,7 +107,15 @@ def site_prices(accounting_dir: Path, cluster: str = "") -> Site | Config | None
     if not os.path.exists(path := accounting_dir / site_name()):
         return None
     site = _read_site(path)
-    return load_config(Path(site.config)) if os.access(site.config, os.R_OK) else site
+    if not os.access(site.config, os.R_OK):
+        return site
+    config = load_config(Path(site.config))
+    if (config.factors, config.rates) != (site.factors, site.rates):
+        note(
+            f"Cost and carbon use this host's {site.config}, whose factors differ from the nodes' "
+            f"in {path}. Copy the newer configuration to every host."
+        )
+    return config
 
 
 def _read_site(path: Path) -> Site:

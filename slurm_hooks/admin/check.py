@@ -204,11 +204,13 @@ def _records(config: Config, hooks: Path) -> Findings:
         yield PROBLEM, f"Others can forge records in {directory}. {error}"
     else:
         yield OK, f"{user} can write {directory}. Readers: {config.readers}."
-        if config.own_jobs and config.readers != "everyone":
+        if config.own_jobs:
             yield _own_jobs(config)
 
 
 def _own_jobs(config: Config) -> tuple[str, str]:
+    if config.readers == "everyone":
+        return WARNING, 'own_jobs hides nothing until readers is "owner" or a group.'
     writer = WriterProcess(config, [AccountingDir.probe_own_jobs])
     if problem := writer.finish(config.time_limit_s)[1]:
         mend = "Open each folder in .users to its user, as with `nfs4_setfacl`"

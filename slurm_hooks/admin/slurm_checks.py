@@ -2,24 +2,51 @@
 
 import os
 import re
+from collections.abc import Iterator
+from glob import escape, glob
 from pathlib import Path
 
 from ..allocation.slurm_files import expand, prolog_runs_on_every_node, read_lines, setting
 from ..config import Config
-from ..records.site_location import script_text, scripts_named
+from ..records.site_location import MARK, script_text, scripts_named
 from .check_levels import NOTE, OK, PROBLEM, WARNING, Findings
 from .install import HOOKS
 
+_MOST_SCRIPTS_BETWEEN, _LONGEST_SCRIPT_BYTES = 2, 1 << 20
 _IN_RECORDS = {"accounts", "all", "jobs", "usage", "users"}
 """The values of PrivateData that hide something which a record tells."""
 
 
 def leads_to(slurm_conf: str, key: str, own: Path) -> bool:
-    """Whether a setting such as `prolog` names one of our scripts, or a script that calls it."""
-    return any(
-        path == own or os.fsencode(own) in re.sub(rb"(?m)(^|\s)#.*", b"", script_text(path))
-        for path in scripts_named(slurm_conf, key)
-    )
+    """Whether a setting such as `prolog` names one of our scripts, or a script that calls it.
+
+    A script is taken to run the hook files that it names, and all in a folder such as prolog.d.
+    """
+    paths = set(scripts_named(slurm_conf, key))
+    for _ in range(_MOST_SCRIPTS_BETWEEN):
+        codes = {path: _code(path) for path in paths}
+        if own in paths or any(str(own) in code for code in codes.values()):
+            return True
+        paths = {found for path, code in codes.items() for found in _files_named(path, code)}
+    return own in paths
+
+
+def _code(path: Path) -> str:
+    """A site's script without its comments. Any other file has none."""
+    if not (os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SCRIPT_BYTES):
+        return ""
+    text = script_text(path)
+    return "" if MARK in text else os.fsdecode(re.sub(rb"(?m)(^|\s)#.*", b"", text))
+
+
+def _files_named(script: Path, code: str) -> Iterator[Path]:
+    for word in set(re.findall(r"[\w./*-]+", code)):
+        # Other words may lead to users' files, or to a share that is stalled.
+        if ".d/" in f"{word}/" or re.search("prolog|epilog|health|gpuenergy", word, re.IGNORECASE):
+            # It may come after a variable, as in "$here/prolog.d".
+            for pattern in {os.path.join("/", word), f"{escape(str(script.parent))}/{word}"}:
+                for name in (*glob(pattern), *glob(f"{pattern}/*")):
+                    yield Path(os.path.realpath(name))
 
 
 def slurm_findings(slurm_conf: str, hooks: Path, config: Config, node: str) -> Findings:

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -38,7 +37,7 @@ def uninstall(directory: Path | None, force: bool) -> None:
     path, config = installed_config(directory)
     scripts = [path.with_name(name) for name in SCRIPTS]
     scripts = [script for script in scripts if MARK in script_text(script)]
-    if not force:
+    if scripts and not force:
         _require_unused(scripts, config)
     nodes = nodes_of(path.parent)
     for node in nodes:
@@ -59,7 +58,7 @@ def uninstall(directory: Path | None, force: bool) -> None:
 def _require_unused(scripts: list[Path], config: Config) -> None:
     """Slurm drains a node whose prolog or epilog is missing."""
     slurm_conf = find_slurm_conf()
-    if scripts and not (slurm_conf and read_lines(Path(slurm_conf))):
+    if not (slurm_conf and read_lines(Path(slurm_conf))):
         raise GpuEnergyError("No slurm.conf could be read. Set SLURM_CONF, or give --force.")
     in_force = _settings_in_force(config, slurm_conf)
     for script in scripts:
@@ -75,13 +74,15 @@ def _require_unused(scripts: list[Path], config: Config) -> None:
 
 def _settings_in_force(config: Config, slurm_conf: str) -> list[str]:
     """The words of `scontrol show config`, or none if the site does not let us ask Slurm."""
-    with suppress(OSError, subprocess.SubprocessError):
-        if os.path.isabs(config.squeue):
-            command = [str(Path(config.squeue).with_name("scontrol")), "show", "config"]
-            environment = {"SLURM_CONF": slurm_conf}
-            answer = subprocess.run(command, env=environment, capture_output=True, timeout=20)
-            return os.fsdecode(answer.stdout).split()
-    return []
+    scontrol = os.path.join(os.path.dirname(config.squeue), "scontrol")
+    if not (os.path.isabs(scontrol) and os.path.exists(scontrol)):
+        return []
+    try:
+        command, environment = [scontrol, "show", "config"], {"SLURM_CONF": slurm_conf}
+        return os.fsdecode(subprocess.check_output(command, env=environment, timeout=20)).split()
+    except (OSError, subprocess.SubprocessError):
+        unknown = "scontrol did not say whether Slurm still runs the scripts"
+        raise GpuEnergyError(f"{unknown}. If it does not, give --force.") from None
 
 
 def _end_jobs(node: Node) -> int:

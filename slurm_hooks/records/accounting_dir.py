@@ -43,6 +43,8 @@ class AccountingDir:
             raise GpuEnergyError(f"readers or write_as is unknown here: {error}.") from None
         require_mounted(Path(config.accounting_dir), Path(config.state_dir))
         if user and user.pw_uid != os.geteuid():
+            if os.geteuid():
+                raise GpuEnergyError(f"Only root can write as {user.pw_name}. Run this as root.")
             os.setgroups(list({user.pw_gid, self._access.gid} - {-1}))
             os.setgid(user.pw_gid)
             os.setuid(user.pw_uid)

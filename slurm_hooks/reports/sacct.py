@@ -3,15 +3,19 @@
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuenergy_magic.clock import wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..allocation.slurm_files import expand
+from ..config import CONFIG_NAME, load_config
+from ..records.site_location import find_hooks_dir
 
 REPORT_LIMIT_S = 3.0
 _FIELDS = ("Cluster", "JobIDRaw", "JobID", "JobName", "State", "Start", "End", "AdminComment")
@@ -53,6 +57,12 @@ class Row:
         return self.start_s is not None and bool(_GPU_TRES.search(self.resources))
 
     @property
+    def gpu_count(self) -> int | None:
+        """On all its nodes. None if it had shards, or Slurm counts GPUs only by their type."""
+        count = re.search(r"(?:^|,)gres/gpu=([0-9]+)", self.resources)
+        return int(count[1]) if count else None
+
+    @property
     def last_s(self) -> float:
         """When it ended, or now if it has not."""
         return wall_s() if self.end_s is None else self.end_s
@@ -72,11 +82,22 @@ class Row:
         return self.end_s is None or self.end_s >= start_s - SLACK_S
 
 
+def find(program: str) -> str | None:
+    """One of Slurm's commands: on PATH or, as under cron, beside the configured squeue."""
+    if found := shutil.which(program):
+        return found
+    with suppress(GpuEnergyError):
+        squeue = load_config(find_hooks_dir() / CONFIG_NAME).squeue
+        if os.path.isabs(squeue):
+            return shutil.which(program, path=os.path.dirname(squeue))
+    return None
+
+
 def run(command: Sequence[str], limit_s: float) -> str:
     """The output of one of Slurm's commands."""
     try:
         done = subprocess.run(
-            command,
+            [find(command[0]) or command[0], *command[1:]],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

@@ -1,7 +1,8 @@
 """Finding the GPU jobs that sacct has and the records lack."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from ..reading.record_filter import Selection
 from .job_ids import by_job, nearest_row
 
 _FIRST_RECORD_S = 60.0
-"""A running job's first provisional record is due long before this."""
+"""A job's first provisional record is due long before this, as is its final one after its end."""
 _DAYS_WITH_NO_RECORDS = 7
+_Gpus = dict[tuple[str, int], int]
+"""How many GPUs the records show, by node and by `part`."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Audit:
     checked: int
     """The selected GPU jobs in sacct. Each attempt of a requeued job counts."""
     missing: list[sacct.Row]
+    """Each names only those of its nodes whose record is missing."""
     since_s: float | None
     """Where the period began, if the selection did not say."""
     notes: list[str] = field(default_factory=list)
@@ -41,7 +45,7 @@ def audit(
         since_s = math.floor(first_s)
     clusters = selection.cluster or [table.texts[one] for one in np.unique(table["cluster"])]
     rows = list(sacct.rows_in_period(since_s, selection.until_s, clusters, uid, limit_s))
-    recorded = _recorded(table, rows)
+    recorded = _recorded(table, rows, read_at_s)
     if recorded and not any(row.had_gpus for row in rows):
         raise GpuEnergyError(
             "sacct does not show which jobs had GPUs. Add gres/gpu to AccountingStorageTRES in "
@@ -49,7 +53,7 @@ def audit(
         )
     due = [row for row in rows if row.had_gpus and _is_due(row, since_s, read_at_s)]
     selected = [row for row in due if selection.admits(row, row.last_s)]
-    missing = [row for row in selected if row not in recorded]
+    missing = [gap for row in selected if (gap := _unrecorded(row, recorded.get(row, {})))]
     missing.sort(key=lambda row: row.last_s)
     return Audit(len(selected), missing, None if since_s == selection.since_s else since_s)
 
@@ -60,14 +64,26 @@ def _is_due(row: sacct.Row, since_s: float, read_at_s: float) -> bool:
     return since_s <= row.end_s <= read_at_s
 
 
-def _recorded(table: Table, rows: list[sacct.Row]) -> set[sacct.Row]:
-    """The attempts that have a record. A record vouches for one attempt only."""
+def _recorded(table: Table, rows: list[sacct.Row], read_at_s: float) -> dict[sacct.Row, _Gpus]:
+    """The attempts that have a record. Each vouches for one, and must be final if that ended."""
     known = by_job(rows)
     table = table.where(np.isin(table["job_id"], [row.job_id for row in rows]))
     names = [text.lower() for text in table.texts]
-    columns = (table[name].tolist() for name in ("cluster", "job_id", "start", "end"))
-    found = (
-        nearest_row(known.get((names[cluster], job_id), []), start_s, end_s)
-        for cluster, job_id, start_s, end_s in zip(*columns, strict=True)
-    )
-    return set(filter(None, found))
+    fields = ("cluster", "job_id", "start", "end", "running", "node", "part", "gpus")
+    columns = (table[name].tolist() for name in fields)
+    found: dict[sacct.Row, _Gpus] = defaultdict(dict)
+    for cluster, job_id, start_s, end_s, running, node, part, gpus in zip(*columns, strict=True):
+        row = nearest_row(known.get((names[cluster], job_id), []), start_s, end_s)
+        if row and not (running and row.last_s < read_at_s - _FIRST_RECORD_S):
+            found[row][table.texts[node], part] = gpus
+    return found
+
+
+def _unrecorded(row: sacct.Row, gpus: _Gpus) -> sacct.Row | None:
+    """What is missing of an attempt. A node that gave it no GPU leaves no record."""
+    if not gpus:
+        return row
+    heard = {node for node, _ in gpus}
+    if len(heard) >= len(nodes := row.nodes) or sum(gpus.values()) >= (row.gpu_count or math.inf):
+        return None
+    return replace(row, node_list=",".join(node for node in nodes if node not in heard))

@@ -1,13 +1,13 @@
 """Finding jobs in the accounting directory, and naming them from sacct."""
 
 import math
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from gpuenergy_magic.clock import wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 
 from .. import sacct
@@ -16,7 +16,7 @@ from ..reading.record_filter import Selection
 from ..reading.record_lines import Brief, briefs, full_record
 from ..reading.record_lots import Line, record_lots
 from .consumption import Total, lower_bound, overall
-from .coverage import coverage
+from .coverage import coverage, overdue_notes
 from .job_ids import NoRecord, by_job, resolve, row_of
 from .jobs import Job, merge
 from .prices import Prices
@@ -59,12 +59,14 @@ def find_jobs(
             absent.append(_no_record(what, directory, selection))
     # Jobs that were asked for and are whole lack nothing, whatever else is out of sight.
     whole = bool(ids) and not absent and all(job.complete for job in jobs)
-    notes = [*([] if whole else seen.notes), *search.skipped.notes(), *absent]
+    notes = [*([] if whole else seen.notes), *search.gap_notes(), *absent]
     if ids and not jobs:
         raise NoRecord("\n".join(notes))
     jobs = search.named(jobs, sacct.REPORT_LIMIT_S)
     notes += [*search.notes, *_hints(jobs, ids)]
-    lacks_records = search.skipped.records_lost or (bool(absent) if ids else seen.backlog)
+    lacks_records = search.skipped.records_lost or bool(
+        absent if ids else seen.backlog or search.overdue
+    )
     return Listing(jobs, notes, bool(ids) and len(jobs) == 1, lacks_records)
 
 
@@ -79,7 +81,7 @@ def stream_jobs(
         calls = math.ceil(len(jobs) / sacct.IDS_PER_CALL)
         found = found or bool(jobs)
         yield from search.named(jobs, calls * sacct.REPORT_LIMIT_S)
-    for text in (*seen.notes, *search.skipped.notes(), *search.notes):
+    for text in (*seen.notes, *search.gap_notes(), *search.notes):
         note(text)
     if not found and search.skipped.records_lost:
         raise GpuEnergyError(NOTHING_READ)
@@ -108,15 +110,28 @@ class JobSearch:
     def __init__(self, directory: Path, selection: Selection, ask_sacct: bool) -> None:
         self.skipped = Skipped()
         self.notes: list[str] = []
+        self.overdue: dict[str, int] = {}
+        """The job of each provisional record that is left out, but may belong to the period."""
+        self._now_s = wall_s()
         self._selection, self._prices = selection, Prices(directory, self.notes)
-        self._ask_sacct = ask_sacct and bool(shutil.which("sacct"))
+        self._ask_sacct = ask_sacct and bool(sacct.find("sacct"))
         self._unanswered: set[str] = set()
         self._later_attempts: set[tuple[str, int, int | None, int]] = set()
 
     def admits(self, record: Brief) -> bool:
-        if record.attempt and record.end >= self._selection.until_s:
+        selection = self._selection
+        dated_s = max(record.end, self._now_s) if record.running else record.end
+        if record.attempt and dated_s >= selection.until_s:
             self._later_attempts.add((record.cluster, record.job_id, record.uid, record.attempt))
-        return self._selection.admits(record, record.end)
+        admitted = selection.admits(record, dated_s)
+        if not record.running:
+            self.overdue.pop(record.id, None)  # provisional records are read first
+        elif not admitted and record.end < selection.overdue_before_s(self._now_s):
+            self.overdue |= {record.id: record.job_id} if selection.admits_names(record) else {}
+        return admitted
+
+    def gap_notes(self) -> list[str]:
+        return [*self.skipped.notes(), *overdue_notes(self.overdue.values())]
 
     def read(self, paths: Iterable[Path], admits: Callable[[Brief], bool]) -> list[Job]:
         found: deque[Line] = deque()

@@ -4,6 +4,7 @@ The reader's own are never used, so that everyone sees the same cost for a job.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from datetime import datetime, time
 from pathlib import Path
 from typing import NamedTuple
@@ -36,16 +37,19 @@ class Prices:
     def schedule(self, cluster: str) -> Schedule:
         if cluster not in self._schedules:
             try:
-                self._schedules[cluster] = _read_schedule(self._directory, cluster)
+                self._schedules[cluster] = _read_schedule(self._directory, cluster, self._note)
             except GpuEnergyError as error:
                 self._schedules[cluster] = Schedule([], [Factors()])
-                if (text := f"Cost and carbon are left out. {error}") not in self._notes:
-                    self._notes.append(text)
+                self._note(f"Cost and carbon are left out. {error}")
         return self._schedules[cluster]
 
+    def _note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
 
-def _read_schedule(directory: Path, cluster: str) -> Schedule:
-    if (site := site_prices(directory, cluster)) is None:
+
+def _read_schedule(directory: Path, cluster: str, note: Callable[[str], None]) -> Schedule:
+    if (site := site_prices(directory, cluster, note)) is None:
         return Schedule([], [Factors()])
     steps, changes_s = [asdict(site.factors)], []
     for rate in sorted(site.rates, key=lambda rate: rate.since):

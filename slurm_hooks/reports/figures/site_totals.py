@@ -1,6 +1,5 @@
 """Totals and audits of an accounting directory, with all that is known to be missing from it."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,19 +44,18 @@ class SiteRecords:
 
     def totals(self, by: Sequence[str], *, ask_sacct: bool, must_audit: bool) -> Totals:
         found = totals(self._table, by, self._selection, self._prices)
+        self._notes += found.notes
         if checked := self.audit() if must_audit else ask_sacct and self._quick_audit():
             found = with_missing(found, checked.missing)
             if checked.missing:
                 jobs = units.counted(len(checked.missing), "GPU job")
-                self._notes.append(f"No record was found of {jobs} in sacct. --audit lists them.")
+                self._notes.append(f"Records are missing for {jobs} in sacct. --audit lists them.")
         if self._skipped.records_lost or self._coverage.backlog:  # they could be anyone's
             whole, *groups = map(lower_bound, (found.overall, *found.groups))
             found = replace(found, groups=groups, overall=whole)
         return replace(found, notes=self._notes)
 
     def _quick_audit(self) -> Audit | None:
-        if not shutil.which("sacct"):
-            return None
         end_s, selection = self._table["end"], self._selection
         reason = "The period is long. Add --audit to check it."
         try:

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from gpuenergy_magic.clock import wall_s
 from gpuenergy_magic.factors import Factors
 
 from .. import sacct
 from ..reading.record_columns import Column, Table
 from ..reading.record_filter import Selection, month
 from .consumption import Total, Totals, lower_bound, overall
+from .coverage import overdue_notes
 from .job_numbers import number_jobs, repeats
 from .prices import Prices
 
@@ -38,7 +40,26 @@ def totals(table: Table, by: Sequence[str], selection: Selection, prices: Prices
     rows = _Rows(table, selection, prices)
     groups = rows.totals(keys)
     (whole,) = rows.totals(()) or [overall([])]
-    return Totals(tuple(by), keys, groups, whole, rows.days)
+    if len(rows.overdue):
+        groups, whole = _with_overdue(groups, keys, rows.overdue), lower_bound(whole)
+    notes = overdue_notes(rows.overdue["job_id"].tolist())
+    return Totals(tuple(by), keys, groups, whole, rows.days, notes)
+
+
+def _with_overdue(groups: list[Total], keys: Sequence[str], overdue: Table) -> list[Total]:
+    """Mark each group that the final record of a job whose node is silent could fall in."""
+    first_months: dict[tuple[str, ...], str] = {}
+    for row in np.argsort(overdue["end"]):
+        owner = tuple(overdue.texts[overdue[key][row]] for key in keys if key != "month")
+        first_months.setdefault(owner, month(overdue["end"][row]))
+
+    def could_hold(total: Total) -> bool:
+        names = dict(zip(keys, total.names, strict=True))
+        own_month = names.pop("month", None)
+        first = first_months.get(tuple(names.values()))
+        return first is not None and (own_month or first) >= first
+
+    return [lower_bound(total) if could_hold(total) else total for total in groups]
 
 
 def with_missing(found: Totals, missing: Sequence[sacct.Row]) -> Totals:
@@ -69,11 +90,14 @@ class _Rows:
 
     def __init__(self, table: Table, selection: Selection, prices: Prices) -> None:
         numbers = number_jobs(table)
-        end_s = table["end"]
-        selected = numbers.counts & (selection.since_s <= end_s) & (end_s < selection.until_s)
+        end_s, now_s, named = table["end"], wall_s(), numbers.counts.copy()
         for field, names in selection.names().items():
-            selected &= table.among(field, names)
-        more = {"job": numbers.job, "lacks_records": numbers.lacks_records}
+            named &= table.among(field, names)
+        dated_s = np.where(table["running"], np.maximum(end_s, now_s), end_s)
+        selected = named & (selection.since_s <= dated_s) & (dated_s < selection.until_s)
+        is_old = end_s < selection.overdue_before_s(now_s)
+        self.overdue = table.where(named & table["running"] & is_old)
+        more = {"job": numbers.job, "lacks_records": numbers.lacks_records, "dated": dated_s}
         self._table = rows = Table(table.columns | more, table.texts).where(selected)
         self._span_s = np.maximum(rows["end"] - rows["start"], 0)
         rows.columns["gpu_time_s"] = np.where(rows["gpus"], rows["gpus"] * self._span_s, np.nan)
@@ -121,7 +145,7 @@ class _Rows:
 
     def days(self) -> dict[date, tuple[float, float]]:
         rows = self._table.where(~np.isnan(self._table["energy_j"]))
-        slots, slot = _numbered((rows["end"] // _SLOT_S).astype("i8"))
+        slots, slot = _numbered((rows["dated"] // _SLOT_S).astype("i8"))
         sums = (np.bincount(slot, np.nan_to_num(rows[n])) for n in ("energy_j", "idle_energy_j"))
         days: dict[date, tuple[float, float]] = {}
         for number, energy_j, idle_j in zip(slots, *map(np.ndarray.tolist, sums), strict=True):
@@ -135,7 +159,7 @@ class _Rows:
         group = np.zeros(len(rows), "i8")
         names: list[tuple[str, ...]] = [()] if len(rows) else []
         for key in keys:
-            column, texts = _months(rows["end"]) if key == "month" else (rows[key], rows.texts)
+            column, texts = _months(rows["dated"]) if key == "month" else (rows[key], rows.texts)
             found, group = _numbered(group * len(texts) + column)
             names = [(*names[code // len(texts)], texts[code % len(texts)]) for code in found]
         return group, names

@@ -20,6 +20,7 @@ from ..reading.record_filter import Selection
 from ..views import report_contents
 
 _FINAL_TYPES = ("Ended", "Failed")
+_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOB_UID", "SLURM_CLUSTER_NAME")
 _ARRAY_SUBJECT = "Slurm Array Summary "
 _POLL_S = (0.5, 5.0)
 """The first and the longest wait between looks at the records."""
@@ -46,8 +47,12 @@ def compose(config: Config, arguments: Sequence[str], environment: Mapping[str, 
     """Describe the energy of the job that Slurm names in MailProg's arguments and environment."""
     if environment.get("SLURM_JOB_MAIL_TYPE") not in _FINAL_TYPES:
         return ""
+    is_array = any(word.startswith(_ARRAY_SUBJECT) for word in arguments[:2])
+    needed = (*_VARIABLES, "SLURM_ARRAY_JOB_ID") if is_array else _VARIABLES
+    if unset := [name for name in needed if name not in environment]:
+        raise GpuEnergyError(f"These variables of Slurm's are not set: {', '.join(unset)}.")
     wanted = environment["SLURM_JOB_ID"]
-    if any(word.startswith(_ARRAY_SUBJECT) for word in arguments[:2]):
+    if is_array:
         wanted = environment["SLURM_ARRAY_JOB_ID"] + "_*"
     elif leader := environment.get("SLURM_HET_JOB_ID"):
         wanted = leader + "+*"

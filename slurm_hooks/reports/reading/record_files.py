@@ -96,13 +96,15 @@ def record_files(
     if only_own := sees_only_own(directory):
         directory = own_dir(directory, os.geteuid())
     try:
-        os.listdir(directory)
+        is_empty = not os.listdir(directory)
     except OSError as error:
         if only_own and isinstance(error, FileNotFoundError):
             return  # no job of theirs has left a record yet
         raise GpuEnergyError(
             f"The accounting directory {directory} cannot be read: {error.strerror}."
         ) from None
+    if is_empty and not only_own:  # `install` leaves site.json and two folders there
+        raise GpuEnergyError(f"The accounting directory {directory} is empty. Is it mounted?")
     wanted = {job_folder(directory, job_id) for job_id in job_ids or ()}
     seen: set[str] = set()
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
+from ...records.job_record import STALE_S
+
 
 class Owned(Protocol):
     """A record, or a job in sacct."""
@@ -24,7 +26,7 @@ class Owned(Protocol):
 class Selection:
     """A filter on records. One belongs to the period in which it ended, so that periods add up.
 
-    A field with no names admits every name.
+    A provisional one has not ended, and belongs to the present. A field with no names admits all.
     """
 
     since_s: float = -math.inf
@@ -49,13 +51,19 @@ class Selection:
         )
 
     def admits(self, record: Owned, end_s: float) -> bool:
+        return self.since_s <= end_s < self.until_s and self.admits_names(record)
+
+    def admits_names(self, record: Owned) -> bool:
         return (
-            self.since_s <= end_s < self.until_s
-            and (not self.cluster or record.cluster in self.cluster)
+            (not self.cluster or record.cluster in self.cluster)
             and (not self.user or record.user in self.user)
             and (not self.account or record.account in self.account)
             and (not self.partition or record.partition in self.partition)
         )
+
+    def overdue_before_s(self, now_s: float) -> float:
+        """A provisional record older than this may be of a job that ended in the period."""
+        return min(now_s - STALE_S, self.until_s) if self.since_s <= now_s else -math.inf
 
     def names(self) -> dict[str, tuple[str, ...]]:
         """The fields that select, each with its names."""

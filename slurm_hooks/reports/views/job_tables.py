@@ -130,7 +130,7 @@ def _with_rows(
         context=[
             units.counted(whole.jobs, "job") if whole.jobs else "",
             lacking if whole.incomplete_jobs else "",
-            f"{whole.missing_jobs:,} more with no record" if whole.missing_jobs else "",
+            f"{whole.missing_jobs:,} with a record missing" if whole.missing_jobs else "",
             scope,
         ],
         notes=_notes(whole),
@@ -162,7 +162,9 @@ def _columns(whole: Total, *, counted: bool) -> dict[str, Callable[[Any], str]]:
 
 def _remarks(used: Consumption) -> str:
     missing = used.missing_jobs if isinstance(used, Total) else None
-    return ", ".join([f"{missing:,} with no record", *used.marks()] if missing else used.marks())
+    return ", ".join(
+        [f"{missing:,} with a record missing", *used.marks()] if missing else used.marks()
+    )
 
 
 def _lead(used: Consumption) -> str:

@@ -113,9 +113,34 @@ def test_uninstall_waits_until_slurm_no_longer_runs_the_hooks(site):
     (scontrol := site.root / "scontrol").write_text(f"#!/bin/sh\necho Epilog = {site.hooks}/epilog")
     scontrol.chmod(0o755)
     assert "scontrol reconfigure" in site.cli("uninstall", site.hooks, env=environment).stderr
+    scontrol.write_text("#!/bin/sh\nexit 1")
+    assert "did not say" in site.cli("uninstall", site.hooks, env=environment).stderr
     missing = {"SLURM_CONF": "/missing"}
     assert "--force" in site.cli("uninstall", site.hooks, env=missing).stderr
     assert (site.hooks / "prolog").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'for f in prolog.d/*; do "$f"; done',
+        'for f in "$(dirname "$0")"/prolog.d/*; do "$f"; done',
+        "run-parts {root}/prolog.d",
+    ],
+)
+@pytest.mark.parametrize("linked", [True, False])
+def test_a_hook_is_found_in_a_folder_that_the_sites_script_runs(site, line, linked):
+    (site.root / "prolog.d").mkdir()
+    (site.root / "own").write_text(f"#!/bin/sh\n{line.format(root=site.root)}\n")
+    site.describe("AutoDetect=nvml", more=f"Prolog={site.root}/own")
+    assert f"does not lead to {site.hooks}/prolog" in site.check(site.hooks)
+    if linked:
+        (site.root / "prolog.d" / "zz").symlink_to(site.hooks / "prolog")
+    else:
+        (site.root / "prolog.d" / "zz").write_text(f"#!/bin/sh\n{site.hooks}/prolog\n")
+    assert f"does not lead to {site.hooks}/prolog" not in site.check(site.hooks)
+    environment = {"SLURM_CONF": str(site.root / "slurm.conf")}
+    assert "drains a node" in site.cli("uninstall", site.hooks, env=environment).stderr
 
 
 def test_uninstall_loses_no_record_and_leaves_no_sampler(site):
@@ -173,3 +198,15 @@ def test_check_vets_what_lies_above_the_records(site):
     assert "forge" not in site.check(site.hooks)
     project.chmod(0o775)
     assert f"can forge records in {project}/acct. Others can write" in site.check(site.hooks)
+
+
+def test_check_warns_of_own_jobs_that_hides_nothing(site, monkeypatch):
+    monkeypatch.setattr(checking, "_hooks", lambda *_: iter(()))
+    site.set(own_jobs=True)
+    assert "own_jobs hides nothing" in site.cli("check", env=in_use(site)).stdout
+
+
+def test_only_root_can_try_to_write_as_another_user(site, monkeypatch):
+    site.set(write_as="nobody")
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert checking.try_writing(load_config(site.config), site.config).endswith("this as root.")

@@ -42,7 +42,7 @@ def time_zone():
 
 @pytest.fixture
 def accounts(tmp_path):
-    (tmp_path / "accounts").mkdir()
+    (tmp_path / "accounts" / "jobs").mkdir(parents=True)
     return tmp_path / "accounts"
 
 

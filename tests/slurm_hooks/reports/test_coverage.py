@@ -16,7 +16,7 @@ from slurm_hooks.records.job_record import own_dir
 from slurm_hooks.records.node_health import NodeHealth, health_path
 from slurm_hooks.reports.figures import site_totals
 from tests.slurm_hooks.reports.conftest import PLAIN_UID
-from tests.slurm_hooks.reports.records import NOON, deliver, record, sample
+from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record, sample
 
 DAY = 86400
 
@@ -75,6 +75,78 @@ def test_a_record_vouches_for_its_own_attempt_only(accounts, slurm, run, other):
     assert audited(run) == [other.get("job_id", 7)]
 
 
+@pytest.fixture
+def silent_node(accounts, slurm):
+    """Job 9 ended on 2 February, but its node has said nothing since 31 January."""
+    for job_id, day, user in ((1, -30, "user1"), (2, 0, "user1"), (3, 30, "user1"), (4, 30, "b")):
+        deliver(accounts, record(job_id, start=NOON + day * DAY, user=user))
+        slurm.add(job_id, start=NOON + day * DAY, User=user)
+    slurm.add(9, start=NOON + 16 * DAY, End=int(NOON + 18 * DAY))
+    return deliver(accounts, record(9, start=NOON + 16 * DAY, running=True, gpus=[gpu(10 * KWH)]))
+
+
+@pytest.mark.usefixtures("silent_node")
+def test_a_provisional_record_counts_in_no_past_period_and_marks_those_it_could(report, run):
+    rows = report("--by", "month,user", "--no-sacct")
+    assert [(row["month"], row["user"], row["energy_kwh"], row["complete"]) for row in rows] == [
+        ("2025-12", "user1", 1, True),
+        ("2026-01", "user1", 1, False),
+        ("2026-02", "b", 1, True),
+        ("2026-02", "user1", 1, False),
+        (time.strftime("%Y-%m"), "user1", 10, False),
+    ]
+    february = ("--since", "2026-02-01", "--until", "2026-02-28")
+    assert audited(run, *february) == [9]
+    for form in ((), ("--by", "user", "--no-sacct")):
+        done = run("report", *form, *february)
+        assert ": at least 2.0" in done.stdout
+        assert "stopped reporting on 1 job (9)" in done.stderr
+        assert run("report", "--csv", *form, *february).stderr == done.stderr
+        for unaffected in (("--until", "2026-01-30"), ("--user", "b")):
+            done = run("report", *form, *unaffected)
+            assert ("at least" in done.stdout, done.stderr) == (False, "")
+
+
+def test_the_record_of_a_node_that_is_gone_can_be_closed_by_hand(
+    accounts, silent_node, report, run
+):
+    closed = silent_node.read_text().replace('"running":true', '"running":false')
+    (accounts / "closed.jsonl").write_text(closed)
+    assert audited(run, status=0) == []
+    rows = report("--by", "month", "--since", "2026-01-01")
+    assert [(row["energy_kwh"], row["complete"]) for row in rows] == [(11, False), (2, True)]
+
+
+@pytest.mark.parametrize(
+    ("tres", "lacking"), [("gpu=2", True), ("shard=2", True), ("gpu=1", False)]
+)
+def test_each_node_that_gave_a_job_gpus_needs_a_record(accounts, slurm, run, report, tres, lacking):
+    deliver(accounts, record(node_count=2))
+    slurm.add(NodeList="n[1-2]", AllocTRES=f"gres/{tres}")
+    missing = json.loads(run("report", "--audit", "--json", status=int(lacking)).stdout)
+    assert [row["nodes"] for row in missing] == [["n2"]] * lacking
+    nodes = {row["node"]: row["complete"] for row in report("--by", "node")}
+    assert nodes == {"n1": True} | ({"n2": False} if lacking else {})
+    deliver(accounts, record(node="n2", node_count=2))
+    assert audited(run, status=0) == []
+
+
+@pytest.mark.usefixtures("one_missing")
+def test_sacct_is_found_beside_squeue_or_else_its_absence_is_noted(rig, programs, run, monkeypatch):
+    monkeypatch.setenv("PATH", "/nonexistent")
+    assert "not looked for. sacct could not be run" in run("report", "--by", "user").stderr
+    rig.set(squeue=str(programs / "squeue"))
+    rig.describe("", more=f"Prolog={rig.hooks}/prolog")
+    monkeypatch.setenv("SLURM_CONF", str(rig.root / "slurm.conf"))
+    assert audited(run) == [9]
+
+
+@pytest.mark.parametrize("words", [["report"], ["report", "--by", "user"], ["idle"]])
+def test_a_bare_mount_point_is_not_a_site_with_no_jobs(accounts, run, words):
+    (accounts / "jobs").rmdir()
+    assert "Is it mounted?" in run(*words, status=1).stderr
+
+
 def test_a_job_that_has_only_just_started_is_not_missing(accounts, slurm, run):
     slurm.add(start=time.time() - 5, End="Unknown", State="RUNNING")
     assert run("report", "--audit").stdout.startswith("Audit: no GPU job in sacct")
@@ -112,7 +184,7 @@ def test_a_total_says_that_it_knows_of_missing_jobs(report, run, by, expected):
     assert all(row["energy_j"] is None for row in rows if not row["jobs"])
     done = run("report", "--by", by)
     assert "at least 2.0" in done.stdout
-    assert "2 jobs · 1 more with no record" in done.stdout
+    assert "2 jobs · 1 with a record missing" in done.stdout
     assert "--audit lists them" in done.stderr
 
 
@@ -121,14 +193,14 @@ def test_a_total_that_was_not_checked_says_so(run, report, slurm, monkeypatch):
     assert report("--by", "user", "--no-sacct")[0]["missing_jobs"] is None
     monkeypatch.setattr(site_totals, "MOST_CHECKED_UNASKED", 1)
     assert "Add --audit" in run("report", "--by", "user").stderr
-    assert "1 with no record" in run("report", "--by", "user", "--audit", status=1).stdout
+    assert "1 with a record missing" in run("report", "--by", "user", "--audit", status=1).stdout
     monkeypatch.setattr(site_totals, "MOST_CHECKED_UNASKED", 2)
     slurm.set(down=True)
     assert "not looked for. sacct failed" in run("report", "--by", "user").stderr
     assert run("report", "--by", "user", "--audit", status=1).stdout == ""
 
 
-@pytest.mark.parametrize("arguments", [(), ("--by", "user")])
+@pytest.mark.parametrize("arguments", [(), ("--by", "user", "--no-sacct")])
 def test_a_backlog_makes_the_totals_of_its_period_lower_bounds(accounts, run, arguments):
     deliver(accounts, record(1), record(2, start=NOON + 2 * DAY), record(3, cluster="other"))
     times = {"time": NOON + 3 * DAY, "oldest_waiting": NOON + DAY}
@@ -162,14 +234,15 @@ def private(public):
 
 
 @pytest.mark.usefixtures("private")
-@pytest.mark.parametrize("arguments", [(), ("--by", "account")])
+@pytest.mark.parametrize("arguments", [(), ("--by", "account", "--no-sacct")])
 def test_a_user_who_may_read_only_their_own_jobs_is_told_so(as_user, arguments):
     assert "1 job · your own jobs only" in as_user("report", *arguments).stdout
     done = as_user("report", "--json", *arguments)
     (row,) = json.loads(done.stdout)
     assert (row["energy_kwh"], row["gpu_cost"], row["complete"]) == (1, 2, True)
     assert done.stderr.splitlines() == [
-        "gpuenergy: This site lets you read only your own jobs, so no others are counted."
+        "gpuenergy: This site lets you read only your own jobs, so no others are counted. Nor are "
+        "any that ended before it began to."
     ]
 
 

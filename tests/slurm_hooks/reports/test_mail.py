@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace as changed
 
 from gpuenergy_magic import clock
+from gpuenergy_magic.errors import GpuEnergyError
 from slurm_hooks.config import Config
 from slurm_hooks.reports.figures.job_ids import NoRecord
 from slurm_hooks.reports.mail import mail_body, mail_command
@@ -169,3 +170,8 @@ def test_the_command_does_not_wait_for_a_share_that_hangs(rig, outbox, monkeypat
 def test_the_mail_program_s_failure_is_slurm_s_to_see(send, outbox):
     outbox.program.write_text(outbox.program.read_text() + "exit 75\n")
     assert (send().returncode, len(outbox.mails())) == (75, 1)
+
+
+def test_a_trial_by_hand_is_told_which_variables_it_lacks(config):
+    with pytest.raises(GpuEnergyError, match="not set: SLURM_JOB_UID, SLURM_CLUSTER_NAME"):
+        mail_body.compose(config, ARGUMENTS, {"SLURM_JOB_MAIL_TYPE": "Ended", "SLURM_JOB_ID": "7"})

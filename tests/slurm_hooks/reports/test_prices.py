@@ -108,3 +108,16 @@ def test_a_host_with_no_configuration_has_the_hooks_copy_of_the_rates(site, run)
     deliver(site.accounting, record(start=NOON + 30 * DAY))
     done = run("report", "--json", "--accounting-dir", site.accounting)
     assert json.loads(done.stdout)[0]["gpu_cost"] == pytest.approx(0.4)
+
+
+def test_a_configuration_that_differs_from_the_nodes_is_named(site, run):
+    def notes():
+        return run("report", "--accounting-dir", site.accounting).stderr
+
+    deliver(site.accounting, record())
+    older = site.config.read_text()
+    site.config.write_text(f"{older}\n{FEBRUARY}")
+    site.cli("install", site.hooks)
+    assert notes() == ""
+    site.config.write_text(older)
+    assert f"this host's {site.config}, whose factors differ" in notes()

@@ -13,7 +13,7 @@ from slurm_hooks.records.job_record import GpuRecord, Record
 from slurm_hooks.reports.reading import record_files, record_lines
 from tests.slurm_hooks.reports.records import KWH, deliver, line, record
 
-VIEWS = [("--job", 7), (), ("--by", "user")]
+VIEWS = [("--job", 7), (), ("--by", "user", "--no-sacct")]
 
 
 def energy_and_notes(run, arguments):
@@ -115,7 +115,6 @@ def test_one_job_costs_only_its_own_folder(accounts, run):
 
 def test_a_job_that_ends_during_the_report_is_not_missed(accounts):
     running = deliver(accounts, record(running=True))
-    (accounts / "jobs").mkdir()
     skipped = record_files.Skipped()
     paths = record_files.record_files(accounts, skipped)
     assert next(paths) == running
@@ -127,7 +126,7 @@ def test_a_job_that_ends_during_the_report_is_not_missed(accounts):
 
 def test_many_bad_lines_are_counted(accounts, run):
     (accounts / "noise.jsonl").write_text("noise\n" * 500)
-    notes = run("report", "--by", "user").stderr.splitlines()
+    notes = run("report", "--by", "user", "--no-sacct").stderr.splitlines()
     assert (len(notes), notes[-1]) == (21, "gpuenergy: Skipped 480 more lines or files.")
 
 
