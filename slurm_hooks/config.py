@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,6 +24,7 @@ else:
 
 CONFIG_NAME, SITE_NAMES = "gpuenergy.toml", "site*.json"
 
+_FOR_READERS = ("factors", "rates", "mail_program", "mail_wait_s")
 _Absolute = Annotated[str, Meta(pattern="^/")]
 _Watts = Annotated[float, Meta(gt=0, le=1e5)]
 
@@ -64,11 +66,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def __post_init__(self) -> None:
         if self.job_limit_range_w and self.job_limit_range_w[0] > self.job_limit_range_w[1]:
             raise ValueError("job_limit_range_w needs the lower limit first")
+        days = [rate.since for rate in self.rates]
+        if twice := [day for day in days if days.count(day) > 1]:
+            raise ValueError(f"it has two [[rates]] for {twice[0]}")
 
     def simulation(self, node: str) -> str:
         """What to simulate on a node, or "" for its real GPUs."""
         configured = "" if self.simulate in (0, "0") else str(self.simulate)
         return (simulation_setting() or configured).replace("{node}", node)
+
+
+class PartConfig(Config, frozen=True, kw_only=True):
+    """A configuration without the settings for reports and mail, since those have a mistake."""
+
+    mistake: str
 
 
 class Site(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -87,6 +98,18 @@ def load_config(path: Path) -> Config:
         raise GpuEnergyError(f"The configuration {path} cannot be used: {error}") from None
 
 
+def load_for_measuring(path: Path) -> Config:
+    """Like `load_config`, but a mistake in a price costs no job its energy."""
+    try:
+        return load_config(path)
+    except GpuEnergyError as error:
+        with suppress(OSError, ValueError, msgspec.ValidationError):
+            settings = tomllib.loads(settings_toml(path))
+            needed = {key: value for key, value in settings.items() if key not in _FOR_READERS}
+            return msgspec.convert(needed | {"mistake": str(error)}, PartConfig)
+        raise
+
+
 def site_name(cluster: str = "") -> str:
     """The name of `site.json`, or of the copy for one of the clusters that share a directory."""
     return f"site.{quote(cluster, safe='')}.json" if cluster else "site.json"
@@ -100,7 +123,7 @@ def site_prices(
     If clusters differ, this host's configuration may be another's, so only the copies count.
     """
     copies = {path.name: _read_site(path) for path in accounting_dir.glob("site.*.json")}
-    if len({(copy.factors, copy.rates) for copy in copies.values()}) > 1:
+    if cluster and len({(copy.factors, copy.rates) for copy in copies.values()}) > 1:
         if site_name(cluster) not in copies:
             raise GpuEnergyError(f"The clusters have different factors, and {cluster} has none.")
         return copies[site_name(cluster)]

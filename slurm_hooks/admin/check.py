@@ -21,7 +21,7 @@ from gpuenergy_magic.render.units import printable
 from ..allocation.gpu_mapping import explicit_map, resolve
 from ..allocation.job_request import node_name
 from ..allocation.slurm_files import read_layout
-from ..config import CONFIG_NAME, Config
+from ..config import CONFIG_NAME, Config, PartConfig
 from ..hooks.driver_timeout import ask_driver
 from ..hooks.job_limits import limits_left
 from ..hooks.node_status import local_node, node_health
@@ -194,6 +194,8 @@ def _backlog(config: Config, node: str) -> Findings:
 
 
 def _records(config: Config, hooks: Path) -> Findings:
+    if isinstance(config, PartConfig):
+        yield PROBLEM, f"Jobs are measured, but costs and mail may be wrong. {config.mistake}"
     directory, user = config.accounting_dir, config.write_as or "root"
     if problem := try_writing(config, hooks / CONFIG_NAME):
         yield PROBLEM, f"{user} cannot write {directory}: {problem}"
@@ -204,6 +206,9 @@ def _records(config: Config, hooks: Path) -> Findings:
         yield PROBLEM, f"Others can forge records in {directory}. {error}"
     else:
         yield OK, f"{user} can write {directory}. Readers: {config.readers}."
+        writer = WriterProcess(config, [AccountingDir.probe_readers])
+        if problem := writer.finish(config.time_limit_s)[1]:
+            yield PROBLEM, problem
         if config.own_jobs:
             yield _own_jobs(config)
 

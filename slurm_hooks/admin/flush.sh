@@ -2,6 +2,7 @@
 # gpuenergy's flush, for HealthCheckProgram or cron. `gpuenergy-slurm install` writes it, so do not
 # edit it. It prints nothing and always exits 0. Problems go to hooks.log and syslog.
 config=@CONFIG@ first_state_dir=@STATE_DIR@ libraries=@LIBRARIES@
+[ -d "$first_state_dir" ] || exit 0 # a node with no GPU may have no Python for us
 export PATH=/usr/bin:/bin OMP_NUM_THREADS=1
 [ -z "$libraries" ] || export LD_LIBRARY_PATH="$libraries"
 set -- @COMMAND@

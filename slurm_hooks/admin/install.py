@@ -17,7 +17,7 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.meters.backends import simulation_setting
 from gpuenergy_magic.spawn import python_command
 
-from ..config import CONFIG_NAME, Config, load_config
+from ..config import CONFIG_NAME, Config, load_config, load_for_measuring
 from ..hooks.job_limits import LIMITS
 from ..hooks.state.node_state import JOB_FOLDERS, PARCEL_NAMES, PENDING
 from ..hooks.state.trusted_paths import make_trusted
@@ -120,7 +120,7 @@ def installed_config(directory: Path | None) -> tuple[Path, Config]:
     path = (directory or find_hooks_dir()).resolve() / CONFIG_NAME
     if not path.exists():
         raise GpuEnergyError(f"There is no {path}. Run `gpuenergy-slurm install`, or give its DIR.")
-    return path, load_config(path)
+    return path, load_for_measuring(path)
 
 
 def earlier_state_dir(hooks: Path, config: Config) -> Path | None:

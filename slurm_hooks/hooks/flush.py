@@ -5,7 +5,7 @@ from pathlib import Path
 from gpuenergy_magic.clock import now_s
 
 from ..allocation.slurm_files import read_lines, setting
-from ..config import load_config
+from ..config import load_for_measuring
 from ..records.site_location import find_slurm_conf
 from .node_status import node_health
 from .node_sweep import sweep
@@ -20,7 +20,7 @@ FLUSH_S = 45.0
 def run(config_path: str, started_s: float) -> None:
     """The entry of the `flush` script."""
     require_trusted(Path(config_path))
-    for name in node_names(Path(load_config(Path(config_path)).state_dir)):
+    for name in node_names(Path(load_for_measuring(Path(config_path)).state_dir)):
         flush_node(Node(config_path, name), started_s + FLUSH_S)
 
 

@@ -95,7 +95,7 @@ def _send(
     health = replace(health, cluster=cluster or health.cluster or min(clusters, default=""))
     tasks = [
         *map(add, parcels.values()),
-        lambda accounting: accounting.prepare(node.config_path, clusters),
+        lambda accounting: accounting.prepare(node.config_path, {*clusters, health.cluster}),
         lambda accounting: accounting.show_health(health),
     ]
     done, problem = WriterProcess(node.config, tasks).finish(max(timeout_s, 0.2))

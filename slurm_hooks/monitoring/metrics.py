@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from ..config import CONFIG_NAME, load_config
+from ..config import CONFIG_NAME, load_for_measuring
 from ..hooks.node_status import local_node, node_health, running_records
 from ..records.safe_folder import open_folder
 from ..records.site_location import find_hooks_dir
@@ -57,7 +57,7 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _exposition(directory: Path | None, node: str | None) -> bytes:
-    config = load_config((directory or find_hooks_dir()) / CONFIG_NAME)
+    config = load_for_measuring((directory or find_hooks_dir()) / CONFIG_NAME)
     node = local_node(config, node)
     registry = CollectorRegistry()
     registry.register(NodeCollector(node_health(config, node), running_records(config, node)))

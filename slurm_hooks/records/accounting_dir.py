@@ -13,7 +13,7 @@ import msgspec
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import to_stored
 
-from ..config import Config, Site, site_name
+from ..config import Config, PartConfig, Site, site_name
 from .access import Access, admit_user
 from .job_record import USERS, Record, own_dir, record_path, running_path
 from .job_warnings import CutShort, JobWarning
@@ -57,7 +57,8 @@ class AccountingDir:
         for name in ("jobs", "running", USERS) if copies else ("jobs", "running"):
             with self._folder(Path(name)):
                 pass
-        config = self._config
+        if isinstance(config := self._config, PartConfig):
+            return
         site = msgspec.json.encode(Site(1, config_path, config.factors, config.rates)) + b"\n"
         for path in {Path(site_name(cluster)) for cluster in ("", *clusters)}:
             if self._tail(path) != site:
@@ -72,6 +73,15 @@ class AccountingDir:
             _write(descriptor, b"\n")
         with self._folder(Path("jobs")) as folder:
             os.unlink(name, dir_fd=folder)
+
+    def probe_readers(self) -> None:
+        """Raise if a folder of records is closed to the site's readers. No hook opens one."""
+        with self._folder(Path("jobs")) as jobs:
+            numbered = [f"jobs/{name}" for name in os.listdir(jobs) if name.isdecimal()]
+        for name in ("jobs", "running", *numbered):
+            if not self._access.admits_readers(os.stat(name, dir_fd=self._root)):
+                top, mend = self._config.accounting_dir, self._access.opening_command()
+                raise GpuEnergyError(f"{name} is closed to the readers. In {top}, run `{mend}`.")
 
     def probe_own_jobs(self) -> None:
         """Raise if the hooks could not open a user's folder to that user."""
@@ -167,11 +177,13 @@ class AccountingDir:
         with ExitStack() as stack:
             folder = self._root
             for depth, name in enumerate(path.parts, 1):
+                is_new = False
                 with suppress(FileExistsError):
                     os.mkdir(name, 0o700, dir_fd=folder)
+                    is_new = True
                 folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
                 stack.callback(os.close, folder)
-                self._access.apply(folder, Path(*path.parts[:depth]))
+                self._access.apply(folder, Path(*path.parts[:depth]), is_new=is_new)
             yield folder
 
 

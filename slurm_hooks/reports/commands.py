@@ -36,7 +36,7 @@ _View = tuple[saving.Contents, Callable[[], Report]]
 @click.option(
     "--audit",
     is_flag=True,
-    help="List the GPU jobs in sacct that have no record, or with --by count them. The status is "
+    help="List the GPU jobs in sacct that lack a record, or with --by count them. The status is "
     "1 if there are any.",
 )
 @date_option("--since", help="Jobs that ended from this day on.")

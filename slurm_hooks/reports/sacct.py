@@ -14,7 +14,7 @@ from gpuenergy_magic.clock import wall_s
 from gpuenergy_magic.errors import GpuEnergyError
 
 from ..allocation.slurm_files import expand
-from ..config import CONFIG_NAME, load_config
+from ..config import CONFIG_NAME, load_for_measuring
 from ..records.site_location import find_hooks_dir
 
 REPORT_LIMIT_S = 3.0
@@ -87,7 +87,7 @@ def find(program: str) -> str | None:
     if found := shutil.which(program):
         return found
     with suppress(GpuEnergyError):
-        squeue = load_config(find_hooks_dir() / CONFIG_NAME).squeue
+        squeue = load_for_measuring(find_hooks_dir() / CONFIG_NAME).squeue
         if os.path.isabs(squeue):
             return shutil.which(program, path=os.path.dirname(squeue))
     return None

@@ -20,7 +20,7 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import Notice
 
 from ...allocation.job_request import JobRequest, node_name
-from ...config import Config, load_config
+from ...config import Config, load_for_measuring
 from .hook_log import log
 from .job_state import JOB_NAME, JobState
 from .process_identity import SAMPLER_NAME, Process
@@ -87,7 +87,7 @@ class Node:
 
     def _load_config(self) -> Config:
         require_trusted(Path(self.config_path))
-        return load_config(Path(self.config_path))
+        return load_for_measuring(Path(self.config_path))
 
     def reload_config(self) -> None:
         """Take up changed settings, lest a sampler reopen records that the site has closed."""

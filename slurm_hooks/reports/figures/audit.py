@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpuenergy_magic.errors import GpuEnergyError
+from gpuenergy_magic.render import units
 
 from .. import sacct
 from ..reading.record_columns import Table
@@ -16,6 +17,7 @@ from .job_ids import by_job, nearest_row
 _FIRST_RECORD_S = 60.0
 """A job's first provisional record is due long before this, as is its final one after its end."""
 _DAYS_WITH_NO_RECORDS = 7
+_BLIND = "If it has purged or hides those, it may miss others that have no record."
 _Gpus = dict[tuple[str, int], int]
 """How many GPUs the records show, by node and by `part`."""
 
@@ -45,7 +47,7 @@ def audit(
         since_s = math.floor(first_s)
     clusters = selection.cluster or [table.texts[one] for one in np.unique(table["cluster"])]
     rows = list(sacct.rows_in_period(since_s, selection.until_s, clusters, uid, limit_s))
-    recorded = _recorded(table, rows, read_at_s)
+    recorded, unknown = _recorded(table, rows, read_at_s)
     if recorded and not any(row.had_gpus for row in rows):
         raise GpuEnergyError(
             "sacct does not show which jobs had GPUs. Add gres/gpu to AccountingStorageTRES in "
@@ -55,7 +57,18 @@ def audit(
     selected = [row for row in due if selection.admits(row, row.last_s)]
     missing = [gap for row in selected if (gap := _unrecorded(row, recorded.get(row, {})))]
     missing.sort(key=lambda row: row.last_s)
-    return Audit(len(selected), missing, None if since_s == selection.since_s else since_s)
+    notes, end_s = [], unknown["end"]
+    in_period = (selection.since_s <= end_s) & (end_s < selection.until_s) & ~unknown["running"]
+    for name, texts in selection.names().items():
+        in_period &= unknown.among(name, texts)
+    if count := len(np.unique(unknown["id"][in_period])):
+        doubt = f"sacct does not know the jobs of {units.counted(count, 'record')}. {_BLIND}"
+        if not selected:
+            raise GpuEnergyError(doubt)
+        notes.append(doubt)
+    elif rows and not selected and not any(row.had_gpus for row in rows):
+        notes.append("sacct shows no job with GPUs. Is gres/gpu in AccountingStorageTRES?")
+    return Audit(len(selected), missing, None if since_s == selection.since_s else since_s, notes)
 
 
 def _is_due(row: sacct.Row, since_s: float, read_at_s: float) -> bool:
@@ -64,10 +77,16 @@ def _is_due(row: sacct.Row, since_s: float, read_at_s: float) -> bool:
     return since_s <= row.end_s <= read_at_s
 
 
-def _recorded(table: Table, rows: list[sacct.Row], read_at_s: float) -> dict[sacct.Row, _Gpus]:
-    """The attempts that have a record. Each vouches for one, and must be final if that ended."""
+def _recorded(
+    table: Table, rows: list[sacct.Row], read_at_s: float
+) -> tuple[dict[sacct.Row, _Gpus], Table]:
+    """The attempts that have a record, and the records whose job id sacct does not have.
+
+    A record vouches for one attempt only, and must be final if that has ended.
+    """
     known = by_job(rows)
-    table = table.where(np.isin(table["job_id"], [row.job_id for row in rows]))
+    in_sacct = np.isin(table["job_id"], [row.job_id for row in rows])
+    table, unknown = table.where(in_sacct), table.where(~in_sacct)
     names = [text.lower() for text in table.texts]
     fields = ("cluster", "job_id", "start", "end", "running", "node", "part", "gpus")
     columns = (table[name].tolist() for name in fields)
@@ -76,7 +95,7 @@ def _recorded(table: Table, rows: list[sacct.Row], read_at_s: float) -> dict[sac
         row = nearest_row(known.get((names[cluster], job_id), []), start_s, end_s)
         if row and not (running and row.last_s < read_at_s - _FIRST_RECORD_S):
             found[row][table.texts[node], part] = gpus
-    return found
+    return found, unknown
 
 
 def _unrecorded(row: sacct.Row, gpus: _Gpus) -> sacct.Row | None:

@@ -56,9 +56,7 @@ def _read_schedule(directory: Path, cluster: str, note: Callable[[str], None]) -
         given = {name: value for name, value in asdict(rate).items() if value not in (None, "")}
         # Some platforms cannot tell the time of earlier days, and no job ran then.
         day = max(given.pop("since"), datetime.fromtimestamp(0).date())
-        if (change_s := datetime.combine(day, time()).timestamp()) in changes_s:
-            raise GpuEnergyError(f"The site's configuration has two [[rates]] for {rate.since}.")
-        changes_s.append(change_s)
+        changes_s.append(datetime.combine(day, time()).timestamp())
         steps.append(steps[-1] | given)
     # A site that gives no PUE has 1 stored for it.
     steps = [step | {"pue": None} if step["pue"] == 1 else step for step in steps]

@@ -40,6 +40,7 @@ class SiteRecords:
         found = audit(
             self._table, self._selection, read_at_s=self._read_at_s, uid=uid, limit_s=limit_s
         )
+        self._notes += found.notes
         return replace(found, notes=self._notes)
 
     def totals(self, by: Sequence[str], *, ask_sacct: bool, must_audit: bool) -> Totals:

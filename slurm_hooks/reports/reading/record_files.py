@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from ...config import CONFIG_NAME, SITE_NAMES, load_config
+from ...config import CONFIG_NAME, SITE_NAMES, load_for_measuring
 from ...records.job_record import JOBS_PER_FOLDER, job_folder, own_dir
 from ...records.site_location import find_hooks_dir
 
@@ -60,7 +60,7 @@ def accounting_directory(given: Path | None) -> Path:
             f"This host has no {path} to name the accounting directory. Give --accounting-dir DIR, "
             f"or set {DIRECTORY_VARIABLE}."
         )
-    return Path(load_config(path).accounting_dir)
+    return Path(load_for_measuring(path).accounting_dir)
 
 
 def sees_only_own(directory: Path) -> bool:

@@ -1,9 +1,13 @@
 """Installing on many nodes, where a share may not be mounted, and taking the hooks away again."""
 
 import errno
+import grp
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -210,3 +214,29 @@ def test_only_root_can_try_to_write_as_another_user(site, monkeypatch):
     site.set(write_as="nobody")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     assert checking.try_writing(load_config(site.config), site.config).endswith("this as root.")
+
+
+@pytest.mark.parametrize("readers", ["everyone", grp.getgrgid(os.getegid()).gr_name])
+def test_hooks_only_ever_close_the_records_and_check_says_how_to_open_them(site, readers):
+    site.set(readers="owner")
+    site.epilog(1)
+    site.set(readers=readers)
+    site.epilog(10_001)
+    assert (site.accounting / "jobs").stat().st_mode & 0o777 == 0o700
+    (site.accounting / "jobs").chmod(0o755)
+    (site.accounting / "running").chmod(0o755)
+    mend = re.search("jobs/0 is closed to the readers.*`(.+)`", site.check(site.hooks))[1]
+    subprocess.run(["sh", "-c", mend], cwd=site.accounting, check=True)
+    assert "closed" not in site.check(site.hooks)
+    assert next(site.accounting.glob("jobs/0/*")).stat().st_mode & 0o040
+
+
+def test_flush_starts_nothing_on_a_node_that_has_had_no_gpu_job(rig):
+    (python := rig.root / "python").write_text(f"#!/bin/sh\ntouch {rig.root}/started\n")
+    python.chmod(0o755)
+    script = rig.hooks / "flush"
+    script.write_text(script.read_text().replace(sys.executable, str(python)))
+    for has_state in (False, True):
+        rig.state.mkdir() if has_state else shutil.rmtree(rig.state)
+        rig.flush()
+        assert (rig.root / "started").exists() == has_state

@@ -111,7 +111,7 @@ def test_the_record_of_a_node_that_is_gone_can_be_closed_by_hand(
     accounts, silent_node, report, run
 ):
     closed = silent_node.read_text().replace('"running":true', '"running":false')
-    (accounts / "closed.jsonl").write_text(closed)
+    (accounts / "jobs" / "closed.jsonl").write_text(closed)
     assert audited(run, status=0) == []
     rows = report("--by", "month", "--since", "2026-01-01")
     assert [(row["energy_kwh"], row["complete"]) for row in rows] == [(11, False), (2, True)]
@@ -160,6 +160,19 @@ def test_a_cluster_whose_name_has_capitals(accounts, slurm, run, report):
     assert [(row["cluster"], row["missing_jobs"]) for row in report("--by", "cluster")] == [
         ("Lab", 1)
     ]
+
+
+def test_sacct_cannot_vouch_for_jobs_that_it_has_purged(accounts, slurm, run, report):
+    deliver(accounts, record())
+    assert "does not know the jobs of 1 record" in run("report", "--audit", status=1).stderr
+    assert report("--by", "month")[0]["missing_jobs"] is None
+    deliver(accounts, record(8))
+    slurm.add(8)
+    assert "does not know the jobs of 1 record" in run("report", "--audit").stderr
+    assert run("report", "--audit", "--since", "2026-01-16").stderr == ""
+    slurm.set(rows=[])
+    slurm.add(9, start=NOON + 2 * DAY, AllocTRES="cpu=1")
+    assert "AccountingStorageTRES" in run("report", "--audit", "--since", "2026-01-16").stderr
 
 
 def test_an_audit_fails_if_sacct_does_not_track_gpus(accounts, slurm, run):

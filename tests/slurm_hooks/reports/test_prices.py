@@ -121,3 +121,32 @@ def test_a_configuration_that_differs_from_the_nodes_is_named(site, run):
     assert notes() == ""
     site.config.write_text(older)
     assert f"this host's {site.config}, whose factors differ" in notes()
+
+
+@pytest.mark.parametrize("mistake", [FEBRUARY.replace("0.4", '"0.4"'), FEBRUARY + FEBRUARY])
+def test_a_mistake_in_a_price_costs_no_energy(site, run, mistake):
+    site.set(price_per_kwh=0.2)
+    site.epilog(9)
+    site.config.write_text(f"{site.config.read_text()}\n{mistake}")
+    assert site.fast_forward(1, 3)["complete"]
+    assert "rates" in site.log()
+    assert "rates" in site.check(site.hooks)
+    assert (
+        json.loads((site.accounting / "site.json").read_text())["factors"]["price_per_kwh"] == 0.2
+    )
+    assert "left out" in run("report", "--accounting-dir", site.accounting).stderr
+
+
+def test_flush_renews_its_clusters_prices_and_a_job_run_by_hand_has_the_sites(site, report):
+    for job, cluster in enumerate(("", "old", "lab")):
+        site.prolog(job, SLURM_CLUSTER_NAME=cluster)
+        site.epilog(job, SLURM_CLUSTER_NAME=cluster)
+    site.set(price_per_kwh=0.5)
+    site.flush()
+
+    def prices():
+        return [job["price_per_kwh"] for job in report("--accounting-dir", site.accounting)]
+
+    assert prices() == [0.5, None, 0.5]
+    (site.accounting / "site.old.json").unlink()
+    assert prices() == [0.5] * 3
