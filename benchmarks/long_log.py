@@ -39,7 +39,7 @@ def write_log(path: Path, rows: int) -> float:
             )
             line = "{}, {}, NVIDIA H100 80GB HBM3, {} %, {}, {} MHz, {:.2f} W\n".format
             log.writelines(map(line, texts, *(c.tolist() for c in (gpus, *status, power_w))))
-    return energy_j
+    return energy_j * (1 - GPUS / rows)  # there is one interval fewer than there are rounds
 
 
 def run(*arguments: object) -> tuple[int, float, float, float]:

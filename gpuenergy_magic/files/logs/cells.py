@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,48 +30,39 @@ def split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-@cache
-def _database(process: int) -> Any:
-    """One for each process, since opening it takes longer than reading a short log."""
-    import duckdb  # here, since opening a saved result should not wait for it
-
-    return duckdb.connect(config={"threads": 1})
-
-
 def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) -> dict[str, Any]:
     """Arrays with a value for each line, from SQL on the cells c0, c1 and so on.
 
     A cell that a line lacks is NULL. One more than `width` is there, to show a line with too many.
     """
+    import duckdb  # here, since opening a saved result should not wait for it
+
     if delimiter == BLANKS or '"' in piece:
         # Line by line, so that a stray quote in a program's output swallows no rows.
         lines = (UNIT_SEPARATOR.join(split_line(line, delimiter)) for line in piece.split("\n"))
         piece, delimiter = "\n".join(lines), UNIT_SEPARATOR
-    if piece.startswith("\n") or "\n\n" in piece:  # DuckDB would skip an empty line
+    if piece.startswith("\n") or re.search("\n\n", piece):  # DuckDB would skip an empty line
         piece = "\n".join(line or "#" for line in piece[:-1].split("\n")) + "\n"
     columns = dict.fromkeys((f"c{place}" for place in range(width + 1)), "VARCHAR")
     # Each thread takes a buffer. One with nothing to do would only spin.
-    threads = min(len(piece) // _BUFFER_BYTES + 1, os.cpu_count() or 1)
+    config: dict[str, Any] = {"threads": min(len(piece) // _BUFFER_BYTES + 1, os.cpu_count() or 1)}
     try:
-        with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as database:
+        # A database that stayed open would be quicker, but its threads crash a program's forks.
+        with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=config) as database:
             (path := Path(folder, "piece.csv")).write_bytes(piece.encode())
-            found: dict[str, Any] = database.execute(
-                f"""SET enable_progress_bar = false; SET threads = {threads};
+            return database.execute(
+                f"""SET enable_progress_bar = false;
                 SELECT {", ".join(f'{sql} AS "{name}"' for name, sql in expressions.items())}
                 FROM read_csv({quoted(str(path))}, columns = {columns}, delim = {quoted(delimiter)},
                     auto_detect = false, header = false, quote = '', escape = '', nullstr = '\x1e',
                     null_padding = true, strict_mode = false,
                     max_line_size = {_BUFFER_BYTES}, buffer_size = {_BUFFER_BYTES})"""
             ).fetchnumpy()
-            return found
     except OSError as error:
         raise GpuEnergyError(f"Reading a table needs a temporary file: {error}.") from None
     except RuntimeError as error:  # which is how DuckDB passes on a Ctrl-C, at times with no cause
         interrupt = KeyboardInterrupt() if "interrupted" in str(error) else error
         raise error.__cause__ or interrupt from None
-    finally:
-        if threads > 1:  # none is left in the user's program
-            _database(os.getpid()).cursor().execute("SET threads = 1")
 
 
 def quoted(text: str) -> str:

@@ -47,8 +47,10 @@ def mend(time_s: Floats, tick_s: float, name: str) -> Timeline:
             )
         notices.append(LogWarning.ROWS_SORTED())
     time_s = time_s[order]
-    if np.count_nonzero(time_s[1:] == time_s[:-1]) > 0.2 * len(time_s):
-        time_s = _spread(time_s, min(tick_s, usual_interval_s(time_s) or np.inf), name, notices)
+    shared = np.count_nonzero(time_s[1:] == time_s[:-1]) > 0.2 * len(time_s)
+    # Where the stamps skip ticks, rows that share one are the same moment read again.
+    if shared and (step_s := usual_interval_s(time_s) or tick_s) <= 1.5 * tick_s:
+        time_s = _spread(time_s, min(tick_s, step_s), name, notices)
     if (time_s[1:] < time_s[:-1]).any():
         time_s = _without_back_steps(time_s, notices)
     steps_s = np.diff(time_s)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -164,10 +167,20 @@ def test_the_sample_of_our_own_k20power_trace_opens():
     assert measurement.energy_j == pytest.approx(np.diff(time_s) @ true_w[1:], rel=0.01)
 
 
+def test_a_program_may_fork_after_reading_a_log():
+    code = f"""import os, signal, sys, gpuenergy_magic as ge
+ge.load({str(SAMPLES / "logs" / "h100-query.csv")!r})
+if not os.fork():
+    signal.alarm(30)
+    sys.exit()
+print(os.wait()[1])"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0\n"
+
+
 def test_ctrl_c_inside_duckdb_is_a_keyboard_interrupt(read, monkeypatch):
-    def interrupted(process):
+    def interrupted(config):
         raise RuntimeError("Query interrupted")
 
-    monkeypatch.setattr("gpuenergy_magic.files.logs.cells._database", interrupted)
+    monkeypatch.setattr("duckdb.connect", interrupted)
     with pytest.raises(KeyboardInterrupt):
         read("t,power\n0,100\n1,100\n")

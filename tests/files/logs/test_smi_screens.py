@@ -64,6 +64,11 @@ def test_zero_bytes_from_a_crash_do_not_make_it_binary(read):
     assert read("Starting\n\0\0" + loop()).energy_j == pytest.approx(4000)
 
 
+def test_one_node_read_twice_in_each_round(read):
+    m = read("".join(smi_table(t // 2 * 2, [100]) for t in range(12)), gpu_count=1)
+    assert (m.energy_j, m.complete) == (pytest.approx(1000), True)
+
+
 def test_only_the_lines_of_power(read):
     log = text(*(line for line in loop().splitlines() if "W /" in line))
     with pytest.raises(GpuEnergyError, match="--gpu-count 2"):
