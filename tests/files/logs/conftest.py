@@ -1,3 +1,4 @@
+import duckdb
 import pytest
 
 import gpuenergy_magic as ge
@@ -13,3 +14,11 @@ def read(tmp_path):
         return ge.load(path, **options)
 
     return load
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_database():
+    """Opening DuckDB takes longer than reading a short log. The command's tests open their own."""
+    with duckdb.connect(config={"threads": 1}) as database, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(duckdb, "connect", lambda config: database.cursor())
+        yield
