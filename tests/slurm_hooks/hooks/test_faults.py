@@ -108,6 +108,7 @@ def test_a_name_that_is_a_path_is_refused(rig, variable):
 
 def test_hooks_that_can_write_nothing_leave_the_job_for_the_next(rig):
     rig.prolog()
+    rig.work(0.5)  # a job of a few milliseconds may have no reading
     rig.epilog(before=["sh", "-c", 'ulimit -f 0 && exec "$0"'])
     assert rig.records() == []
     rig.prolog(2)
