@@ -128,12 +128,15 @@ def test_a_comment_from_the_controller_is_not_spoilt(cluster):
 
 def test_an_audit_finds_the_job_whose_record_is_lost(cluster):
     since = ("--since", time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + 1)))
-    time.sleep(1)
+    time.sleep(1.1)  # Slurm's clock moves in ticks
     options = ("--gres=gpu:1 -w n1", "--gres=gpu:1 -w n2", "-w n1")
     kept, lost, no_gpu = (cluster.submit(own, "true") for own in options)
     for job in (kept, lost, no_gpu):
         await_end(cluster, job)
     cluster.records(kept), cluster.records(lost)
+    # A query by time may show a brief job some seconds later than one by id.
+    in_period = ("sacct", "-nXPa", "-S", since[1], "-o", "AllocTRES")
+    wait_for(lambda: cluster.run(*in_period).count("gres/gpu=") >= 2)
     assert "2 GPU jobs in sacct, none without" in command(cluster, "report", "--audit", *since)
     for path in cluster.rig.accounting.glob("jobs/*/*.n2.jsonl"):
         path.unlink()
