@@ -1,4 +1,4 @@
-"""Short labels in a loop on a real GPU, and what `sync="events"` costs. Needs torch, and 75 s.
+"""Short labels in a loop on a real GPU, and what `sync="events"` costs. Needs torch, and 110 s.
 
 The reference for a mix is the same mix with phases ten times as long, run in turn with it.
 Measurements are saved in OUT, if that is set.
@@ -97,13 +97,13 @@ def slowdown():
     step_s(None)
     times_s = {None: [], "events": [], True: []}
     with ge.measure():
-        for turn in range(18):
+        for turn in range(45):
             for sync in list(times_s)[turn % 3 :] + list(times_s)[: turn % 3]:
                 times_s[sync].append(step_s(sync))
     print(f"\nA training step of {statistics.median(times_s[None]) * 1e3:.1f} ms, three labels")
     for sync in ("events", True):
         ratios = [own / bare - 1 for own, bare in zip(times_s[sync], times_s[None], strict=True)]
-        half = 2.1 * statistics.stdev(ratios) / len(ratios) ** 0.5
+        half = 2.0 * statistics.stdev(ratios) / len(ratios) ** 0.5
         print(f"  sync={sync!r}: {statistics.fmean(ratios):+.2%} ± {half:.2%}")
     with ge.measure() as measurement:
         run(lambda: step("events"), round(5 / statistics.median(times_s[None])))
