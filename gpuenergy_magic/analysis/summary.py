@@ -126,7 +126,8 @@ class _PhaseMaker:
 
     def _added(self, gpus: Sequence[Figures], rows: Indices) -> Figures:
         totals = _add_over_gpus(gpus, len(rows))
-        in_loop_w = np.fmax(totals["peak_power_w"], totals["mean_power_w"]).clip(0, self.peaks_w[0])
+        in_loop_w = np.fmax(totals["peak_power_w"], totals["mean_power_w"])
+        in_loop_w = np.minimum(in_loop_w, self.peaks_w[0])
         totals["peak_power_w"] = np.where(rows > 0, self.peaks_w[rows.clip(min=0)], in_loop_w)
         return totals | {"complete": totals["complete"] * (not self.lacking)}
 
