@@ -19,7 +19,8 @@ def is_blurred(energy_j: float | None, uncertainty_j: float | None) -> bool:
 
 def label_advice(by_label: Mapping[str, LabelUsage], duration_s: float) -> str:
     """What to do if much of the time is under labels that the sensor cannot tell apart."""
-    blurred = [one for one in by_label.values() if is_blurred(one.energy_j, one.uncertainty_j)]
+    named = [usage for label, usage in by_label.items() if label or not usage.pooled]
+    blurred = [one for one in named if is_blurred(one.energy_j, one.uncertainty_j)]
     if sum(one.duration_s for one in blurred) <= _NOTABLE_BLUR * duration_s:
         return ""
     return (

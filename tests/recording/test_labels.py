@@ -3,11 +3,13 @@
 import asyncio
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.clock import sleep
+from gpuenergy_magic.render.phase_table import label_advice
 from tests.cli.commands import gpuenergy, python
 
 
@@ -229,3 +231,14 @@ def test_static_and_class_methods_can_be_decorated_and_a_class_cannot(fake_time,
     assert (labels(m), m.warning_codes) == (["static", "", "class", ""], ["count_unusable"])
     with pytest.raises(ge.GpuEnergyError, match="a class"):
         ge.label("a")(Model)
+
+
+def test_the_moments_between_blocks_draw_no_advice(fake_time, world):
+    with ge.measure() as m:
+        sleep(0.6)
+        for _ in range(60):
+            serve()
+            sleep(0.0003)
+    blurred = replace(m.by_label[""], uncertainty_j=1e3)
+    assert label_advice(m.by_label | {"": blurred}, m.duration_s) == ""
+    assert "too short" in label_advice(m.by_label | {"other": blurred}, m.duration_s)
