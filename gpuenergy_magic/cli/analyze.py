@@ -1,19 +1,18 @@
 """`gpuenergy analyze`: correct a power log, or open a saved measurement."""
 
-import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from ..errors import GpuEnergyError
 from ..files import measurement_json, result_reader, saving
 from ..loading import open_file
 from ..measurement import Measurement, result_of
 from ..meters.protocol import Source
 from . import terminal
 from .options import gpus_option, positive
+from .result_output import check_targets, output_options
 
 _QUICK_BYTES = 10 << 20
 
@@ -31,15 +30,7 @@ _QUICK_BYTES = 10 << 20
 @click.option("--interval", "interval_s", type=positive, metavar="S", help="Between readings.")
 @click.option("--duration", "duration_s", type=positive, metavar="S", help="First to last reading.")
 @click.option("--profile", metavar="k20power|FILE", help="K20Power's formula, or a profile file.")
-@click.option(
-    "--save",
-    "targets",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Write .json, .csv, .html or .svg. May be repeated.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@output_options
 def command(
     file: Path, windows: str | None, targets: tuple[Path, ...], as_json: bool, **flags: Any
 ) -> None:
@@ -51,13 +42,8 @@ def command(
     """
     options = result_reader.LoadOptions(windows=() if windows is None else windows, **flags)
     file = Path("/dev/stdin") if str(file) == "-" else file
-    for target in targets:
-        saving.check_target(target, saving.MEASUREMENT_SUFFIXES)
-        for source in (file, windows, options.profile):
-            if source and os.path.exists(source) and target.exists() and target.samefile(source):
-                raise GpuEnergyError(
-                    f"--save {target} would replace an input. Choose another name."
-                )
+    inputs = [one for one in (file, windows, options.profile) if one]
+    check_targets(targets, inputs, saving.MEASUREMENT_SUFFIXES)
     long = file.is_file() and file.stat().st_size > _QUICK_BYTES
     with terminal.progress(f"Reading {file.name}", 1.0) if long else nullcontext() as update:
         found = open_file(file, options, update)

@@ -1,4 +1,4 @@
-"""`--save` and `--json`, for commands that make one result from saved ones."""
+"""`--save` and `--json`, for commands that make one result from files."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -29,9 +29,14 @@ def output_options(command: _Command) -> _Command:
     )(command)
 
 
-def check_targets(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
+def check_targets(
+    targets: Sequence[Path],
+    inputs: Sequence[str | os.PathLike[str]],
+    suffixes: Sequence[str] = saving.SUFFIXES,
+) -> None:
+    """Refuse, before the work is done, a file that cannot be saved or that is an input."""
     for target in targets:
-        saving.check_target(target)
+        saving.check_target(target, suffixes)
         if target.exists() and any(os.path.exists(one) and target.samefile(one) for one in inputs):
             raise GpuEnergyError(f"--save {target} would replace an input. Choose another name.")
 
