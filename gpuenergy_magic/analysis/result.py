@@ -128,6 +128,13 @@ class Work:
     unit: str
 
 
+def per_unit_j(energy_j: float | None, work: Work | None) -> float | None:
+    """The energy of one unit of work, if the energy is known and any work was counted."""
+    if energy_j is None or work is None or not work.count:
+        return None
+    return energy_j / work.count
+
+
 @dataclass(frozen=True, kw_only=True)
 class LabelUsage:
     """All the phases of one label together. In a repeat, for one execution."""
@@ -149,9 +156,7 @@ class LabelUsage:
 
     @property
     def energy_per_unit_j(self) -> float | None:
-        if self.work is None or self.energy_j is None or not self.work.count:
-            return None
-        return self.energy_j / self.work.count
+        return per_unit_j(self.energy_j, self.work)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,9 +207,7 @@ class Result(Priced, HostEnergy, Usage):
 
     @property
     def energy_per_unit_j(self) -> float | None:
-        if self.work is None or self.energy_j is None or not self.work.count:
-            return None
-        return self.energy_j / self.work.count
+        return per_unit_j(self.energy_j, self.work)
 
     @property
     def units_per_j(self) -> float | None:

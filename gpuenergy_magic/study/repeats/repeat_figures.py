@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ...analysis.result import LabelUsage, Result, Work
+from ...analysis.result import LabelUsage, Result, Work, per_unit_j
 from ...factors import Priced
 from ...measurement import Measurement, result_of
 from ...notices import Notice, prefixed
@@ -47,9 +47,7 @@ class RepeatFigures(StudyFigures, Priced):
 
     @property
     def energy_per_unit_j(self) -> float | None:
-        if self.energy_j is None or not (self.work and self.work.count):
-            return None
-        return self.energy_j / self.work.count
+        return per_unit_j(self.energy_j, self.work)
 
     @property
     def units_per_j(self) -> float | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...analysis.cpu_energy import WHOLE_SOCKETS, CpuResult
-from ...analysis.result import Result, Work
+from ...analysis.result import Result, Work, per_unit_j
 from ...analysis.usage import add_energies
 from ...factors import Priced
 from ...measurement import Measurement, result_of
@@ -58,9 +58,7 @@ class TotalFigures(Sum, StudyFigures, Priced):
 
     @property
     def energy_per_unit_j(self) -> float | None:
-        if self.energy_j is None or not (self.work and self.work.count):
-            return None
-        return self.energy_j / self.work.count
+        return per_unit_j(self.energy_j, self.work)
 
     @property
     def units_per_j(self) -> float | None:
