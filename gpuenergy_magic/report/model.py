@@ -4,7 +4,7 @@ Measurements, studies and Slurm reports fill it, and `renderers` write it in eac
 All its text is plain: each renderer escapes it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 Value = str | float | bool | None
 Row = dict[str, Value]
+Cells = Mapping[str, str | None]
+"""A row of a `Table`: each cell under its column's title."""
+REMARKS = "(remarks)"
+"""The key of a row's last cell, if that is free text. Its column has no title."""
 
 
 class Table(NamedTuple):
@@ -28,6 +32,23 @@ class Table(NamedTuple):
     """The last column holds free text, which may wrap."""
     colours: Sequence[str] = ()
     """For each row, the colour that it has in a plot."""
+
+    @staticmethod
+    def of(rows: Iterable[Cells], figures_from: str = "", colours: Sequence[str] = ()) -> "Table":
+        """Make a table whose figures begin at the column with this title, or else the second.
+
+        A cell that is None or missing is blank. A column with only such cells is left out.
+        """
+        rows = list(rows)
+        keys = dict.fromkeys(key for row in rows for key in row if key != REMARKS)
+        header = [key for key in keys if any(row.get(key) is not None for row in rows)]
+        remarks = [REMARKS] if any(row.get(REMARKS) for row in rows) else []
+        cells = [[row.get(key) or "" for key in header + remarks] for row in rows]
+        name_columns = header.index(figures_from) if figures_from and rows else 1
+        return Table(header + [""] * len(remarks), cells, name_columns, bool(remarks), colours)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
 
     def shown_rows(self, name_length: int | None = None) -> list[tuple[str, ...]]:
         """Return the rows as printable text, with one unit in each column and short names."""
@@ -63,7 +84,7 @@ class ModelCard(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The fields are in the order that HTML shows them. An empty sentence is left out."""
+    """The fields are in the order that HTML shows them. Empty sentences and tables are left out."""
 
     title: str = "GPU energy"
     """The heading of a saved page."""
@@ -89,6 +110,9 @@ class Report:
     """These two are for a run or a total, and only Markdown and LaTeX show them."""
     listing: bool = False
     """True for a list, such as of jobs. Its long tables follow the plots, and `name` is `title`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tables", list(filter(None, self.tables)))
 
     @property
     def name(self) -> str:

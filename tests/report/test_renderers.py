@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpuenergy_magic.report import units
-from gpuenergy_magic.report.model import Details, Report, Rows, Table
+from gpuenergy_magic.report.model import REMARKS, Details, Report, Rows, Table
 from gpuenergy_magic.report.plots import Bar, Bars, Chart, Dot, Line, Panel, Scatter
 from gpuenergy_magic.report.renderers import csv, html, plotly, svg, text
 from tests.report.made_up import HOSTILE
@@ -152,3 +152,22 @@ def test_every_plot_is_well_formed_and_says_if_it_is_simulated(simulated):
 def test_csv_has_no_zero_for_unknown_and_no_formula():
     rows = Rows(["=a", *"bcdef"], [[None, float("nan"), False, 0, 1 / 3, "-1"]], ".3g")
     assert list(csv.render(rows)) == ["'=a,b,c,d,e,f\r\n", ",,false,0,0.333,'-1\r\n"]
+
+
+def test_a_table_of_named_cells_leaves_out_the_columns_that_no_row_has():
+    rows = [
+        {"Attempt": None, "Job": "7", "Name": "", "Energy": "1 J", "Peak": None, REMARKS: ""},
+        {"Job": "8", "Energy": "2 J", "Peak": "3 W"},
+    ]
+    cells = [["7", "", "1 J", ""], ["8", "", "2 J", "3 W"]]
+    assert Table.of(rows, "Energy") == Table(["Job", "Name", "Energy", "Peak"], cells, 2)
+    remarked = Table.of([{"Job": "7", REMARKS: "late"}, {"Job": "8", "Energy": "2 J"}])
+    cells = [["7", "", "late"], ["8", "2 J", ""]]
+    assert remarked == Table(["Job", "Energy", ""], cells, remarks=True)
+
+
+def test_a_table_with_no_rows_is_not_shown():
+    empty = Table.of([], "Energy")
+    report = Report(simulated=False, lead="Nothing", lead_table=empty, tables=[empty])
+    assert text.render(report) == "Nothing"
+    assert "<table" not in html.fragment(report)
