@@ -7,7 +7,8 @@ import numpy as np
 
 from ..arrays import Z95, Floats
 from ..devices.protocol import SLOWEST_REFRESH_S, Source
-from ..sensors.counter import CounterCheck, CounterEvidence, CounterLog
+from ..sensors.counter import CounterCheck, CounterLog
+from ..sensors.evidence import CounterEvidence
 from ..sensors.identification import SensorChoice, choose_sensor, guessed_mean, too_slow_for_range
 from ..sensors.power_log import PowerLog
 from ..sensors.profile import SensorProfile

@@ -3,13 +3,16 @@
 An interval is the time between two reads of the counter.
 """
 
+import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Z95, Flags, Floats, between, range_maxima, range_swings, running_total
 from ..devices.protocol import COUNTER_TICK_S, FULL_PCT, READ_LOSS_S
-from ..sensors.counter import CounterCheck, CounterEvidence, CounterLog, Gain, tick_variance_j2
+from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
+from ..sensors.evidence import CounterEvidence
 from ..sensors.power_log import PowerLog
 from ..sensors.profile import SensorProfile
 from .status_log import StatusLog
@@ -26,12 +29,31 @@ _TICK_ERROR = 0.01  # The deviation of one tick's energy, as a few steady readin
 _ALIGNED_S = 0.01  # Reads within this of a whole number of ticks apart hold that many ticks.
 _BRIEF_TICKS = 4  # An interval of fewer ticks is left out if it is off by one whole tick...
 _TICK_TOLERANCE = 0.25  # ...give or take this share of a tick.
+_IDLE_DRIFT_SHARE = 0.02  # Idle power that drifts between two reads can change a ratio this much.
+_STALLED_RATIO = 0.5  # A counter that adds less for each sampled joule has stalled.
 
 # Testing whether the counter only adds up the readings.
 _LEAST_RUN = 5  # The test takes this many ticks in a row.
 _RUN_ERROR_S = 0.013  # A sum matches within the swing times this: twice the error of 25 ms polls.
 _AGES_S = np.linspace(-0.03, 0.15, 37)  # How old such a sum may be when it is read.
 _MOST_POLLING_SHARE = 0.1  # If polling causes more of the sampling variance, we missed readings.
+
+
+class Gain(NamedTuple):
+    ratio: float  # What the counter adds for each joule of the samples.
+    error: float  # Half a 95% interval, as a share of the ratio.
+
+
+def gain_of(evidence: CounterEvidence) -> Gain | None:
+    """Return the counter's scale, which is 1 unless it clearly differs. None if it is untested."""
+    weight = evidence.scale_weight
+    if weight <= 0 or evidence.scale_sum <= _STALLED_RATIO * weight:
+        return None
+    ratio, error = evidence.scale_sum / weight, Z95 / math.sqrt(weight)
+    if abs(ratio - 1) < error + _IDLE_DRIFT_SHARE:
+        return Gain(1.0, abs(ratio - 1) + error)
+    # Most of the evidence is from idle power, where an offset would look like a gain.
+    return Gain(ratio, (abs(ratio - 1) / 2 + error) / ratio)
 
 
 class CounterComparison:
@@ -112,7 +134,7 @@ class CounterComparison:
         scale = self._scale(self._usable & steady, level_w)
 
         # A counter that adds up the sensor's readings is off by its ticks and our polling alone.
-        gain = (earlier + scale).gain
+        gain = gain_of(earlier + scale)
         changing = self._usable & ~steady
         if gain is None or not changing.any():
             return scale

@@ -16,10 +16,11 @@ import numpy as np
 
 from ..arrays import Z95, Floats, between, range_swings, running_total
 from ..devices.protocol import COUNTER_LAG_S, COUNTER_TICK_S
-from ..sensors.counter import CounterCheck, CounterEvidence, CounterLog, Gain, tick_variance_j2
+from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
+from ..sensors.evidence import CounterEvidence
 from ..sensors.power_log import INTEGRATION_ERROR, PowerLog
 from ..sensors.profile import SensorProfile
-from .counter_comparison import AGREEMENT, CounterComparison
+from .counter_comparison import AGREEMENT, CounterComparison, Gain, gain_of
 from .power_estimate import Estimate
 
 _STEADY_WEIGHT = 0.02  # Steady power's weight in a correction. Power that swings fully has 1.
@@ -66,7 +67,7 @@ def weigh_counter(
         return bridged, check, CounterEvidence()
     evidence = comparison.evidence(earlier, float(window_s[1]))
     known, measured = earlier + evidence, profile.counter_tick_s is not None
-    gain = Gain(1.0, 0.0) if measured else None if comparison.loses_at_reads else known.gain
+    gain = Gain(1.0, 0.0) if measured else None if comparison.loses_at_reads else gain_of(known)
     apart_j = abs(check.counter_j - check.sampled_j)
     # Under a load with pauses, a sound counter should differ from a sensor that misses some.
     may_differ = gain and gain.ratio == 1 and comparison.missed_pauses.any()

@@ -18,9 +18,10 @@ from ..results.phase_figures import by_label_of_phases
 from ..results.phases import MOST_DETAILED, figures_in_pieces, spans_of
 from ..results.result import GpuResult, Phase, Result
 from ..results.trace import Trace
+from ..sensors.evidence import CounterEvidence
 from ..sensors.profile import SensorProfile
 from ..system.input_limits import within_nesting_limit
-from ..system.stored import StoredEvidence, as_stored, check_version
+from ..system.stored import as_stored, check_version
 
 
 class _Power(msgspec.Struct):
@@ -41,7 +42,7 @@ class _Channel(msgspec.Struct):
     profile: SensorProfile
     power: _Power
     candidates: Sequence[SensorProfile] = msgspec.field(default=(), name="rivals")
-    counter_evidence: StoredEvidence = StoredEvidence()
+    counter_evidence: CounterEvidence = CounterEvidence()
     period_s: float | None = None
 
 
@@ -110,9 +111,7 @@ class StoredTrace(msgspec.Struct, kw_only=True):
 
 
 def _stored_channel(channel: Channel) -> _Channel:
-    evidence = as_stored(channel.counter_evidence, StoredEvidence)
-    power = as_stored(channel.power, _Power)
-    return as_stored(channel, _Channel, power=power, counter_evidence=evidence)
+    return as_stored(channel, _Channel, power=as_stored(channel.power, _Power))
 
 
 FORMAT, VERSION = "gpuenergy-measurement", 1

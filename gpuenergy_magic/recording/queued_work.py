@@ -82,7 +82,7 @@ def _framework_is_capturing(torch: Any, cupy: Any, library: ctypes.CDLL | None) 
             )
             if in_use and torch.cuda.is_current_stream_capturing():
                 return True
-    if cupy is not None and library is not None and cuda.has_current_context(library):
+    if cupy is not None and library is not None and cuda.current_context(library):
         with suppress(Exception):
             return bool(cupy.cuda.get_current_stream().is_capturing())
     return False

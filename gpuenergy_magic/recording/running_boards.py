@@ -18,8 +18,7 @@ from ..results.trace import Trace
 from ..results.usage import PowerLimit
 from ..sampler.index import SpoolIndex
 from ..sampler.reader import CpuReader, TraceReader
-from ..sensors.counter import CounterEvidence
-from ..sensors.learning import counter_evidence
+from ..sensors.evidence import CounterEvidence
 from ..sensors.profile_store import recall
 from .follower_messages import EnergyCurve, Read, SoFar
 from .sampling import SpoolAddress
@@ -59,7 +58,7 @@ class RunningBoard:
     def _known_counter_evidence(self) -> CounterEvidence:
         name = next(board.name for board in self._address.boards if board.uuid == self.uuid)
         for source in self._address.sensors.get(self.uuid, ()):
-            return counter_evidence(recall(name, self._index.hello.driver_version, source))
+            return recall(name, self._index.hello.driver_version, source).counter
         return CounterEvidence()
 
     def read(self, now_s: float) -> Trace:

@@ -40,7 +40,7 @@ def _learn(trace: Trace, channel: Channel, driver_version: str, edges_s: Floats)
     built_in = choose_profile(trace.name, channel.source, driver_version)
     installed = channel.profile.provenance != "learnt" and channel.profile != built_in
     known = recall(trace.name, driver_version, channel.source)
-    channel = replace(channel, counter_evidence=learning.counter_evidence(known))
+    channel = replace(channel, counter_evidence=known.counter)
     if built_in.established or installed:
         return channel
     if trace.stand_ins:  # The readings mix two sources, so they show the period of neither.

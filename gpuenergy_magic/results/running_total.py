@@ -12,7 +12,7 @@ from ..estimate.power_estimate import Estimate
 from ..estimate.status_log import Idle, idle_pieces
 from ..estimate.step_fit import MAX_BLOCKS, FitOptions
 from ..notices import Notice, WarningCode, one_of_each_kind
-from ..sensors.counter import CounterEvidence
+from ..sensors.evidence import CounterEvidence
 from .gpu_summary import WIDE_SHARE, GpuWarning, correct_trace, summary_of
 from .result import GpuResult
 from .trace import Trace

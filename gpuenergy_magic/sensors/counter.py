@@ -1,18 +1,13 @@
-"""The driver's energy counter: its readings, and what comparing them with samples has shown."""
+"""The driver's energy counter: its readings, and how they compare with the samples."""
 
-import math
-from dataclasses import astuple, dataclass
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Z95, Floats
+from ..arrays import Floats
 from ..devices.protocol import COUNTER_TICK_S
 
 _READ_JITTER_S = 0.002  # How well the time of a read is known. One takes 3.5 ms on an H100.
-_IDLE_DRIFT_SHARE = 0.02  # Idle power that drifts between two reads can change a ratio this much.
-_STALLED_RATIO = 0.5  # A counter that adds less for each sampled joule has stalled.
-_FAULTY_SHARE = 0.03  # Differences in fewer of the intervals than this may be faulty readings.
 
 
 @dataclass(frozen=True)
@@ -66,39 +61,3 @@ class CounterCheck:
     restarted: bool
     weight: float = 0.0  # The counter's part in the energy, from 0 to 1.
     sees_more: bool = False  # The counter is known to include power that the sensor misses.
-
-
-class Gain(NamedTuple):
-    ratio: float  # What the counter adds for each joule of the samples.
-    error: float  # Half a 95% interval, as a share of the ratio.
-
-
-@dataclass(frozen=True)
-class CounterEvidence:
-    """What the intervals between reads have shown of a counter. Evidence can be added up."""
-
-    scale_sum: float = 0.0
-    """The weighted sum of (counter's rise / samples' integral) over intervals of steady power."""
-    scale_weight: float = 0.0  # The sum of the weights. Each is 1 / the variance of its ratio.
-    differences: float = 0.0  # Intervals in which the counter cannot be a sum of the samples.
-    chances: float = 0.0  # Intervals that could have shown that, because the power changed.
-
-    def __add__(self, other: "CounterEvidence") -> "CounterEvidence":
-        pairs = zip(astuple(self), astuple(other), strict=True)
-        return CounterEvidence(*(mine + theirs for mine, theirs in pairs))
-
-    @property
-    def sees_more(self) -> bool:
-        """Whether the counter has shown that it is more than a sum of the sensor's readings."""
-        return self.differences >= max(1.0, _FAULTY_SHARE * self.chances)
-
-    @property
-    def gain(self) -> Gain | None:
-        """The counter's scale, which is 1 unless it clearly differs. None if it is untested."""
-        if self.scale_sum <= _STALLED_RATIO * self.scale_weight or self.scale_weight <= 0:
-            return None
-        ratio, error = self.scale_sum / self.scale_weight, Z95 / math.sqrt(self.scale_weight)
-        if abs(ratio - 1) < error + _IDLE_DRIFT_SHARE:
-            return Gain(1.0, abs(ratio - 1) + error)
-        # Most of the evidence is from idle power, where an offset would look like a gain.
-        return Gain(ratio, (abs(ratio - 1) / 2 + error) / ratio)

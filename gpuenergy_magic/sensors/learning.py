@@ -1,17 +1,14 @@
 """Learning a sensor from the steps in users' own measurements, and checking it against new ones."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-import msgspec
 from msgspec import structs
 
-from ..system.stored import StoredEvidence, as_stored
-from .counter import CounterEvidence
+from .evidence import CounterEvidence, SeenStep
 from .model_grid import contradicts, infer_sensor_model, is_informative
 from .profile import OTHER_PERIOD_SHARE, SensorProfile
-from .profile_store import Learnt, StoredStep
-from .steps import SeenStep
+from .profile_store import Learnt
 
 _LEAST_STEPS = 6  # A model that is sure is trusted after this many steps.
 _ENOUGH_STEPS = 24  # Any model is trusted after this many. Later steps only check it.
@@ -42,8 +39,7 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
         learnt = structs.replace(learnt, verdicts=verdicts if any(verdicts) else [])
         if len(learnt.steps) >= _ENOUGH_STEPS:
             return learnt
-    old = msgspec.convert(learnt.steps, list[SeenStep], from_attributes=True)
-    steps = [*old, *new][-_ENOUGH_STEPS:]
+    steps = [*learnt.steps, *new][-_ENOUGH_STEPS:]
     inferred = infer_sensor_model(built_in, steps)
     assert inferred is not None
     plural = "s" if inferred.steps > 1 else ""
@@ -57,7 +53,7 @@ def with_steps(learnt: Learnt, built_in: SensorProfile, new: Sequence[SeenStep])
         profile=profile,
         candidates=candidates,
         trusted=(inferred.sure and inferred.steps >= _LEAST_STEPS) or len(steps) == _ENOUGH_STEPS,
-        steps=[as_stored(step, StoredStep) for step in steps],
+        steps=steps,
     )
 
 
@@ -82,19 +78,13 @@ def candidate_models(
     return learnt.candidates
 
 
-def counter_evidence(learnt: Learnt) -> CounterEvidence:
-    """Return what earlier measurements showed of the counter."""
-    return msgspec.convert(learnt.counter, CounterEvidence, from_attributes=True)
-
-
 def with_counter(learnt: Learnt, new: CounterEvidence, agreed: bool) -> Learnt:
     """Add the evidence of one more comparison. If the counter disagreed, forget all evidence."""
-    evidence = counter_evidence(learnt) + new if agreed else CounterEvidence()
+    evidence = learnt.counter + new if agreed else CounterEvidence()
     fading = min(1.0, _MOST_CHANCES / max(evidence.chances, 1.0))
-    faded = {name: float(value * fading) for name, value in asdict(evidence).items()}
     return structs.replace(
         learnt,
-        counter=StoredEvidence(**faded),
+        counter=CounterEvidence(*(value * fading for value in structs.astuple(evidence))),
         counter_tested=evidence.scale_weight > 1 / _TESTED_SCALE_ERROR**2,
         counter_judged=evidence.sees_more or evidence.chances > _MOST_CHANCES / 2,
     )

@@ -14,9 +14,10 @@ import numpy as np
 
 from ..arrays import Flags, Floats
 from ..devices.possible import PLAUSIBLE_STEP_W
+from .evidence import SeenStep, Side
 from .profile import PART_TIME_SHARE, SensorKind, SensorProfile
 from .readings import noise_w2, update_jitter_s
-from .steps import EARLIEST_S, LATEST_S, SeenStep, Side
+from .steps import EARLIEST_S, LATEST_S
 
 # A lag's window is twice its time constant, so that it has the mean lag of a mean over that window.
 _LAG_WINDOWS_S = np.geomspace(0.004, 2.4, 56)

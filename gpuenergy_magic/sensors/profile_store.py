@@ -18,21 +18,11 @@ from ..errors import GpuEnergyError
 from ..notices import Notice, WarningCode
 from ..system.files import user_directory, write_atomically
 from ..system.input_limits import read_json_text
-from ..system.stored import UNDECODABLE, NewerFile, StoredEvidence, check_version, version_of
+from ..system.stored import UNDECODABLE, NewerFile, check_version, version_of
+from .evidence import CounterEvidence, SeenStep
 from .profile import SensorProfile
 
 _MAX_BYTES = 1 << 20
-
-
-class StoredStep(msgspec.Struct):
-    """A `SeenStep`. `system/stored.py` says how to rename a field."""
-
-    side: Literal["rise", "fall", "untimed"]
-    period_s: float
-    edges_s: tuple[float, ...]
-    time_s: tuple[float, ...]
-    time_error_s: tuple[float, ...]
-    power_w: tuple[float, ...]
 
 
 class Learnt(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,10 +43,10 @@ class Learnt(msgspec.Struct, frozen=True, kw_only=True):
     """The energy counter's scale is known well enough that more reads would add nothing."""
     counter_judged: bool = False
     """The counter has shown that it sees what the samples miss, or has had many chances to."""
-    counter: StoredEvidence = StoredEvidence()
+    counter: CounterEvidence = CounterEvidence()
     verdicts: list[bool] = []
     """Whether each of the latest steps contradicted the profile."""
-    steps: list[StoredStep] = []  # Oldest first.
+    steps: list[SeenStep] = []  # Oldest first.
 
     @property
     def trusted_profile(self) -> SensorProfile | None:

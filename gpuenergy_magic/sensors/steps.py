@@ -4,14 +4,15 @@ An edge is a known time at which work may have begun or ended. A move is a rise 
 readings. A step is a move, with its readings and the edges that may have caused it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Floats, between
 from ..devices.possible import PLAUSIBLE_STEP_W
+from .evidence import MAX_EDGES, MAX_READINGS, SeenStep, Side
 from .power_log import PowerLog
 from .profile import LONGEST_MEAN_S, SensorProfile
 from .readings import SLOW_JITTER_PERIODS, timed_readings, without_spikes
@@ -24,9 +25,7 @@ _ARRIVED_SHARE = 0.04  # A reading within this share of a step from a level is a
 _RESTING_SHARE = 0.35  # Rest may be this share of a step above the lowest: a context adds 50 W.
 _LEVEL_READINGS = 3  # The readings wanted on each side of a step.
 _SLOW_READINGS = 14  # A step with more readings, its levels included, is a slow sensor's.
-_MAX_READINGS = 36  # Of one step. This and the next two bound the time that inference takes.
-_MAX_EDGES = 3
-_STEPS_PER_LOG = 4
+_STEPS_PER_LOG = 4  # This bounds the time that inference takes.
 _EDGE_REACH_LENGTHS = 1.5  # Edges within this many lengths of a step may all have caused it.
 _LATE_STAMP_S = 0.02  # A buffer's stamp, or our poll, comes up to this long after an update.
 
@@ -35,29 +34,6 @@ _LATE_STAMP_S = 0.02  # A buffer's stamp, or our poll, comes up to this long aft
 _PLATEAU_S = 1.2 * LONGEST_MEAN_S
 _PLATEAU_LOW_SHARE = 0.75  # Of the step's height.
 _PLATEAU_HIGH_SHARE = 1.5
-
-Side = Literal["rise", "fall", "untimed"]
-
-
-@dataclass(frozen=True)
-class SeenStep:
-    """The readings around one step, or around a burst too short to have a level of its own."""
-
-    side: Side
-    """Work begins after its edge and ends before it, so rises and falls bound the delay."""
-    period_s: float
-    edges_s: tuple[float, ...]
-    """When power may have changed. For an untimed step, this is the last reading before it."""
-    time_s: tuple[float, ...]
-    time_error_s: tuple[float, ...]
-    power_w: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        lengths = {len(self.time_s), len(self.time_error_s), len(self.power_w)}
-        if len(lengths) > 1 or not 2 < len(self.time_s) <= _MAX_READINGS:
-            raise ValueError(f"a step has 3 to {_MAX_READINGS} readings, each with its time")
-        if not (0 < len(self.edges_s) <= _MAX_EDGES and 1e-4 <= self.period_s <= 60):
-            raise ValueError(f"a step has 1 to {_MAX_EDGES} edges, and a period of up to 60 s")
 
 
 class _Move(NamedTuple):
@@ -217,12 +193,12 @@ def _find_cause(
     earlier_s = edges_s[between(edges_s, begun_s - _PLATEAU_S, ended_s - EARLIEST_S)]
     level_before = move.first - rows.start + 1 >= _LEVEL_READINGS
     late_fall = side == "fall" and len(earlier_s) and level_before
-    if not (len(near_s) or late_fall) or (earlier_s > begun_s - LATEST_S).sum() > _MAX_EDGES:
+    if not (len(near_s) or late_fall) or (earlier_s > begun_s - LATEST_S).sum() > MAX_EDGES:
         return None
     # An edge further from the nearest one than the step is long would only look like a long delay.
     reach_s = _EDGE_REACH_LENGTHS * (ended_s - begun_s) + 2 * np.diff(log.time_s[rows]).min()
     nearest_s = earlier_s[np.abs(earlier_s - begun_s).argmin()]
-    return side, earlier_s[np.abs(earlier_s - nearest_s) < reach_s][-_MAX_EDGES:]
+    return side, earlier_s[np.abs(earlier_s - nearest_s) < reach_s][-MAX_EDGES:]
 
 
 def _cut_out(
@@ -230,9 +206,9 @@ def _cut_out(
 ) -> SeenStep:
     """Copy a step's readings from the log, with times counted from its last edge."""
     # The grid of a buffer's stamps shows best over more readings than a step has.
-    wider = slice(max(rows.start - _MAX_READINGS // 2, 0), rows.stop + _MAX_READINGS // 2)
+    wider = slice(max(rows.start - MAX_READINGS // 2, 0), rows.stop + MAX_READINGS // 2)
     timed = timed_readings(profile, log, wider)
-    kept = np.unique(np.linspace(rows.start, rows.stop - 1, _MAX_READINGS).round()).astype(int)
+    kept = np.unique(np.linspace(rows.start, rows.stop - 1, MAX_READINGS).round()).astype(int)
     kept -= wider.start
     error_s = timed.time_error_s
     if rows.stop - rows.start > _SLOW_READINGS:

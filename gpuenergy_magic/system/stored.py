@@ -48,12 +48,3 @@ def as_stored(value: object, kind: type[_Stored], **given: object) -> _Stored:
     """Copy an object's attributes into a stored struct, except for those that are `given`."""
     copied = {name: getattr(value, name) for name in kind.__struct_fields__ if name not in given}
     return kind(**copied, **given)
-
-
-class StoredEvidence(msgspec.Struct, frozen=True):
-    """A `CounterEvidence`, in a saved measurement, a learnt sensor and a Slurm job's totals."""
-
-    scale_sum: float = 0.0
-    scale_weight: float = 0.0
-    differences: float = 0.0
-    chances: float = 0.0

@@ -11,7 +11,8 @@ from gpuenergy_magic.notices import Notice, from_stored, to_stored
 from gpuenergy_magic.results.cpu_energy import ZoneTotal
 from gpuenergy_magic.results.running_total import RunningTotal
 from gpuenergy_magic.results.usage import PowerLimit, Usage
-from gpuenergy_magic.system.stored import StoredEvidence, UnreadableFile, as_stored, version_of
+from gpuenergy_magic.sensors.evidence import CounterEvidence
+from gpuenergy_magic.system.stored import UnreadableFile, as_stored, version_of
 
 from ..records.job_warnings import coded_notices
 from .energy_curve import Point
@@ -87,7 +88,7 @@ class _Total(msgspec.Struct):
     idle_s: float | None = None
     idle: Idle | None = None
     limit: PowerLimit | None = None
-    counter_evidence: StoredEvidence = StoredEvidence()
+    counter_evidence: CounterEvidence = CounterEvidence()
     curve: list[list[float]] = []
     warnings: list[str] = []
     warning_codes: list[str] = []
@@ -141,8 +142,7 @@ def _stored_board(board: JobBoardTotal) -> _BoardTotal:
 
 
 def _stored_total(total: RunningTotal) -> _Total:
-    evidence = as_stored(total.counter_evidence, StoredEvidence)
-    return as_stored(total, _Total, counter_evidence=evidence, **to_stored(total.notices))
+    return as_stored(total, _Total, **to_stored(total.notices))
 
 
 _MEANS = (

@@ -12,7 +12,7 @@ from gpuenergy_magic.estimate.sample_estimate import estimate_from_samples
 from gpuenergy_magic.estimate.status_log import StatusLog
 from gpuenergy_magic.estimate.step_fit import FitOptions, ranges_to_keep_s
 from gpuenergy_magic.results.trace import Trace
-from gpuenergy_magic.sensors.counter import CounterEvidence
+from gpuenergy_magic.sensors.evidence import CounterEvidence
 from gpuenergy_magic.sensors.power_log import PowerReducer
 from gpuenergy_magic.sensors.profile_store import choose_profile
 

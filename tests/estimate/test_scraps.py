@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 
+from gpuenergy_magic.estimate.counter_comparison import gain_of
 from gpuenergy_magic.estimate.status_log import COLUMNS, StatusLog
 from gpuenergy_magic.estimate.step_fit import FitOptions
 from gpuenergy_magic.results.gpu_summary import summarise_gpu
-from gpuenergy_magic.sensors.counter import CounterEvidence, CounterLog
+from gpuenergy_magic.sensors.counter import CounterLog
+from gpuenergy_magic.sensors.evidence import CounterEvidence
 from tests.estimate.synthetic import SENSORS, Rig, random_loads
 
 
 def test_a_stalled_counter_has_no_scale():
-    assert CounterEvidence(scale_sum=0.0, scale_weight=1e4).gain is None
+    assert gain_of(CounterEvidence(scale_sum=0.0, scale_weight=1e4)) is None
 
 
 def scrap(model, source, seed):

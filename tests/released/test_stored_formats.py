@@ -13,8 +13,7 @@ from gpuenergy_magic.formats.measurement_json import StoredTrace
 from gpuenergy_magic.limits.journal import Entry
 from gpuenergy_magic.results.trace import Trace
 from gpuenergy_magic.sensors.bursts import SensorRecording
-from gpuenergy_magic.sensors.profile_store import Learnt, ProfileFile, StoredStep
-from gpuenergy_magic.sensors.steps import SeenStep
+from gpuenergy_magic.sensors.profile_store import Learnt, ProfileFile
 from gpuenergy_magic.system.stored import NewerFile, UnreadableFile, check_version
 from slurm_hooks.node.state_files import (
     BoardReadings,
@@ -130,7 +129,7 @@ def names(path, info, which):
 
 @pytest.mark.parametrize(
     ("working", "stored"),
-    [(Trace, StoredTrace), (SeenStep, StoredStep), (TotalsFile, StoredTotals)],
+    [(Trace, StoredTrace), (TotalsFile, StoredTotals)],
 )
 def test_a_stored_struct_has_the_fields_of_its_working_type(working, stored):
     wanted, found = (set(names("", inspect.type_info(one), "name")) for one in (working, stored))

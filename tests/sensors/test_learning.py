@@ -151,6 +151,16 @@ def test_a_damaged_file_is_learnt_again(simulate, content):
     assert json.loads(path.read_text())["settled"]
 
 
+def test_a_file_with_a_damaged_step_is_learnt_again(simulate):
+    world = simulate(card(QUICK))
+    teach(world, 1)
+    stored = json.loads((path := next(learnt_directory().glob("*buffer.json"))).read_text())
+    stored["steps"][0]["power_w"].pop()
+    path.write_text(json.dumps(stored))
+    as_a_new_process()
+    assert teach(world).kind == "lag"
+
+
 def test_a_later_releases_file_is_left_as_it_is(simulate):
     world = simulate(card(QUICK))
     teach(world, 1)

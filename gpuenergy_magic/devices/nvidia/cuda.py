@@ -76,11 +76,8 @@ def loaded_library() -> ctypes.CDLL | None:
         return None
 
 
-def has_current_context(library: ctypes.CDLL) -> bool:
-    return bool(current_context(library))
-
-
 def current_context(library: ctypes.CDLL) -> int | None:
+    """Return this thread's context, if it has one."""
     context = ctypes.c_void_p()
     return None if library.cuCtxGetCurrent(ctypes.byref(context)) else context.value
 
