@@ -8,13 +8,12 @@ from click.testing import CliRunner
 
 from gpuenergy_magic.cli import demo
 from gpuenergy_magic.cli.main import main
+from tests.cli.commands import run_in_process
 
 
 def test_headless_falls_back_on_the_simulated_gpu_and_says_so(fake_time, monkeypatch):
     monkeypatch.setenv("GPUENERGY_SIMULATE", "")  # so that it is put back
-    runner = CliRunner()
-    runner.mix_stderr = False  # the default from click 8.2 on
-    done = runner.invoke(main, "demo --headless", catch_exceptions=False)
+    done = run_in_process(main, "demo", "--headless")
     assert done.stdout.startswith("SIMULATED")
     assert "heavy" in done.stdout
     assert "No NVIDIA driver" in done.stderr

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
@@ -16,7 +15,7 @@ from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.recording.marks import Marks
 from gpuenergy_magic.recording.marks_file import Listener, label_line, send
 from gpuenergy_magic.system.clock import now_s, sleep
-from tests.cli.commands import GPUENERGY, eventually, gpuenergy, limits_w, python
+from tests.cli.commands import GPUENERGY, eventually, gpuenergy, limits_w, python, run_in_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,9 +40,7 @@ def run_here(fake_time, monkeypatch):
     def invoke(*words, work=None):
         if work is not None:
             monkeypatch.setattr(Runner, "run", lambda *_: work() or 0)
-        runner = CliRunner()
-        runner.mix_stderr = False  # the default from click 8.2 on
-        return runner.invoke(main, ["run", *map(str, words)], catch_exceptions=False)
+        return run_in_process(main, "run", *words)
 
     return invoke
 

@@ -12,12 +12,12 @@ import tempfile
 from pathlib import Path
 
 import click
-from click.testing import CliRunner
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main as gpuenergy
 from slurm_hooks.cli import main as gpuenergy_slurm
+from tests.cli.commands import run_in_process
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 SAVED = (
@@ -121,9 +121,7 @@ def _columns(name, text):
 
 
 def _printed(program, *arguments):
-    runner = CliRunner()
-    runner.mix_stderr = False  # the default from click 8.2 on
-    outcome = runner.invoke(program, arguments, catch_exceptions=False)
+    outcome = run_in_process(program, *arguments)
     assert outcome.exit_code == 0, outcome.output
     return outcome.stdout
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
@@ -15,6 +14,7 @@ from gpuenergy_magic.measurement import result_of
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.results.result import Result, Work
 from gpuenergy_magic.system import clock
+from tests.cli.commands import run_in_process
 from tests.powercap import Powercap
 from tests.report.made_up import gpu
 
@@ -39,9 +39,7 @@ def steady(start_s, duration_s, power_w=100.0, board=0, **more):
 
 
 def invoke(*words):
-    runner = CliRunner()
-    runner.mix_stderr = False  # the default from click 8.2 on
-    return runner.invoke(main, list(map(str, words)), catch_exceptions=False)
+    return run_in_process(main, *words)
 
 
 def test_ranks_nodes_and_attempts_add_up_with_a_row_for_each_host():

@@ -8,10 +8,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 from slurm_hooks.cli import main
 from slurm_hooks.reports import audit, sacct
+from tests.cli.commands import run_in_process
 from tests.slurm_hooks.reports.records import NOON
 
 PLAIN_UID = os.geteuid() or 65534
@@ -51,10 +51,8 @@ def run(accounts):
     """Runs a subcommand, and checks its status."""
 
     def invoke(command, *arguments, status=0):
-        runner = CliRunner()
-        runner.mix_stderr = False  # the default from click 8.2 on
         words = [command, "--accounting-dir", accounts, *arguments]
-        result = runner.invoke(main, list(map(str, words)), catch_exceptions=False)
+        result = run_in_process(main, *words)
         assert result.exit_code == status, result.stderr
         return result
 
