@@ -143,9 +143,10 @@ class _SampledGpu:
 
 _OWNERS_S = 0.4
 """How often each GPU's processes are listed."""
-_EARLY_OWNERS_S = 0.2
-"""They are listed more often at first, or a short-lived child would come and go unseen."""
-_EARLY_OWNERS_FOR_S = 5.0
+_SEARCH_S = 0.1
+"""How often they are listed on each of several GPUs, until this program is seen on that GPU.
+A process that makes a CUDA context and exits at once was listed for 0.13 s or more on an H100."""
+_SAME_TIME_S = 1e-6
 _EARLY_LOOKS_S = (0.015, 0.05, 0.12)
 """The status at a window's start still shows the time before the work, so more reads follow."""
 _FIRST_CHECK_S = 0.3
@@ -191,6 +192,19 @@ class _Window:
     def read_uuids(self) -> list[str]:
         """The UUIDs of the GPUs that it reads now."""
         return [uuid for uuid in self.needs if uuid not in self.paused]
+
+    def listing_interval_s(self, uuid: str) -> float:
+        """Return how often it needs a list of a GPU's processes."""
+        found = len(self.needs) == 1 or self.owners.get(uuid, Owners()).ours
+        return _OWNERS_S if found else _SEARCH_S
+
+    def oldest_list_s(self, uuid: str, now_s: float) -> float:
+        """Return the time from which a list of a GPU's processes is recent enough."""
+        if self.end_s < math.inf:  # an older list would miss a GPU that was first used just now
+            return self.end_s
+        interval_s = self.listing_interval_s(uuid)
+        regular_s = clock.next_multiple_s(now_s, interval_s) - interval_s - _SAME_TIME_S
+        return regular_s if self.crowded else max(regular_s, self.start_s)
 
     @property
     def next_look_s(self) -> float:
@@ -381,15 +395,12 @@ class Scheduler:
 
     def _update_owners(self, key: int, window: _Window, now_s: float) -> None:
         """Note who uses a window's GPUs, pause the GPUs of others, and plan the next look."""
-        oldest_s = now_s - _OWNERS_S if window.crowded else now_s
-        if window.end_s < math.inf:  # an older list would miss a GPU that was first used just now
-            oldest_s = window.end_s
         owners = dict(window.owners)
         for uuid in window.needs:
             gpu, seen = self._gpus[uuid], owners.get(uuid, Owners())
-            pids = gpu.process_ids(oldest_s)
+            pids = gpu.process_ids(window.oldest_list_s(uuid, now_s))
             # A process that was listed may have worked on until the next look.
-            vacant_s = max(window.start_s, gpu.occupied_s + _OWNERS_S + _UTILIZATION_S)
+            vacant_s = max(window.start_s, gpu.occupied_s + _SEARCH_S + _UTILIZATION_S)
             unclaimed = not (window.chosen or pids or seen.ours or seen.unexplained)
             unexplained = unclaimed and gpu.worked(vacant_s, window.end_s + COUNTER_LAG_S)
             if unexplained:  # the list may be older than the work
@@ -402,9 +413,8 @@ class Scheduler:
         ours = any(seen.ours for seen in owners.values())
         if ours and not window.chosen and now_s > window.start_s + _READ_ALL_FOR_S:
             window.paused = frozenset(uuid for uuid in owners if self._can_pause(uuid, window))
-        early = not ours and now_s < window.start_s + _EARLY_OWNERS_FOR_S
-        interval_s = _EARLY_OWNERS_S if early else _OWNERS_S
-        window.owners_due_s = clock.next_multiple_s(now_s + interval_s / 2, interval_s)
+        interval_s = min(map(window.listing_interval_s, window.needs), default=_OWNERS_S)
+        window.owners_due_s = clock.next_multiple_s(now_s, interval_s)
         if window.end_s < math.inf:
             window.owners_due_s = math.inf
 

@@ -29,6 +29,24 @@ def test_a_child_that_comes_and_goes_between_two_looks(simulate, before_s, after
     assert "owner_unknown" in m.warning_codes
 
 
+@pytest.mark.parametrize("crowded", [False, True])
+@pytest.mark.parametrize("other_stays_s", [0, 5])
+@pytest.mark.parametrize("before_s", [0.01, 0.7, 0.83, 6.06, 12.19])
+def test_a_brief_child_on_another_programs_board(simulate, before_s, other_stays_s, crowded):
+    world = simulate(Card(), Card())
+    ge.burn(0.01)
+    if crowded:
+        ge.measure().start().stop()
+    world.add_context(1, 1, end_s=now_s() + before_s + other_stays_s)
+    world.add_load(1, now_s(), now_s() + before_s + other_stays_s, 300)
+    with ge.measure() as m:
+        sleep(before_s)
+        world.add_context(1, os.getpid(), end_s=now_s() + 0.11)
+        world.add_load(1, now_s(), now_s() + 0.11, 300)
+        sleep(1)
+    assert indices(m) == [0, 1]
+
+
 @pytest.mark.parametrize("before_s", [4.2, 4.25, 4.3, 4.35])
 def test_a_child_that_only_the_outer_measurements_look_has_seen(simulate, before_s):
     world = simulate(Card(), Card())
