@@ -123,8 +123,7 @@ def _measured(
     last_idle = _last_idle.setdefault(sampler, {})
     read_until_s = status.settled_s or end_s + gpus.settling_s
     problems = _sampler_problems(sampling, sampler)
-    host_gpus = len(index.boards) + len(index.hello.refused)
-    counted = count_gpus(gpus.boards, host_gpus, status.owners, gpus.choice is not None)
+    counted = count_gpus(gpus, gpus.boards, status.owners, gpus.choice is not None)
     windows_s = layout.windows_s + start_s
     options = FitOptions(MAX_BLOCKS // len(counted.boards))
     readers = [
@@ -138,7 +137,7 @@ def _measured(
         sharing += counted.warnings.get(board.uuid, ())
         trace = replace(
             trace if status.settled else _ending_at_last_reading(trace),
-            shared=bool(sharing),
+            shared=bool(board.mig_uuids) or board.uuid in counted.warnings,
             earlier_idle=last_idle.get(board.uuid),
             other_edges=nearby,
         )

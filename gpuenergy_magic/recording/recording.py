@@ -107,8 +107,7 @@ class Recording:
     def gpus(self) -> SelectedGpus:
         """Its GPUs and their sampler. The first use raises for a choice that cannot be met."""
         if self._gpus is None:
-            server = self._server
-            self._gpus = select_gpus(server.choose_gpus(self._choice) if server else self._choice)
+            self._gpus = (self._server.select_gpus if self._server else select_gpus)(self._choice)
         return self._gpus
 
     @property
@@ -157,7 +156,7 @@ class Recording:
         if self._log_path is not None:
             log = AttemptLog(self._log_path, gpus, self.marks, self.id, self.label, self._command)
         if self._server is not None:
-            self._server.read_start()
+            self._server.read()
         try:
             # No call comes between this one and setting `start_s`, so no interrupt can either.
             self._sampling = sampling = Sampling(gpus, self._power_limit_w, for_result=True)
@@ -283,8 +282,6 @@ class Recording:
         from .final_result import final_result
 
         result = final_result(sampling, end_s, self.marks, self._nearby_edges, self._distributed)
-        if self._server is not None:
-            result = self._server.revised(result)
         notices = [*result.notices, *uncounted_choice(result.counts)]
         for subscription in (self._logging, self._reading):
             if subscription and subscription.fault:

@@ -1,7 +1,7 @@
 """Which GPUs a measurement samples, and which of those it counts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,10 @@ class SelectedGpus:
     sensors: Mapping[str, Sensors] = field(default_factory=dict)
     """For the UUID of each board that reports power."""
     notices: Sequence[Notice] = ()
+    chosen_how: str = "as chosen"
+    """Why a choice's GPUs count, in words for the result."""
+    server_pids: Collection[int] = ()
+    """The processes of a server that is being measured. They are no cause for a warning."""
 
     @property
     def profiles(self) -> dict[str, SensorProfile]:
@@ -131,7 +135,7 @@ class CountedGpus(NamedTuple):
     boards: Sequence[Board]
     coverage: str
     warnings: dict[str, list[Notice]]
-    """A warning for each UUID that another process used, or may have."""
+    """The warnings for each UUID that another process used, or may have."""
 
 
 def counted_boards(
@@ -151,13 +155,15 @@ def counted_boards(
 
 
 def count_gpus(
-    sampled: Sequence[Board], host_gpus: int, owners: Mapping[str, Owners], chosen: bool
+    gpus: SelectedGpus, sampled: Sequence[Board], owners: Mapping[str, Owners], chosen: bool
 ) -> CountedGpus:
     """Return the `counted_boards`, a sentence on why those, and warnings about other users."""
-    counted = counted_boards(sampled, owners, chosen)
+    assert gpus.sampler is not None
+    hello, counted = gpus.sampler.index.hello, counted_boards(sampled, owners, chosen)
+    host_gpus = len(hello.boards) + len(hello.refused)
     ours = [board for board in sampled if owners.get(board.uuid, Owners()).ours]
     if chosen:
-        reason = "as chosen"
+        reason = gpus.chosen_how
     elif ours or len(counted) < len(sampled):
         used = "used" if len(ours) == len(counted) else "may have used"
         reason = f"this process or its children {used} {'them' if len(counted) > 1 else 'it'}"
@@ -177,8 +183,8 @@ def count_gpus(
         unmatched = seen.unmatched
         # If our own id matched, ids are comparable, and one that we cannot look up is not ours.
         if others := [*seen.others, *(unmatched if ours else ())]:
-            pids = ", ".join(map(str, others[:5]))
-            warnings[board.uuid] = [RecordingWarning.OTHER_PROCESS(pids=pids)]
+            pids = ", ".join([str(pid) for pid in others if pid not in gpus.server_pids][:5])
+            warnings[board.uuid] = [RecordingWarning.OTHER_PROCESS(pids=pids)] if pids else []
         elif len(unmatched) > 1:
             warnings[board.uuid] = [RecordingWarning.UNMATCHED_PROCESSES(count=len(unmatched))]
         elif seen.unexplained and not seen.ours:

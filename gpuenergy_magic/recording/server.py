@@ -8,20 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..devices.selection import GpuChoice
-from ..notices import Notice, WarningCode
+from ..notices import WarningCode
 from ..system.clock import now_s
 from ..system.processes import ancestry
 from .marks import Marks
 from .metrics_page import COUNTED_AT_END, TIMEOUT_S, MetricsPage, Series
-from .recording_warnings import RecordingWarning
 from .sampling import Sampling
-from .selected_gpus import select_gpus
-
-if TYPE_CHECKING:
-    from ..results.result import Result
+from .selected_gpus import SelectedGpus, select_gpus
 
 _POLL_S = 0.25
 _LISTENING = "0A"
@@ -53,9 +48,6 @@ class Server:
 
     def __init__(self, url: str, marks: Marks, recording_id: str) -> None:
         self._page, self._marks, self._id = MetricsPage(url), marks, recording_id
-        self._gpu_pids: set[int] = set()
-        """The server's processes that use a GPU."""
-        self._reason = "as chosen"
         self._values: dict[Series, float] | None = None
         """None until it is known where the counters began."""
         self._read_s = 0.0
@@ -65,7 +57,7 @@ class Server:
         self._ending, self._ended = threading.Event(), False
         self._thread = threading.Thread(target=self._poll, name="gpuenergy-metrics", daemon=True)
 
-    def choose_gpus(self, given: GpuChoice) -> GpuChoice:
+    def select_gpus(self, given: GpuChoice) -> SelectedGpus:
         """Return the GPUs that were given, or else the server's, or else the best guess."""
         listeners: set[int] = set()
         try:
@@ -82,21 +74,18 @@ class Server:
         look.wait_until_settled(look.start_s)
         owners = look.status.owners
         present = {pid for seen in owners.values() for pid in seen.present}
-        self._gpu_pids = {pid for pid in present if listeners.intersection(ancestry(pid))}
+        pids = {pid for pid in present if listeners.intersection(ancestry(pid))}
         if given is not None:
-            return given
-        self._reason = "used by the server" if self._gpu_pids else "perhaps used by the server"
-        if self._gpu_pids:
-            return [uuid for uuid, seen in owners.items() if self._gpu_pids & {*seen.present}]
+            return replace(select_gpus(given), server_pids=pids)
+        if pids:
+            used = [uuid for uuid, seen in owners.items() if pids.intersection(seen.present)]
+            return replace(select_gpus(used), chosen_how="used by the server", server_pids=pids)
         if len(look.gpus.boards) > 1:
             self._warn(ServerWarning.SERVER_GPUS_UNKNOWN)
         if self._is_down:  # the measured program may be about to start it
-            return None
-        return [uuid for uuid, seen in owners.items() if seen.others or seen.unmatched] or "all"
-
-    def read_start(self) -> None:
-        """Note where the counters stand."""
-        self._read()
+            return select_gpus()
+        busy = [uuid for uuid, seen in owners.items() if seen.others or seen.unmatched]
+        return replace(select_gpus(busy or "all"), chosen_how="perhaps used by the server")
 
     def follow(self) -> None:
         self._thread.start()
@@ -119,24 +108,13 @@ class Server:
         elif missing:
             self._warn(ServerWarning.SERVER_HAS_NO_COUNTERS, units=" or ".join(sorted(missing)))
 
-    def revised(self, result: "Result") -> "Result":
-        """Return a result that does not warn of the server itself as another process."""
-
-        def is_about_server(notice: Notice) -> bool:
-            if notice.code != RecordingWarning.OTHER_PROCESS.code:
-                return False
-            return {*map(int, str(dict(notice.details)["pids"]).split(","))} <= self._gpu_pids
-
-        notices = [one for one in result.notices if not is_about_server(one)]
-        coverage = result.coverage.replace("as chosen", self._reason)
-        return replace(result, notices=notices, coverage=coverage)
-
     def _poll(self) -> None:
         while not self._ending.wait(_POLL_S):
-            self._read()
-        self._read()
+            self.read()
+        self.read()
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Count what the counters have gained. The first call notes where they stand."""
         try:
             values = self._page.read()
         except OSError as error:

@@ -287,7 +287,7 @@ class SharePool:
         for share in shares:
             if (key := (share.chosen, *[board.uuid for board in share.boards])) not in counted:
                 owners = {uuid: seen[uuid] for uuid in key[1:] if uuid in seen}
-                counted[key] = count_gpus(share.boards, len(self.gpus.boards), owners, share.chosen)
+                counted[key] = count_gpus(self.gpus, share.boards, owners, share.chosen)
             share.counted = counted[key]
             share.notices |= dict.fromkeys(chain(*share.counted.warnings.values()))
         uuids = {board.uuid for share in shares for board in share.counted.boards}

@@ -7,12 +7,14 @@ energy is lost, only its timing between two rows. `reader.Stream` reads both fil
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ..arrays import Flags, Floats, Indices, running_total
 from ..estimate.status_log import StatusLog, merge_status_rows
 from ..results.cpu_energy import counter_steps
+from ..system.files import replace_file
 from .index import SpoolIndex
 from .reader import HISTORY_S, TraceReader, layout_of, read_older
 from .spool import OLDER
@@ -61,9 +63,8 @@ def thin(path: str, name: str, records: int, edges_s: Sequence[float]) -> None:
         else:
             log = next(one.power for one in trace.channels if one.source == name)
             rows = log.rows(kept(log.time_s, np.diff(log.missing_s) > 0)).T
-    with open(draft := f"{path}{OLDER}-draft", "wb") as file:
-        file.write(rows.tobytes())
-    os.replace(draft, path + OLDER)
+    older_path = Path(path + OLDER)
+    replace_file(older_path, [rows.tobytes()], draft_name=f"{older_path.name}-draft")
 
 
 def _rows_to_keep(time_s: Floats, breaks: Flags, edges_s: Sequence[float], most: int) -> Indices:
