@@ -4,7 +4,8 @@ A program has up to three ranks of three threads each, on two simulated boards. 
 label, count, log, save and add up in any order, and are killed and resumed. `tests/drawn` has the
 processes, the truth and the checks. A failure prints the program.
 
-TEST_PROGRAMS=2000 draws more programs, and shrinks a failing one. TEST_SEED draws others.
+TEST_PROGRAMS=2000 draws more programs, and TEST_SEED draws others. TEST_SHRINK=1 shortens a failing
+program, which can take an hour.
 """
 
 import itertools
@@ -34,6 +35,7 @@ from tests.drawn.ranks import MAIN, Job
 from tests.drawn.truth import GPU_COUNT, Claim, Process, Run, Use
 
 PROGRAMS = int(os.environ.get("TEST_PROGRAMS", 0))
+SHRINK = bool(os.environ.get("TEST_SHRINK"))
 
 ranks = st.sampled_from([0, 0, 1, 2])
 threads = st.sampled_from([MAIN, MAIN, "thread 1", "thread 2"])
@@ -190,10 +192,10 @@ class Program(RuleBasedStateMachine):
         return [run for run in self.open_runs() if run.process.may_have_workers()]
 
     @precondition(parents)
-    @rule(place=picks, depth=st.integers(1, 2))
-    def count_in_worker(self, place, depth):
+    @rule(place=picks)
+    def count_in_worker(self, place):
         run, amount = pick(self.parents(), place), 2 ** len(self.counted_s)
-        self.job.do(run.process.rank, run.thread, "count_in_worker", amount, depth)
+        self.job.do(run.process.rank, run.thread, "count_in_worker", amount)
         self.note_worker_count(amount, run)
 
     @precondition(parents)
@@ -394,7 +396,7 @@ def test_each_figure_is_true_or_a_lower_bound(fake_time, simulate, monkeypatch, 
         settings=settings(
             max_examples=PROGRAMS or 20,
             stateful_step_count=25,
-            phases=[Phase.generate, Phase.shrink] if PROGRAMS else [Phase.generate],
+            phases=[Phase.generate, Phase.shrink] if SHRINK else [Phase.generate],
             database=None,
             deadline=None,
             report_multiple_bugs=False,

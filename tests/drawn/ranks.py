@@ -82,13 +82,15 @@ class _Actions:
         with ge.label(label) if label else nullcontext():
             ge.burn(duration_s, level, gpu=gpu)
 
-    def count_in_worker(self, amount, depth):
-        """Count in a child, or in a child's child."""
-        if depth == 0:
-            return self.count(amount)
-        _, status = os.waitpid(_fork(lambda: self.count_in_worker(amount, depth - 1)), 0)
-        assert status == 0
-        return None
+    def count_in_worker(self, amount, depth=2):
+        """Count half of an amount in a child, and half in that child's child."""
+
+        def work():
+            self.count(amount / 2)
+            if depth > 1:
+                self.count_in_worker(amount, depth - 1)
+
+        assert os.waitpid(_fork(work), 0)[1] == 0
 
     def work_in_child(self, duration_s, gpu, amount, options):
         """Burn and count in a child, which measures that itself if there are `options`.
