@@ -144,14 +144,14 @@ class _StepProfiler:
 
     def _repeat(self, ordinal: int) -> Repeated:
         """Measure the whole step. If the default runs vary too much, take twice as many."""
-        first = run_plan(self._execute, self.plan, self.show, ordinal, self.label)
+        [first] = run_plan({self.label: self._execute}, self.plan, self.show, ordinal)
         is_precise = (first.uncertainty_j or 0.0) <= _PRECISION * (first.energy_j or 0.0)
         longer = replace(self.plan, runs=2 * _DEFAULT_RUNS)
         is_slow = 2 * _DEFAULT_RUNS * first.number * first.duration_s > _MAX_SECOND_TRY_S
         if is_precise or is_slow or self.plan.run_s != _RUN_S or first.stopped == "interrupt":
             return first
         try:
-            return run_plan(self._execute, longer, self.show, ordinal, self.label)
+            return run_plan({self.label: self._execute}, longer, self.show, ordinal)[0]
         except KeyboardInterrupt:
             return replace(first, stopped="interrupt")
 

@@ -17,13 +17,15 @@ from ..report.model import Report, Row, Table
 from ..report.plots import Chart, Line, Panel, Plot, nth_colour
 from ..results.counts import work_in
 from ..system.arguments import parse_rise
-from . import gate, power_curves, side_by_side, turns
+from . import gate, power_curves, side_by_side
+from .repeat import make_plan, run_plan
 from .repeat_report import Repeated, repeat_methods, runs_of, shared_hardware
-from .side_by_side import ComparisonEntry, Ratio, boards_of, short_names
-from .study import Study, StudyWarning
+from .side_by_side import ComparisonEntry, Ratio, boards_of, short_names, unique_name
+from .study import Study, StudyWarning, progress_line
 from .total import Total, as_result
 
 MAX_ENTRIES = 32
+_OPTIONS = ("number", "runs", "precision", "budget_s", "per", "gpus", "sync", "quiet")
 _SINGLE_RUNS = (
     "A single run cannot show run-to-run scatter, so a difference may not hold. "
     "To find out, measure with --precision 1%, or ge.repeat()."
@@ -204,7 +206,7 @@ def compare(*results: Comparable | Callable[[], object], **named: Any) -> Compar
     """
     options = {}
     if any(map(_is_function, [*results, *named.values()])):
-        given = [name for name in turns.OPTIONS if name in named and not callable(named[name])]
+        given = [name for name in _OPTIONS if name in named and not callable(named[name])]
         options = {name: named.pop(name) for name in given}
     elif isinstance(named.get("per", ""), str | None):
         options = {"per": named.pop("per", None)}
@@ -223,10 +225,12 @@ def compare_named(
         raise GpuEnergyError(f"Give 2 to {MAX_ENTRIES} results to compare, not {len(results)}.")
     if all(_is_function(result) for _, result in results):
         bodies: dict[str, Any] = {}
-        for position, (name, body) in enumerate(results, 1):
-            name = name or getattr(body, "__name__", "function")
-            bodies[f"{name} #{position}" if name in bodies else str(name)] = body
-        results = list(turns.repeat_in_turns(bodies, per=per, **options).items())
+        for name, body in results:
+            bodies[unique_name(name or str(getattr(body, "__name__", "function")), bodies)] = body
+        gpus = options.pop("gpus", None)
+        with progress_line(options.pop("quiet", False)) as show:
+            measured = run_plan(bodies, make_plan(per=per, **options), show, gpus)
+        results = list(zip(bodies, measured, strict=True))
     repeats: dict[str, Repeated] = {}
     for position, (name, result) in enumerate(results, 1):
         repeated = _as_repeat(result, name or f"Argument {position}")
@@ -235,7 +239,7 @@ def compare_named(
             if not repeated.counts.get(per):
                 raise GpuEnergyError(f"{name} counted no {per}, so it has no figure per that unit.")
             repeated = replace(repeated, work=work_in(repeated.counts, per))
-        repeats[f"{name} #{position}" if name in repeats else name] = repeated
+        repeats[unique_name(name, repeats)] = repeated
     unit = side_by_side.common_unit(repeats.values())
     (base_name, base), *others = repeats.items()
     entries = [ComparisonEntry(name=base_name, verdict="baseline", result=base)]

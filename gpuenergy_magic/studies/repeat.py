@@ -1,13 +1,15 @@
 """`repeat`: executing a body many times, to measure the energy of one execution.
 
 Runs follow each other closely, so that the GPU behaves as it would in a long loop. Working out the
-figures leaves the GPU idle, so that is done only between batches of runs.
+figures leaves the GPU idle, so that is done only between batches of runs. Several bodies take
+turns, so that a card that warms up favours none of them.
 """
 
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -32,6 +34,8 @@ _DEFAULT_PRECISION = 0.01
 _DEFAULT_BUDGET_S = 30.0
 _DEFAULT_RUNS = 7
 _MIN_RUNS_FOR_PRECISION = 3
+_MIN_RUNS_IN_TURNS = 6
+"""Enough to cover a sensor's cycle, and even, so that a steady drift cancels."""
 _RUN_S = 1.0
 """A card holds its limit only as a mean over about a second, and overshoots in the first one."""
 _LAUNCH_S = 1.5e-6
@@ -69,16 +73,16 @@ def repeat(
     """
     if not callable(body):
         raise GpuEnergyError("repeat() takes a function, as in repeat(lambda: model(x)).")
-    refuse_lazy(body)
-    plan, work = make_plan(number, runs, precision, budget_s), checked_work(per)
-    limit_w = None if power_limit_w is None else checked_watts(power_limit_w)
+    plan = make_plan(number, runs, precision, budget_s, per, sync)
+    if power_limit_w is not None:
+        plan = replace(plan, limit_w=checked_watts(power_limit_w))
     with progress_line(quiet) as show:
-        return run_plan(body, plan, show, gpus, label, work=work, sync=sync, limit_w=limit_w)
+        return run_plan({str(label): body}, plan, show, gpus)[0]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How often to execute a body, and when to stop."""
+    """How often to execute a body, when to stop, and how to measure it."""
 
     number: int | None
     """Executions in each run. With None, the warm-up chooses."""
@@ -86,6 +90,9 @@ class Plan:
     """With a precision, this is the minimum."""
     precision: float | None
     budget_s: float
+    work: Work | None
+    sync: bool
+    limit_w: float | None = None
     run_s: float = _RUN_S
     """The length of a run, if the warm-up chooses `number`."""
 
@@ -96,7 +103,12 @@ class Plan:
 
 
 def make_plan(
-    number: int | None, runs: int | None, precision: float | None, budget_s: float | None
+    number: int | None = None,
+    runs: int | None = None,
+    precision: float | None = None,
+    budget_s: float | None = None,
+    per: object = None,
+    sync: bool = True,
 ) -> Plan:
     """Check a user's arguments, and fill in the defaults."""
     check_counts(number, runs)
@@ -106,12 +118,11 @@ def make_plan(
             f"not {precision!r}."
         )
     check_budget(budget_s)
-    number, runs = number and int(number), runs and int(runs)
-    if precision is None and number is None and runs is None:
-        precision = _DEFAULT_PRECISION
-    if precision is None:
-        return Plan(number, runs or _DEFAULT_RUNS, None, budget_s or math.inf)
-    return Plan(number, runs, precision, budget_s or _DEFAULT_BUDGET_S)
+    number, runs, work = number and int(number), runs and int(runs), checked_work(per)
+    if precision is None and (number or runs):
+        return Plan(number, runs or _DEFAULT_RUNS, None, budget_s or math.inf, work, sync)
+    precision, budget_s = precision or _DEFAULT_PRECISION, budget_s or _DEFAULT_BUDGET_S
+    return Plan(number, runs and max(runs, 2), precision, budget_s, work, sync)
 
 
 def check_budget(budget_s: float | None) -> None:
@@ -141,40 +152,32 @@ def refuse_lazy(body: object) -> None:
 
 
 def run_plan(
-    body: Callable[[], object],
-    plan: Plan,
-    show: ShowProgress,
-    gpus: GpuChoice,
-    label: str,
-    *,
-    work: Work | None = None,
-    sync: bool = True,
-    limit_w: float | None = None,
-) -> Repeated:
-    """Repeat a body by a plan, and pool its runs."""
+    bodies: Mapping[str, Callable[[], object]], plan: Plan, show: ShowProgress, gpus: GpuChoice
+) -> list[Repeated]:
+    """Repeat each body by the plan, and return its figures, with its key as their label."""
+    for body in bodies.values():
+        refuse_lazy(body)
     # This holds the power limit, and keeps the sampler awake through the warm-up.
-    sampling = Sampling(select_gpus(gpus), limit_w)
-    pacer = Pacer(body, plan, sampling.gpus, label, sync, show)
-    try:
-        stopped = pacer.run()
-        pacer.results()  # this waits for the sensor, under the same power limit
-    except KeyboardInterrupt:
-        if not pacer.runs:
-            raise
-        stopped = "interrupt"
-        pacer.results()
-    finally:
-        sampling.close()
-    return finish(pacer, plan, stopped, work, sampling.notices)
+    with closing(Sampling(select_gpus(gpus), plan.limit_w)) as sampling:
+        pacers = [Pacer(body, plan, sampling.gpus, label, show) for label, body in bodies.items()]
+        try:
+            stopped = take_turns(pacers, plan)
+            for pacer in pacers:
+                pacer.results()  # this waits for the sensor, under the same power limit
+        except KeyboardInterrupt:
+            if not all(pacer.runs for pacer in pacers):
+                raise
+            stopped = "interrupt"
+            for pacer in pacers:
+                pacer.results()
+    return [_finish(pacer, plan, stopped, sampling.notices) for pacer in pacers]
 
 
-def finish(
-    pacer: "Pacer", plan: Plan, stopped: Stopped, work: Work | None, others: list[Notice]
-) -> Repeated:
+def _finish(pacer: "Pacer", plan: Plan, stopped: Stopped, others: list[Notice]) -> Repeated:
     """Pool a pacer's runs, and gather their warnings and some `others`."""
     runs = pacer.results()
-    if work:
-        runs = [_with_work(run, work, pacer.number) for run in runs]
+    if plan.work:
+        runs = [_with_work(run, plan.work, pacer.number) for run in runs]
     repeated = pool_runs(runs, pacer.number, shifted=True)
     notices = [*_ended_early(repeated, plan, stopped), *notices_of(repeated), *others]
     # A first execution that compiles is slow too, but the later ones then still use the GPU.
@@ -209,8 +212,42 @@ def _ended_early(repeated: Repeated, plan: Plan, stopped: Stopped) -> list[Notic
     return [StudyWarning.BUDGET_SPENT(budget_s=plan.budget_s, when=when)]
 
 
+def take_turns(pacers: list["Pacer"], plan: Plan) -> Stopped:
+    """Give each pacer equally many runs, in the order a b b a a b. Return why there are no more."""
+    stops = [pacer.warm_up() for pacer in pacers if plan.warms_up]
+    if "unmeasured" in stops:
+        return "unmeasured"
+    if stops == ["budget"]:
+        return "budget"
+    if alone := len(pacers) == 1:  # a slow body has kept a run of its warm-up
+        done, min_runs, settling = len(pacers[0].runs), pacers[0].min_runs, 0.0
+    else:  # let the card settle from the load of the body before
+        done, min_runs, settling = 0, _MIN_RUNS_IN_TURNS, 0.5 if plan.warms_up else 0.0
+    planned = min_runs = plan.runs or min_runs
+    rewarm = settling  # the share of a run's time for which the body loops before its next run
+    while True:
+        while done < planned and (not done or all(pacer.has_time(rewarm) for pacer in pacers)):
+            for pacer in reversed(pacers) if done % 2 else pacers:
+                pacer.add_run(done, planned, rewarm)
+            done, rewarm = done + 1, settling
+        if plan.precision is None:
+            return "count" if done >= planned else "budget"
+        if not (pools := {pacer: pooled for pacer in pacers if (pooled := pacer.pooled_runs())}):
+            return "unmeasured"
+        imprecise = [pacer for pacer in pools if not pools[pacer].reaches(plan.precision)]
+        if not imprecise and done >= min_runs:
+            return "precision"
+        rewarm = 1.0  # the card was idle while the figures were worked out, and so can boost again
+        if done < planned or done >= MAX_RUNS or not all(one.has_time(rewarm) for one in pacers):
+            return "budget"
+        planned = min(planned + (max(2, planned // 2) if alone else 2), MAX_RUNS)
+        for pacer in imprecise:
+            if pacer.lengthen_runs(pools[pacer], plan.precision, min_runs):
+                done, planned = 0, min_runs
+
+
 class Pacer:
-    """Executes a body by a plan: it warms up, chooses the length of a run, and stops in time."""
+    """Executes one body: it warms up, chooses the length of a run, and keeps to the budget."""
 
     def __init__(
         self,
@@ -218,19 +255,22 @@ class Pacer:
         plan: Plan,
         gpus: SelectedGpus,
         label: str,
-        sync: bool,
         show: ShowProgress,
     ) -> None:
         ordinal = next((one for one in gpus.choice or () if isinstance(one, int)), 0)
         self._body, self._plan, self._gpus = with_simulated_load(body, ordinal), plan, gpus
-        self._label, self._sync, self._show = label, sync, show
+        self._label, self._show = label, show
+        part_time = any(sensor.kind == "part_time" for sensor in gpus.profiles.values())
+        self.min_runs = STARTS_TO_COVER_A_CYCLE if part_time else _MIN_RUNS_FOR_PRECISION
         self.runs: list[Recording] = []
-        self.number = plan.number or 1
+        self.number = 1
+        """The executions in each of `runs`."""
         self.warm_up_s = 0.0
         self.first_s = 0.0
         """The time of the first execution, or the mean in the first run if there is no warm-up."""
+        self._next_number = plan.number or 1
         self._run_s = min(_RUN_S, plan.budget_s / 4)
-        self._deadline_s = now_s() + plan.budget_s
+        self._spent_s = 0.0
         self._execution_s = 0.0
         """The time of one execution, as last measured."""
         self._precision_so_far: float | None = None
@@ -238,74 +278,80 @@ class Pacer:
     def results(self) -> list[Result]:
         return [run.result() for run in self.runs]
 
-    def run(self) -> Stopped:
-        """Fill `runs`, and return why there are no more."""
-        plan, sensors = self._plan, self._gpus.profiles.values()
-        if plan.warms_up and (stopped := self._warm_up(measurable=bool(sensors))):
-            return stopped
-        part_time = any(sensor.kind == "part_time" for sensor in sensors)
-        min_runs = plan.runs or (STARTS_TO_COVER_A_CYCLE if part_time else _MIN_RUNS_FOR_PRECISION)
-        if plan.precision is None:
-            return "count" if self._run_up_to(min_runs) else "budget"
-        return self._run_until_precise(plan.precision, max(min_runs, 2))
+    @contextmanager
+    def _spending(self) -> Iterator[None]:
+        """Take the time of a block from the budget. The turns of other bodies do not count."""
+        started_s = now_s()
+        yield
+        self._spent_s += now_s() - started_s
 
-    def _run_until_precise(self, precision: float, min_runs: int) -> Stopped:
-        planned = min_runs
-        while True:
-            finished = self._run_up_to(planned)
+    def warm_up(self) -> Stopped | None:
+        """Warm up and choose the length of a run. Return a reason to stop, if there is one."""
+        self._show("Warming up…")
+        with self._spending():
+            first = self._record(1)
+        if not self._gpus.profiles or self._spent_s > self._plan.budget_s:
+            self.runs, self._next_number = [first], 1
+            return "budget" if self._gpus.profiles else "unmeasured"
+        with self._spending():
+            # A slow first execution may have been compiling. A second shows if the body is slow.
+            second = self._record(1) if first.duration_s >= self._run_s else None
+            if second is None or second.duration_s < self._run_s:
+                self._loop_for(self._run_s)
+                wanted = round(min(self._run_s, self._plan.run_s) / self._execution_s)
+                self._next_number = self._plan.number or min(max(wanted, 1), MAX_NUMBER)
+            elif self._next_number == 1:
+                self.runs = [second]
+        self.warm_up_s = self._spent_s - sum(run.duration_s for run in self.runs)
+        return None
+
+    def add_run(self, done: int, planned: int, rewarm: float) -> None:
+        """Make the run that follows `done` others. Any further runs become part of the warm-up."""
+        with self._spending():
+            self._loop_for(self._rewarm_s(rewarm))
+            # Shift each start. Otherwise a body in step with the sensor is always read at the same
+            # point of its cycle.
+            period_s = max((one.period_s for one in self._gpus.profiles.values()), default=0.0)
+            start_s = now_s() + _START_SHIFT * min(self._execution_s, period_s)
+            self._show_progress(done + 1, planned)
+            sleep(start_s - now_s())
+            run = self._record(self._next_number)  # first, so that an interrupt loses no run
+        self.warm_up_s += sum(one.duration_s for one in self.runs[done:])
+        self.runs[done:], self.number = [run], self._next_number
+
+    def has_time(self, rewarm: float) -> bool:
+        """Return whether at least half of another run fits in the budget."""
+        return self._execution_s * self.number / 2 < self._left_s(rewarm)
+
+    def _left_s(self, rewarm: float) -> float:
+        return self._plan.budget_s - self._spent_s - self._rewarm_s(rewarm)
+
+    def _rewarm_s(self, share: float) -> float:
+        return share * self._run_s if self._execution_s < self._run_s else 0.0
+
+    def pooled_runs(self) -> PooledRuns | None:
+        """Return the figures so far, or None if there is no energy."""
+        with self._spending():
             pooled = pool(self.results(), shifted=True)
-            if pooled.energy_j is None or not pooled.energy_j.mean:
-                return "unmeasured"
-            if pooled.reaches(precision) and len(self.runs) >= min_runs:
-                return "precision"
-            self._precision_so_far = (pooled.uncertainty_j or 0.0) / pooled.energy_j.mean
-            # The card was idle while the figures were worked out, and so can boost again.
-            rewarm_s = self._run_s if self._execution_s < self._run_s else 0.0
-            if not finished or planned >= MAX_RUNS or not self._has_time(rewarm_s):
-                return "budget"
-            self._loop_for(rewarm_s)
-            if number := self._larger_number(pooled, precision, min_runs):
-                longer_run = self._record(number)  # first, so that an interrupt loses no run
-                self.warm_up_s += sum(run.duration_s for run in self.runs)
-                self.runs, self.number, planned = [longer_run], number, min_runs
-            else:
-                planned = min(planned + max(2, planned // 2), MAX_RUNS)
+        if pooled.energy_j is None or not pooled.energy_j.mean:
+            return None
+        self._precision_so_far = (pooled.uncertainty_j or 0.0) / pooled.energy_j.mean
+        return pooled
 
-    def _larger_number(self, pooled: PooledRuns, precision: float, min_runs: int) -> int | None:
-        """Return more executions for each run, or None if longer runs would not help.
+    def lengthen_runs(self, pooled: PooledRuns, precision: float, min_runs: int) -> bool:
+        """Plan more executions for each run if that would help, and return whether it would.
 
         The sensor's error lies mostly at a run's two ends, so longer runs help where more do not.
         """
         assert pooled.energy_j is not None
         if self._plan.number or pooled.systematic_j < pooled.energy_j.half_width:
-            return None
+            return False
         # Aim for 60% of the interval, to leave room for scatter, and keep 10% of time to spare.
         wanted = pooled.systematic_j / (0.6 * precision * pooled.energy_j.mean)
-        affordable = (self._deadline_s - now_s()) / (1.1 * min_runs * pooled.duration_s.mean)
-        factor = min(wanted, affordable)
-        number = min(int(self.number * factor), MAX_NUMBER)
-        return number if factor >= 1.5 and number > self.number else None
-
-    def _warm_up(self, measurable: bool) -> Stopped | None:
-        """Warm up and choose `number`. Return a reason to stop, if the repeat cannot go on."""
-        self._show("Warming up…")
-        started_s = now_s()
-        first = self._record(1)
-        if not measurable or now_s() > self._deadline_s:
-            self.runs, self.number = [first], 1
-            return "budget" if measurable else "unmeasured"
-        # A slow first execution may have been compiling. A second shows if the body is slow.
-        if first.duration_s >= self._run_s:
-            second = self._record(1)
-            if second.duration_s >= self._run_s:
-                self.runs = [second] if self.number == 1 else []
-                self.warm_up_s = first.duration_s + (0 if self.runs else second.duration_s)
-                return None
-        self._loop_for(self._run_s)
-        wanted = round(min(self._run_s, self._plan.run_s) / self._execution_s)
-        self.number = self._plan.number or min(max(wanted, 1), MAX_NUMBER)
-        self.warm_up_s = now_s() - started_s
-        return None
+        affordable = self._left_s(rewarm=1) / (1.1 * min_runs * pooled.duration_s.mean)
+        if (factor := min(wanted, affordable)) >= 1.5:
+            self._next_number = min(int(self.number * factor), MAX_NUMBER)
+        return self._next_number > self.number
 
     def _loop_for(self, duration_s: float) -> None:
         """Execute the body for a time, in growing batches.
@@ -317,42 +363,21 @@ class Pacer:
             fitting = math.ceil((duration_s - spent_s) / self._execution_s) if done else 1
             batch = min(fitting, 4 * done + 1)
             self._execute(batch)
-            if self._sync:
+            if self._plan.sync:
                 wait_for_gpu()
             done += batch
             self._execution_s = (now_s() - started_s) / done
 
-    def _run_up_to(self, planned: int) -> bool:
-        """Make the planned runs, and at least one. Return False if the budget ran out."""
-        while len(self.runs) < planned:
-            if self.runs and not self._has_time():
-                return False
-            self._add_run(planned)
-        return True
-
-    def _add_run(self, planned: int) -> None:
-        # Shift each start. Otherwise a body in step with the sensor is always read at the same
-        # point of its cycle.
-        period_s = max((sensor.period_s for sensor in self._gpus.profiles.values()), default=0.0)
-        start_s = now_s() + _START_SHIFT * min(self._execution_s, period_s)
-        self._show_progress(planned)
-        sleep(start_s - now_s())
-        self.runs.append(self._record(self.number))
-
-    def _show_progress(self, planned: int) -> None:
-        text = f"Run {len(self.runs) + 1} of {planned}, {units.counted(self.number, 'loop')}"
+    def _show_progress(self, position: int, planned: int) -> None:
+        text = f"Run {position} of {planned}, {units.counted(self._next_number, 'loop')}"
         if self._plan.precision:
             text += f", aiming for {self._plan.precision * 100:g}%"
         if self._precision_so_far:
             text += f", at {self._precision_so_far:.1%} so far"
         self._show(f"{text}…")
 
-    def _has_time(self, delay_s: float = 0.0) -> bool:
-        """Return whether at least half of another run fits in the budget, after a delay."""
-        return now_s() + delay_s + self._execution_s * self.number / 2 < self._deadline_s
-
     def _record(self, number: int) -> Recording:
-        run = Recording(self._gpus.choice, label=self._label, sync=self._sync)
+        run = Recording(self._gpus.choice, label=self._label, sync=self._plan.sync)
         try:
             run.start()
             self._execute(number)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -125,6 +125,13 @@ def common_unit(repeats: Iterable[Repeated]) -> str | None:
 def units_done(repeated: Repeated, unit: str | None) -> float:
     """Return the work of one execution, or 1 where there is no common unit."""
     return 1.0 if unit is None else repeated.counts[unit]
+
+
+def unique_name(name: str, taken: Collection[str]) -> str:
+    """Return the name, followed by its position if it is taken."""
+    while name in taken:
+        name += f" #{len(taken) + 1}"
+    return name
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

@@ -25,7 +25,7 @@ from ..system.redaction import redact_text
 from . import side_by_side
 from .repeat import checked_work, make_plan, refuse_lazy, run_plan
 from .repeat_report import Repeated, repeat_methods, shared_hardware
-from .side_by_side import ComparisonEntry, first_few, short_names
+from .side_by_side import ComparisonEntry, first_few, short_names, unique_name
 from .study import ShowProgress, Study, StudyWarning, progress_line
 from .trade_offs import Choice, Point, TradeOff, best_of, choose_among, ties_with, trade_offs
 
@@ -216,8 +216,7 @@ def sweep(
     if not callable(body) or not (setup is None or callable(setup)):
         raise GpuEnergyError("sweep() takes functions as its body and its setup.")
     refuse_lazy(body)
-    plan = make_plan(number, runs, precision, budget_s)
-    work = None if callable(per) else checked_work(per)
+    plan = make_plan(number, runs, precision, budget_s, None if callable(per) else per, sync)
     planned = _planned_points({} if over is None else over, power_limits_w)
     gpus = select_gpus(gpus).choice
     names = short_names(point.name for point, _ in planned)
@@ -227,16 +226,10 @@ def sweep(
         try:
             if setup is not None:
                 setup(**values)
-            result = run_plan(
-                partial(body, **values),
-                plan,
-                lambda text: show(f"{heading}: {text}"),
-                gpus,
-                point.name,
-                work=checked_work(per(**values)) if callable(per) else work,
-                sync=sync,
-                limit_w=point.power_limit_w,
-            )
+            work = checked_work(per(**values)) if callable(per) else plan.work
+            own_plan = replace(plan, work=work, limit_w=point.power_limit_w)
+            bodies = {point.name: partial(body, **values)}
+            [result] = run_plan(bodies, own_plan, lambda text: show(f"{heading}: {text}"), gpus)
         except Exception as error:
             # Keep only text, since the exception's frames would hold on to their GPU memory.
             return replace(point, error=encodable(_error_text(error)))
@@ -290,8 +283,7 @@ def _planned_points(
         stored = {encodable(str(key)): _storable(value) for key, value in values.items()}
         parts = [f"{key}={value}" for key, value in stored.items()]
         name = ", ".join(parts if limit_w is None else [*parts, f"{limit_w:g} W"])
-        while name in planned:  # two values, such as two models, may print alike
-            name += f" #{len(planned) + 1}"
+        name = unique_name(name, planned)  # two values, such as two models, may print alike
         planned[name] = Point(name=name, values=stored, power_limit_w=limit_w), values
     return list(planned.values())
 

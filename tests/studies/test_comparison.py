@@ -83,6 +83,7 @@ def test_missing_energy_is_never_called_cheaper(repeated, energy_j):
 def test_one_name_twice_loses_no_entry(repeated):
     same = repeated(100, 100, label="x")
     assert [entry.name for entry in ge.compare(same, same).entries] == ["x", "x #2"]
+    assert len(ge.compare(repeated(1, label="x #3"), same, same).entries) == 3
 
 
 @pytest.mark.parametrize("number", [1, 3, 1000])

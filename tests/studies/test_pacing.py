@@ -62,8 +62,8 @@ def pace(monkeypatch, run):
         monkeypatch.setattr(repeat, "sleep", bench.sleep)
         monkeypatch.setattr(repeat, "Recording", lambda *_, **__: Run(bench))
         plan = make_plan(number, runs, precision, budget_s)
-        made = repeat.Pacer(bench.launch, plan, bench, "", True, lambda progress: None)
-        return made.run(), made, bench
+        made = repeat.Pacer(bench.launch, plan, bench, "", lambda progress: None)
+        return repeat.take_turns([made], plan), made, bench
 
     return go
 
@@ -119,3 +119,17 @@ def test_a_body_in_step_with_the_sensor_is_seen_all_through_its_cycle(pace):
     _, made, _ = pace(0.1, gpu="A100")
     phases_s = np.sort([run.start_s % 0.1 for run in made.runs])
     assert np.diff(phases_s, append=phases_s[0] + 0.1).max() <= 0.025
+
+
+def test_an_interrupt_as_bodies_in_turns_start_longer_runs_loses_no_run(pace):
+    *_, bench = pace(0.01, edge_j=15.0, gpu="RTX 4090")
+    plan = make_plan()
+
+    def interrupt_longer_runs(progress):
+        if progress.startswith("Run 1 ") and "so far" in progress:
+            raise KeyboardInterrupt
+
+    pacers = [repeat.Pacer(bench.launch, plan, bench, n, interrupt_longer_runs) for n in "ab"]
+    with pytest.raises(KeyboardInterrupt):
+        repeat.take_turns(pacers, plan)
+    assert [(len(pacer.runs), pacer.number) for pacer in pacers] == [(6, 100)] * 2
