@@ -22,6 +22,7 @@ from gpuenergy_magic.cli.main import main as gpuenergy_command
 from gpuenergy_magic.notebook import flags
 from gpuenergy_magic.notebook.extension import GpuEnergyMagics
 from gpuenergy_magic.studies.study import Study
+from gpuenergy_magic.system.arguments import Option
 from slurm_hooks.reports.job_magic import JobMagics
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -147,19 +148,19 @@ def command_page(title, name, group):
         yield table("Option", [(code(option), meaning) for option, meaning in records])
 
 
-def magic_section(name, owner, parser):
+def magic_section(name, owner, options):
     # From the source, since some magics append their parser's help to __doc__.
     source = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
     method = next(one for one in source.body if getattr(one, "name", "") == name.lstrip("%"))
-    rows = []
-    for action in parser._actions:
-        value = action.metavar or action.dest.upper()
-        value = value[0] if isinstance(value, tuple) else value
-        words = [*action.option_strings, *([] if action.nargs == 0 else [value])]
-        rows.append((code(" ".join(words)), action.help.replace("%%", "%")))
     yield f"## {name}"
     yield from paragraphs(ast.get_docstring(method))
-    yield table("Flag", rows)
+    yield table("Flag", [(code(option.usage), option.help) for option in options])
+
+
+def argparse_options(parser):
+    for action in parser._actions:
+        value = [] if action.nargs == 0 else [action.metavar or action.dest.upper()]
+        yield Option(" ".join([*action.option_strings, *value]), action.help)
 
 
 def magics_page():
@@ -169,8 +170,9 @@ def magics_page():
     yield "# Magics"
     yield "`%load_ext gpuenergy_magic` gives all but the last, which needs `%load_ext slurm_hooks`."
     for name, parser in MAGICS.items():
-        yield from magic_section(name, GpuEnergyMagics, parser)
-    yield from magic_section("%gpuenergy_job", JobMagics, JobMagics.gpuenergy_job.parser)
+        yield from magic_section(name, GpuEnergyMagics, parser.options.values())
+    job_options = argparse_options(JobMagics.gpuenergy_job.parser)
+    yield from magic_section("%gpuenergy_job", JobMagics, job_options)
 
 
 def pages():

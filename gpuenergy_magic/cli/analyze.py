@@ -8,56 +8,43 @@ import click
 from ..devices.protocol import Source
 from ..formats import result_reader
 from ..loading import open_file
+from ..system.arguments import parse_positive
 from . import terminal
-from .options import check_targets, gpus_option, json_option, positive, save_option, show_and_save
+from .options import (
+    PATH,
+    check_targets,
+    gpus_option,
+    json_option,
+    option,
+    save_option,
+    show_and_save,
+)
 
 _QUICK_BYTES = 10 << 20
 """A file up to this size is read without a progress bar."""
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
-@click.option("--gpu-name", metavar="NAME", help='The card, such as "A100", if the log omits it.')
-@click.option(
-    "--source",
-    type=click.Choice(get_args(Source)),
-    help="Which of the card's power readings to use, or which one the log holds.",
+@click.argument("file", type=PATH)
+@option("--gpu-name NAME", 'The card, such as "A100", if the log omits it.')
+@option(
+    f"--source [{'|'.join(get_args(Source))}]",
+    "Which of the card's power readings to use, or which one the log holds.",
+    click.Choice(get_args(Source)),
 )
-@click.option("--windows", metavar="CSV", help="Phases: start_s, end_s and optionally label.")
-@click.option(
-    "--requests",
-    metavar="FILE",
-    help="Give each request's energy. A CSV with start_s, first_token_s, end_s, input_tokens and "
+@option("--windows CSV", "Phases: start_s, end_s and optionally label.")
+@option(
+    "--requests FILE",
+    "Give each request's energy. A CSV with start_s, first_token_s, end_s, input_tokens and "
     "output_tokens, or the JSON of `vllm bench serve --save-detailed`.",
 )
 @gpus_option("Count only these: the log's own indices or UUIDs.")
-@click.option(
-    "--columns",
-    metavar="LIST",
-    help="Name all the columns, as in time_ms,power_w, or some, as in 9=power_w.",
-)
-@click.option(
-    "--gpu-count",
-    type=int,
-    metavar="N",
-    help="How many GPUs take turns in a log that does not tell them apart.",
-)
-@click.option(
-    "--interval",
-    "interval_s",
-    type=positive,
-    metavar="S",
-    help="Seconds between readings, if the log has no times.",
-)
-@click.option(
-    "--duration",
-    "duration_s",
-    type=positive,
-    metavar="S",
-    help="Or the seconds from its first reading to its last.",
-)
-@click.option("--profile", metavar="k20power|FILE", help="K20Power's formula, or a profile file.")
-@save_option(".json, .csv, .html, .svg, .md, .tex or .trace (for Perfetto)")
+@option("--columns LIST", "Name all the columns, as in time_ms,power_w, or some, as in 9=power_w.")
+@option("--gpu-count N", "How many GPUs take turns, if the log does not name them.", click.INT)
+@option("--interval SECONDS", "The time between readings, if the log has no times.", parse_positive)
+@option("--duration SECONDS", "Or the time from its first reading to its last.", parse_positive)
+@option("--profile k20power|FILE", "K20Power's formula, or a profile file.")
+@save_option(single=True)
 @json_option()
 def command(
     file: Path,

@@ -22,25 +22,16 @@ from ..sensors.profile import SensorProfile
 from ..sensors.profile_store import user_profile_directory
 from ..system.files import write_atomically
 from . import scorecard, terminal
-from .options import gpus_option
+from .options import PATH, gpus_option, json_option, option
 
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 @click.command()
 @gpus_option("CUDA ordinals or UUIDs. One free card of each model is used.")
-@click.option(
-    "--profile-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Save here, and not among your own profiles.",
-)
-@click.option(
-    "--record",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="Save the readings as JSON, with nothing that names you or this host.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print the fit and the scorecard as JSON.")
+@option("--profile-dir DIRECTORY", "Save here, and not among your own profiles.", PATH)
+@option("--record FILE", "Save the readings as JSON, without your name or this host's.", PATH)
+@json_option("Print the fit and the scorecard as JSON.")
 def command(gpus: str | None, profile_dir: Path | None, record: Path | None, as_json: bool) -> None:
     """Measure how this card's power sensor responds.
 

@@ -6,34 +6,27 @@ import click
 
 from ..loading import load
 from ..studies.comparison import MAX_ENTRIES, check_rise, compare_named
-from ..system.arguments import parse_rise
+from ..system.arguments import PER_UNIT, parse_rise
 from . import terminal
-from .options import check_targets, json_option, option_type, per_option, save_option, show_and_save
+from .options import PATH, check_targets, json_option, option, save_option, show_and_save
 
 
 @click.command()
-@click.argument("baseline", type=click.Path(path_type=Path))
-@click.argument("others", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--fail-above",
-    "max_rise",
-    type=option_type(parse_rise),
-    metavar="P%",
-    help="Exit with 1 on a rise of over P% that is not noise, or on an unknown energy.",
+@click.argument("baseline", type=PATH)
+@click.argument("others", nargs=-1, required=True, type=PATH)
+@option(
+    "--fail-above P%",
+    "Exit with 1 on a rise of over P% that is not noise, or on an unknown energy.",
+    parse_rise,
 )
-@click.option(
-    "--max-slowdown",
-    type=option_type(parse_rise),
-    metavar="P%",
-    help="With --fail-above, the limit on time. By default 50%.",
-)
-@per_option
+@option("--max-slowdown P%", "With --fail-above, the limit on time. By default 50%.", parse_rise)
+@option(*PER_UNIT)
 @save_option()
 @json_option()
 def command(
     baseline: Path,
     others: tuple[Path, ...],
-    max_rise: float | None,
+    fail_above: float | None,
     max_slowdown: float | None,
     per: str | None,
     targets: tuple[Path, ...],
@@ -47,10 +40,10 @@ def command(
     files = (baseline, *others)
     if len(files) > MAX_ENTRIES:
         raise click.UsageError(f"Give 2 to {MAX_ENTRIES} files, not {len(files)}.")
-    if max_slowdown is not None and max_rise is None:
+    if max_slowdown is not None and fail_above is None:
         raise click.UsageError("--max-slowdown needs --fail-above.")
     check_targets(targets, files)
     comparison = compare_named([(click.format_filename(file), load(file)) for file in files], per)
     show_and_save(comparison, targets, as_json)
-    if max_rise is not None:
-        terminal.note(str(check_rise(comparison, max_rise, max_slowdown)))
+    if fail_above is not None:
+        terminal.note(str(check_rise(comparison, fail_above, max_slowdown)))

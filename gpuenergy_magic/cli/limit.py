@@ -17,8 +17,9 @@ from ..limits.journal import Change, LimitSetter, left_over, near
 from ..notices import short_id
 from ..report.model import Table
 from ..report.renderers.text import table_lines
+from ..system.arguments import parse_positive
 from .devices import allowed_range, reading, switch
-from .options import GPUS_HELP, gpus_option, json_option, positive
+from .options import GPUS_HELP, gpus_option, json_option, option
 from .terminal import note, print_json
 
 _TEST_STEP_W = 10.0
@@ -26,13 +27,9 @@ _TEST_STEP_W = 10.0
 
 
 @click.command()
-@click.option(
-    "--set", "limit_w", type=positive, metavar="WATTS", help="Set the limit, and leave it set."
-)
-@click.option("--self-test", is_flag=True, help="Lower it slightly, verify it and put it back.")
-@click.option(
-    "--restore", is_flag=True, help="Put back limits that a killed measurement or job left."
-)
+@option("--set WATTS", "Set the limit, and leave it set.", parse_positive, "limit_w")
+@option("--self-test", "Lower it slightly, verify it and put it back.")
+@option("--restore", "Put back limits that a killed measurement or job left.")
 @gpus_option(f"{GPUS_HELP} --set and --self-test take those that CUDA shows, and the rest all.")
 @json_option("Print JSON.")
 def command(

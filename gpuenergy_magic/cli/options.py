@@ -9,7 +9,7 @@ import click
 
 from ..devices.selection import parse_choice
 from ..errors import GpuEnergyError
-from ..system.arguments import parse_percentage, parse_positive
+from ..system.arguments import Option
 from .terminal import note
 
 if TYPE_CHECKING:
@@ -17,64 +17,57 @@ if TYPE_CHECKING:
     from ..studies.study import Study
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
 GPUS_HELP = 'CUDA ordinals (0,1), UUIDs or "all".'
 
 
-def option_type(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Return a click type that calls `parse`. click adds the option's name to its error."""
+def option(
+    usage: str,
+    help_text: str,
+    parse: Callable[..., object] | None = None,
+    key: str = "",
+    **settings: Any,
+) -> Callable[[_Command], _Command]:
+    """Add an `Option` to a command. `parse` may be a click type, and `settings` go to click."""
+    declared = Option(usage, help_text, parse, key)
 
-    def value(text: str) -> object:
+    def checked(text: str) -> object:
         try:
-            return parse(text)
+            return parse(text) if parse else text
         except GpuEnergyError as error:
-            raise click.BadParameter(str(error)) from None
+            raise click.BadParameter(str(error)) from None  # click adds the option's name
 
-    return value
-
-
-positive = option_type(parse_positive)
-percentage = option_type(parse_percentage)
-
-
-@option_type
-def _gpu_list(text: str) -> str:
-    parse_choice(text)
-    return text
+    if declared.metavar:
+        kind = parse if isinstance(parse, click.ParamType) else checked
+        settings |= {"type": kind, "metavar": declared.metavar}
+    else:
+        settings |= {"is_flag": True}
+    return click.option(declared.flag, declared.name, help=help_text, **settings)
 
 
 def gpus_option(help_text: str) -> Callable[[_Command], _Command]:
-    return click.option("--gpus", type=_gpu_list, metavar="LIST", help=help_text)
+    def checked(text: str) -> str:
+        parse_choice(text)
+        return text
+
+    return option("--gpus LIST", help_text, checked)
 
 
-per_option = click.option(
-    "--per", metavar="UNIT", help="Give figures per this unit of work. By default, the first."
-)
+def save_option(*, single: bool = False) -> Callable[[_Command], _Command]:
+    """`single` says that the result is one measurement, which has more formats than a study."""
+    formats = ".md, .tex or .trace (for Perfetto)" if single else ".md or .tex"
+    help_text = f"Write .json, .csv, .html, .svg, {formats}. May be repeated."
+    return option("--save FILE", help_text, PATH, "targets", multiple=True)
 
 
 def json_option(help_text: str = "Print the result as JSON.") -> Callable[[_Command], _Command]:
-    return click.option("--json", "as_json", is_flag=True, help=help_text)
-
-
-def save_option(
-    formats: str = ".json, .csv, .html, .svg, .md or .tex",
-) -> Callable[[_Command], _Command]:
-    return click.option(
-        "--save",
-        "targets",
-        multiple=True,
-        type=click.Path(path_type=Path, readable=False),
-        metavar="FILE",
-        help=f"Write {formats}. May be repeated.",
-    )
+    return option("--json", help_text, key="as_json")
 
 
 def check_targets(
     targets: Sequence[Path], inputs: Sequence[str | os.PathLike[str]] = (), *, single: bool = False
 ) -> None:
-    """Refuse, before the work is done, a file that cannot be saved or that is an input.
-
-    `single` says that the result will be one measurement, which has more formats than a study.
-    """
+    """Refuse, before the work is done, a file that cannot be saved or that is an input."""
     for target in targets:
         from ..formats import saving  # `run` starts sooner if there is nothing to save
 

@@ -4,12 +4,9 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import click
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 class ClearError(click.ClickException):
@@ -50,15 +47,6 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def console(*, stderr: bool = False) -> "Console":
-    """Return a rich console that reads no markup. Colour is off in a pipe and under NO_COLOR."""
-    from rich.console import Console
-
-    stream = sys.stderr if stderr else sys.stdout
-    width = None if stream is not None and stream.isatty() else 1000  # a pipe gets whole lines
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
-
-
 @contextmanager
 def progress(
     description: str, total: float, *, shown: bool = True
@@ -72,6 +60,7 @@ def progress(
             note(description)
         yield lambda completed, detail="": None
         return
+    from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     with Progress(
@@ -79,7 +68,7 @@ def progress(
         BarColumn(bar_width=20),
         TimeElapsedColumn(),
         TextColumn("{task.fields[detail]}", markup=False),
-        console=console(stderr=True),
+        console=Console(stderr=True, highlight=False, emoji=False),
         transient=True,
     ) as bar:
         task = bar.add_task(description, total=total, detail="")

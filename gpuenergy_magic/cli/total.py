@@ -6,17 +6,18 @@ from pathlib import Path
 import click
 
 from ..adding_up import total
+from ..system.arguments import PER_UNIT
 from . import terminal
-from .options import check_targets, json_option, per_option, save_option, show_and_save
+from .options import PATH, check_targets, json_option, option, save_option, show_and_save
 
 _QUICK_FILES = 200
 """Up to this many files are read without a progress bar."""
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--label", default="", metavar="TEXT", help="A name for the total.")
-@per_option
+@click.argument("files", nargs=-1, required=True, type=PATH)
+@option("--label TEXT", "A name for the total.", default="")
+@option(*PER_UNIT)
 @save_option()
 @json_option()
 def command(

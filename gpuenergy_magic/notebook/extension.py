@@ -58,8 +58,8 @@ class GpuEnergyMagics(Magics):
         variables = {**shell.user_ns, **(local_ns or {})}
         with usage_errors():
             if cell is None:
-                words, source = flags.MEASURE.split(line)
-                chosen = flags.MEASURE.parse(words, variables)
+                given, source = flags.MEASURE.split(line)
+                chosen = flags.MEASURE.parse(given, variables)
             else:
                 chosen, source = flags.MEASURE.read_flags(line, variables), f"\n{cell}"
         if not source:

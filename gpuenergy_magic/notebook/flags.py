@@ -1,10 +1,9 @@
-"""Reading the first line of a magic. Each magic has one argparse parser.
+"""Reading the first line of a magic.
 
 A line mixes two languages. The value of a flag is quoted as in a shell. Everything else is Python,
 and is kept exactly as typed: a statement, results to compare, a model, or the values of a sweep.
 """
 
-import argparse
 import ast
 import io
 import keyword
@@ -14,7 +13,6 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,15 +21,17 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import DollarFormatter
 
 from ..errors import GpuEnergyError
-from ..system.arguments import parse_percentage, parse_positive, parse_rise
+from ..system import arguments
+from ..system.arguments import Option, parse_percentage, parse_positive, parse_rise
 from ..system.platforms import is_disabled
 
 Variables = dict[str, Any]
+Given = dict[Option, list[str]]
+"""The options on a line, each with its values as they were typed."""
 
-_REPEAT_FLAGS = ("-n", "-r", "--precision", "--budget")
-_MODEL_FLAG = re.compile(r"--model(?:=|\s+)(?=[^\s#-])")
-_NO_VALUE = re.compile(r"$|--?[a-z]|#\s")
-"""The end of the line, another flag, or a comment."""
+_FLAG = re.compile(r"(--[\w-]*|-\w?)(=?)(.*)", re.DOTALL)
+_NO_VALUE = re.compile(r"$|--?[a-z]|#\s|;")
+"""The end of the line, another flag, a comment, or a sweep's setup code."""
 _COUNT = re.compile(r"""["']?[-+.0-9${]""")
 """The start of a number or of a variable. Any other value of `--per` is a unit alone."""
 _PRICE = re.compile(r"(?<!\$)\$(?=[0-9])")
@@ -64,67 +64,60 @@ class Flags:
     raw: bool = False
     model: str | None = None
     stop: bool = False
-
-    @property
-    def repeats(self) -> bool:
-        counts = (self.number, self.runs, self.precision, self.budget_s)
-        return any(value is not None for value in counts)
+    repeats: bool = False
+    """Whether one of `REPEATS` was given."""
 
     def keywords(self, *names: str) -> dict[str, Any]:
         """Return some flags as keyword arguments, for the function that does the work."""
         return {name: getattr(self, name) for name in names}
 
 
-class MagicParser(argparse.ArgumentParser):
-    """The parser of one magic. It raises `UsageError` where argparse would exit."""
+class MagicParser:
+    """The options of one magic. Whatever is wrong with a line raises `UsageError`."""
 
-    def __init__(self, magic: str = "", *parents: argparse.ArgumentParser) -> None:
-        super().__init__(
-            prog=magic,
-            parents=parents,
-            usage=argparse.SUPPRESS,
-            add_help=False,
-            allow_abbrev=False,
-            formatter_class=partial(argparse.HelpFormatter, width=88),
-        )
-
-    def flag(self, name: str, description: str, **options: Any) -> "MagicParser":
-        """Add a flag, and return the parser."""
-        self.add_argument(name, help=description, **options)
-        return self
+    def __init__(self, magic: str, *options: Option) -> None:
+        self.magic = magic
+        self.options = {option.flag: option for option in options}
 
     def format_help(self) -> str:
-        return super().format_help().replace(" [ ...]", "")  # argparse adds this to --per
+        return "\n".join(f"  {one.usage:<21} {one.help}" for one in self.options.values())
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{self.prog}: {message.rstrip('.')}. `{self.prog}?` lists the flags.")
+        raise UsageError(f"{self.magic}: {message.rstrip('.')}. `{self.magic}?` lists the flags.")
 
-    def split(self, line: str) -> tuple[list[str], str]:
-        """Return the flags at the start of a line as words, and the rest as it was typed."""
-        words, rest = [], line.lstrip()
-        while rest.startswith("-"):
-            if model_flag := _MODEL_FLAG.match(rest):
-                model, rest = _take_argument(rest[model_flag.end() :])
-                words.append(f"--model={model}")
-                continue
-            word, rest = self._take_word(rest)
-            if word == "--":
-                break
-            words.append(word)
-            for _ in range(self._values_after(word, rest)):
-                if not _NO_VALUE.match(rest):  # argparse reports a missing value
-                    value, rest = self._take_word(rest)
-                    words.append(value)
-        return words, rest
+    def split(self, line: str) -> tuple[Given, str]:
+        """Return the options at the start of a line, and the rest as it was typed."""
+        given: Given = {}
+        line = line.lstrip()
+        while found := _FLAG.match(line):
+            flag, equals, rest = found.groups()
+            if flag == "--":
+                return given, rest.lstrip()
+            option = self.options.get(flag)
+            if option is None or (equals and not option.metavar):
+                known = ", ".join(self.options)
+                raise UsageError(f"{self.magic} takes only the flags {known}, not {flag}{equals}.")
+            if option.metavar:
+                given[option], line = self._take_values(option, rest, attached=bool(equals))
+            else:  # another flag may be joined to a switch, as in -qv NAME
+                given[option], line = [], f"-{rest}" if rest[:1].isalpha() else rest.lstrip()
+        return given, line
 
-    def parse(self, words: list[str], variables: Variables) -> Flags:
-        """Return the flags that `split` found, with variables filled in and values checked."""
-        flags = self.parse_args([_fill_in(word, variables) for word in words], Flags())
+    def parse(self, given: Given, variables: Variables) -> Flags:
+        """Return the values of the options that `split` found, with variables filled in."""
+        flags = Flags()
+        for option, words in given.items():
+            texts = words if option is _MODEL else [_fill_in(word, variables) for word in words]
+            try:
+                value = (option.parse or str)(*texts) if texts else option is not _NO_SYNC
+            except (GpuEnergyError, ValueError) as error:
+                self.error(f"argument {option.flag}: {error}")
+            setattr(flags, option.name, value)
         flags.quiet |= is_disabled() and self in (MEASURE, SWEEP, PROFILE, SESSION)
-        if flags.raw and flags.repeats:
-            self.error("--raw is for a single measurement, and cannot go with repeats")
-        if flags.metrics and flags.repeats:
-            self.error("--metrics is for a single measurement, and cannot go with repeats")
+        flags.repeats = any(option in given for option in REPEATS)
+        for option in (_RAW, arguments.METRICS):
+            if flags.repeats and option in given:
+                self.error(f"{option.flag} is for a single measurement, and cannot go with repeats")
         if flags.save is not None:
             from ..formats import saving
 
@@ -135,20 +128,19 @@ class MagicParser(argparse.ArgumentParser):
 
     def read(self, line: str, variables: Variables) -> tuple[Flags, list[str]]:
         """Return a line's flags, wherever they stand, and the source of its other arguments."""
-        words: list[str] = []
-        arguments: list[str] = []
-        while True:
-            found, line = self.split(line)
-            words += found
-            if not line or line.startswith("#"):
-                return self.parse(words, variables), arguments
-            argument, line = _take_argument(line)
-            arguments.append(argument)
+        given, line = self.split(line)
+        sources = []
+        while line and not line.startswith("#"):
+            source, line = _take_argument(line)
+            sources.append(source)
+            later, line = self.split(line)
+            given |= later
+        return self.parse(given, variables), sources
 
     def read_flags(self, line: str, variables: Variables) -> Flags:
         """Return the flags of a line that may hold nothing else, apart from a comment."""
-        words, rest = self.split(line)
-        flags = self.parse(words, variables)
+        given, rest = self.split(line)
+        flags = self.parse(given, variables)
         if rest and not rest.startswith("#"):
             advice = ". The code goes on the lines below %%gpuenergy" if self is MEASURE else ""
             if isinstance(flags.per, str):
@@ -156,40 +148,33 @@ class MagicParser(argparse.ArgumentParser):
             self.error(f"{rest!r} is not a flag{advice}")
         return flags
 
+    def _take_values(self, option: Option, line: str, *, attached: bool) -> tuple[list[str], str]:
+        """Return an option's values from the start of a line, and the rest of the line."""
+        if not attached and _NO_VALUE.match(line := line.lstrip()):
+            self.error(f"argument {option.flag}: expected one argument")
+        value, rest = _take_argument(line) if option is _MODEL else self._take_word(line)
+        if option is _WORK and _COUNT.match(line) and not _NO_VALUE.match(rest):
+            unit, rest = self._take_word(rest)
+            return [value, unit], rest
+        return [value], rest
+
     def _take_word(self, line: str) -> tuple[str, str]:
         """Return the first word as a shell would read it, and the rest of the line."""
+        if line[:1].isspace():  # an empty value, as in `--label= -q`
+            return "", line.lstrip()
         lexer = shlex.shlex(stream := io.StringIO(line), posix=True)
         lexer.whitespace_split, lexer.commenters = True, ""
         try:
-            return lexer.get_token() or "", stream.read().lstrip()
+            word, rest = lexer.get_token() or "", stream.read().lstrip()
         except ValueError:
             self.error("a quotation is not closed")
-
-    def _values_after(self, word: str, rest: str) -> int:
-        """Return how many of the next words belong to a flag. An unknown flag is refused."""
-        actions = {action.option_strings[0]: action for action in self._actions}
-        name, has_value = _flag_in(word.removesuffix(";"))  # a sweep's setup code may follow
-        if name not in actions:
-            raise UsageError(f"{self.prog} takes only the flags {', '.join(actions)}, not {word}.")
-        if has_value:
-            return 0
-        if actions[name].nargs == "+":  # --per [COUNT] UNIT
-            return 2 if _COUNT.match(rest) else 1
-        return int(actions[name].nargs != 0)
-
-
-def _flag_in(word: str) -> tuple[str, bool]:
-    """Return a word's flag, and whether a value is attached, as in `-r2` or `--gpus=0`."""
-    if word.startswith("-q") and word != "-q":  # as in -qv NAME
-        word = f"-{word[2:]}"
-    name = word.partition("=")[0] if word.startswith("--") else word[:2]
-    return name, name != word
+        if self is SWEEP and line.removesuffix(rest).rstrip().endswith(";"):  # setup code follows
+            return word.removesuffix(";"), f";{rest}"
+        return word, rest
 
 
 def _fill_in(word: str, variables: Variables) -> str:
     """Fill in `$name` and `{expression}`. As in any magic, what cannot be filled in stays."""
-    if word.startswith("--model="):  # Python, and not a template
-        return word
     try:
         # Without the second $, IPython would evaluate the 5 of "$5".
         return DollarFormatter().vformat(_PRICE.sub("$$", word), [], variables)
@@ -226,14 +211,6 @@ def evaluate(source: str, shell: InteractiveShell) -> Any:
         raise UsageError(f"Cannot evaluate {source}: {type(error).__name__}: {error}") from None
 
 
-def _checked(parse: Callable[[str], float], text: str) -> float:
-    """Call `parse`, and give its error to argparse, which adds the name of the flag."""
-    try:
-        return parse(text)
-    except GpuEnergyError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _absolute_path(text: str) -> Path:
     """Make a path absolute, since the cell may change directory."""
     return Path(os.path.abspath(os.path.expanduser(text)))
@@ -241,91 +218,50 @@ def _absolute_path(text: str) -> Path:
 
 def _variable_name(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name for a variable")
+        raise GpuEnergyError(f"{text!r} is not a name for a variable")
     return text
 
 
-class _StoreWork(argparse.Action):
-    """Stores the values of `--per`: a unit, or a number and a unit."""
+def _work(first: str, unit: str | None = None) -> tuple[float, str] | str:
+    """Return the value of `--per`: a count with its unit, or a unit alone."""
+    if unit is None and _COUNT.match(first):
+        raise GpuEnergyError("the unit is missing, as in 4096 tokens")
+    return first if unit is None else (parse_positive(first), unit)
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
-        *count, unit = values
-        try:
-            if not count and _COUNT.match(unit):
-                raise GpuEnergyError("the unit is missing")
-            namespace.per = (parse_positive(count[0]), unit) if count else unit
-        except GpuEnergyError as error:
-            parser.error(f"--per takes a count and a unit, as in 4096 tokens, and {error}")
-
-
-_positive = partial(_checked, parse_positive)
-_percentage = partial(_checked, parse_percentage)
-_rise = partial(_checked, parse_rise)
 
 _OUTPUT = (
-    MagicParser()
-    .flag("-v", "store the result as NAME", dest="variable", metavar="NAME", type=_variable_name)
-    .flag("-q", "show no plot and no summary", dest="quiet", action="store_true")
-    .flag(
-        "--save", "write .json, .csv, .html, .svg, .md or .tex", metavar="FILE", type=_absolute_path
-    )
-)
-_GPUS = MagicParser().flag(
-    "--gpus", "CUDA ordinals, UUIDs or all (default: those in use)", metavar="LIST"
-)
-_SYNC = MagicParser().flag(
-    "--no-sync", "do not wait for queued GPU work", dest="sync", action="store_false"
+    Option("-v NAME", "Store the result as NAME.", _variable_name, "variable"),
+    Option("-q", "Show no plot and no summary.", key="quiet"),
+    Option("--save FILE", "Write .json, .csv, .html, .svg, .md or .tex.", _absolute_path),
 )
 _RUNS = (
-    MagicParser()
-    .flag("--label", "a name for the measurement", metavar="TEXT")
-    .flag("-n", "execute the body N times in each run", dest="number", metavar="N", type=int)
-    .flag("-r", "make R runs", dest="runs", metavar="R", type=int)
-    .flag("--budget", "stop after this long", dest="budget_s", metavar="SECONDS", type=_positive)
+    Option("-n N", "Execute the body N times in each run.", int, "number"),
+    Option("-r R", "Make R runs.", int, "runs"),
+    Option("--budget SECONDS", "Stop after this long.", parse_positive),
 )
-_REPEAT = (
-    MagicParser("", _OUTPUT, _GPUS, _SYNC, _RUNS)
-    .flag("--precision", "repeat until within P%%, as in 1%%", metavar="P%", type=_percentage)
-    .flag(
-        "--per",
-        "the work done, as in 4096 tokens, or only the unit that figures are per",
-        nargs="+",
-        metavar=("[COUNT] UNIT", ""),
-        action=_StoreWork,
-    )
-    .flag(
-        "--power-limit",
-        "hold the GPUs to this limit meanwhile (needs root)",
-        dest="power_limit_w",
-        metavar="WATTS",
-        type=_positive,
-    )
+REPEATS = (*_RUNS, Option("--precision P%", "Repeat until within P%, as in 1%.", parse_percentage))
+"""The options that make `%%gpuenergy` repeat its cell."""
+_GPUS = Option("--gpus LIST", "CUDA ordinals, UUIDs or all (default: those in use).")
+_NO_SYNC = Option("--no-sync", "Do not wait for queued GPU work.", key="sync")
+_RAW = Option("--raw", "Also plot the sensor's uncorrected readings.")
+_MODEL = Option("--model MODEL", "The nn.Module to report on.")
+_WORK = Option(
+    "--per [COUNT] UNIT", "The work done, as in 4096 tokens, or only the unit to use.", _work
 )
-SWEEP = (
-    MagicParser("%%gpuenergy_sweep", _REPEAT)
-    .flag("--max-slowdown", "choose within P%% of the fastest time", metavar="P%", type=_rise)
-    .flag("--host-w", "choose with the host's power counted", metavar="WATTS", type=_positive)
-)
-MEASURE = (
-    MagicParser("%gpuenergy", _REPEAT)
-    .flag("--raw", "also plot the sensor's uncorrected readings", action="store_true")
-    .flag("--metrics", "count from a server's Prometheus page, on its GPUs", metavar="URL")
-)
-PROFILE = MagicParser("%%gpuenergy_profile", _OUTPUT, _GPUS, _RUNS).flag(
-    "--model", "the nn.Module to report on"
-)
-MONITOR = MagicParser("%gpuenergy_monitor", _GPUS).flag("--stop", "end it", action="store_true")
-SESSION = MagicParser("%gpuenergy_session", _OUTPUT, _GPUS, _SYNC)
-COMPARE = MagicParser("%gpuenergy_compare", _OUTPUT).flag(
-    "--per", "judge per this unit", metavar="UNIT"
-)
-LAST = MagicParser("%gpuenergy_last", _OUTPUT)
+_MEASURING = (*_OUTPUT, _GPUS, _NO_SYNC, arguments.LABEL, *REPEATS, _WORK, arguments.POWER_LIMIT)
 
-
-def asks_for_repeats(line: str) -> bool:
-    """Whether a `%%gpuenergy` line repeats its cell. Its `$variables` need not be set yet."""
-    words, _ = MEASURE.split(line)
-    return any(_flag_in(word)[0] in _REPEAT_FLAGS for word in words)
+MEASURE = MagicParser("%gpuenergy", *_MEASURING, _RAW, arguments.METRICS)
+SWEEP = MagicParser(
+    "%%gpuenergy_sweep",
+    *_MEASURING,
+    Option("--max-slowdown P%", "Choose within P% of the fastest time.", parse_rise),
+    Option("--host-w WATTS", "Choose with the host's power counted.", parse_positive, "host_w"),
+)
+PROFILE = MagicParser("%%gpuenergy_profile", *_OUTPUT, _GPUS, arguments.LABEL, *_RUNS, _MODEL)
+MONITOR = MagicParser("%gpuenergy_monitor", _GPUS, Option("--stop", "End it."))
+SESSION = MagicParser("%gpuenergy_session", *_OUTPUT, _GPUS, _NO_SYNC)
+COMPARE = MagicParser("%gpuenergy_compare", *_OUTPUT, arguments.PER_UNIT)
+LAST = MagicParser("%gpuenergy_last", *_OUTPUT)
 
 
 class SweepLine(NamedTuple):
@@ -334,52 +270,48 @@ class SweepLine(NamedTuple):
     """The values of each swept variable."""
     setup: str
     per: Callable[..., Any] | None
-    """Reads `--per` anew for each point, if that flag uses variables."""
+    """Reads `--per` anew for each point, if its count or unit uses variables."""
 
 
 def read_sweep(line: str, shell: InteractiveShell) -> SweepLine:
     """Read a line such as `-v s batch=[8, 32] --per $batch images; setup()`."""
-    words, sources, setup = _split_sweep(line)
-    per = None
-    if "--per" in words[:-2]:
-        start = words.index("--per")
-        per_words = words[start : start + 3]
-        if _COUNT.match(per_words[1]) and _PLACEHOLDER.search(" ".join(per_words)):
-            del words[start : start + 3]
-            per = partial(_read_per, per_words, shell.user_ns)
-    placeholders = " ".join(found for word in words for found in _PLACEHOLDER.findall(word))
-    if swept := sorted(sources.keys() & re.findall(r"\w+", placeholders)):
+    given, sources, setup = _split_sweep(line)
+    work = given.get(_WORK, [])
+    if work_varies := len(work) == 2 and _names_in(work):
+        del given[_WORK]
+    if swept := sources.keys() & {name for words in given.values() for name in _names_in(words)}:
         raise UsageError(
-            f"{swept[0]} changes from point to point, and of the flags only --per can follow it."
+            f"{min(swept)} changes from point to point, and of the flags only --per can follow it."
         )
-    flags = SWEEP.parse(words, shell.user_ns)
+    flags = SWEEP.parse(given, shell.user_ns)
     if flags.power_limit_w and "power_limits_w" in sources:
         raise UsageError("--power-limit cannot go with a sweep over power_limits_w.")
+
+    def per(**_values: object) -> object:
+        return SWEEP.parse({_WORK: work}, shell.user_ns).per
+
     values = {name: evaluate(source, shell) for name, source in sources.items()}
-    return SweepLine(flags, values, setup, per)
+    return SweepLine(flags, values, setup, per if work_varies else None)
 
 
-def _split_sweep(line: str) -> tuple[list[str], dict[str, str], str]:
-    """Return the flags as words, the source of each variable's values, and the setup code."""
-    words: list[str] = []
+def _names_in(words: list[str]) -> list[str]:
+    """Return the names that stand in `$name` or `{expression}`."""
+    return re.findall(r"\w+", " ".join(_PLACEHOLDER.findall(" ".join(words))))
+
+
+def _split_sweep(line: str) -> tuple[Given, dict[str, str], str]:
+    """Return the options, the source of each variable's values, and the setup code."""
+    given, rest = SWEEP.split(line)
     sources = {}
-    while True:
-        found, rest = SWEEP.split(line)
-        if found and line.removesuffix(rest).rstrip().endswith(";"):  # as in `-v s; setup()`
-            found[-1], rest = found[-1].removesuffix(";"), f";{rest}"
-        words += found
-        if not (assignment := _ASSIGNMENT.match(rest)):
-            break
+    while assignment := _ASSIGNMENT.match(rest):
         if (name := assignment[1]) in sources:
             raise UsageError(f"The values of {name} are given twice.")
-        sources[name], line = _take_expression(rest[assignment.end() :], _VALUES_END)
+        sources[name], rest = _take_expression(rest[assignment.end() :], _VALUES_END)
+        later, rest = SWEEP.split(rest)
+        given |= later
     if not sources or (rest and rest[0] not in ";#"):
         raise UsageError(
             "%%gpuenergy_sweep takes flags, values such as batch=[8, 32], and then any setup code "
             "after a semicolon." + (f" It cannot use {rest!r}." if rest else "")
         )
-    return words, sources, rest.removeprefix(";").strip()
-
-
-def _read_per(words: list[str], variables: Variables, /, **_values: object) -> object:
-    return SWEEP.parse(words, variables).per
+    return given, sources, rest.removeprefix(";").strip()

@@ -8,6 +8,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from ..system.platforms import is_disabled
 from . import cell_output
-from .flags import MEASURE, Flags, asks_for_repeats
+from .flags import MEASURE, REPEATS, Flags
 from .interrupts import fail_last_cell, interrupts_delayed, interrupts_fail_the_cell
 
 
@@ -126,12 +127,11 @@ class CellHooks:
         if not lines or not (match := _MAGIC_LINE.fullmatch(lines[0].rstrip())):
             return lines
         line = match[1] or ""
-        try:
-            if asks_for_repeats(line):
-                return lines
-        except UsageError:
-            return lines
-        return [_call(line), *self._as_cell(lines[1:])]
+        with suppress(UsageError):
+            given, _ = MEASURE.split(line)  # and not `parse`: its $variables may not be set yet
+            if given.keys().isdisjoint(REPEATS):
+                return [_call(line), *self._as_cell(lines[1:])]
+        return lines
 
     def _as_cell(self, body: list[str]) -> list[str]:
         """Do to the body what IPython does only at a cell's start, such as finding `%%bash`."""

@@ -1,7 +1,9 @@
-"""Parsing the numbers that people type, for both the commands and the magics."""
+"""Declaring options and parsing their values, for both the commands and the magics."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..errors import GpuEnergyError
 
@@ -30,3 +32,40 @@ def parse_rise(rise: float | str) -> float:
         if not isinstance(rise, str) and 0 <= float(text) < 1:
             return float(text)
     raise GpuEnergyError(f"{rise!r} is not a rise in per cent, such as 5%.")
+
+
+_UNITS = {"WATTS": "_w", "SECONDS": "_s"}
+
+
+class Option(NamedTuple):
+    """An option of a command or a magic."""
+
+    usage: str
+    """The flag and its value, as in "--label TEXT". A flag with no value is a switch."""
+    help: str
+    parse: Callable[..., object] | None = None
+    """Turns the text into a value, or raises `GpuEnergyError`. By default it stays text."""
+    key: str = ""
+
+    @property
+    def flag(self) -> str:
+        return self.usage.partition(" ")[0]
+
+    @property
+    def metavar(self) -> str:
+        return self.usage.partition(" ")[2]
+
+    @property
+    def name(self) -> str:
+        """`key`, or else the flag and its unit: "--power-limit WATTS" gives `power_limit_w`."""
+        return self.key or self.flag.lstrip("-").replace("-", "_") + _UNITS.get(self.metavar, "")
+
+
+LABEL = Option("--label TEXT", "A name for the measurement.")
+PER_UNIT = Option("--per UNIT", "Give figures per this unit of work. By default, the first.")
+METRICS = Option(
+    "--metrics URL", "Take counts from a server's Prometheus page, and measure that server's GPUs."
+)
+POWER_LIMIT = Option(
+    "--power-limit WATTS", "Hold the GPUs to this limit meanwhile. It takes root.", parse_positive
+)

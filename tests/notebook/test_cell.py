@@ -247,7 +247,7 @@ def test_help_gives_the_flags(shell, capsys):
     run(shell, "%gpuenergy?")
     out = capsys.readouterr().out
     assert "95% interval" in out
-    assert "--per [COUNT] UNIT\n" in out
+    assert "--per [COUNT] UNIT    The work done" in out
     assert "--precision" in out
 
 

@@ -11,24 +11,19 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from typing import Any
 
 from ...system.platforms import MEASURABLE
 from ...system.redaction import redact_text
 from ..terminal import ClearError
 
-
-def _signals(*names: str) -> tuple[int, ...]:
-    """Return those of the named signals that this operating system has."""
-    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
-
-
-_ENDING = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_RELAYED = _ENDING + _signals("SIGUSR1", "SIGUSR2", "SIGALRM")
-_IGNORED_BY_PYTHON = _signals("SIGPIPE", "SIGXFSZ")
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_RELAYED = [signal.Signals[n] for n in (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM") if MEASURABLE]
+"""Elsewhere nothing is measured, and Ctrl-C reaches the command from the terminal."""
 _GROUP_WAIT_S = 0.05
 """The time that a signal to our whole group is given to reach the witness too."""
 
@@ -55,126 +50,96 @@ def find_program(name: str) -> str:
 
 def become(words: Sequence[str], environment: Mapping[str, str]) -> None:
     """Replace this process by a command. It returns only if that fails."""
-    for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_DFL)
-    with suppress(OSError):
-        if MEASURABLE:  # Windows would not wait for the command
+    if MEASURABLE:  # Windows would not wait for the command
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        with suppress(OSError):
             os.execve(find_program(words[0]), list(words), environment)
 
 
-def shell_status(exit_code: int) -> int:
-    """Return the status that a shell gives for an exit code, which is negative for a signal."""
-    return 128 - exit_code if exit_code < 0 else exit_code
-
-
-class PlainRunner:
-    """Runs commands where nothing can be measured. Ctrl-C reaches them from the terminal."""
-
-    def __init__(self) -> None:
-        self.ended_by: int | None = None
-        """The last signal that asked us to stop."""
-
-    def __enter__(self) -> "PlainRunner":
-        self._on_interrupt = signal.signal(signal.SIGINT, self._catch)
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        signal.signal(signal.SIGINT, self._on_interrupt)
-
-    def _catch(self, number: int, _frame: FrameType | None) -> None:
-        self.ended_by = number
-
-    def run(self, words: Sequence[str], environment: Mapping[str, str]) -> int:
-        """Run a command to its end, and return its status as a shell would give it."""
-        command = [find_program(words[0]), *words[1:]]
-        try:
-            return shell_status(subprocess.call(command, env=environment, close_fds=False))
-        except OSError as error:
-            raise ClearError(f"{words[0]}: {error.strerror}.", 126) from None
-
-
-def _spawn(words: Sequence[str], environment: Mapping[str, str]) -> int:
+def _spawn(words: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[Any]":
     path = find_program(words[0])
+    start = partial(subprocess.Popen, env=environment, close_fds=False)
     try:
         try:
-            return os.posix_spawn(path, list(words), environment, setsigdef=_IGNORED_BY_PYTHON)
+            return start(words, executable=path)
         except OSError as error:
             with open(path, "rb") as program:
                 if error.errno != errno.ENOEXEC or b"\0" in program.readline(80):
                     raise
-            script = ["sh", path, *words[1:]]  # a script with no #! line
-            return os.posix_spawn("/bin/sh", script, environment, setsigdef=_IGNORED_BY_PYTHON)
+            return start(["sh", path, *words[1:]], executable="/bin/sh")  # it has no #! line
     except FileNotFoundError:
         raise ClearError(f"{words[0]}: its interpreter was not found.", 127) from None
     except OSError as error:
         raise ClearError(f"{words[0]}: {error.strerror}.", 126) from None
 
 
-class Runner(PlainRunner):
-    """Runs commands on Linux. While it is open, signals go to the command and do not end us."""
+class Runner:
+    """Runs commands, one at a time."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._pid: int | None = None
+        self.ended_by: int | None = None
+        """The last signal that asked us to stop."""
+        self._process: subprocess.Popen[bytes] | None = None
         self._spawning = threading.Lock()
-        self._relay = threading.Thread(target=self._relay_signals, daemon=True)
-
-    def __enter__(self) -> "Runner":
-        self._witness = _Witness()
-        # Any thread may take a signal, and a handler would wait for the main one to wake.
-        self._caught, self._wakeup = os.pipe()
-        os.set_blocking(self._wakeup, False)
-        self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        # What nohup or a background shell ignores stays ignored, for the command too.
-        caught = [number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN]
-        self._earlier = {number: signal.signal(number, self._catch) for number in caught}
-        # If SIGCHLD were ignored, the kernel would throw the command's status away.
-        self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._relay.start()
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        signal.set_wakeup_fd(self._earlier_wakeup)
-        os.close(self._wakeup)
-        self._relay.join()
-        os.close(self._caught)
-        self._witness.close()
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
-
-    def _catch(self, number: int, _frame: FrameType | None) -> None:
-        if number in _ENDING:
-            self.ended_by = number
 
     def run(self, words: Sequence[str], environment: Mapping[str, str]) -> int:
         """Run a command to its end, and return its status as a shell would give it."""
         with self._spawning:
             if self.ended_by:
                 return 128 + self.ended_by
-            pid = self._pid = _spawn(words, environment)
-        # Reap it only after clearing its id, so that no signal goes to a process that reuses it.
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        with self._spawning:
-            self._pid = None
-        return shell_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            self._process = _spawn(words, environment)
+        exit_code = self._process.wait()
+        return 128 - exit_code if exit_code < 0 else exit_code
 
-    def _relay_signals(self) -> None:
+    @contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """During this block, signals go to the command and do not end us."""
+        with ExitStack() as undo:
+            for number in _RELAYED or [signal.SIGINT]:
+                # What nohup or a background shell ignores stays ignored, for the command too.
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    undo.callback(signal.signal, number, signal.signal(number, self._catch))
+            if _RELAYED:
+                self._start_relay(undo)
+            yield
+
+    def _catch(self, number: int, _frame: object) -> None:
+        if signal.Signals(number).name in _ENDING:
+            self.ended_by = number
+
+    def _start_relay(self, undo: ExitStack) -> None:
+        # If SIGCHLD were ignored, the kernel would throw the command's status away.
+        undo.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+        # Any thread may take a signal, and a handler would wait for the main one to wake.
+        caught, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        relay = threading.Thread(target=self._relay, args=(caught, _Witness()), daemon=True)
+        relay.start()
+        undo.callback(relay.join)
+        undo.callback(os.close, wakeup)
+        undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False))
+
+    def _relay(self, caught: int, witness: "_Witness") -> None:
         """Pass each signal on to the command, unless it was sent to the command as well."""
         sent_to_group: set[int] = set()
-        while caught := os.read(self._caught, 1):
-            if (number := caught[0]) not in _RELAYED:
+        while byte := os.read(caught, 1):
+            if (number := byte[0]) not in _RELAYED:
                 continue
             time.sleep(_GROUP_WAIT_S)
-            if pending := self._witness.pending():
+            if pending := witness.pending():
                 sent_to_group |= pending
-                used, self._witness = self._witness, _Witness()
+                used, witness = witness, _Witness()
                 used.close()
             with self._spawning, suppress(OSError):
-                in_group = self._pid and os.getpgid(self._pid) == os.getpgrp()
-                if self._pid and not (in_group and number in sent_to_group):
-                    os.kill(self._pid, number)
-            if not select.select([self._caught], [], [], 0)[0]:
+                if process := self._process:
+                    in_group = os.getpgid(process.pid) == os.getpgrp()
+                    if not (in_group and number in sent_to_group):
+                        process.send_signal(number)  # this does nothing once it has ended
+            if not select.select([caught], [], [], 0)[0]:
                 sent_to_group.clear()
+        os.close(caught)
+        witness.close()
 
 
 class _Witness:

@@ -1,7 +1,6 @@
 """One measured run of a command: the waits around it, its phases and its active time."""
 
 import os
-import socket
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,9 +16,9 @@ from ...results.usage import COMMAND, LEAD, TAIL
 from ...system.clock import now_s
 from ...system.redaction import redact_command
 from ..terminal import note
-from .child_process import PlainRunner
+from .child_process import Runner
 from .live_line import LiveLine
-from .runs import RunWarning
+from .runs import Runs, RunWarning
 
 if TYPE_CHECKING:
     from ...results.result import Result
@@ -42,12 +41,13 @@ class RunOptions:
     per: str | None
     metrics: str | None
     gpus: str | None
+    power_limit_w: float | None
 
 
 class OneRun:
     """Measures the command once. `sampling` spans all the runs, and holds the power limit."""
 
-    def __init__(self, plan: RunOptions, sampling: Sampling, runner: PlainRunner) -> None:
+    def __init__(self, plan: RunOptions, sampling: Sampling, runner: Runner) -> None:
         self._plan, self._sampling, self._runner = plan, sampling, runner
         # A launcher sets RANK and the like only for its children, so we know it by its name.
         distributed = bool(_LAUNCHERS.intersection(map(os.path.basename, plan.words)))
@@ -62,7 +62,6 @@ class OneRun:
             metrics=plan.metrics,
         )
         self._waits: IdleWaits | None = None
-        self.trace_failed = False
 
     def wait_for_idle(self) -> None:
         from .idle_waits import K20POWER, WAIT_IDLE, IdleWaits
@@ -101,7 +100,7 @@ class OneRun:
                 recording.stop(end_s)
         return status
 
-    def result(self) -> "Result":
+    def result(self, runs: Runs) -> "Result":
         """Return the result with its active time, and write the K20Power trace if asked to."""
         from ...results import activity
 
@@ -117,20 +116,14 @@ class OneRun:
         active = activity.active(known, above_w) if above_w else None
         result = replace(result, active=active, notices=list(dict.fromkeys(notices)))
         if self._plan.k20power and known:
-            try:
+            with runs.writing():
                 return self._write_trace(result, [gpu.uuid for gpu in known], above_w)
-            except GpuEnergyError as error:
-                note(str(error))
-                self.trace_failed = True
         return result
 
     def _write_trace(
         self, result: "Result", uuids: list[str], above_w: list[float] | None
     ) -> "Result":
-        """Write K20Power's file.
-
-        It reads the sampler's files again, as a result's trace is thinned.
-        """
+        """Write K20Power's file from the sampler's readings, since a result's trace is thinned."""
         from ...formats.logs import k20power
         from ...sampler.reader import TraceReader
         from ...system.files import write_atomically
@@ -151,12 +144,9 @@ class OneRun:
             raise GpuEnergyError("There are too few readings for a K20Power trace.")
         # The header needs figures. With no idle level, every row counts as active.
         active = rows.active(sum(above_w or ()))
-        name = socket.gethostname()
-        path = k20power.file_name(
-            name, self._sampling.started_unix_s + start_s - self._sampling.start_s
-        )
-        prefix = ["GPUENERGY_SIMULATE=1"] if result.simulated else []
-        words = [*prefix, *redact_command(self._plan.words)]
-        write_atomically(path, [k20power.encode(rows, active, name, words)])
+        host = result.host or ""
+        path = k20power.file_name(host, recording.started_unix_s or 0.0)
+        words = ["GPUENERGY_SIMULATE=1"] * result.simulated + (result.command or [])
+        write_atomically(path, [k20power.encode(rows, active, host, words)])
         note(f"Wrote {path}")
         return replace(result, active=active) if above_w else result

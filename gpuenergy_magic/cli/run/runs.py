@@ -1,9 +1,9 @@
 """How many times `gpuenergy run` runs its command, and what it shows and saves of the runs."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,22 +46,27 @@ class Runs:
         self._shortfall = ""
         """Advice for the user. It is set when the precision cannot be reached."""
         self.results: list[Result] = []
-
-    @property
-    def next_name(self) -> str:
-        """The name of the next run, which is empty if there is only one."""
-        if len(self._warm_ups_s) < self._warmup:
-            return f"Warm-up {len(self._warm_ups_s) + 1} of {self._warmup}"
-        if self._precision:
-            return f"Run {len(self.results) + 1}"
-        return f"Run {len(self.results) + 1} of {self._least}" if self._least > 1 else ""
+        self.quiet = self.write_failed = False
 
     def add(self, result: "Result", status: int) -> None:
-        """Record a run. One that failed is kept only if there is nothing else to report."""
-        if len(self._warm_ups_s) < self._warmup and not status:
+        """Record and show a run. One that failed is kept only if there is no other."""
+        is_warm_up = len(self._warm_ups_s) < self._warmup
+        if is_warm_up:
+            self._show(f"Warm-up {len(self._warm_ups_s) + 1} of {self._warmup}", result, status)
+        elif self._least > 1:
+            planned = "" if self._precision else f" of {self._least}"
+            self._show(f"Run {len(self.results) + 1}{planned}", result, status)
+        if is_warm_up and not status:
             self._warm_ups_s.append(result.duration_s)
         elif not (status and self.results):
             self.results.append(result)
+
+    def _show(self, name: str, result: "Result", status: int) -> None:
+        from ...report.phrases import energy_and_time
+
+        ending = f". It ended with status {status}, so no mean includes it." if status else ""
+        if not self.quiet:
+            note(f"{name}: {'SIMULATED: ' * result.simulated}{energy_and_time(result)}{ending}")
 
     def wants_more(self) -> bool:
         if len(self.results) < self._least or self._precision is None:
@@ -93,38 +98,32 @@ class Runs:
         )
         return replace(repeated, stopped="budget", **to_stored([notice, *notices_of(repeated)]))
 
+    def report(self, targets: Sequence[Path], as_json: bool) -> None:
+        """Show the figures, if there was a run, and then save them."""
+        if not (results := self.results):
+            return
+        from ...measurement import Measurement
+        from ...report.methods import waits
 
-def show_run(name: str, result: "Result", status: int) -> None:
-    from ...report.phrases import energy_and_time
+        outcome = Measurement(results[0]) if len(results) == 1 else self.pooled()
+        if not self.quiet:
+            remarks = [*waits(results), *_mean_active(results)] if len(results) > 1 else []
+            to_stderr("\n".join([repr(outcome), *remarks]))
+        for path in targets:
+            with self.writing():
+                outcome.save(path)
+        if as_json:
+            with self.writing():
+                _print_json(outcome)
 
-    figure = energy_and_time(result)
-    if result.simulated:
-        figure = f"SIMULATED: {figure}"
-    ending = f". It ended with status {status}, so no mean includes it." if status else ""
-    note(f"{name}: {figure}{ending}")
-
-
-def report(runs: Runs, targets: Sequence[Path], as_json: bool, *, quiet: bool) -> bool:
-    """Show the figures, then save them. Return whether everything was written."""
-    from ...measurement import Measurement
-    from ...report.methods import waits
-
-    results = runs.results
-    outcome = Measurement(results[0]) if len(results) == 1 else runs.pooled()
-    if not quiet:
-        remarks = [*waits(results), *_mean_active(results)] if len(results) > 1 else []
-        to_stderr("\n".join([repr(outcome), *remarks]))
-    writes = [partial(outcome.save, path) for path in targets]
-    if as_json:
-        writes.append(partial(_print_json, outcome))
-    saved = True
-    for write in writes:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Report a failure to write one output, and go on to the others."""
         try:
-            write()
+            yield
         except GpuEnergyError as error:
             note(str(error))
-            saved = False
-    return saved
+            self.write_failed = True
 
 
 def _print_json(outcome: "Measurement | Repeated") -> None:
