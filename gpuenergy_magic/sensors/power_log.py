@@ -10,12 +10,12 @@ MIN_GAP_S = 0.5  # Readings have a gap between them if they are further apart th
 _GAP_INTERVALS = 4  # ...and than this many of their usual intervals.
 INTEGRATION_ERROR = 0.0007  # The deviation of an H100's integrated buffer from its counter.
 DEFAULT_MAX_POINTS = 20_000
-_MAX_BATCHES = 32  # The reducer joins its batches of rows when it has more.
+_MAX_BATCHES = 32  # The reducer joins its batches when it has more.
 _OVERDUE_PERIODS = 0.1  # A value that outlasts a period by this much was reported again.
 _SLOW_POLL_PERIODS = 2 / 3  # Polls further apart cannot see repeats, so each counts as an update.
 _CLOSEST_PERIODS = 0.6  # Two updates are never closer than this.
-# The row in which the reducer holds each array of a `PowerLog`.
-_TIME, _POWER, _PEAK, _AREA, _LOGGED, _MISSING, _SAMPLING, _NUMBER = range(8)
+# The reducer's table has a row for each array of a `PowerLog`, and one that marks pinned updates.
+_TIME, _POWER, _PEAK, _AREA, _LOGGED, _MISSING, _SAMPLING, _NUMBER, _PINNED = range(9)
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ class PowerLog:
     jitter_s: float  # The standard deviation that polling adds to each update's time.
 
     def __post_init__(self) -> None:
-        shapes = {np.shape(getattr(self, one.name)) for one in fields(self)[: _NUMBER + 1]}
-        if shapes != {(self.time_s.size,)}:
+        if any(np.shape(array) != (self.time_s.size,) for array in self._arrays()):
             raise ValueError("the arrays of a sensor's readings differ in length")
+
+    def _arrays(self) -> list[Floats]:
+        return [getattr(self, one.name) for one in fields(self)[:_PINNED]]
 
     @classmethod
     def empty(cls) -> "PowerLog":
@@ -69,10 +71,7 @@ class PowerLog:
 
     def rows(self, kept: Indices) -> Floats:
         """Return the arrays at the `kept` updates, as `PowerReducer.add_thinned` takes them."""
-        rows = np.array([getattr(self, one.name)[kept] for one in fields(self)[: _NUMBER + 1]])
-        if len(kept):
-            rows[_PEAK] = np.maximum.reduceat(self.peak_w, np.append(0, kept[:-1] + 1))
-        return rows
+        return _only(np.array(self._arrays()), kept)
 
     def is_complete(self, readings: slice) -> bool:
         """Return whether some rows have no gap and no dropped update between them."""
@@ -83,6 +82,14 @@ class PowerLog:
     def thinned(self) -> bool:
         """Whether any update was dropped."""
         return bool(len(self.number) and self.number[-1] - self.number[0] >= len(self.number))
+
+
+def _only(table: Floats, kept: Indices) -> Floats:
+    """Return some updates of a table. Each takes over the peaks of those dropped before it."""
+    thinned = table.take(kept, axis=1)
+    if len(kept):
+        thinned[_PEAK] = np.maximum.reduceat(table[_PEAK], np.append(0, kept[:-1] + 1))
+    return thinned
 
 
 class PowerReducer:
@@ -101,16 +108,13 @@ class PowerReducer:
         keep_s: Floats | None = None,
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
-        self._interval_s = interval_s
+        self._interval_s, self._max_points = interval_s, max_points
         self.set_period(update_s, keep_s)
-        self._max_points = max_points
         self._stride = 1  # One update in this many is kept.
-        self._rows = np.empty((8, 0))  # The newest update.
-        self._older: list[tuple[Floats, Flags]] = []  # Batches of rows, and which are pinned.
-        self._pinned: Flags = np.empty(0, bool)
-        self._last_poll: tuple[float, float, float] | None = None  # time_s, power_w, logged_j
-        self._changed_s = 0.0
-        self._last_step_w = 0.0
+        self._older: list[Floats] = []  # The table in batches, without the newest update.
+        self._newest = np.empty((_PINNED + 1, 0))
+        self._last_poll = (0.0, 0.0, 0.0)  # time_s, power_w, logged_j
+        self._changed_s = self._last_step_w = 0.0
 
     def set_period(self, update_s: float | None, keep_s: Floats | None) -> None:
         """Change the sensor's period, and the ranges that follow from it, for later readings."""
@@ -120,44 +124,39 @@ class PowerReducer:
         self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
 
     def add(self, time_s: Floats, power_w: Floats) -> None:
+        if len(time_s) and not self._newest.size:
+            self._start_from(np.array([time_s[0], power_w[0], power_w[0], 0, 0, 0, 0, 0])[:, None])
+            time_s, power_w = time_s[1:], power_w[1:]
         if not len(time_s):
             return
-        if self._last_poll is None:
-            self._changed_s = float(time_s[0])
-            self._last_poll = (time_s[0], power_w[0], 0.0)
-            self._rows = np.array([[time_s[0], power_w[0], power_w[0], 0, 0, 0, 0, 0]], float).T
-            self._pinned = np.ones(1, bool)
-            self.add(time_s[1:], power_w[1:])
-            return
-        time_s = np.concatenate([self._last_poll[:1], time_s])
-        power_w = np.concatenate([self._last_poll[1:2], power_w])
-        areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
-        earlier_j, logged_j = self._last_poll[2], None
-        self._last_poll = (time_s[-1], power_w[-1], earlier_j + areas_j.sum())
+        last_s, last_w, earlier_j = self._last_poll
+        time_s, power_w = np.append(last_s, time_s), np.append(last_w, power_w)
+        logged_j = running_total(self._trapezoids(time_s, power_w)[0], earlier_j)
+        self._last_poll = (time_s[-1], power_w[-1], logged_j[-1])
         if self._update_s is not None:
-            polled_s, logged_j = time_s, running_total(areas_j, earlier_j)
-            time_s, power_w = self._updates(time_s, power_w, spans_s, gaps, self._update_s)
+            polled_s = time_s
+            time_s, power_w = self._updates(time_s, power_w, self._update_s)
             logged_j = np.interp(time_s, polled_s, logged_j)
-            areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
         if len(time_s) > 1:
-            self._append(time_s, power_w, logged_j, areas_j, spans_s, gaps)
+            self._append(time_s, power_w, logged_j)
 
     def add_thinned(self, rows: Floats) -> None:
         """Add `PowerLog.rows` of the same sensor. All that are later than our last are kept."""
-        if self._last_poll is None:
+        if not self._newest.size:
             self.add(rows[_TIME, :1], rows[_POWER, :1])
-        last = self._rows[:, -1]
+        last = self._newest[:_PINNED, 0]
         later = rows[:, rows[_TIME] > last[_TIME]]
-        if not later.size:
-            return
-        for total in range(_AREA, _NUMBER + 1):  # The running totals continue from ours.
-            later[total] += last[total] - np.interp(last[_TIME], rows[_TIME], rows[total])
-        later[_NUMBER] = np.ceil(later[_NUMBER])
-        self._rows = np.hstack([self._rows, later])
-        self._pinned = np.ones(self._rows.shape[1], bool)
-        self._last_poll = (later[_TIME, -1], later[_POWER, -1], later[_LOGGED, -1])
-        self._changed_s = float(later[_TIME, -1])
-        self._thin(everything=False)
+        if later.size:
+            for total in range(_AREA, _PINNED):  # The running totals continue from ours.
+                later[total] += last[total] - np.interp(last[_TIME], rows[_TIME], rows[total])
+            later[_NUMBER] = np.ceil(later[_NUMBER])
+            self._start_from(np.column_stack([last, later]))
+
+    def _start_from(self, rows: Floats) -> None:
+        """Pin some updates, and take the last of them as the latest reading."""
+        self._keep(np.vstack([rows, np.ones(rows.shape[1])]))
+        self._last_poll = (rows[_TIME, -1], rows[_POWER, -1], rows[_LOGGED, -1])
+        self._changed_s = rows[_TIME, -1]
 
     def _trapezoids(self, time_s: Floats, power_w: Floats) -> tuple[Floats, Floats, Flags]:
         """Return the energy and the time between each two readings, and whether that is a gap."""
@@ -167,11 +166,10 @@ class PowerReducer:
         areas_j[gaps] = 0.0
         return areas_j, spans_s, gaps
 
-    def _updates(
-        self, time_s: Floats, power_w: Floats, spans_s: Floats, gaps: Flags, period_s: float
-    ) -> tuple[Floats, Floats]:
+    def _updates(self, time_s: Floats, power_w: Floats, period_s: float) -> tuple[Floats, Floats]:
         """Return the time and power of the sensor's updates, found among polled readings."""
-        changed = power_w[1:] != power_w[:-1]
+        spans_s, changed = np.diff(time_s), power_w[1:] != power_w[:-1]
+        gaps = spans_s > self._gap_s
         changed_s = np.maximum.accumulate(np.where(changed | gaps, time_s[1:], self._changed_s))
         # A value that lasts several periods was reported several times. Count those at each poll.
         periods = np.floor(np.maximum((time_s[1:] - changed_s) / period_s - _OVERDUE_PERIODS, 0))
@@ -184,85 +182,52 @@ class PowerReducer:
         seen_s = np.where(changed | slow_poll, time_s[1:], changed_s + periods * period_s)
         at_s = seen_s - np.minimum(spans_s, period_s) / 2
         at_s = np.where(gaps | (before_gap & ~changed), time_s[1:], at_s)
-        latest_s = np.append(self._rows[_TIME, -1], np.where(new, at_s, -np.inf)[:-1])
+        latest_s = np.append(self._newest[_TIME], np.where(new, at_s, -np.inf)[:-1])
         new &= at_s > np.maximum.accumulate(latest_s)
         # If a change comes too soon after a repeat, the repeat was not an update.
         kept = np.flatnonzero(new)
         crowded = kept[:-1][np.diff(at_s[kept]) < _CLOSEST_PERIODS * period_s]
         new[crowded] = (changed | gaps | before_gap)[crowded]
-        return (
-            np.concatenate([self._rows[_TIME, -1:], at_s[new]]),
-            np.concatenate([self._rows[_POWER, -1:], power_w[1:][new]]),
+        last_s, last_w = self._newest[[_TIME, _POWER]]
+        return np.append(last_s, at_s[new]), np.append(last_w, power_w[1:][new])
+
+    def _append(self, time_s: Floats, power_w: Floats, logged_j: Floats) -> None:
+        """Add updates. The first of them is the newest one that we have already."""
+        last, steps_w = self._newest[:, 0], np.diff(power_w)
+        areas_j, spans_s, gaps = self._trapezoids(time_s, power_w)
+        bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s * ~gaps
+        self._last_step_w = steps_w[-1]
+        table = np.empty((_PINNED + 1, len(time_s)))
+        table[_TIME], table[_POWER], table[_PEAK], table[_LOGGED] = (
+            time_s,
+            power_w,
+            power_w,
+            logged_j,
         )
+        table[_AREA] = running_total(areas_j, last[_AREA])
+        table[_MISSING] = running_total(spans_s * gaps, last[_MISSING])
+        # A second difference of independent readings has six times their variance.
+        table[_SAMPLING] = running_total(bends_j**2 / 6, last[_SAMPLING])
+        table[_NUMBER] = last[_NUMBER] + np.arange(len(time_s))
+        beside_gap = np.append(gaps, False) | np.append(last[_PINNED] > 0, gaps)
+        table[_PINNED] = within(time_s, self._keep_s) | beside_gap
+        table[:_PINNED, 0] = last[:_PINNED]
 
-    def _append(
-        self,
-        time_s: Floats,
-        power_w: Floats,
-        logged_j: Floats | None,
-        areas_j: Floats,
-        spans_s: Floats,
-        gaps: Flags,
-    ) -> None:
-        """Add updates. Element 0 is the last one held. `logged_j` is None unless polled."""
-        last = self._rows[:, -1]
-        steps_w = np.diff(power_w)
-        bends_j = np.diff(steps_w, prepend=self._last_step_w) * spans_s
-        bends_j[gaps] = 0.0
-        self._last_step_w = float(steps_w[-1])
-        count, earlier_stride = len(spans_s), self._stride
-        while (last[_NUMBER] + count) / self._stride > 2 * self._max_points:
+        earlier_stride = self._stride
+        while table[_NUMBER, -1] / self._stride > 2 * self._max_points:
             self._stride *= 2
+        if self._stride != earlier_stride or len(self._older) > _MAX_BATCHES:
+            table, self._older = np.hstack([*self._older, table]), []
+        self._keep(table)
 
-        ranges = self._keep_s[
-            (self._keep_s[:, 1] >= time_s[0]) & (self._keep_s[:, 0] <= time_s[-1])
-        ]
-        pinned = within(time_s, ranges) if len(ranges) else np.zeros(count + 1, bool)
-        pinned[1:] |= gaps
-        pinned[:-1] |= gaps
-        self._pinned[-1] |= pinned[0]
-        keep = pinned.copy()
-        keep[int(-last[_NUMBER] % self._stride) :: self._stride] = True
-        keep[0], keep[-1] = False, True
-        kept = np.flatnonzero(keep)
-        firsts = np.concatenate([[0], kept[:-1]])
-
-        def totals(values: Floats, row: int) -> Floats:
-            return running_total(np.add.reduceat(values, firsts), last[row])[1:]
-
-        area_j = totals(areas_j, _AREA)
-        rows = [
-            time_s[kept],
-            power_w[kept],
-            np.maximum.reduceat(power_w[1:], firsts),
-            area_j,
-            area_j if logged_j is None else logged_j[kept],
-            totals(spans_s * gaps, _MISSING) if gaps.any() else np.full(len(kept), last[_MISSING]),
-            # A second difference of independent readings has six times their variance.
-            totals(bends_j * bends_j / 6, _SAMPLING),
-            last[_NUMBER] + kept,
-        ]
-        self._rows = np.hstack([self._rows, rows])
-        self._pinned = np.concatenate([self._pinned, pinned[kept]])
-        self._thin(everything=self._stride != earlier_stride or len(self._older) > _MAX_BATCHES)
-
-    def _thin(self, *, everything: bool) -> None:
-        """Drop the updates that the stride skips, and move all but the newest to `_older`."""
-        rows, pinned = self._rows, self._pinned
-        if everything:
-            rows = np.hstack([*(older for older, _ in self._older), rows])
-            pinned = np.concatenate([*(older for _, older in self._older), pinned])
-            self._older = []
-        keep = pinned | (rows[_NUMBER].astype(np.int64) % self._stride == 0)
+    def _keep(self, table: Floats) -> None:
+        """Store the updates that are pinned or on the stride, and the newest."""
+        keep = (table[_PINNED] > 0) | (table[_NUMBER].astype(np.int64) % self._stride == 0)
         keep[-1] = True
-        kept = np.flatnonzero(keep)
-        peaks_w = np.maximum.reduceat(rows[_PEAK], np.concatenate([[0], kept[:-1] + 1]))
-        rows, pinned = rows.take(kept, axis=1), pinned[kept]
-        rows[_PEAK] = peaks_w
-        self._older.append((rows[:, :-1], pinned[:-1]))
-        self._rows, self._pinned = rows[:, -1:], pinned[-1:]
+        older, self._newest = np.hsplit(_only(table, np.flatnonzero(keep)), [-1])
+        self._older.append(older)
 
     def log(self) -> PowerLog:
-        rows = np.hstack([*(older for older, _ in self._older), self._rows])
+        rows = np.hstack([*self._older, self._newest])[:_PINNED]
         arrays = {field.name: row for field, row in zip(fields(PowerLog), rows, strict=False)}
         return PowerLog(**arrays, gap_s=self._gap_s, jitter_s=self._jitter_s)
