@@ -16,8 +16,7 @@ from ..errors import GpuEnergyError
 from ..formats.saving import check_target
 from ..report.phrases import sensor_model, sensor_period
 from ..report.units import printable
-from ..sensors import calibration
-from ..sensors.bursts import DURATION_S
+from ..sensors import bursts, calibration
 from ..sensors.profile import SensorProfile
 from ..sensors.profile_store import user_profile_directory
 from ..system.files import write_atomically
@@ -53,8 +52,8 @@ def command(gpus: str | None, profile_dir: Path | None, record: Path | None, as_
 
     reports, failed = [], []
     for board, load in zip(boards, loads, strict=True):
-        with terminal.progress(f"Running bursts on GPU {board.index}", DURATION_S) as update:
-            recording = calibration.record(driver, board, load, update)
+        with terminal.progress(f"Running bursts on GPU {board.index}", bursts.DURATION_S) as update:
+            recording = bursts.record(driver, board, load, update)
         if record:
             write_atomically(record, [msgspec.json.encode(recording), b"\n"])
         found = [calibration.fit_source(recording, source) for source in recording.sources]

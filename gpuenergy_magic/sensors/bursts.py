@@ -3,17 +3,19 @@
 import math
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal
 
 import msgspec
 
 from ..devices.burn import burn
 from ..devices.device import Backend
-from ..devices.meter import Meter
 from ..devices.possible import MOST_POWER_W, power_ceiling_w
 from ..devices.protocol import COUNTER_TICK_S, Board, Pace, Source
+from ..devices.sample_buffer import SampleBuffer
+from ..errors import GpuEnergyError
 from ..system.clock import now_s, sleep
 
 DURATION_S = 43.0
@@ -33,7 +35,7 @@ _AFTER_READ_S = 0.03  # A read of the counter disturbs the samples for about thi
 _BETWEEN_TRIALS_S = 0.037  # So that each trial falls elsewhere in the sensor's period.
 
 Pattern = list[tuple[float, float]]  # For each burst: the rest before it and its length, in s.
-Sample = tuple[float, float, float]  # Its time, the standard deviation of that time, and watts.
+Update = tuple[float, float, float]  # Its time, the standard deviation of that time, and watts.
 
 
 class Trial(msgspec.Struct):
@@ -60,22 +62,7 @@ class SensorRecording(msgspec.Struct, kw_only=True):
     simulated: bool
     bursts_s: list[tuple[float, float]]  # The start and end of each burst for the fit.
     trials: list[Trial]
-    sources: dict[Source, list[Sample]]  # Each new value of each source, best source first.
-
-
-class _PlannedTrial(NamedTuple):
-    rest_s: float
-    length_s: float
-    reads_s: list[float]  # When to read the counter, from the start of the first rest.
-
-
-class Load(Protocol):
-    def start(self, pattern: Pattern) -> None: ...
-
-    def bursts_s(self) -> list[tuple[float, float]] | None:
-        """Return the (start, end) of each burst, or None until all have run."""
-
-    def stop(self) -> None: ...
+    sources: dict[Source, list[Update]]  # The buffer's samples and each new polled value.
 
 
 def burst_pattern() -> Pattern:
@@ -87,136 +74,117 @@ def burst_pattern() -> Pattern:
     return pattern
 
 
-def _plan_trials(end_s: float) -> list[_PlannedTrial]:
-    """Return the trials that follow a burst which ends at `end_s`."""
-    plan, read_s = [], end_s + QUIET_S
+def _plan_trials(end_s: float) -> tuple[Pattern, list[float]]:
+    """Return the trials that follow a burst which ends at `end_s`, and when to read the counter."""
+    pattern, reads_s, read_s = [], [], end_s + QUIET_S
     for length_s in (length_s for length_s, count in _TRIALS.items() for _ in range(count)):
         # The last read waits until the counter has ticked after the burst.
         span_s = max(QUIET_S, length_s + 2 * COUNTER_TICK_S)
-        reads_s = [read_s, read_s + QUIET_S, read_s + QUIET_S + span_s]
-        start_s = reads_s[1] + _AFTER_READ_S
-        plan.append(_PlannedTrial(start_s - end_s, length_s, reads_s))
-        end_s, read_s = start_s + length_s, reads_s[2] + _BETWEEN_TRIALS_S
-    return plan
+        reads_s += [read_s, read_s + QUIET_S, read_s + QUIET_S + span_s]
+        start_s = read_s + QUIET_S + _AFTER_READ_S
+        pattern.append((start_s - end_s, length_s))
+        end_s, read_s = start_s + length_s, reads_s[-1] + _BETWEEN_TRIALS_S
+    return pattern, reads_s
 
 
 class BurnLoad:
     """Runs bursts on one CUDA ordinal from a thread, so that recording goes on meanwhile."""
 
     def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
-        self._stopped = threading.Event()
-        self._outcome: list[tuple[float, float]] | Exception | None = None
+        self._ordinal, self._stopped = ordinal, threading.Event()
 
     def start(self, pattern: Pattern) -> None:
         # The first burst makes a context and raises the clocks, so it is not recorded.
         burn(_WARM_UP_S, gpu=self._ordinal)
-        threading.Thread(target=self._run, args=(pattern,), daemon=True).start()
+        self._running = ThreadPoolExecutor(1).submit(self._run, pattern)
 
-    def _run(self, pattern: Pattern) -> None:
+    def _run(self, pattern: Pattern) -> list[tuple[float, float]]:
         bursts_s, planned_s = [], now_s()
-        try:
-            for rest_s, length_s in pattern:
-                # Delays must not add up, or the counter's reads would fall into the bursts.
-                if self._stopped.wait(planned_s + rest_s - now_s()):
-                    return
-                planned_s += rest_s + length_s
-                start_s = now_s()
-                burn(length_s, gpu=self._ordinal)
-                bursts_s.append((start_s, now_s()))
-        except Exception as error:
-            self._outcome = error
-        else:
-            self._outcome = bursts_s
+        for rest_s, length_s in pattern:
+            # Delays must not add up, or the counter's reads would fall into the bursts.
+            if self._stopped.wait(planned_s + rest_s - now_s()):
+                break
+            planned_s += rest_s + length_s
+            start_s = now_s()
+            burn(length_s, gpu=self._ordinal)
+            bursts_s.append((start_s, now_s()))
+        return bursts_s
 
     def bursts_s(self) -> list[tuple[float, float]] | None:
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+        """Return the (start, end) of each burst, or None until all have run."""
+        return self._running.result() if self._running.done() else None
 
     def stop(self) -> None:
         self._stopped.set()
 
 
-class _Samples:
-    """A sink that keeps the buffer's samples, with the same times as a measurement would."""
-
-    def __init__(self, ceiling_w: float) -> None:
-        self.rows: list[Sample] = []
-        self._ceiling_w = ceiling_w
-
-    def power(self, source: Source, samples: list[tuple[float, float]]) -> None:
-        if source == "buffer":
-            self.rows += [(at_s, 0.0, w) for at_s, w in samples if 0 < w <= self._ceiling_w]
-
-    def status(self, *_readings: object, **_details: object) -> None:
-        """Only power matters here."""
-
-    counter = limit = lost = stood_in = status
-
-
-def observe(
-    driver: Backend, board: Board, load: Load, progress: Callable[[float], None] = lambda _: None
+def record(
+    driver: Backend, board: Board, load: BurnLoad, progress: Callable[[float], None]
 ) -> SensorRecording:
-    """Run the bursts and record them. `progress` is called with the seconds gone so far."""
-    device = driver.device(board.uuid)
+    """Run the bursts on a card, and record each of its sources. `progress` gets the time gone."""
+    device, buffer = driver.device(board.uuid), SampleBuffer()
     ceiling_w = power_ceiling_w(device.limits()) or MOST_POWER_W
-    samples = _Samples(ceiling_w)
-    meter = Meter(driver, board.uuid, Pace(status_s=1e9, counter_s=1e9))
-    meter.connect()
-    getters: dict[Source, Callable[[], float | None]] = {
-        "instant": device.instant_w,
-        "average": device.average_w,
-    }
-    polls: dict[Source, list[tuple[float, float]]] = {source: [] for source in getters}
+    drain_due_s = 0.0 if buffer.works(device) else math.inf
+    read: dict[Source, list[tuple[float, float]]] = {"buffer": [], "instant": [], "average": []}
+    counter: list[tuple[float, float]] = []
     pattern = burst_pattern()
-    plan = _plan_trials(sum(map(sum, pattern)))
-    due_s = [read_s for trial in plan for read_s in trial.reads_s]
-    reads: list[tuple[float, float]] = []
-    load.start(pattern + [(trial.rest_s, trial.length_s) for trial in plan])
+    trials, counter_due_s = _plan_trials(sum(map(sum, pattern)))
+    load.start(pattern + trials)
     start_s = now_s()
+
+    def keep(source: Source, power_w: float | None, time_s: float) -> None:
+        if power_w and 0 < power_w <= ceiling_w:
+            read[source].append((time_s - start_s, power_w))
+
     try:
         while not (bursts_s := load.bursts_s()) or now_s() < bursts_s[-1][1] + _LAST_REST_S:
-            if due_s and now_s() >= start_s + due_s[0]:
-                due_s.pop(0)
-                reads.append((now_s() - start_s, device.counter_j() or 0.0))
-            if meter.source == "buffer":
-                meter.step(samples)
-            for source, getter in getters.items():
-                if 0 < (power_w := getter() or 0.0) <= ceiling_w:
-                    polls[source].append((now_s() - start_s, power_w))
+            if counter_due_s and now_s() >= start_s + counter_due_s[0]:
+                counter_due_s.pop(0)
+                counter.append((now_s() - start_s, device.counter_j() or 0.0))
+            if now_s() >= drain_due_s:
+                drain_due_s = now_s() + Pace.drain_s
+                for time_s, power_w in buffer.drain(device):
+                    keep("buffer", power_w, time_s)
+            keep("instant", device.instant_w(), now_s())
+            keep("average", device.average_w(), now_s())
             progress(now_s() - start_s)
             sleep(_POLL_S)
     finally:
         load.stop()
-    buffer = [(time_s - start_s, error_s, power_w) for time_s, error_s, power_w in samples.rows]
-    sources: dict[Source, list[Sample]] = {"buffer": buffer} if buffer else {}
-    sources |= {source: _changes(rows) for source, rows in polls.items() if rows}
+    # In a container our own process goes by another id, so the processes are counted.
+    if len(device.process_ids() or ()) > 1:
+        raise GpuEnergyError(
+            f"Another process began to use GPU {board.index}, so nothing was saved. "
+            "Calibrate when it is free."
+        )
+
     edges_s = [(round(a_s - start_s, 5), round(b_s - start_s, 5)) for a_s, b_s in bursts_s]
-    has_counter = all(energy_j for _, energy_j in reads)
-    reads = [(round(at_s, 4), round(j - reads[0][1], 3)) for at_s, j in reads if has_counter]
+    has_counter = all(energy_j for _, energy_j in counter)
+    counter = [(round(at_s, 4), round(j - counter[0][1], 3)) for at_s, j in counter if has_counter]
     return SensorRecording(
         gpu=board.name,
         driver=driver.version(),
         simulated=driver.simulated,
         bursts_s=edges_s[: len(pattern)],
         trials=[
-            Trial(plan[place].length_s, *edges, reads[3 * place : 3 * place + 3])
+            Trial(trials[place][1], *edges, counter[3 * place : 3 * place + 3])
             for place, edges in enumerate(edges_s[len(pattern) :])
         ],
-        # Rounding keeps the file under 1 MB, even if every poll gives a new value.
-        sources={
-            source: [(round(at_s, 4), round(error_s, 4), round(w, 2)) for at_s, error_s, w in rows]
-            for source, rows in sources.items()
-        },
+        sources={source: _to_save(source, rows) for source, rows in read.items() if rows},
     )
 
 
-def _changes(polls: list[tuple[float, float]]) -> list[Sample]:
-    """Return each new value among polled readings, timed halfway between two polls."""
-    # A time that is uniform between two polls has this standard deviation.
+def _to_save(source: Source, readings: list[tuple[float, float]]) -> list[Update]:
+    """Return a source's rows, rounded to keep the file under 1 MB even if every poll is new."""
+    rows = [(at_s, 0.0, w) for at_s, w in readings] if source == "buffer" else new_values(readings)
+    return [(round(at_s, 4), round(error_s, 4), round(w, 2)) for at_s, error_s, w in rows]
+
+
+def new_values(readings: Iterable[tuple[float, float]]) -> list[Update]:
+    """Return each new value among readings of (time, watts), timed halfway from the one before."""
+    # A time that is uniform between two readings has this standard deviation.
     return [
         ((before_s + time_s) / 2, (time_s - before_s) / math.sqrt(12), power_w)
-        for (before_s, before_w), (time_s, power_w) in pairwise(polls)
+        for (before_s, before_w), (time_s, power_w) in pairwise(readings)
         if power_w != before_w
     ]

@@ -1,8 +1,8 @@
-"""Calibrating a card: check that it is free, run bursts, fit each source and save profiles."""
+"""Calibrating a card: choose a free one, fit each source under bursts, and save the profiles."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,12 +17,18 @@ from ..devices.selection import GpuChoice, select_boards, visible_boards
 from ..errors import GpuEnergyError
 from ..system.clock import sleep
 from ..system.files import write_atomically
-from .bursts import DURATION_S, QUIET_S, BurnLoad, Load, SensorRecording, observe
+from .bursts import DURATION_S, QUIET_S, BurnLoad, SensorRecording, new_values
 from .model_grid import infer_sensor_model
 from .power_log import PowerReducer
 from .profile import PART_TIME_SHARE, SensorProfile
 from .profile_store import ProfileFile, Rule, choose_profile, file_name
-from .readings import Readings, step_response, update_period_s
+from .readings import (
+    REPEATING_READINGS,
+    Readings,
+    measured_period_s,
+    step_response,
+    update_period_s,
+)
 from .steps import find_steps
 
 _BUSY_PCT = 10  # A card with a higher utilisation is not free.
@@ -101,7 +107,7 @@ def _check_free(driver: Backend, board: Board) -> None:
         sleep(0.1)
 
 
-def burn_load(driver: Backend, board: Board) -> Load:
+def burn_load(driver: Backend, board: Board) -> BurnLoad:
     """Return the load for a card, or raise if CUDA cannot see the card."""
     visible = [one.uuid for one in visible_boards(driver.inventory().boards, os.environ)]
     if board.uuid not in visible:
@@ -111,26 +117,9 @@ def burn_load(driver: Backend, board: Board) -> Load:
     return BurnLoad(visible.index(board.uuid))
 
 
-def record(
-    driver: Backend, board: Board, load: Load, progress: Callable[[float], None] = lambda _: None
-) -> SensorRecording:
-    """Run the bursts on a card, and record each of its sources."""
-    device = driver.device(board.uuid)
-    recording = observe(driver, board, load, progress)
-    # In a container our own process goes by another id, so the processes are counted.
-    if len(device.process_ids() or ()) > 1:
-        raise GpuEnergyError(
-            f"Another process began to use GPU {board.index}, so nothing was saved. "
-            "Calibrate when it is free."
-        )
-    return recording
-
-
 def fit_source(recording: SensorRecording, source: Source) -> SourceOutcome:
     """Fit one source to the readings from before the trials."""
     gpu_name, version = recording.gpu, recording.driver
-    rows = np.array(recording.sources[source]).reshape(-1, 3)
-    readings = Readings(*rows[rows[:, 0] < recording.trials[0].start_s - QUIET_S].T)
     built_in = choose_profile(gpu_name, source, version)
     # The start is marked cautious, so that the fit rests on the readings and not on our table.
     start = replace(
@@ -142,7 +131,7 @@ def fit_source(recording: SensorRecording, source: Source) -> SourceOutcome:
         cautious=True,
     )
     try:
-        fit = fit_sensor(readings, np.array(recording.bursts_s), start)
+        fit = fit_sensor(_updates(recording, source), np.array(recording.bursts_s), start)
     except GpuEnergyError as error:
         return SourceOutcome(source=source, built_in=built_in, problem=str(error))
     confirmed = built_in.provenance == "measured" and _agrees(fit.profile, built_in)
@@ -157,6 +146,17 @@ def fit_source(recording: SensorRecording, source: Source) -> SourceOutcome:
     return SourceOutcome(
         source=source, built_in=built_in, fit=fit, profile=profile, confirmed=confirmed
     )
+
+
+def _updates(recording: SensorRecording, source: Source) -> Readings:
+    """Return a source's updates from before the trials. A buffer may hold each several times."""
+    rows = np.array(recording.sources[source]).reshape(-1, 3)
+    rows = rows[rows[:, 0] < recording.trials[0].start_s - QUIET_S]
+    time_s, _, power_w = rows.T
+    period_s = measured_period_s(time_s, power_w) if source == "buffer" else None
+    if period_s and period_s > REPEATING_READINGS * np.median(np.diff(time_s)):
+        rows = np.array(new_values(zip(time_s, power_w, strict=True)))
+    return Readings(*rows.T)
 
 
 def _agrees(fitted: SensorProfile, known: SensorProfile) -> bool:

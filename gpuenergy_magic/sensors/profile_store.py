@@ -173,25 +173,18 @@ def choose_profile(
     gpu_name: str, source: Source, driver_version: str | None, installed: Sequence[Rule] = ()
 ) -> SensorProfile:
     """Return the first matching rule's profile. The last built-in rules match any card."""
-    key = gpu_name, source, (driver_version or "").partition(".")[0]
-    return _first_match(installed, *key) or _built_in_profile(*key)
+    return _first_match(gpu_name, source, (driver_version or "").partition(".")[0], *installed)
 
 
-@lru_cache(maxsize=64)
-def _built_in_profile(gpu_name: str, source: Source, major: str) -> SensorProfile:
-    profile = _first_match(built_in_rules(), gpu_name, source, major)
-    assert profile is not None
-    return profile
-
-
-def _first_match(
-    rules: Sequence[Rule], gpu_name: str, source: Source, major: str
-) -> SensorProfile | None:
-    for rule in rules:
-        applies = source in rule.sources and rule.driver in (None, major)
-        if applies and re.search(rule.gpu, gpu_name, re.IGNORECASE):
-            return rule.profile
-    return None
+@lru_cache(maxsize=64)  # Every measurement's start comes here.
+def _first_match(gpu_name: str, source: Source, major: str, *installed: Rule) -> SensorProfile:
+    return next(
+        rule.profile
+        for rule in (*installed, *built_in_rules())
+        if source in rule.sources
+        and rule.driver in (None, major)
+        and re.search(rule.gpu, gpu_name, re.IGNORECASE)
+    )
 
 
 def best_profiles(
@@ -206,7 +199,7 @@ def best_profiles(
     others: dict[Source, SensorProfile] = {}
     for source in sources:
         profile = choose_profile(gpu_name, source, driver_version, installed)
-        if profile.established or any(profile is rule.profile for rule in installed):
+        if profile.established or profile != choose_profile(gpu_name, source, driver_version):
             given[source] = profile
         else:
             learnt = recall(gpu_name, driver_version, source)

@@ -99,6 +99,17 @@ def test_it_finds_the_sensor_and_measurements_then_use_it(host, model, expected)
         assert real.provenance != "calibrated"
 
 
+@pytest.mark.parametrize("model", ["t4", "a100"])
+def test_a_buffer_that_repeats_each_update_gets_the_sensor_behind_it(host, model):
+    sensor = host(Card(model)).world.models[0].buffer
+    calibrate()
+    found = next(rule.profile for rule in saved_rules() if rule.sources == ("buffer",))
+    assert found.period_s == pytest.approx(sensor.period_s, rel=0.005)
+    # The buffer dates an update only to within the time between its samples.
+    assert found.response_s == pytest.approx(sensor.response_s, abs=sensor.stamp_s / 4)
+    assert found.delay_s == pytest.approx(0, abs=sensor.stamp_s / 2)
+
+
 def test_a_load_that_rises_slowly_does_not_spoil_a_measured_profile(host, tmp_path):
     simulated = host(Card("h100"))
 

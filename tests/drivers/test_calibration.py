@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from gpuenergy_magic.devices.backends import open_backend
 from gpuenergy_magic.devices.simulated.simulated_device import SimulatedDevice
-from gpuenergy_magic.sensors.bursts import observe
+from gpuenergy_magic.sensors.bursts import record
 from gpuenergy_magic.sensors.calibration import choose_cards
 from gpuenergy_magic.system.clock import now_s
 
@@ -20,5 +20,5 @@ def test_impossible_readings_reach_neither_the_fit_nor_the_check(fake_time, worl
     (board,) = choose_cards(driver, None)
     bursts_s = [(now_s(), now_s())]
     load = SimpleNamespace(start=lambda _: None, bursts_s=lambda: bursts_s, stop=lambda: None)
-    observed = observe(driver, board, load)
+    observed = record(driver, board, load, lambda _: None)
     assert [round(max(w for *_, w in rows)) for rows in observed.sources.values()] == [100] * 3
