@@ -21,6 +21,7 @@ def replace_file(
     pieces: Iterable[bytes],
     *,
     mode: int | None = None,
+    gid: int = -1,
     durable: bool = False,
     dir_fd: int | None = None,
     draft_name: str | None = None,
@@ -39,6 +40,8 @@ def replace_file(
             os.unlink(draft, dir_fd=dir_fd)
     try:
         with open(draft, "xb", opener=create) as file:
+            if gid != -1:
+                os.fchown(file.fileno(), -1, gid)
             if mode is not None and hasattr(os, "fchmod"):  # Windows has none
                 with suppress(OSError):  # some file systems have no modes
                     os.fchmod(file.fileno(), mode)

@@ -15,9 +15,11 @@ import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import to_stored
+from gpuenergy_magic.system.files import replace_file
 
 from ..site.config import Config, MeasuringConfig, Site, site_name
 from ..site.safe_paths import open_folder, require_mounted
+from . import job_record
 from .job_record import USERS, NodeHealth, Record, health_path, own_dir, record_path, running_path
 from .job_warnings import CutShort, JobWarning, coded_notices
 
@@ -25,8 +27,9 @@ _ACL = "system.posix_acl_access"
 # The tags of an ACL's entries, and its version, from linux/posix_acl.h and posix_acl_xattr.h.
 _OWNER, _USER, _GROUP, _MASK, _OTHERS, _ACL_VERSION = 0x01, 0x02, 0x04, 0x10, 0x20, 2
 _NO_ID = 0xFFFFFFFF
-_RECORD_FOLDERS = ("jobs", "running")
-"""Every record is in one of these, except for the users' own copies."""
+_BILLING_FOLDERS = (job_record.CLOSED, job_record.INVOICES, job_record.ACKNOWLEDGED)
+_RECORD_FOLDERS = ("jobs", "running", *_BILLING_FOLDERS)
+"""All that names a job is in one of these, except for the users' own copies."""
 
 
 class Access:
@@ -37,6 +40,10 @@ class Access:
         self._mode = {"everyone": 0o644, "owner": 0o600}.get(config.readers, 0o640)
         self.gid = grp.getgrnam(config.readers).gr_gid if self._mode == 0o640 else -1
 
+    def file_mode(self, path: Path) -> int:
+        """Return the mode of a file. With `own_jobs`, only the site's records are restricted."""
+        return 0o644 if self._own_jobs and path.parts[0] not in _RECORD_FOLDERS else self._mode
+
     def apply(self, descriptor: int, path: Path, *, is_new: bool = False) -> None:
         """Set the permissions of an open file or folder, at `path` in the accounting directory."""
         status = os.fstat(descriptor)
@@ -46,10 +53,9 @@ class Access:
         # A node with an old configuration must not reopen what the site has closed.
         if str(path) in _RECORD_FOLDERS and not is_new and not self.admits_readers(status):
             return
-        public = self._own_jobs and path.parts[0] not in _RECORD_FOLDERS
-        mode = 0o644 if public else self._mode
+        mode = self.file_mode(path)
         if path == Path(USERS):
-            mode = 0o711 if public else 0o700  # nobody needs a list of the users
+            mode = 0o711 if self._own_jobs else 0o700  # nobody needs a list of the users
         elif stat.S_ISDIR(status.st_mode):
             mode |= (mode & 0o444) >> 2
         if self.gid not in (-1, status.st_gid):
@@ -62,9 +68,8 @@ class Access:
             return True
         return self._mode == 0o600 or bool(folder.st_mode & stat.S_IROTH)
 
-    def opening_command(self) -> str:
-        """Return the shell command that opens all existing records to the readers."""
-        names = " ".join(_RECORD_FOLDERS)
+    def opening_command(self, names: str) -> str:
+        """Return the shell command that opens some folders, and all in them, to the readers."""
         if self.gid == -1:
             return f"chmod -R a+rX {names}"
         return f"chgrp -R {self._readers} {names}; chmod -R g+rX {names}"
@@ -118,17 +123,20 @@ class AccountingDir:
 
     def prepare(self, config_path: str, clusters: Iterable[str] = ()) -> None:
         """Bring the site's factors and its choice of readers up to date."""
-        copies = self._config.own_jobs or os.access(USERS, os.F_OK, dir_fd=self._root)
+        copies = self._config.own_jobs or self._has(USERS)
         for name in ("jobs", "running", USERS) if copies else ("jobs", "running"):
             with self._folder(Path(name)):
                 pass
+        for name in filter(self._has, _BILLING_FOLDERS):
+            # An administrator made these, and no trouble with them may hold records up.
+            with suppress(OSError), self._folder(Path(name)):
+                pass
         if isinstance(config := self._config, MeasuringConfig):
             return
-        prices = Site(1, config_path, config.factors, config.rates, config.time_zone)
-        site = msgspec.json.encode(prices) + b"\n"
+        site = _line(Site(1, config_path, config.factors, config.rates, config.time_zone))
         for path in {Path(site_name(cluster)) for cluster in ("", *clusters)}:
             if self._tail(path) != site:
-                self._replace(path, site, f".site.{os.uname().nodename}.{os.getpid()}")
+                self._replace(path, site)
             with self._open(path, os.O_RDONLY) as descriptor:
                 self._access.apply(descriptor, path)
 
@@ -144,9 +152,10 @@ class AccountingDir:
         """Raise if a folder of records is closed to the site's readers. No hook opens one."""
         with self._folder(Path("jobs")) as jobs:
             numbered = [f"jobs/{name}" for name in os.listdir(jobs) if name.isdecimal()]
-        for name in ("jobs", "running", *numbered):
+        names = list(filter(self._has, _RECORD_FOLDERS))
+        top, command = self._config.accounting_dir, self._access.opening_command(" ".join(names))
+        for name in (*names, *numbered):
             if not self._access.admits_readers(os.stat(name, dir_fd=self._root)):
-                top, command = self._config.accounting_dir, self._access.opening_command()
                 raise GpuEnergyError(f"{name} is closed to the readers. In {top}, run `{command}`.")
 
     def probe_own_jobs(self) -> None:
@@ -162,7 +171,7 @@ class AccountingDir:
         """
         if unless_known and (provisional := self._closed_provisional(record)):
             record, unless_known = provisional, False
-        line = msgspec.json.encode(_with_codes(record)) + b"\n"
+        line = _line(_with_codes(record))
         wanted = not (unless_known and self._knows_attempt(record))
         for top in self._places(record):
             tail = self._tail(path := record_path(top, record))
@@ -181,11 +190,14 @@ class AccountingDir:
         """Replace a job's provisional record."""
         for top in self._places(record):
             path = running_path(top, record)
-            self._replace(path, msgspec.json.encode(record) + b"\n", f".{path.name}")
+            self._replace(path, _line(record), f".{path.name}")
 
     def publish_health(self, health: NodeHealth) -> None:
         path = health_path(_HERE, health)
-        self._replace(path, msgspec.json.encode(health) + b"\n", f".{path.name}")
+        self._replace(path, _line(health), f".{path.name}")
+
+    def _has(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self._root)
 
     def _places(self, record: Record) -> list[Path]:
         """Return the folders for a record. The site's comes last, since a retry looks there."""
@@ -219,12 +231,11 @@ class AccountingDir:
             return os.pread(descriptor, _SEARCHED_BYTES, first)
         return b""
 
-    def _replace(self, path: Path, content: bytes, temporary: str) -> None:
-        with self._open(path.with_name(temporary), os.O_WRONLY | os.O_CREAT) as descriptor:
-            os.ftruncate(descriptor, 0)
-            _write(descriptor, content)
+    def _replace(self, path: Path, content: bytes, draft: str | None = None) -> None:
+        mode, gid = self._access.file_mode(path), self._access.gid
         with self._folder(path.parent) as folder:
-            os.replace(temporary, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+            name = Path(path.name)
+            replace_file(name, [content], mode=mode, gid=gid, dir_fd=folder, draft_name=draft)
 
     @contextmanager
     def _open(self, path: Path, flags: int) -> Iterator[int]:
@@ -276,6 +287,10 @@ def _with_codes(record: Record) -> Record:
     ]
     stored = to_stored(coded_notices(record.warnings, record.warning_codes))
     return replace(record, gpus=gpus, **stored)
+
+
+def _line(value: object) -> bytes:
+    return msgspec.json.encode(value) + b"\n"
 
 
 def _write(descriptor: int, content: bytes) -> None:

@@ -8,11 +8,15 @@ The accounting directory:
     running/<job id>.<cluster>.<node>.jsonl     one provisional record, replaced as the job runs
     .nodes/<cluster>.<node>.json                the node's backlog and health
     .users/<uid>/                               with `own_jobs`, a copy of that user's records
+    closed/<time>.jsonl                         the last records of a node that never came back
+    closed/.invoice-<number>.json               the proof that a month was closed
+    .invoices/<YYYY-MM>.json                    a closed month
+    .acknowledged/<time>.json                   problems that an administrator has accepted
 
-Each file has one writer, its node, which is what makes appending safe on NFS. A job id leads to
-one folder, and the month is that of the record's end, in UTC. A line is one record; the writer
-ends a torn line before it adds the next. Any file may be gzipped or removed, and a late record
-then starts a plain file beside the gzipped one. Readers pass over names that start with a dot.
+Each file has one writer, which is what makes appending safe on NFS. A job id leads to one folder,
+and the month is that of the record's end, in UTC. A line is one record; the writer ends a torn line
+before it adds the next. Any file of records may be gzipped or removed, and a late record then
+starts a plain file beside the gzipped one. Readers of records skip names that start with a dot.
 
 Records with one `id` are the same record: count it once, and prefer one that is not `running`.
 
@@ -40,6 +44,7 @@ FORMAT = "gpuenergy-job"
 VERSION = 1
 NODES = ".nodes"
 USERS = ".users"
+CLOSED, INVOICES, ACKNOWLEDGED = "closed", ".invoices", ".acknowledged"
 JOBS_PER_FOLDER = 10_000
 CURVE_POINTS = 60
 REUSE_GAP_S = 3600.0

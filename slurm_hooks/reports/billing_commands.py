@@ -2,16 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import click
-import msgspec
 
 from gpuenergy_magic.cli.terminal import note
 from gpuenergy_magic.errors import GpuEnergyError
@@ -29,16 +27,15 @@ from ..records.job_record import (
     running_path,
 )
 from ..records.job_warnings import CutShort, coded_notices
-from ..site.safe_paths import open_folder
 from . import ledger, options
 from .command import Output
 from .consumption import site_zone
 from .export_rows import local_iso
-from .invoice import KEYS, contents, make_invoice, month_start_s
+from .invoice import KEYS, contents, make_invoice
 from .ledger import Invoice, Problem
 from .query import open_records
 from .record_files import sees_only_own
-from .selection import Selection, States, in_zone, month
+from .selection import Selection, States, in_zone, month_after, month_start_s, months
 
 _MOST_PROBLEMS = 50
 
@@ -96,12 +93,14 @@ def invoice(
         # Never the reader's own TZ: the site's zone, or else the last invoice's, or the host's.
         zone = ledger.closed_invoice(directory, closed[-1]).time_zone if closed else None
         with in_zone(site_zone(directory) or zone):
-            bill, problems = _new_invoice(directory, name, closed, states, reason)
+            closings = ledger.closings(directory)
+            bill, problems = _new_invoice(directory, name, closed, closings, states)
+            problems = _unaccepted(directory, problems, reason, bill.notes)
             if not (problems or draft):
                 if ledger.closed_months(directory) != closed:
                     raise GpuEnergyError("Someone else has just closed a month. Run this again.")
                 bill.closed = local_iso(wall_s())
-                ledger.store_invoice(directory, bill)
+                ledger.store_invoice(directory, bill, max(closings.values(), default=0) + 1)
     shown = contents(bill, by or ("account",))
     output.write(shown, shown.page)
     if by_default:
@@ -117,40 +116,44 @@ def invoice(
 
 
 def _new_invoice(
-    directory: Path, name: str, closed: Sequence[str], states: States, reason: str | None
+    directory: Path, name: str, closed: Sequence[str], closings: Mapping[str, int], states: States
 ) -> tuple[Invoice, list[Problem]]:
-    """Return a month's invoice, and the problems that keep it open."""
-    since_s, until_s = month_start_s(name), month_start_s(name, 1)
+    """Return a month's invoice and its problems. `closed` are the months that have an invoice."""
     read = partial(ledger.closed_invoice, directory)
-    follows = month(month_start_s(name, -1)) in closed[-1:]
-    precedes = month(until_s) in closed[:1]
+    follows, precedes = month_after(name, -1) in closed[-1:], month_after(name) in closed[:1]
     # Invoices meet exactly, even if the time zone has changed since.
-    since_s = read(closed[-1]).end_s if follows else since_s
-    until_s = read(closed[0]).start_s if precedes else until_s
+    since_s = read(closed[-1]).end_s if follows else month_start_s(name)
+    until_s = read(closed[0]).start_s if precedes else month_start_s(month_after(name))
+    known = {*closed, *closings}
+    lost = [one for one in months(min(known), max(known)) if one not in closed] if known else []
+    first = min([name, *known]) if follows or not closed else name
+    first_s = month_start_s(first) if first != name and first in lost else since_s
     selection = Selection(since_s=since_s, until_s=until_s, states=states)
     with open_records(directory, selection) as records:
-        bill, problems = make_invoice(records, name, map(read, closed if follows else ()))
-    if records.now_s < until_s:
-        problems.append(Problem("The month has not ended."))
+        bill, problems = make_invoice(records, name, map(read, closed if follows else ()), first_s)
     if closed and not (follows or precedes):
-        problems.append(
-            Problem(f"Months close in order, and {closed[0]} to {closed[-1]} are closed.")
-        )
-    for before, after in pairwise(closed):
-        if (lost := month(month_start_s(before, 1))) != after:
-            text = f"The invoice for {lost} is gone. Restore it, or its energy is billed again."
-            problems.append(Problem(text, [f"invoice {lost}"]))
-    bill.complete = bill.complete and records.now_s >= until_s
+        text = f"Months close in order, and {closed[0]} to {closed[-1]} are closed."
+        problems.append(Problem(text))
+    for one in lost:
+        text = f"The invoice for {one} is gone. Restore it, or its energy is billed again."
+        problems.append(Problem(text, [f"invoice {one} {closings.get(one)}"]))
+    return bill, problems
+
+
+def _unaccepted(
+    directory: Path, problems: list[Problem], reason: str | None, notes: list[str]
+) -> list[Problem]:
+    """Acknowledge the problems if there is a reason, and note them. Return those that remain."""
     if reason and all(problem.keys for problem in problems):
         ledger.acknowledge(directory, problems, reason)
     accepted = ledger.acknowledgements(directory)
     problems.sort(key=lambda problem: (bool(problem.reason_in(accepted)), bool(problem.keys)))
     for problem in problems[:_MOST_PROBLEMS]:
         why = problem.reason_in(accepted)
-        bill.notes.append(f"{problem.text} Acknowledged: {why}" if why else problem.text)
+        notes.append(f"{problem.text} Acknowledged: {why}" if why else problem.text)
     if rest := len(problems[_MOST_PROBLEMS:]):
-        bill.notes.append(f"There are {rest:,} more problems. `report --audit` lists such jobs.")
-    return bill, [problem for problem in problems if not problem.reason_in(accepted)]
+        notes.append(f"There are {rest:,} more problems. `report --audit` lists such jobs.")
+    return [problem for problem in problems if not problem.reason_in(accepted)]
 
 
 @click.command()
@@ -177,27 +180,14 @@ def close(node: str, cluster: tuple[str, ...], directory: Path) -> None:
     copies = [own_dir(directory, job.uid) for job in jobs if job.uid is not None]
     for top in filter(os.path.isdir, dict.fromkeys([*copies, directory])):
         if own := [job for job in jobs if running_path(top, job).exists()]:
-            content = msgspec.json.Encoder().encode_lines(map(_ended, own))
-            ledger.add_file(top, ledger.CLOSED, f"{wall_s():.6f}.jsonl", content)
+            ledger.add_file(top / ledger.CLOSED / f"{wall_s():.6f}.jsonl", map(_ended, own))
             for job in own:
-                _remove(running_path(top, job))
+                ledger.remove_file(running_path(top, job))
     for one in reports:
-        _remove(health_path(directory, one))
+        ledger.remove_file(health_path(directory, one))
     click.echo(units.printable(f"Closed {node}, with {units.counted(len(jobs), 'job')}."))
 
 
 def _ended(record: Record) -> Record:
     notices = [*coded_notices(record.warnings, record.warning_codes), CutShort.NODE_CLOSED()]
     return replace(record, running=False, complete=False, **to_stored(notices))
-
-
-def _remove(path: Path) -> None:
-    """Remove a file, without following another user's link to its folder."""
-    try:
-        folder = open_folder(path.parent)
-        try:
-            os.unlink(path.name, dir_fd=folder)
-        finally:
-            os.close(folder)
-    except OSError as error:
-        raise GpuEnergyError(f"Cannot remove {path}: {error.strerror}.") from None

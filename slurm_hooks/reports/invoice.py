@@ -8,7 +8,6 @@ So a late or corrected record is neither lost nor billed twice.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -28,7 +27,7 @@ from .export_rows import Fields, local_iso
 from .job_tables import figure, money, rates
 from .ledger import Charge, Invoice, Problem
 from .query import Records, Row
-from .selection import month, named_jobs, zone_name
+from .selection import month, month_start_s, months, named_jobs, zone_name
 from .steps import RecordCurve
 
 _ROUNDING_J = 0.005
@@ -47,18 +46,15 @@ class _Amount(NamedTuple):
     left_out: bool
 
 
-def month_start_s(name: str, later: int = 0) -> float:
-    """Return when a month such as 2026-12 begins, or the one that is some months later."""
-    year, number = divmod(int(name[:4]) * 12 + int(name[5:]) - 1 + later, 12)
-    return datetime(year, number + 1, 1).timestamp()
-
-
 def make_invoice(
-    records: Records, name: str, earlier: Iterable[Invoice]
+    records: Records, name: str, earlier: Iterable[Invoice], first_s: float
 ) -> tuple[Invoice, list[Problem]]:
-    """Bill the selection's period as the month `name`. Also return the invoice's problems."""
+    """Bill the selection's period as the month `name`. Also return the invoice's problems.
+
+    Nothing is billed from before both `first_s` and the earlier invoices.
+    """
     since_s, until_s = records.selection.since_s, records.selection.until_s
-    first_s, paid = since_s, defaultdict(list)
+    paid = defaultdict(list)
     for closed in earlier:
         first_s = min(first_s, closed.start_s)
         for one in closed.charges:
@@ -96,6 +92,8 @@ def make_invoice(
         problems.append(Problem("This host and the nodes must have the same prices."))
     elif any(one.price_per_kwh is None for one in used):
         problems.append(Problem("Some energy has no price. Set price_per_kwh in gpuenergy.toml."))
+    if records.now_s < until_s:
+        problems.append(Problem("The month has not ended."))
     clusters = {one.cluster for one in charges}
     changes_s = [t for cluster in clusters for t in records.prices.schedule(cluster).changes_s]
     invoice = Invoice(
@@ -119,9 +117,8 @@ def _split(
 ) -> Iterator[tuple[Row, list[_Part]]]:
     """Yield each record with its parts from `first_s` to the invoice's end, if it has any."""
     until_s, spanning = records.selection.until_s, []
-    months_s = [first_s]
-    while months_s[-1] < until_s:
-        months_s.append(min(month_start_s(month(months_s[-1]), 1), until_s))
+    starts_s = map(month_start_s, months(month(first_s), month(until_s)))
+    months_s = [first_s, until_s, *(at_s for at_s in starts_s if at_s > first_s)]
     for row in rows:
         changes_s = chain(months_s, records.prices.schedule(row["cluster"]).changes_s)
         if cuts_s := sorted({at_s for at_s in changes_s if row["start"] < at_s < row["end"]}):

@@ -1,19 +1,16 @@
 """What an administrator adds to the accounting directory: closed months, and known losses.
 
-    .invoices/<YYYY-MM>.json    a closed month
-    .acknowledged/<time>.json   problems that an administrator has accepted, with the reason
-    closed/<time>.jsonl         the last records of a node that never came back
-
 Each file is written once, and never changed.
 """
 
 import os
 import stat
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -23,9 +20,9 @@ from gpuenergy_magic.system.clock import wall_s
 from gpuenergy_magic.system.files import replace_file
 from gpuenergy_magic.system.stored import UNDECODABLE, check_version, version_of
 
+from ..records.job_record import ACKNOWLEDGED, CLOSED, INVOICES
 from ..site.safe_paths import open_folder
 
-INVOICES, ACKNOWLEDGED, CLOSED = ".invoices", ".acknowledged", "closed"
 _Stored = TypeVar("_Stored", bound=msgspec.Struct)
 
 
@@ -46,6 +43,14 @@ class Acknowledgement(msgspec.Struct, kw_only=True):
     version: int = 1
     reason: str
     keys: list[str]
+
+
+class Closing(msgspec.Struct, kw_only=True):
+    """The proof that a month was closed. It lies outside `.invoices`, which may be lost whole."""
+
+    version: int = 1
+    number: int
+    month: Annotated[str, msgspec.Meta(pattern=r"^\d{4}-\d\d$")]
 
 
 class Charge(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -103,36 +108,54 @@ class Invoice(msgspec.Struct, kw_only=True):
 
 def acknowledgements(directory: Path) -> dict[str, str]:
     """Return the reason for each accepted key. Only those who read all records can see them."""
-    found = (_read(path, Acknowledgement) for path in _files(directory / ACKNOWLEDGED, hidden=True))
+    if not os.access(folder := directory / ACKNOWLEDGED, os.R_OK, effective_ids=True):
+        return {}
+    found = (_read(path, Acknowledgement) for path in _files(folder))
     return {key: one.reason for one in found for key in one.keys}
 
 
 def acknowledge(directory: Path, problems: Sequence[Problem], reason: str) -> None:
     accepted = acknowledgements(directory)
     if keys := [key for problem in problems for key in problem.keys if key not in accepted]:
-        content = msgspec.json.encode(Acknowledgement(reason=reason, keys=keys))
-        add_file(directory, ACKNOWLEDGED, f"{wall_s():.6f}.json", content + b"\n")
+        content = Acknowledgement(reason=reason, keys=keys)
+        add_file(directory / ACKNOWLEDGED / f"{wall_s():.6f}.json", [content])
 
 
 def closed_months(directory: Path) -> list[str]:
-    return [path.stem for path in _files(directory / INVOICES, hidden=False)]
+    """Return the months that have an invoice, in order."""
+    return [path.stem for path in _files(directory / INVOICES, "[0-9]???-??.json")]
 
 
 def closed_invoice(directory: Path, month: str) -> Invoice:
     return _read(directory / INVOICES / f"{month}.json", Invoice)
 
 
-def store_invoice(directory: Path, invoice: Invoice) -> None:
-    add_file(directory, INVOICES, f"{invoice.month}.json", msgspec.json.encode(invoice) + b"\n")
+def closings(directory: Path) -> dict[str, int]:
+    """Return each month that was ever closed, with the number of its latest closing."""
+    found = [_read(path, Closing) for path in _files(directory / CLOSED, ".invoice-*.json")]
+    return {one.month: one.number for one in sorted(found, key=lambda one: one.number)}
 
 
-def _files(folder: Path, *, hidden: bool) -> list[Path]:
-    """List a folder of the ledger. If it may be `hidden`, a closed one counts as empty."""
+def store_invoice(directory: Path, invoice: Invoice, number: int) -> None:
+    """Close a month. Of two commands that want the same number, only one succeeds.
+
+    So the number serves as a lock, also on a share that has no file locks.
+    """
+    proof = directory / CLOSED / f".invoice-{number}.json"
+    add_file(proof, [Closing(number=number, month=invoice.month)])
     try:
-        return sorted(p for p in folder.iterdir() if p.suffix == ".json" and p.name[0] != ".")
+        add_file(directory / INVOICES / f"{invoice.month}.json", [invoice])
+    except GpuEnergyError:
+        remove_file(proof)
+        raise
+
+
+def _files(folder: Path, pattern: str = "[!.]*.json") -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if fnmatch(path.name, pattern))
+    except FileNotFoundError:
+        return []
     except OSError as error:
-        if isinstance(error, FileNotFoundError) or (hidden and isinstance(error, PermissionError)):
-            return []
         raise GpuEnergyError(f"{folder} cannot be read: {error.strerror}.") from None
 
 
@@ -144,8 +167,12 @@ def _read(path: Path, kind: type[_Stored]) -> _Stored:
         raise GpuEnergyError(f"{path} cannot be read: {error}. Restore it from a backup.") from None
 
 
-def add_file(directory: Path, folder_name: str, name: str, content: bytes) -> None:
-    """Write a new file, whole, with the same owner and readers as `jobs`. No link is followed."""
+def add_file(path: Path, lines: Iterable[object]) -> None:
+    """Write a new file of JSON lines, whole, in a folder with the owner and readers of `jobs`.
+
+    No link is followed.
+    """
+    directory, folder_name = path.parents[1], path.parent.name
     try:
         with ExitStack() as stack:
             stack.callback(os.close, top := open_folder(directory))
@@ -157,16 +184,24 @@ def add_file(directory: Path, folder_name: str, name: str, content: bytes) -> No
             os.fchown(folder, -1 if os.geteuid() else model.st_uid, model.st_gid)
             os.fchmod(folder, stat.S_IMODE(model.st_mode))
             # The folder decides who may read. Unlike a rename, a link never replaces a file.
-            draft = Path(f".{name}.{os.getpid()}")
+            draft = Path(f".{os.urandom(6).hex()}.tmp")
+            content = msgspec.json.Encoder().encode_lines(lines)
             replace_file(draft, [content], mode=0o644, durable=True, dir_fd=folder)
             stack.callback(os.unlink, draft, dir_fd=folder)
-            os.link(draft, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
+            os.link(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
     except FileExistsError:
-        raise GpuEnergyError(
-            f"Someone else has just written {directory / folder_name / name}. Run this again."
-        ) from None
+        raise GpuEnergyError(f"Someone else has just written {path}. Run this again.") from None
     except OSError as error:
         raise GpuEnergyError(
-            f"Cannot write {directory / folder_name / name}: {error.strerror}. Run this as the "
-            "user who writes the records."
+            f"Cannot write {path}: {error.strerror}. Run this as the user who writes the records."
         ) from None
+
+
+def remove_file(path: Path) -> None:
+    """Remove a file, without following another user's link to its folder."""
+    try:
+        with ExitStack() as stack:
+            stack.callback(os.close, folder := open_folder(path.parent))
+            os.unlink(path.name, dir_fd=folder)
+    except OSError as error:
+        raise GpuEnergyError(f"Cannot remove {path}: {error.strerror}.") from None

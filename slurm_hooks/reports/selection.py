@@ -140,6 +140,22 @@ def month(time_s: float) -> str:
     return f"{datetime.fromtimestamp(time_s):%Y-%m}"
 
 
+def month_start_s(name: str) -> float:
+    """Return when a month such as 2026-12 begins."""
+    return datetime(int(name[:4]), int(name[5:]), 1).timestamp()
+
+
+def month_after(name: str, count: int = 1) -> str:
+    year, number = divmod(int(name[:4]) * 12 + int(name[5:]) - 1 + count, 12)
+    return f"{year}-{number + 1:02d}"
+
+
+def months(first: str, last: str) -> Iterator[str]:
+    while first <= last:
+        yield first
+        first = month_after(first)
+
+
 OWN_ONLY = (
     "This site lets you read only your own jobs, so no others are counted. Nor are any that ended "
     "before it began to."

@@ -28,7 +28,7 @@ from slurm_hooks.node.state_files import (
 )
 from slurm_hooks.node.totals_file import StoredTotals, TotalsFile
 from slurm_hooks.records.job_record import NodeHealth, Record
-from slurm_hooks.reports.ledger import Acknowledgement, Invoice
+from slurm_hooks.reports.ledger import Acknowledgement, Closing, Invoice
 from slurm_hooks.site.config import Site
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -39,6 +39,7 @@ TYPES = {
     "limit-journal-*": Entry,
     "site-*": Site,
     "invoice-*": Invoice,
+    "closing-*": Closing,
     "acknowledgement-*": Acknowledgement,
     "job-record*": Record,
     "records-of-*": Record,

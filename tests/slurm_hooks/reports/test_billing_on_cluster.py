@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_hooks.reports.invoice import month_start_s
+from slurm_hooks.reports.selection import month_after
 from tests.slurm_hooks.cluster.slurm_versions import SYSTEM
 from tests.slurm_hooks.cluster.test_cluster import cluster, running_cluster
 from tests.slurm_hooks.reports.test_on_cluster import await_end, command, own_ports
@@ -84,7 +84,7 @@ def test_a_month_is_billed_by_the_manual(cluster):
 
     (rig.root / "late").rename(lost)
     assert (run(final).returncode, path.read_text()) == (0, bill)
-    following = time.strftime("%Y-%m", time.localtime(month_start_s(month, 1)))
+    following = month_after(month)
     (late,) = json.loads(run(f"invoice {following} --by job --json", days=64).stdout)
     assert (late["job"], late["used_in"], bool(late["closed"])) == (dying, month, True)
     billed_j = rows[dying]["energy_j"] + late["energy_j"]

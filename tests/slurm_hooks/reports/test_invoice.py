@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import time
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_hooks.reports import billing_commands, query
+from slurm_hooks.reports import billing_commands, ledger, query
 from tests.slurm_hooks.reports.records import KWH, NOON, deliver, gpu, record
 
 DAY = 86400
@@ -186,12 +187,67 @@ def test_invoices_meet_after_a_change_of_time_zone(ran, bill, prices, zone, mont
     assert datetime.fromisoformat(january[0][2]) == datetime.fromisoformat(february[0][1])
 
 
-def test_a_lost_invoice_is_not_billed_again(accounts, ran, run):
+@pytest.fixture
+def quarter(accounts, ran, run):
+    """Three closed months, of 4, 6 and 0 kWh. Returns the folder of invoices."""
     ran(over_month_end())
     for month in ("2026-01", "2026-02", "2026-03"):
         run("invoice", month)
-    (accounts / ".invoices/2026-02.json").unlink()
+    return accounts / ".invoices"
+
+
+@pytest.mark.parametrize("lost", ["2026-01", "2026-02", "2026-03", "*"])
+def test_a_lost_invoice_is_not_billed_again(quarter, run, lost):
+    months = [path.stem for path in quarter.glob(f"{lost}.json")]
+    for month in months:
+        (quarter / f"{month}.json").unlink()
+    for asked in ("2026-04", months[0]):
+        text = run("invoice", asked, status=1).stdout
+        assert sorted(re.findall(r"invoice for (\S+) is gone", text)) == sorted(months)
+
+
+def test_a_gap_between_invoices_shows_with_no_other_proof(accounts, quarter, run):
+    shutil.rmtree(accounts / "closed")
+    (quarter / "2026-02.json").unlink()
     assert "invoice for 2026-02 is gone" in run("invoice", "2026-04", status=1).stdout
+
+
+@pytest.mark.parametrize(("lost", "energy_kwh"), [("2026-01", 4), ("2026-02", 6)])
+def test_an_accepted_loss_of_an_invoice_bills_its_energy_once_more(quarter, bill, lost, energy_kwh):
+    (quarter / f"{lost}.json").unlink()
+    assert sum(row[1] for row in bill("2026-04", "--acknowledge", "no backup")) == energy_kwh
+    assert bill("2026-05") == []
+
+
+def test_a_month_that_is_closed_again_can_be_lost_again(quarter, bill):
+    for _ in range(2):
+        (quarter / "2026-01.json").unlink()
+        bill("2026-01", status=1)
+        assert bill("2026-01", "--acknowledge", "no backup") == [("2026-01", 4, 2)]
+    assert bill("2026-04") == []
+
+
+@pytest.mark.parametrize("month", ["2026-01", "2026-03"])
+def test_of_two_closings_at_the_same_moment_one_fails(accounts, ran, run, monkeypatch, month):
+    def overtaken(*arguments):
+        monkeypatch.setattr(ledger, "store_invoice", store_invoice)
+        run("invoice", "2026-01")
+        store_invoice(*arguments)
+
+    ran(record())
+    store_invoice = ledger.store_invoice
+    monkeypatch.setattr(ledger, "store_invoice", overtaken)
+    assert "Someone else has just" in run("invoice", month, status=1).stderr
+    assert [path.name for path in (accounts / ".invoices").iterdir()] == ["2026-01.json"]
+    run("invoice", "2026-02")
+
+
+def test_an_invoice_that_could_not_be_written_is_not_called_lost(accounts, ran, run, tmp_path):
+    ran(record())
+    (accounts / ".invoices").symlink_to(tmp_path / "elsewhere")
+    assert "Cannot write" in run("invoice", "2026-01", status=1).stderr
+    (accounts / ".invoices").unlink()
+    run("invoice", "2026-01")
 
 
 @pytest.mark.parametrize("month", ["2026-01", "2026-03"])
