@@ -71,14 +71,6 @@ def recent(trace: Trace, seconds: int, after_s: float) -> Recent | None:
     return Recent(np.diff(np.interp(edges_s, log.time_s, log.area_j)), noise_w, busy)
 
 
-def threshold_w(gpu: GpuResult, idle: Idle | None) -> float | None:
-    """Return the power above which a GPU is clearly active, or None if its idle is unknown."""
-    if idle is None:
-        return None
-    level_w = max(idle.power_w, _idle_with_context_w(gpu, idle))
-    return level_w + max(_LEAST_MARGIN_W, _MARGIN_SHARE * level_w, _MARGIN_NOISES * idle.noise_w)
-
-
 def _idle_with_context_w(gpu: GpuResult, idle: Idle) -> float:
     """Return the idle power with clocks that a CUDA context has raised, or 0 if not seen."""
     series = gpu.series
@@ -92,14 +84,20 @@ def _idle_with_context_w(gpu: GpuResult, idle: Idle) -> float:
 def thresholds_w(
     gpus: Sequence[GpuResult], waited: Mapping[str, Idle], above_w: float | None
 ) -> list[float] | None:
-    """Return each GPU's threshold, or None if any is unknown.
+    """Return the power above which each GPU is clearly active, or None if an idle is unknown.
 
     `waited` has the idle levels that were measured before the start. `above_w` overrides them all.
     """
     if above_w is not None:
         return [above_w] * len(gpus)
-    found = [threshold_w(gpu, waited.get(gpu.uuid, gpu.idle)) for gpu in gpus]
-    return None if None in found else [watts for watts in found if watts is not None]
+    found_w = []
+    for gpu in gpus:
+        if (idle := waited.get(gpu.uuid, gpu.idle)) is None:
+            return None
+        level_w = max(idle.power_w, _idle_with_context_w(gpu, idle))
+        margin_w = max(_LEAST_MARGIN_W, _MARGIN_SHARE * level_w, _MARGIN_NOISES * idle.noise_w)
+        found_w.append(level_w + margin_w)
+    return found_w
 
 
 def active(gpus: Sequence[GpuResult], above_w: Sequence[float]) -> Active:

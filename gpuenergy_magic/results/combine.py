@@ -1,9 +1,7 @@
 """Adds up results, so that each board's moment counts once, and so does each unit of work.
 
-1. Copies of one measurement are dropped. Each measurement that is left is a `CombinedPart`.
-2. The parts are placed on one clock, which leaves out the waits in which no part ran.
-3. Where parts overlap on a device, `overlaps.count_once` decides which part keeps that time.
-4. The energy that is kept is added up, for each board and for each label.
+`parts.parts_of` decides how much of each result counts. This module adds that up: for each board,
+each label and each unit of work.
 """
 
 import hashlib
@@ -20,18 +18,10 @@ from ..notices import Notice, WarningCode, one_of_each_kind
 from .counts import Counts, add_counts, with_label_counts, work_in
 from .cpu_energy import CpuResult, host_energy
 from .gpu_summary import GpuSummary
-from .overlaps import (
-    SAME_MOMENT_S,
-    DeviceCoverage,
-    count_once,
-    covered_time_s,
-    energy_curve,
-    length_before,
-    union,
-)
-from .parts import CombinedPart, DeviceId, PartGpu, boards_of
+from .overlaps import SAME_MOMENT_S, covered_time_s, energy_curve, length_before, union
+from .parts import CombinedPart, DeviceId, PartGpu, boards_of, parts_of
 from .phases import PhaseLayout, spans_of
-from .result import SAME_TIME_S, GpuResult, LabelUsage, NestedWork, Result, Series, Work
+from .result import SAME_TIME_S, GpuResult, LabelUsage, NestedWork, Result, Series
 from .summary import add_gpus
 from .trace import Span
 from .usage import ADDING, add_energies, add_over_time, known_sum
@@ -41,19 +31,12 @@ T = TypeVar("T")
 _CUMULATIVE = [name for name, adding in ADDING.items() if adding.over_time.startswith("sum")]
 """The figures that grow with time, and so shrink when a part is cut."""
 _NOTABLE_OVERLAP_SHARE = 0.001
-_MOST_UNITS_NAMED = 5
+_HIDDEN_SHARE = 0.1
+"""A label is incomplete if the labels of other measurements took more than this share of it."""
+_MOST_NAMED = 5
 
 
 class CombineWarning(WarningCode):
-    GIVEN_TWICE = "Copies of a measurement count once. Left out: {count}."
-    OVERLAP_UNKNOWN = (
-        "{count} of these do not say when they ran or on which board, so they count in full. If "
-        "they cover a board at the same time as another, the total is too high."
-    )
-    SHARE_GROUPS_OVERLAP = (
-        "Several processes each divided the same GPU among their own requests. That time counts "
-        "once, so the total is less than the sum of the requests."
-    )
     PART_UNITS_DIFFER = (
         "There is no energy for each unit, since the measurements have no unit in common: {units}."
     )
@@ -64,6 +47,11 @@ class CombineWarning(WarningCode):
     WORK_MAY_OVERLAP = (
         "Measurements that overlap counted work, and the counts were added. That is right for "
         "ranks. If one was nested in another, leave it out."
+    )
+    LABELS_HIDDEN = (
+        "Measurements gave different labels to one GPU at the same time. That energy went to the "
+        "label of the one that began first, and not to {labels}. To see those labels in full, "
+        "leave out the measurement that is around the others."
     )
 
 
@@ -76,21 +64,25 @@ class Combination:
     """Decides how much of each result counts. `parts` are in the order that they began."""
 
     def __init__(self, results: Iterable[Result], *, keep_readings: bool = True) -> None:
-        self.notices: list[Notice] = []
-        """The warnings about adding up, without those of the parts."""
-        self._sum_ids: set[str] = set()
-        given = [CombinedPart(result, keep_readings) for result in self._measurements(results)]
-        # The CSV export of a sum is a copy too. Its pieces have ids of the form "SUM_ID:NUMBER".
-        self.parts = _distinct([p for p in given if _id_of_whole(p.result) not in self._sum_ids])
-        self.parts.sort(key=lambda part: (part.start_s is None, part.start_s or 0.0))
-        if len(self.parts) < len(given):
-            self.notices.append(CombineWarning.GIVEN_TWICE(count=len(given) - len(self.parts)))
+        self.parts, self.notices = parts_of(results, keep_readings)
+        """`notices` has the warnings about adding up, without those of the parts."""
         self.label = _common(part.result.label for part in self.parts) or ""
-        self.duration_s = _place(self.parts)
-        self._remove_overlaps()
-        self.counts: Counts = {}
-        self._label_counts: list[tuple[str, Counts]] = []
-        self.work = self._count_work()
+        counting = _outside_old_runs(self.parts)
+        # Parts with one id are different GPUs of one measurement.
+        counted = {part.result.id or part: part.result for part in counting if part.result.counts}
+        added, label_counts = _without_nested_work(counted)
+        self.counts = add_counts(added)
+        unit = self._choose_unit(counted.values(), added)
+        self.work = work_in(self.counts, unit)
+        """The work that figures are per."""
+        if unit is not None:
+            self._check_work(counting)
+        self._labels = with_label_counts(_add_labels(self.parts), label_counts, unit)
+        self._check_labels()
+
+    def by_label(self) -> dict[str, LabelUsage]:
+        """Return each label's figures. Its duration is the time in which any part had the label."""
+        return self._labels
 
     def part_notices(self) -> Iterator[tuple[CombinedPart, Notice]]:
         """Yield the parts' own warnings, except those about an overlap that has been removed."""
@@ -100,64 +92,17 @@ class Combination:
                 if not (any_cut and notice.code == "other_measurement"):
                     yield part, notice
 
-    def _measurements(self, results: Iterable[Result]) -> Iterator[Result]:
-        """Yield the single measurements, taking each earlier sum apart into its attempts."""
-        for result in results:
-            if (
-                result.id
-                and len(result.attempts) > 1
-                and result.id != _id_of_whole(result.attempts[0])
-            ):
-                self._sum_ids.add(result.id)
-            yield from self._measurements(result.attempts) if result.attempts else [result]
-
-    def _remove_overlaps(self) -> None:
-        by_device = defaultdict[DeviceId, list[tuple[CombinedPart, DeviceCoverage]]](list)
-        for part in self.parts:
-            for device, coverage in part.coverages():
-                by_device[device].append((part, coverage))
-        unplaced, groups_overlap = set(), False
-        for device, own in by_device.items():
-            if len(own) > 1:
-                unknown = {part for part, _ in own if part.start_s is None or not device.identified}
-                unplaced |= unknown
-                groups_overlap |= count_once((p.group, one) for p, one in own if p not in unknown)
-        if unplaced:
-            self.notices.append(CombineWarning.OVERLAP_UNKNOWN(count=len(unplaced)))
-        if groups_overlap:
-            self.notices.append(CombineWarning.SHARE_GROUPS_OVERLAP())
-
-    def _count_work(self) -> Work | None:
-        """Add up the counts, and return the work that figures are per. Nested work counts once."""
-        parts = _outside_old_runs(self.parts)
-        # Parts with one id are different GPUs of one measurement.
-        results = {part.result.id or part: part.result for part in parts if part.result.counts}
-        added = []
-        for result in results.values():
-            nested = [one for one in result.nested_work if any(i in results for i in one.also_in)]
-            counts = {}
-            for unit, count in result.counts.items():
-                repeated = [one for one in nested if one.unit == unit]
-                counts[unit] = max(count - sum(one.count for one in repeated), 0.0)
-                labels = result.by_label.items()
-                own = {name: one.counts[unit] for name, one in labels if unit in one.counts}
-                for name, left in _less_nested(own if labels else {"": count}, repeated):
-                    self._label_counts.append((name, {unit: left}))
-            added.append(counts)
-        self.counts = add_counts(added)
-        # The parts' own choice holds if they agree. Else it is a unit that all of them count.
-        chosen = list(dict.fromkeys(one.work.unit for one in results.values() if one.work))
-        if len(chosen) > 1:
-            working = [counts for counts in added if any(counts.values())]
-            common = [unit for unit in self.counts if all(unit in counts for counts in working)]
-            if not common:
-                named = [*sorted(chosen)[:_MOST_UNITS_NAMED], "..."][: len(chosen)]
-                self.notices.append(CombineWarning.PART_UNITS_DIFFER(units=", ".join(named)))
-            chosen = common
-        if not chosen:
-            return None
-        self._check_work(parts)
-        return work_in(self.counts, chosen[0])
+    def _choose_unit(self, results: Iterable[Result], counts: Sequence[Counts]) -> str | None:
+        """Return the unit that the results chose if they agree, or else one that all counted."""
+        chosen = list(dict.fromkeys(one.work.unit for one in results if one.work))
+        if len(chosen) < 2:
+            return next(iter(chosen), None)
+        working = [own for own in counts if any(own.values())]
+        for unit in self.counts:
+            if all(unit in own for own in working):
+                return unit
+        self.notices.append(CombineWarning.PART_UNITS_DIFFER(units=_listed(sorted(chosen))))
+        return None
 
     def _check_work(self, parts: Sequence[CombinedPart]) -> None:
         """Warn if the work may not be all the work that the energy paid for, or may repeat."""
@@ -171,34 +116,19 @@ class Combination:
         elif len(counting) > 1 and overlap_j > _NOTABLE_OVERLAP_SHARE * energy_j:
             self.notices.append(CombineWarning.WORK_MAY_OVERLAP())
 
-    def by_label(self) -> dict[str, LabelUsage]:
-        """Return each label's figures. Its duration is the time in which any part had the label."""
-        if not any(part.result.by_label for part in self.parts):
-            return {}
-        usages: defaultdict[str, list[LabelUsage]] = defaultdict(list)
-        periods: defaultdict[str, list[tuple[float, float, float]]] = defaultdict(list)
-        for part in self.parts:
-            labels = part.kept_labels()
-            for name, usage in labels.items():
-                usages[name].append(usage)
-            for name, period in part.periods(labels):
-                periods[name].append(period)
-        totals = {}
-        for name, own in usages.items():
-            energy, duration_s = add_energies(own), covered_time_s(periods[name])
-            kept = [one for one in own if one.energy_j != 0] or own  # those not wholly cut away
-            energy_j = energy.energy_j
-            has_mean = duration_s and all(one.mean_power_w is not None for one in kept)
-            totals[name] = LabelUsage(
-                **vars(energy),
-                count=sum(one.count for one in kept),
-                duration_s=duration_s,
-                systematic_j=known_sum(one.systematic_j for one in own),
-                mean_power_w=energy_j / duration_s if energy_j and has_mean else None,
-                peak_power_w=_peak_w(kept, duration_s),
-                pooled=any(one.pooled for one in own),
-            )
-        return with_label_counts(totals, self._label_counts, self.work.unit if self.work else None)
+    def _check_labels(self) -> None:
+        """Mark the labels that have clearly more energy in the parts that were cut, taken alone."""
+        cut = (part.outline() for part in self.parts if part.is_cut and part.result.by_label)
+        hidden = []
+        for name, alone in _add_labels(parts_of(cut, keep_readings=True)[0]).items():
+            usage = self._labels[name]
+            least_j = (alone.energy_j or 0.0) - (alone.uncertainty_j or 0.0)
+            most_j = (usage.energy_j or 0.0) + (usage.uncertainty_j or 0.0)
+            if name and most_j < (1 - _HIDDEN_SHARE) * least_j:
+                hidden.append(f'"{name}"')
+                self._labels[name] = replace(usage, complete=False, mean_power_w=None)
+        if hidden:
+            self.notices.append(CombineWarning.LABELS_HIDDEN(labels=_listed(hidden)))
 
     def factors(self) -> UsedFactors | None:
         """Return factors that give the sum of the parts' costs, and of their carbon."""
@@ -226,16 +156,17 @@ class Combination:
 
     def result(self) -> Result:
         """Return the sum as one result. Its time leaves out the waits in which no part ran."""
-        results, duration_s = [part.result for part in self.parts], self.duration_s
+        results = [part.result for part in self.parts]
         if not results:
             return Result(duration_s=0.0)
         if len(results) == 1:
             return replace(results[0], attempts=results)
+        last_part = max(self.parts, key=lambda part: part.end_s)
+        last, duration_s = last_part.result, last_part.end_s
         gpus = [_joined_gpu(own, duration_s) for own in boards_of(self.parts).values()]
         whole = add_gpus([GpuSummary.of(gpu) for gpu in gpus], PhaseLayout(duration_s))
         hosts = {result.host for result in results}
         where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
-        last = max(self.parts, key=lambda part: part.offset_s + part.result.duration_s).result
         cpus = _joined_cpus(self.parts, len(hosts) > 1)
         drivers = sorted({result.driver_version for result in results if result.driver_version})
         return replace(
@@ -266,10 +197,6 @@ class Combination:
         )
 
 
-def _id_of_whole(result: Result) -> str | None:
-    return result.id and result.id.partition(":")[0]
-
-
 def _sum_id(results: Sequence[Result]) -> str | None:
     """Return an id that two sums share only if they hold the same measurements, equally long."""
     if not all(result.id for result in results):
@@ -282,6 +209,31 @@ def _common(values: Iterable[T]) -> T | None:
     """Return the value that all have, ignoring None. Return None if they differ."""
     distinct = set(values) - {None}
     return distinct.pop() if len(distinct) == 1 else None
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join([*names[:_MOST_NAMED], "..."][: len(names)])
+
+
+def _without_nested_work(
+    results: Mapping[str | CombinedPart, Result],
+) -> tuple[list[Counts], list[tuple[str, Counts]]]:
+    """Return the counts of each result, and of its labels, less those that another result has too.
+
+    Each result is under its id, or under its part if it has none.
+    """
+    added, label_counts = [], []
+    for result in results.values():
+        nested = [one for one in result.nested_work if any(i in results for i in one.also_in)]
+        counts, labels = {}, result.by_label.items()
+        for unit, count in result.counts.items():
+            repeated = [one for one in nested if one.unit == unit]
+            counts[unit] = max(count - sum(one.count for one in repeated), 0.0)
+            own = {name: one.counts[unit] for name, one in labels if unit in one.counts}
+            for name, left in _less_nested(own if labels else {"": count}, repeated):
+                label_counts.append((name, {unit: left}))
+        added.append(counts)
+    return added, label_counts
 
 
 def _less_nested(counts: dict[str, float], nested: list[NestedWork]) -> Iterator[tuple[str, float]]:
@@ -298,84 +250,37 @@ def _less_nested(counts: dict[str, float], nested: list[NestedWork]) -> Iterator
         unmatched = max(unmatched - left, 0.0)
 
 
-def _peak_w(usages: Sequence[LabelUsage], duration_s: float) -> float | None:
-    """Return the highest peak, or None if the label ran in several measurements at once."""
-    peaks_w = [one.peak_power_w for one in usages if one.peak_power_w is not None]
-    in_turn = sum(one.duration_s for one in usages) <= duration_s + SAME_MOMENT_S
-    return max(peaks_w) if in_turn and len(peaks_w) == len(usages) else None
-
-
-def _distinct(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
-    """Keep the fullest copy of each measurement."""
-    copies: defaultdict[object, list[CombinedPart]] = defaultdict(list)
-    # Before 0.4.0 only a run log had an id, so match other copies to the log by their contents.
-    ids = {_fingerprint(part): part.result.id for part in parts if part.result.id and part.is_old}
+def _add_labels(parts: Sequence[CombinedPart]) -> dict[str, LabelUsage]:
+    """Add up the energy that each label keeps in the parts. This leaves out the work."""
+    if not any(part.result.by_label for part in parts):
+        return {}
+    usages: defaultdict[str, list[LabelUsage]] = defaultdict(list)
+    periods: defaultdict[str, list[tuple[float, float, float]]] = defaultdict(list)
     for part in parts:
-        key = part.result.id or _fingerprint(part)
-        copies[ids.get(key, key)].append(part)
-    kept = []
-    for own in copies.values():
-        longest_s = max(part.result.duration_s for part in own)
-        own = [part for part in own if part.result.duration_s >= longest_s - SAME_MOMENT_S]
-        seen: set[str] = set()
-        for place, part in enumerate(sorted(own, key=_fullness, reverse=True)):
-            uuids = {board.gpu.uuid for board in part.boards}
-            # Copies that were opened with different `gpus=` complete each other.
-            if place == 0 or (uuids and seen.isdisjoint(uuids)):
-                if not part.result.counts:  # a CSV export has the readings, but not the work
-                    part.result = _with_work_of(part.result, max(own, key=_work_done).result)
-                kept.append(part)
-                seen |= uuids
-    return kept
+        labels = part.kept_labels()
+        for name, usage in labels.items():
+            usages[name].append(usage)
+        for name, period in part.periods(labels):
+            periods[name].append(period)
+    return {name: _joined_label(own, covered_time_s(periods[name])) for name, own in usages.items()}
 
 
-def _work_done(part: CombinedPart) -> float:
-    return sum(part.result.counts.values())
-
-
-def _with_work_of(result: Result, copy: Result) -> Result:
-    """Return a result with the work that another copy of it holds."""
-    counts = ((label, one.counts) for label, one in copy.by_label.items())
-    by_label = with_label_counts(result.by_label, counts, copy.work.unit if copy.work else None)
-    return replace(
-        result, work=copy.work, counts=copy.counts, nested_work=copy.nested_work, by_label=by_label
+def _joined_label(usages: Sequence[LabelUsage], duration_s: float) -> LabelUsage:
+    """Add up one label's figures. It has no peak if it ran in several measurements at once."""
+    energy = add_energies(usages)
+    kept = [one for one in usages if one.energy_j != 0] or usages  # those not wholly cut away
+    has_mean = duration_s and all(one.mean_power_w is not None for one in kept)
+    peaks_w = [one.peak_power_w for one in kept if one.peak_power_w is not None]
+    in_turn = sum(one.duration_s for one in kept) <= duration_s + SAME_MOMENT_S
+    return LabelUsage(
+        **vars(energy),
+        count=sum(one.count for one in kept),
+        duration_s=duration_s,
+        systematic_j=known_sum(one.systematic_j for one in usages),
+        mean_power_w=energy.energy_j / duration_s if energy.energy_j and has_mean else None,
+        peak_power_w=max(peaks_w) if in_turn and len(peaks_w) == len(kept) else None,
+        pooled=any(one.pooled for one in usages),
     )
-
-
-def _fingerprint(part: CombinedPart) -> object:
-    """Return a key that is equal for copies of a measurement, for results that have no id."""
-    result = part.result
-    if part.group is not None:  # requests of one batch may be alike in everything
-        return part
-    placed = result.host and result.started_at
-    gpus = tuple((gpu.uuid, None if placed else gpu.energy_j) for gpu in result.gpus)
-    duration_s = round(result.duration_s, 4)  # the precision of a run log
-    return result.host, result.started_at, duration_s, result.label, result.work, gpus
-
-
-def _fullness(part: CombinedPart) -> tuple[float, ...]:
-    """Return a key that is highest for the copy that holds the most."""
-    result = part.result
-    points = sum(len(coverage.time_s) for _, coverage in part.coverages())
-    count = _work_done(part) if result.counts else -1
-    return result.complete, len(result.gpus), count, result.origin == "live", points
-
-
-def _place(parts: Sequence[CombinedPart]) -> float:
-    """Put the parts on one clock that leaves out the waits between them. Return its length.
-
-    The parts come in order of their start. Those with no start come last, one after another.
-    """
-    # A moment of Unix time, and the same moment on the shared clock. Both move after each wait.
-    origin_unix_s, origin_s = -np.inf, 0.0
-    length_s = 0.0
-    for part in parts:
-        offset_s = np.inf if part.start_s is None else origin_s + (part.start_s - origin_unix_s)
-        if offset_s > length_s:
-            origin_unix_s, origin_s, offset_s = part.start_s or 0.0, length_s, length_s
-        part.place(offset_s)
-        length_s = max(length_s, offset_s + part.result.duration_s)
-    return length_s
 
 
 def _outside_old_runs(parts: Sequence[CombinedPart]) -> list[CombinedPart]:

@@ -1,6 +1,6 @@
 """Turns one GPU's trace into its figures for each window, and the warnings about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..estimate.step_fit import FitOptions
 from ..notices import Notice, WarningCode
 from ..sensors.counter import CounterLog
 from .result import GpuResult, Series
-from .trace import SetAside, Trace
+from .trace import Trace
 from .usage import ADDING, EnergySource, PowerLimit, Usage, limit_history
 
 Figures = dict[str, Floats]
@@ -171,8 +171,15 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         peak_w = np.where(estimate.has_energy, np.fmax(peak_w, read_w), np.nan)
     if idle is None and trace.earlier_idle is not None:
         idle = replace(trace.earlier_idle, seen="earlier")
-    figures = _energy_figures(estimate, idle) | status_figures(trace.status, estimate.windows_s)
-    figures["peak_power_w"] = peak_w
+    missing_s = np.diff(estimate.windows_s)[:, 0] - estimate.known_s
+    figures: Figures = {
+        **energy_figures(estimate.energy_j, estimate.known_s, idle),
+        **status_figures(trace.status, estimate.windows_s),
+        "uncertainty_j": estimate.uncertainty_j,
+        "complete": 1.0 * ((missing_s < NEGLIGIBLE_S) & estimate.has_energy),
+        "uncorrected_energy_j": estimate.uncorrected_j,
+        "peak_power_w": peak_w,
+    }
     limit = _power_limit(trace, start_s, end_s)
     named = channel or next(iter(trace.channels), None)
     source: EnergySource | None = named.source if named else None
@@ -193,7 +200,7 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         series=_series(estimate if channel else estimate.split_at(trace.status.time_s), trace),
         trace=trace,
     )
-    return GpuSummary(gpu, figures, _warnings(trace, correction, limit))
+    return GpuSummary(gpu, figures, list(_warnings(trace, correction, limit)))
 
 
 def _highest_readings_w(channel: Channel, settle_s: float, windows_s: Floats) -> Floats:
@@ -226,15 +233,11 @@ def figures_of(usages: Sequence[Usage]) -> Figures:
     return {name: np.array([getattr(one, name) for one in usages], float) for name in ADDING}
 
 
-def _energy_figures(estimate: Estimate, idle: Idle | None) -> Figures:
-    energy_j, known_s = estimate.energy_j, estimate.known_s
-    missing_s = np.diff(estimate.windows_s)[:, 0] - known_s
-    idle_j = (np.nan if idle is None else idle.power_w) * known_s
+def energy_figures(energy_j: Floats, known_s: Floats, idle: Idle | None) -> Figures:
+    """Return the figures that follow from each window's energy and its time with readings."""
+    idle_j = (idle.power_w if idle else np.nan) * known_s
     return {
         "energy_j": energy_j,
-        "uncertainty_j": estimate.uncertainty_j,
-        "complete": ((missing_s < NEGLIGIBLE_S) & estimate.has_energy).astype(float),
-        "uncorrected_energy_j": estimate.uncorrected_j,
         "above_idle_energy_j": np.maximum(energy_j - idle_j, 0),
         "mean_power_w": energy_j / np.where(known_s > 0, known_s, np.nan),
     }
@@ -274,83 +277,60 @@ def _power_limit(trace: Trace, start_s: float, end_s: float) -> PowerLimit:
     return limit_history(None, [*states[:1], *later]) or PowerLimit()
 
 
-def _warnings(trace: Trace, correction: Correction, limit: PowerLimit) -> list[Notice]:
-    """Return the warnings about one GPU's figures. Times are on the trace's clock."""
-    start_s, end_s = correction.estimate.windows_s[0]
+def _warnings(trace: Trace, correction: Correction, limit: PowerLimit) -> Iterator[Notice]:
+    """Yield the warnings about one GPU's figures. Times are on the trace's clock."""
+    start_s = correction.estimate.windows_s[0, 0]
+
+    def impossible(words: dict[str, str]) -> str:
+        found = (one for one in trace.set_aside if one.last_s >= start_s and one.quantity in words)
+        return " and ".join(words[one.quantity].format(one.example) for one in found)
+
     losses = [loss for loss in trace.losses if loss[0] >= start_s][:_MAX_LOSSES]
-    notices = [GpuWarning.GPU_LOST(time_s=time_s, reason=reason) for time_s, reason in losses]
-    set_aside = [one for one in trace.set_aside if one.last_s >= start_s]
-    notices += _impossible_warnings(GpuWarning.IMPOSSIBLE_POWER, _POWER_WORDS, set_aside)
+    for time_s, reason in losses:
+        yield GpuWarning.GPU_LOST(time_s=time_s, reason=reason)
+    if impossible_power := impossible(_POWER_WORDS):
+        yield GpuWarning.IMPOSSIBLE_POWER(examples=impossible_power)
     if correction.estimate.has_energy[0]:
-        notices += _gap_warnings(trace, correction, end_s - start_s)
-        notices += _counter_warnings(correction) + _profile_warnings(correction)
+        yield from _estimate_warnings(trace, correction)
     elif trace.losses and not losses and np.isnan(trace.status.values).all():  # lost earlier
-        notices.append(GpuWarning.GPU_LOST(time_s=start_s, reason=trace.losses[-1][1]))
+        yield GpuWarning.GPU_LOST(time_s=start_s, reason=trace.losses[-1][1])
     elif not trace.channels:
-        notices.append(GpuWarning.NO_POWER(name=trace.name))
-    elif not notices:
-        notices.append(GpuWarning.NO_READINGS())
-    notices += _impossible_warnings(GpuWarning.IMPOSSIBLE_STATUS, _STATUS_WORDS, set_aside)
-    if limit.changes:
-        notices.append(GpuWarning.LIMIT_CHANGED(steps=_limit_steps(limit)))
-    return notices
+        yield GpuWarning.NO_POWER(name=trace.name)
+    elif not (losses or impossible_power):
+        yield GpuWarning.NO_READINGS()
+    if impossible_status := impossible(_STATUS_WORDS):
+        yield GpuWarning.IMPOSSIBLE_STATUS(examples=impossible_status)
+    if listed := limit.changes[:_MAX_LISTED_CHANGES]:
+        limits_w = [limit.start, *(change.enforced_w for change in listed)]
+        steps = " to ".join("unknown" if watts is None else f"{watts:g} W" for watts in limits_w)
+        more = len(limit.changes) - len(listed)
+        yield GpuWarning.LIMIT_CHANGED(steps=f"{steps}, and {more} more times" if more else steps)
 
 
-def _impossible_warnings(
-    code: GpuWarning, words: dict[str, str], found: list[SetAside]
-) -> list[Notice]:
-    examples = [words[one.quantity].format(one.example) for one in found if one.quantity in words]
-    return [code(examples=" and ".join(examples))] if examples else []
-
-
-def _gap_warnings(trace: Trace, correction: Correction, duration_s: float) -> list[Notice]:
-    estimate, notices = correction.estimate, []
-    if (missing_s := duration_s - float(estimate.known_s[0])) >= NEGLIGIBLE_S:
+def _estimate_warnings(trace: Trace, correction: Correction) -> Iterator[Notice]:
+    """Yield the warnings about a known energy: its gaps, the counter, and the sensor's profile."""
+    estimate, check, channel = correction.estimate, correction.check, correction.channel
+    start_s, end_s = estimate.windows_s[0]
+    if (missing_s := end_s - start_s - float(estimate.known_s[0])) >= NEGLIGIBLE_S:
         first_s = float(estimate.nodes_s[np.isnan(estimate.corrected_w).argmax()])
-        notices.append(GpuWarning.GAP(missing_s=missing_s, first_s=first_s))
-    if estimate.bridged_s:
-        if correction.channel is None:
-            notices.append(GpuWarning.COUNTER_ONLY())
-        else:
-            notices.append(GpuWarning.GAP_BRIDGED(bridged_s=estimate.bridged_s))
+        yield GpuWarning.GAP(missing_s=missing_s, first_s=first_s)
+    if gap_s := estimate.bridged_s:
+        yield GpuWarning.GAP_BRIDGED(bridged_s=gap_s) if channel else GpuWarning.COUNTER_ONLY()
         # A counter this low may have restarted from zero during the gap.
         limit_w = max((state.enforced_w or 0.0 for _, state in trace.limits), default=0.0)
-        if trace.counter.energy_j.max() <= limit_w * estimate.bridged_s:
-            notices.append(GpuWarning.COUNTER_YOUNG())
-    return notices
-
-
-def _counter_warnings(correction: Correction) -> list[Notice]:
-    check, notices = correction.check, []
-    if check is not None and check.restarted:
-        notices.append(GpuWarning.COUNTER_RESTARTED())
-    if check is not None and not check.agrees:
-        notices.append(
-            GpuWarning.COUNTER_DISAGREES(counter_j=check.counter_j, sampled_j=check.sampled_j)
-        )
-    return notices
-
-
-def _profile_warnings(correction: Correction) -> list[Notice]:
-    if correction.channel is None or correction.profile is None:
-        return []
-    assumed, used, notices = correction.channel.profile, correction.profile, []
+        if trace.counter.energy_j.max() <= limit_w * gap_s:
+            yield GpuWarning.COUNTER_YOUNG()
+    if check and check.restarted:
+        yield GpuWarning.COUNTER_RESTARTED()
+    if check and not check.agrees:
+        yield GpuWarning.COUNTER_DISAGREES(counter_j=check.counter_j, sampled_j=check.sampled_j)
+    if channel is None or (used := correction.profile) is None:
+        return
     if correction.overruled:
+        assumed = channel.profile
         pace = "quickly" if used.mean_lag_s < assumed.mean_lag_s else "slowly"
-        notices.append(
-            GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.short_name)
-        )
-    if correction.estimate.restless and not used.cautious:
-        notices.append(GpuWarning.PART_TIME(period_ms=used.period_s * 1e3))
-    estimate = correction.estimate
+        yield GpuWarning.PROFILE_OVERRULED(pace=pace, name=assumed.name, model=used.short_name)
+    if estimate.restless and not used.cautious:
+        yield GpuWarning.PART_TIME(period_ms=used.period_s * 1e3)
     if used.cautious and estimate.uncertainty_j[0] > WIDE_SHARE * estimate.energy_j[0]:
-        notices.append(GpuWarning.UNKNOWN_SENSOR())
-    return notices
-
-
-def _limit_steps(limit: PowerLimit) -> str:
-    listed = limit.changes[:_MAX_LISTED_CHANGES]
-    limits_w = [limit.start, *(change.enforced_w for change in listed)]
-    steps = " to ".join("unknown" if watts is None else f"{watts:g} W" for watts in limits_w)
-    more = len(limit.changes) - len(listed)
-    return f"{steps}, and {more} more times" if more else steps
+        yield GpuWarning.UNKNOWN_SENSOR()

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Flags, Floats, running_total
+from .cpu_energy import CpuResult
+from .result import GpuResult
 
 Interval = tuple[float, float]
 
@@ -37,32 +39,33 @@ class DeviceCoverage:
     @classmethod
     def of_power(
         cls,
+        whole: GpuResult | CpuResult,
+        duration_s: float,
         time_s: Floats,
         power_w: Floats,
-        energy_j: float,
-        duration_s: float,
-        complete: bool,
         exact_s: Floats,
-    ) -> "DeviceCoverage":
+    ) -> "DeviceCoverage | None":
         """Spread an energy over time by a series of powers, or evenly if the series has none.
 
-        A long series is thinned, but stays exact at the times in `exact_s`.
+        A long series is thinned, but stays exact at the times in `exact_s`. Returns None if the
+        energy is unknown.
         """
+        if whole.energy_j is None:
+            return None
         steps_j = power_w[:-1] * np.diff(time_s)
         known = np.isfinite(steps_j)
         used_j = running_total(np.fmax(np.where(known, steps_j, 0.0), 0.0))
         edges_s = np.array([0.0, duration_s])
         if not used_j[-1] > 0:
-            return cls(edges_s, np.array([0.0, energy_j]), [(0.0, duration_s)], [(0.0, duration_s)])
-        if not complete:
+            time_s, used_j = edges_s, np.array([0.0, 1.0])
+        elif not whole.complete:
             edges_s = time_s[np.flatnonzero(np.diff(known, prepend=False, append=False))]
-        nodes_s = time_s
         if len(time_s) > _MAX_POINTS:
             even_s = np.linspace(time_s[0], time_s[-1], _MAX_POINTS)
             nodes_s = np.unique(np.concatenate([even_s, edges_s, exact_s]))
-        used_j = np.interp(nodes_s, time_s, used_j) * (energy_j / used_j[-1])
+            time_s, used_j = nodes_s, np.interp(nodes_s, time_s, used_j)
         known_s = [(start_s, end_s) for start_s, end_s in edges_s.reshape(-1, 2).tolist()]
-        return cls(nodes_s, used_j, known_s, known_s)
+        return cls(time_s, used_j * (whole.energy_j / used_j[-1]), known_s, known_s)
 
     def shift(self, offset_s: float) -> None:
         """Move the times from the result's own clock to the clock that all the results share."""

@@ -1,8 +1,13 @@
-"""One measurement among those that `combine` adds up: what it saw, and how much of that counts."""
+"""Decides how much of each result counts, among those that `combine` adds up.
+
+1. Copies of one measurement are dropped. Each measurement that is left is a `CombinedPart`.
+2. The parts are placed on one clock, which leaves out the waits in which no part ran.
+3. Where parts overlap on a device, `overlaps.count_once` decides which part keeps that time.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats, sums_by
-from .cpu_energy import CpuResult
-from .overlaps import DeviceCoverage
+from ..arrays import sums_by
+from ..notices import Notice, WarningCode
+from .counts import with_label_counts
+from .overlaps import SAME_MOMENT_S, DeviceCoverage, count_once
 from .phases import MOST_DETAILED, NO_SPANS, spans_of
 from .result import GpuResult, LabelUsage, Phase, Result, Series
 from .usage import Energy, add_energies
@@ -27,6 +33,18 @@ _EXACT_START_S = 1e-4
 """The slack of a start that is known to the microsecond. A run log rounds durations to this."""
 
 
+class PartWarning(WarningCode):
+    GIVEN_TWICE = "Copies of a measurement count once. Left out: {count}."
+    OVERLAP_UNKNOWN = (
+        "{count} of these do not say when they ran or on which board, so they count in full. If "
+        "they cover a board at the same time as another, the total is too high."
+    )
+    SHARE_GROUPS_OVERLAP = (
+        "Several processes each divided the same GPU among their own requests. That time counts "
+        "once, so the total is less than the sum of the requests."
+    )
+
+
 class DeviceId(NamedTuple):
     """Identifies one GPU or CPU across results."""
 
@@ -38,7 +56,12 @@ class DeviceId(NamedTuple):
     @property
     def identified(self) -> bool:
         """False for a log's "index-0" with no host, which could be any machine's first GPU."""
-        return self.host is not None or self.name.startswith("GPU-")
+        return self.host is not None or _is_uuid(self.name)
+
+
+def _is_uuid(name: str) -> bool:
+    """Return False for a log's index or bus id, and for our stand-in for an unreadable UUID."""
+    return name.startswith("GPU-") and not name.startswith("GPU-unknown")
 
 
 @dataclass(eq=False, slots=True)
@@ -94,33 +117,24 @@ class CombinedPart:
         # A server has very many short requests, and each is already as small as its outline.
         self._is_small = self.group is not None and rows <= _FEW_PHASES
         self.result = result
-        self.cpus = [self._cpu_coverage(cpu) for cpu in result.cpus]
-        self.boards = [self._board(gpu) for gpu in result.gpus]
+        duration_s, exact_s = result.duration_s, self.spans.windows_s.ravel()
+        self.cpus: list[DeviceCoverage | None] = []
+        for cpu in result.cpus:
+            time_s = np.array(cpu.time_s)
+            power_w = np.append(np.diff(cpu.used_j) / np.diff(time_s).clip(min=1e-9), np.nan)
+            self.cpus.append(DeviceCoverage.of_power(cpu, duration_s, time_s, power_w, exact_s))
+        self.boards: list[PartGpu] = []
+        for gpu in result.gpus:
+            # Every simulated host has the same UUIDs, so a simulated GPU also needs its host.
+            is_unique = _is_uuid(gpu.uuid) and not result.simulated
+            device = DeviceId(gpu.uuid, None if is_unique else result.host, result.simulated)
+            time_s, power_w = gpu.series.time_s, gpu.series.corrected_w
+            coverage = DeviceCoverage.of_power(gpu, duration_s, time_s, power_w, exact_s)
+            self.boards.append(PartGpu(device, gpu, coverage))
         if not (keep_readings or self._is_small):
             for board in self.boards:
                 board.gpu = replace(board.gpu, series=_NO_SERIES, trace=None)
             self.result = replace(result, gpus=[board.gpu for board in self.boards], phases=[])
-
-    def _board(self, gpu: GpuResult) -> PartGpu:
-        # Every simulated host has the same UUIDs, so a simulated GPU also needs its host's name.
-        is_unique = gpu.uuid.startswith("GPU-") and not self.result.simulated
-        device = DeviceId(gpu.uuid, None if is_unique else self.result.host, self.result.simulated)
-        return PartGpu(device, gpu, self._coverage(gpu, gpu.series.time_s, gpu.series.corrected_w))
-
-    def _cpu_coverage(self, cpu: CpuResult) -> DeviceCoverage | None:
-        time_s = np.array(cpu.time_s)
-        power_w = np.append(np.diff(cpu.used_j) / np.diff(time_s).clip(min=1e-9), np.nan)
-        return self._coverage(cpu, time_s, power_w)
-
-    def _coverage(
-        self, device: GpuResult | CpuResult, time_s: Floats, power_w: Floats
-    ) -> DeviceCoverage | None:
-        if device.energy_j is None:
-            return None
-        duration_s, exact_s = self.result.duration_s, self.spans.windows_s.ravel()
-        return DeviceCoverage.of_power(
-            time_s, power_w, device.energy_j, duration_s, device.complete, exact_s
-        )
 
     def coverages(self) -> Iterator[tuple[DeviceId, DeviceCoverage]]:
         """Yield each GPU and CPU whose energy is known."""
@@ -136,6 +150,11 @@ class CombinedPart:
             coverage.shift(offset_s)
             if self.result.started_unix_s is not None and self.result.origin == "live":
                 coverage.slack_s = _EXACT_START_S
+
+    @property
+    def end_s(self) -> float:
+        """The end on the clock that all the parts share."""
+        return self.offset_s + self.result.duration_s
 
     @property
     def is_old(self) -> bool:
@@ -241,3 +260,146 @@ def boards_of(parts: Iterable[CombinedPart]) -> dict[object, list[tuple[Combined
         for board in part.boards:
             boards[board.device if board.device.identified else board].append((part, board))
     return boards
+
+
+def parts_of(
+    results: Iterable[Result], keep_readings: bool
+) -> tuple[list[CombinedPart], list[Notice]]:
+    """Return the parts in the order that they began, without overlaps, and warnings about that."""
+    sums: defaultdict[str | None, set[str]] = defaultdict(set)
+    given = [CombinedPart(result, keep_readings) for result in _measurements(results, sums)]
+    parts = _distinct([part for part in given if not _is_export(part.result, sums)])
+    parts.sort(key=lambda part: (part.start_s is None, part.start_s or 0.0))
+    _place(parts)
+    left_out = len(given) - len(parts)
+    notices = [PartWarning.GIVEN_TWICE(count=left_out)] if left_out else []
+    return parts, notices + _remove_overlaps(parts)
+
+
+def _measurements(
+    results: Iterable[Result], sums: defaultdict[str | None, set[str]]
+) -> Iterator[Result]:
+    """Yield the single measurements, taking each earlier sum apart into its attempts.
+
+    `sums` is filled with the UUIDs in each of those sums, by the sum's id.
+    """
+    for result in results:
+        if not result.attempts:
+            yield result
+        elif result.id and result.id != _id_of_whole(result.attempts[0]):
+            sums[result.id] |= {gpu.uuid for one in result.attempts for gpu in one.gpus}
+        yield from _measurements(result.attempts, sums)
+
+
+def _id_of_whole(result: Result) -> str | None:
+    """The CSV export of a sum has the sum's id. Its pieces have ids of the form "SUM_ID:NUMBER"."""
+    return result.id and result.id.partition(":")[0]
+
+
+def _is_export(result: Result, sums: dict[str | None, set[str]]) -> bool:
+    """Return whether a result is from the export of one of the sums, and has no other GPU."""
+    uuids = sums.get(_id_of_whole(result))
+    return uuids is not None and uuids >= {gpu.uuid for gpu in result.gpus}
+
+
+def _distinct(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
+    """Keep the fullest copy of each measurement, and each other copy that adds a GPU."""
+    copies: defaultdict[object, list[CombinedPart]] = defaultdict(list)
+    # Before 0.4.0 only a run log had an id, so match other copies to the log by their contents.
+    ids = {_fingerprint(part): part.result.id for part in parts if part.result.id and part.is_old}
+    for part in parts:
+        key = part.result.id or _fingerprint(part)
+        copies[ids.get(key, key)].append(part)
+    kept = []
+    for own in copies.values():
+        least_s = max(part.result.duration_s for part in own) - SAME_MOMENT_S
+        latest = [part for part in own if part.result.duration_s >= least_s]
+        # The copy of a log that was still being written may have GPUs that were never used.
+        others = [part for part in own if part not in latest and part.result.complete]
+        most_work = max((part.result for part in latest), key=_work_done)
+        seen: set[str] = set()
+        for place, part in enumerate([*sorted(latest, key=_fullness, reverse=True), *others]):
+            uuids = {gpu.uuid for gpu in part.result.gpus}
+            if place == 0 or uuids - seen:
+                if most_work.counts and not part.result.counts:  # a CSV export has no work
+                    part.result = _with_work_of(part.result, most_work)
+                kept.append(part)
+                seen |= uuids
+    return kept
+
+
+def _work_done(result: Result) -> float:
+    return sum(result.counts.values()) if result.counts else -1
+
+
+def _with_work_of(result: Result, copy: Result) -> Result:
+    """Return a result with the work that another copy of it holds."""
+    counts = ((label, one.counts) for label, one in copy.by_label.items())
+    by_label = with_label_counts(result.by_label, counts, copy.work.unit if copy.work else None)
+    return replace(
+        result, work=copy.work, counts=copy.counts, nested_work=copy.nested_work, by_label=by_label
+    )
+
+
+def _fingerprint(part: CombinedPart) -> object:
+    """Return a key that is equal for copies of a measurement, for results that have no id."""
+    result = part.result
+    if part.group is not None:  # requests of one batch may be alike in everything
+        return part
+    placed = result.host and result.started_at
+    gpus = tuple((gpu.uuid, None if placed else gpu.energy_j) for gpu in result.gpus)
+    duration_s = round(result.duration_s, 4)  # the precision of a run log
+    return result.host, result.started_at, duration_s, result.label, result.work, gpus
+
+
+def _fullness(part: CombinedPart) -> tuple[float, ...]:
+    """Return a key that is highest for the copy that holds the most."""
+    result = part.result
+    points = sum(len(coverage.time_s) for _, coverage in part.coverages())
+    return result.complete, len(result.gpus), _work_done(result), result.origin == "live", points
+
+
+def _place(parts: Sequence[CombinedPart]) -> None:
+    """Put the parts on one clock that leaves out the waits between them.
+
+    The parts come in order of their start. Those with no start come last, one after another.
+    """
+    # A moment of Unix time, and the same moment on the shared clock. Both move after each wait.
+    origin_unix_s, origin_s = -np.inf, 0.0
+    length_s = 0.0
+    for part in parts:
+        offset_s = np.inf if part.start_s is None else origin_s + (part.start_s - origin_unix_s)
+        if offset_s > length_s:
+            origin_unix_s, origin_s, offset_s = part.start_s or 0.0, length_s, length_s
+        part.place(offset_s)
+        length_s = max(length_s, part.end_s)
+
+
+def _remove_overlaps(parts: Sequence[CombinedPart]) -> list[Notice]:
+    """Leave each moment of each device in one part, and return warnings where that is unsure."""
+    by_device = defaultdict[DeviceId, list[tuple[CombinedPart, DeviceCoverage]]](list)
+    for part in parts:
+        for device, coverage in part.coverages():
+            by_device[device].append((part, coverage))
+    unplaced, groups_overlap = _may_repeat_a_board(parts), False
+    for device, own in by_device.items():
+        if len(own) > 1:
+            unknown = {part for part, _ in own if part.start_s is None or not device.identified}
+            unplaced |= unknown
+            groups_overlap |= count_once((p.group, one) for p, one in own if p not in unknown)
+    notices = [PartWarning.OVERLAP_UNKNOWN(count=len(unplaced))] if unplaced else []
+    return [*notices, PartWarning.SHARE_GROUPS_OVERLAP()] if groups_overlap else notices
+
+
+def _may_repeat_a_board(parts: Sequence[CombinedPart]) -> set[CombinedPart]:
+    """Return the parts with a GPU that has no UUID, and may be one that another part has."""
+    named = [part for part in parts if any(_is_uuid(gpu.uuid) for gpu in part.result.gpus)]
+    unnamed = [part for part in parts if not all(_is_uuid(gpu.uuid) for gpu in part.result.gpus)]
+
+    def may_overlap(one: CombinedPart, other: CombinedPart) -> bool:
+        if one is other or len({one.result.host, other.result.host} - {None}) > 1:
+            return False
+        overlap_s = min(one.end_s, other.end_s) - max(one.offset_s, other.offset_s)
+        return overlap_s > SAME_MOMENT_S or None in (one.start_s, other.start_s)
+
+    return {one for one in unnamed if any(may_overlap(one, other) for other in named)}

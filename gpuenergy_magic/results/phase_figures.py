@@ -13,7 +13,15 @@ from ..estimate.loop_fit import divide_loops
 from ..estimate.status_log import StatusLog
 from ..notices import WarningCode
 from ..sensors.power_log import PowerLog
-from .gpu_summary import Figures, GpuSummary, figures_of, first_row, rows_of, status_figures
+from .gpu_summary import (
+    Figures,
+    GpuSummary,
+    energy_figures,
+    figures_of,
+    first_row,
+    rows_of,
+    status_figures,
+)
 from .overlaps import union
 from .phases import PhaseLayout, Spans, spans_of
 from .result import SAME_TIME_S, LabelUsage, Result, Series
@@ -116,22 +124,19 @@ class LoopFigures:
         windows_s, kinds = self._loops.windows_s[places], self._loops.kinds[places]
         energy_j, known_s = fit.energy_j[places], self._known_s[places]
         has_energy = ~np.isnan(energy_j)
-        mean_w = energy_j / np.where(known_s > 0, known_s, np.nan)
+        figures = energy_figures(energy_j, known_s, gpu.idle)
+        mean_w = figures["mean_power_w"]
         half_j = np.hypot(fit.uncertainty_w, fit.single_w)[kinds] * known_s
         raw_j = _integrals(series, series.raw_w, windows_s)
-        idle_j = (gpu.idle.power_w if gpu.idle else np.nan) * known_s
         peak_w = range_maxima(series.corrected_w, *np.searchsorted(series.time_s, windows_s.T))
         # The readings within a brief phase show its neighbours more than the phase itself.
         is_brief = self._durations_s[places] < self._layout.brief_s
         peak_w = np.where(is_brief, mean_w, np.fmax(peak_w, mean_w))
-        return {
+        return figures | {
             **status_figures(gpu.trace.status if gpu.trace else StatusLog.empty(), windows_s),
-            "energy_j": energy_j,
             "uncertainty_j": np.hypot(half_j, self._relative_uncertainty * energy_j),
             "complete": 1.0 * (self._complete[places] & has_energy),
             "uncorrected_energy_j": np.where(has_energy, raw_j, np.nan),
-            "above_idle_energy_j": np.maximum(energy_j - idle_j, 0),
-            "mean_power_w": mean_w,
             "peak_power_w": np.minimum(peak_w, self._peak_w),
         }
 

@@ -107,7 +107,8 @@ class RunningTotal:
         usage, outdated = self.usage(), {GpuWarning.LIMIT_CHANGED.code}
         if (usage.uncertainty_j or 0) <= WIDE_SHARE * (usage.energy_j or 0):
             outdated.add(GpuWarning.UNKNOWN_SENSOR.code)
-        self._keep([one for one in (*self.notices, *summary.notices) if one.code not in outdated])
+        self.notices = [one for one in self.notices if one.code not in outdated]
+        self.warn(*(one for one in summary.notices if one.code not in outdated))
         return gpu, estimate
 
     def _charge(self, trace: Trace, estimate: Estimate, gpu: Usage, share: float) -> None:
@@ -147,11 +148,8 @@ class RunningTotal:
         self.curve = [np.interp(grid_s, rows[0], row).tolist() for row in rows]
 
     def warn(self, *notices: Notice) -> None:
-        self._keep([*self.notices, *notices])
-
-    def _keep(self, notices: list[Notice]) -> None:
-        """Keep the first few kinds of warning, one of each."""
-        self.notices = one_of_each_kind(notices)[:_MAX_WARNINGS]
+        """Add warnings. Only the first few kinds are kept, one of each."""
+        self.notices = one_of_each_kind([*self.notices, *notices])[:_MAX_WARNINGS]
 
     @property
     def watched(self) -> bool:

@@ -49,7 +49,7 @@ class Span(NamedTuple):
     end_s: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SetAside:
     """Describes the impossible readings of one quantity. No figure uses them."""
 
@@ -109,9 +109,7 @@ class Trace:
             limits=[(time_s - origin_s, state) for time_s, state in self.limits],
             other_edges=[(time_s - origin_s, began) for time_s, began in self.other_edges],
             losses=[(time_s - origin_s, message) for time_s, message in self.losses],
-            stand_ins=[
-                (time_s - origin_s, uncertainty_j) for time_s, uncertainty_j in self.stand_ins
-            ],
+            stand_ins=[(time_s - origin_s, error_j) for time_s, error_j in self.stand_ins],
             set_aside=[
                 replace(one, first_s=one.first_s - origin_s, last_s=one.last_s - origin_s)
                 for one in self.set_aside
@@ -119,45 +117,43 @@ class Trace:
         )
 
 
+@dataclass
 class _ChannelBuilder:
     """Takes one source's readings, and measures how often its sensor is refreshed."""
 
-    def __init__(
-        self,
-        source: Source,
-        profile: SensorProfile,
-        poll_s: float,
-        windows_s: Floats | None,
-        max_blocks: int,
-        max_points: int,
-    ) -> None:
-        self._source, self._profile = source, profile
-        self._windows_s, self._max_blocks = windows_s, max_blocks
-        self._period_s: float | None = None
+    source: Source
+    profile: SensorProfile
+    reducer: PowerReducer
+    windows_s: Floats | None
+    max_blocks: int
+    period_s: float | None = None
+    newest: tuple[float, float] = (-np.inf, 0.0)
+    """The time and the power of the latest reading, even if that was left out."""
+
+    def __post_init__(self) -> None:
         self._recent = np.empty((2, 0))
-        self.reducer = PowerReducer(interval_s=poll_s, max_points=max_points)
-        self._reduce_as(profile)
+        self._reduce_as(self.profile)
 
     def _reduce_as(self, profile: SensorProfile) -> None:
         self._reduced_as, keep_s = profile, None
-        if self._windows_s is not None:
-            keep_s = ranges_to_keep_s(profile, self._windows_s, self._max_blocks)
-        repeats = self._source != "buffer" or (
-            profile.period_s > REPEATING_READINGS * self._profile.period_s
+        if self.windows_s is not None:
+            keep_s = ranges_to_keep_s(profile, self.windows_s, self.max_blocks)
+        repeats = self.source != "buffer" or (
+            profile.period_s > REPEATING_READINGS * self.profile.period_s
         )
         self.reducer.set_period(profile.period_s if repeats else None, keep_s)
 
     def add(self, time_s: Floats, power_w: Floats) -> None:
         recent = np.hstack([self._recent, [time_s, power_w]])
         self._recent = recent[:, -_PERIOD_ROWS:].copy()
-        expected_s = np.inf if self._source == "buffer" else self._profile.period_s
-        self._period_s = measured_period_s(recent[0], recent[1], expected_s) or self._period_s
-        if (profile := self._profile.with_period(self._period_s)) != self._reduced_as:
+        expected_s = np.inf if self.source == "buffer" else self.profile.period_s
+        self.period_s = measured_period_s(recent[0], recent[1], expected_s) or self.period_s
+        if (profile := self.profile.with_period(self.period_s)) != self._reduced_as:
             self._reduce_as(profile)
         self.reducer.add(time_s, power_w)
 
     def build(self) -> Channel:
-        return Channel(self._source, self._profile, self.reducer.log(), period_s=self._period_s)
+        return Channel(self.source, self.profile, self.reducer.log(), period_s=self.period_s)
 
 
 class TraceBuilder:
@@ -186,7 +182,6 @@ class TraceBuilder:
         self._uuid, self._name = uuid, name
         self._windows_s, self._max_blocks, self._max_points = windows_s, max_blocks, max_points
         self._channels: dict[Source, _ChannelBuilder] = {}
-        self._newest: dict[Source, tuple[float, float]] = {}
         self._status, self._status_interval_s = StatusReducer(max_status_rows), status_interval_s
         self._counter = np.empty((0, 3))
         self._limits: list[tuple[float, LimitState]] = []
@@ -197,31 +192,31 @@ class TraceBuilder:
 
     def open_channel(self, source: Source, profile: SensorProfile, poll_s: float) -> None:
         """Declare a source of power, best first. `poll_s` is the time between its readings."""
+        reducer = PowerReducer(interval_s=poll_s, max_points=self._max_points)
         self._channels[source] = _ChannelBuilder(
-            source, profile, poll_s, self._windows_s, self._max_blocks, self._max_points
+            source, profile, reducer, self._windows_s, self._max_blocks
         )
-        self._newest[source] = (-np.inf, 0.0)
 
     def add_power(self, source: Source, time_s: Floats, power_w: Floats) -> None:
         """Take readings of a source. Those that are NaN, or that come twice, are left out."""
         for first in range(0, len(time_s), _PIECE_ROWS):
             piece_s, piece_w = (array[first : first + _PIECE_ROWS] for array in (time_s, power_w))
-            newest_s, newest_w = self._newest[source]
+            newest_s, newest_w = self._channels[source].newest
             steps_s = np.diff(piece_s, prepend=newest_s)
             usable = (steps_s > 0) & ~np.isnan(piece_w)
             if source == "buffer":
                 usable &= (steps_s > _SAME_SAMPLE_S) | (np.diff(piece_w, prepend=newest_w) != 0)
             impossible = usable & ((piece_w < 0) | (piece_w > self._highest_w))
-            self._note_impossible("power_w", piece_s, piece_w, impossible)
+            _set_aside(self._set_aside, "power_w", piece_s, piece_w, impossible)
             usable &= ~impossible
-            self._newest[source] = piece_s[-1], piece_w[-1]
+            self._channels[source].newest = piece_s[-1], piece_w[-1]
             rows = slice(None) if usable.all() else usable
             self._channels[source].add(piece_s[rows], piece_w[rows])
 
     def add_thinned_power(self, source: Source, rows: Floats) -> None:
         """Take `PowerLog.rows` of a source that an earlier builder has checked."""
         self._channels[source].reducer.add_thinned(rows)
-        self._newest[source] = rows[0, -1], rows[1, -1]
+        self._channels[source].newest = rows[0, -1], rows[1, -1]
 
     def add_status(self, time_s: Floats, values: Floats, *, thinned: bool = False) -> None:
         """Take a row of `Status` values for each time. A `thinned` row holds until the next."""
@@ -229,7 +224,7 @@ class TraceBuilder:
         impossible = (values < np.array(LOWEST)) | (values > np.array(HIGHEST))
         if impossible.any():
             for name, column, flags in zip(COLUMNS, values.T, impossible.T, strict=True):
-                self._note_impossible(name, time_s, column, flags)
+                _set_aside(self._set_aside, name, time_s, column, flags)
             values = np.where(impossible, np.nan, values)
         if self._status_interval_s is not None and not thinned:
             # Insert a row of unknown values wherever the sampler was silent for too long.
@@ -264,20 +259,6 @@ class TraceBuilder:
     def _highest_w(self) -> float:
         return self._ceiling_w or self._most_power_w
 
-    def _note_impossible(
-        self, quantity: str, time_s: Floats, values: Floats, impossible: Flags
-    ) -> None:
-        found = _set_aside(quantity, time_s, values, impossible)
-        if found and (earlier := self._set_aside.get(quantity)):
-            found = replace(
-                found,
-                count=earlier.count + found.count,
-                first_s=min(earlier.first_s, found.first_s),
-                last_s=max(earlier.last_s, found.last_s),
-            )
-        if found:
-            self._set_aside[quantity] = found
-
     def build(self) -> Trace:
         """Return the trace so far. More readings may follow."""
         status = self._status.log()
@@ -290,7 +271,8 @@ class TraceBuilder:
         # Each process that read the counter counts the driver's restarts from 0.
         counter = CounterLog(time_s, energy_j, np.maximum.accumulate(epochs))
         counter, impossible = _drop_impossible_counts(counter, self._highest_w)
-        of_counter = _set_aside("counter_j", time_s, energy_j, impossible)
+        set_aside = dict(self._set_aside)  # each build judges all the counter's readings again
+        _set_aside(set_aside, "counter_j", time_s, energy_j, impossible)
         return Trace(
             uuid=self._uuid,
             name=self._name,
@@ -300,21 +282,21 @@ class TraceBuilder:
             limits=list(self._limits),
             losses=list(self._losses),
             stand_ins=list(self._stand_ins),
-            set_aside=list(filter(None, [*self._set_aside.values(), of_counter])),
+            set_aside=list(set_aside.values()),
         )
 
 
-def _set_aside(quantity: str, time_s: Floats, values: Floats, impossible: Flags) -> SetAside | None:
-    if not impossible.any():
-        return None
-    time_s = time_s[impossible]
-    return SetAside(
-        quantity=quantity,
-        count=len(time_s),
-        example=float(np.nan_to_num(values[impossible][-1])),
-        first_s=float(time_s[0]),
-        last_s=float(time_s[-1]),
-    )
+def _set_aside(
+    found: dict[str, SetAside], quantity: str, time_s: Floats, values: Floats, impossible: Flags
+) -> None:
+    """Add a quantity's impossible readings, if it has any, to those that were `found` before."""
+    if impossible.any():
+        time_s, example = time_s[impossible], float(np.nan_to_num(values[impossible][-1]))
+        count, first_s, last_s = len(time_s), float(time_s[0]), float(time_s[-1])
+        if earlier := found.get(quantity):
+            count += earlier.count
+            first_s, last_s = min(earlier.first_s, first_s), max(earlier.last_s, last_s)
+        found[quantity] = SetAside(quantity, count, example, first_s, last_s)
 
 
 def _drop_impossible_counts(counter: CounterLog, ceiling_w: float) -> tuple[CounterLog, Flags]:

@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from math import nan
 
 import pytest
 
@@ -163,6 +164,74 @@ def test_copies_that_hold_different_gpus_complete_each_other(fake_time, simulate
     assert (total.energy_j, total.work) == (pytest.approx(m.energy_j), m.work)
 
 
+@pytest.mark.parametrize("name", ["m.json", "e.log", "e.csv"])
+@pytest.mark.parametrize("choices", [([0, 1], [1, 2]), ([0], [1, 2]), ([2], [1], [0, 2])])
+def test_no_gpu_is_lost_with_a_copy(fake_time, simulate, tmp_path, name, choices):
+    """The first copy is of a log with two attempts. The others are of that log in any form."""
+    simulate(Card(), Card(), Card())
+    for gpus, duration_s in [([0], 3), ([0, 1, 2], 1)]:
+        with ge.measure(gpus, log=(log := tmp_path / "e.log")):
+            ge.burn(duration_s)
+            ge.count(5, "steps")
+        clock.sleep(5)
+    whole = ge.load(log)
+    whole.save(tmp_path / "m.json")
+    whole.save(tmp_path / "e.csv")
+    first, *others = choices
+    copies = [ge.load(log, gpus=first), *(ge.load(tmp_path / name, gpus=own) for own in others)]
+    for total in (ge.total(copies), ge.total(copies[::-1]), ge.total(ge.total(copies), copies[0])):
+        assert total.energy_j == pytest.approx(whole.energy_j, rel=1e-3)
+    assert ge.total(copies).work.count == (10 if 0 in first or name != "e.csv" else 5)
+
+
+def test_a_complete_copy_does_not_hide_a_gpu_that_has_a_gap():
+    good, gappy = result_of(steady(0, 1, id="m")), result_of(rank(0, [100, nan, 100, 100], 1))
+    both = replace(good, gpus=good.gpus + gappy.gpus, energy_j=175, complete=False)
+    total = ge.total(ge.Measurement(good), ge.Measurement(both))
+    assert (total.energy_j, total.complete) == (175, False)
+
+
+def test_boards_whose_uuid_could_not_be_read_are_known_by_their_host():
+    total = ge.total(steady(0, 10, uuid="GPU-unknown-0", host=host) for host in "aab")
+    assert total.energy_j == 2000
+
+
+@pytest.mark.parametrize(
+    ("start_s", "host", "warns"),
+    [(5, None, True), (5, "node1", True), (5, "node2", False), (10, None, False)],
+)
+def test_a_log_with_no_uuid_may_repeat_a_board_that_has_one(start_s, host, warns):
+    total = ge.total(steady(0, 10), steady(start_s, 10, uuid="index-0", host=host))
+    assert (total.energy_j, total.warning_codes) == (2000, ["overlap_unknown"] * warns)
+
+
+def test_a_label_that_an_outer_measurement_hides_is_incomplete(fake_time, simulate):
+    simulate(Card(), Card())
+    trials = {"train": ge.measure(0), "eval": ge.measure(1)}
+    ready, done = threading.Barrier(2), threading.Event()
+
+    def trial(label):
+        trials[label].start()
+        ge.label(label)
+        ready.wait(30)
+        done.wait(30)
+
+    with ge.measure("all") as outer:
+        clock.sleep(0.1)
+        for label in trials:
+            threading.Thread(target=trial, args=[label]).start()
+            ready.wait(30)
+        ge.burn(2)
+        for m in trials.values():
+            m.stop()
+        done.set()
+    first = ge.total(outer, *trials.values())
+    for total in (first, ge.total(first), ge.total(ge.total(trials), outer)):
+        assert (total.energy_j, total.complete) == (pytest.approx(outer.energy_j), True)
+        assert (total.by_label["train"].complete, total.warning_codes) == (False, ["labels_hidden"])
+    assert (ge.total(trials).by_label["train"].complete, ge.total(trials).warnings) == (True, [])
+
+
 def request(name, start_s, duration_s, power_w):
     return steady(start_s, duration_s, power_w, id=name, share_group=name[0])
 
@@ -178,10 +247,10 @@ def test_a_moment_counts_once_among_share_groups():
 
 
 def test_the_series_of_a_sum_holds_its_energy_and_its_gaps():
-    parts = [rank(0, [100, 200, float("nan"), 400]), rank(0.75, [400, 500]), steady(60, 1)]
+    parts = [rank(0, [100, 200, nan, 400]), rank(0.75, [400, 500]), steady(60, 1)]
     (gpu,) = combine(map(result_of, parts)).gpus
     assert gpu.series.time_s[:6].tolist() == [0, 0.25, 0.5, 0.75, 1, 1.25]
-    expected = [100, 200, float("nan"), 400, 500, 100]
+    expected = [100, 200, nan, 400, 500, 100]
     assert gpu.series.corrected_w[:6] == pytest.approx(expected, nan_ok=True)
     assert (gpu.energy_j, gpu.complete) == (400, False)
 
