@@ -4,7 +4,7 @@ Several functions pass intervals as `edges`: one sorted array of start, end, sta
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,15 +90,19 @@ class DeviceCoverage:
         """Return the energy that counts, from the start until each time."""
         return length_before(self.until_j(np.ravel(self.kept_s)), self.until_j(times_s))
 
+    def _cut_steps(self) -> Iterator[tuple[float, float, float]]:
+        """Yield each time at which an interval was cut, between the series' times around it."""
+        for cut_s in set(np.ravel(self.kept_s)) - set(np.ravel(self.known_s)):
+            after = int(np.searchsorted(self.time_s, cut_s).clip(1, len(self.time_s) - 1))
+            yield self.time_s[after - 1], cut_s, self.time_s[after]
+
     def cut_uncertainty_j(self, peak_w: float) -> float:
         """Return how far `kept_j` may be off because an interval was cut inside a long step.
 
         The shorter side of the cut may have had no power at all, or the peak power.
         """
         total_j = 0.0
-        for cut_s in set(np.ravel(self.kept_s)) - set(np.ravel(self.known_s)):
-            after = int(np.searchsorted(self.time_s, cut_s).clip(1, len(self.time_s) - 1))
-            before_s, after_s = self.time_s[after - 1 : after + 1]
+        for before_s, cut_s, after_s in self._cut_steps():
             if after_s - before_s > _STEADY_S:
                 sides_j = abs(np.diff(self.until_j([before_s, cut_s, after_s])))
                 most_j = min(peak_w * min(cut_s - before_s, after_s - cut_s), sides_j.sum())
@@ -106,8 +110,11 @@ class DeviceCoverage:
         return total_j
 
     def outline(self, exact_s: Floats) -> tuple[Floats, Floats]:
-        """Return the fewest times that give the same sum again, and the power after each."""
-        edges_s = [time_s for interval in self.known_s + self.kept_s for time_s in interval]
+        """Return the fewest times that give the same sum and interval, and the power after each."""
+        edges_s = [time_s for interval in self.known_s for time_s in interval]
+        # A time at the cut itself would claim that the energy up to the cut is known.
+        for before_s, _, after_s in self._cut_steps():
+            edges_s += [before_s, after_s]
         time_s = np.array(sorted({self.time_s[0], *edges_s, *exact_s, self.time_s[-1]}))
         power_w = np.append(np.diff(self.until_j(time_s)) / np.diff(time_s), np.nan)
         return time_s, np.where(_within(np.ravel(self.known_s), time_s), power_w, np.nan)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.cli.main import main
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.measurement import recording_of, result_of
 from gpuenergy_magic.recording import attempt_log
@@ -307,6 +309,31 @@ def test_after_a_kill_work_is_known_by_label_and_counts_once(fake_time, world, l
         assert logged.work.count == 1000
         assert [one.work.count for one in logged.by_label.values()] == [900, 100]
         assert logged.by_label["train"].mean_power_w == pytest.approx(680, rel=0.03)
+
+
+def test_a_killed_log_has_one_interval_however_it_is_opened(fake_time, simulate, log, tmp_path):
+    simulate(Card(), Card())
+    killed, copy, total = (tmp_path / name for name in ("killed.log", "copy.json", "total.json"))
+    with ge.measure(0, log=log):
+        ge.burn(4)
+        second = ge.measure("all", log=log).start()
+        ge.burn(3.3, 0.3)
+    for level in (1.0, 0.2, 1.0):
+        ge.burn(2.5, level)
+        fake_time.follower.flush()
+    killed.write_bytes(log.read_bytes())
+    second.stop()
+    logged = ge.load(killed)
+    logged.save(copy)
+    ge.total(killed).save(total)
+    assert ge.load(total).overlap_j > 0
+    found = [ge.total(one) for one in (killed, logged, copy, total, ge.total(killed))]
+    figures = [(one.energy_j, one.uncertainty_j, one.complete) for one in found]
+    for command in ("analyze", "total"):
+        printed = json.loads(CliRunner().invoke(main, [command, str(killed), "--json"]).stdout)
+        figures.append((printed["energy_j"], printed["uncertainty_j"], printed["complete"]))
+    expected = pytest.approx((logged.energy_j, logged.uncertainty_j, False), rel=1e-4)
+    assert figures == [expected] * 7
 
 
 def test_a_start_that_fails_leaves_the_log_complete(fake_time, world, log):
