@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import structs
@@ -30,10 +30,13 @@ _SENSOR_MODELS = {
 
 
 def energy_and_time(result: Result) -> str:
-    duration = units.duration(result.duration_s)
-    if result.energy_j is None:
-        return f"Energy unknown, in {duration}"
-    return f"{units.energy_of(result)} in {duration}"
+    return energy_in(result, units.duration(result.duration_s))
+
+
+def energy_in(figures: HasEnergy, extent: str) -> str:
+    """Write an energy and what it was used in, such as a time or some cells."""
+    energy = "Energy unknown," if figures.energy_j is None else units.energy_of(figures)
+    return f"{energy} in {extent}"
 
 
 def hardware(gpus: Sequence[GpuResult]) -> str:
@@ -50,11 +53,6 @@ def hardware(gpus: Sequence[GpuResult]) -> str:
 def _limit(gpu: GpuResult) -> str:
     ends_w = dict.fromkeys((gpu.power_limit_w.start, gpu.power_limit_w.end))
     return " to ".join(units.quantity(watts, "W") for watts in ends_w if watts is not None)
-
-
-def work_rates(figures: HasEnergy, counts: Mapping[str, float]) -> list[str]:
-    """Return a `work_rate` for each unit."""
-    return [work_rate(figures, count, unit) for unit, count in counts.items()]
 
 
 def work_rate(figures: HasEnergy, count: float, unit: str) -> str:

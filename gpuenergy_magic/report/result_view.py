@@ -1,14 +1,16 @@
 """Fills the report model for one measurement. Studies reuse its table of labels."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
 
+from ..estimate.unit_costs import UnitCost
 from ..notices import short_id
 from ..results.result import GpuResult, LabelUsage, Result
 from ..results.usage import add_energies
 from ..system.redaction import redact_command
-from . import phrases, serving_view, units
-from .model import Details, Report, Table
+from . import phrases, units
+from .model import Cells, Details, Report, Table
 from .phrases import sensor_model, sensor_timing
 from .plots import gpu_colours
 
@@ -40,29 +42,22 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
         several_gpus=several_gpus,
         with_share=result.duration_s >= _LEAST_THROTTLE_SHARE_S,
     )
-    notes = [*serving_view.notes(result), _work(result), _active(result), *throttling]
-    notes += [
-        phrases.cost_line(result),
-        result.coverage,
-        phrases.host_line(result),
-        _advice(result),
-    ]
-    phase_rows = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
-    labels = shown_labels(result.by_label, result.energy_j, result.duration_s, phase_rows)
-    tables = [phase_table(labels, result.energy_j)] if labels else []
-    if several_gpus:
-        tables.append(_gpu_table(result))
-    details = Details(None if several_gpus else _gpu_table(result), _facts(result), in_full)
+    notes = [*_unit_cost_notes(result), _requests(result), _work(result), _active(result)]
+    notes += [*throttling, phrases.cost_line(result), result.coverage, phrases.host_line(result)]
+    most = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
+    labels = label_table(result.by_label, result.energy_j, result.duration_s, most)
+    gpus = _gpu_table(result)
+    details = Details(None if several_gpus else gpus, _facts(result), in_full)
     has_sensor = "only_buffer" not in result.warning_codes  # or else its gain is anyone's guess
     return Report(
         label=result.label,
         simulated=result.simulated,
         lead=phrases.energy_and_time(result),
         context=[_power(result), _above_idle(result), phrases.hardware(result.gpus)],
-        lead_table=serving_view.unit_table(result),
-        notes=notes,
+        lead_table=_unit_table(result) if len(result.counts) > 1 else None,
+        notes=[*notes, _advice(result)],
         warnings=result.warnings,
-        tables=tables,
+        tables=[labels, gpus] if several_gpus else [labels],
         details=details if result.gpus else None,
         footnotes=[phrases.INTERVAL_NOTE] if result.uncertainty_j and has_sensor else [],
     )
@@ -96,6 +91,54 @@ def _work(result: Result) -> str:
         return ""
     rate = phrases.work_rate(result, work.count, work.unit)
     return rate or f"Work done: {units.count(work.count)} {work.unit}."
+
+
+def _shows_costs(result: Result) -> bool:
+    return len(result.unit_costs) > 1 and result.energy_j is not None
+
+
+def _unit_table(result: Result) -> Table:
+    """Return each unit's mean energy, beside the cost of one more where that was fitted."""
+    rows = []
+    for unit, count in result.counts.items():
+        cost = result.unit_costs.get(unit, UnitCost())
+        more = units.energy(cost.energy_j, cost.uncertainty_j) if _shows_costs(result) else None
+        mean = units.energy_of(result, count) if count else ""
+        rows.append({"Unit": unit, "Count": units.count(count), "Mean": mean, "One more": more})
+    return Table.of(rows)
+
+
+def _unit_cost_notes(result: Result) -> Iterator[str]:
+    if not _shows_costs(result):
+        return
+    yield (
+        "Mean is all the energy divided by one unit's count, and falls as the load rises. "
+        "One more is what a further unit adds on a GPU that is busy anyway."
+    )
+    if result.busy_power_w is not None:
+        power = units.with_interval(result.busy_power_w, result.busy_uncertainty_w)
+        yield f"Being busy at all takes {power} W above idle."
+    costs = (cost for unit, cost in result.unit_costs.items() if result.counts.get(unit))
+    if any(cost.energy_j is None for cost in costs):
+        yield (
+            "A cost is unknown where the load was too brief or too steady to show it. Run for "
+            "30 s or more, change the load every few seconds from light to heavy, vary each "
+            "unit apart from the others, and count work as it is done."
+        )
+
+
+def _requests(result: Result) -> str:
+    requests = result.requests
+    if not (energies_j := [one.energy_j for one in requests if one.energy_j is not None]):
+        return ""
+    incomplete = sum(one.energy_j is None or not one.complete for one in requests)
+    used = units.energy(sum(energies_j), complete=not incomplete)
+    missing = f" Readings are missing for {incomplete:,} of them." if incomplete else ""
+    return (
+        f"{units.counted(len(requests), 'request')} used {used}: "
+        f"median {units.energy(median(energies_j))}, at most {units.energy(max(energies_j))}."
+        f"{missing} Each share is an estimate. Save as .csv to list them."
+    )
 
 
 def _active(result: Result) -> str:
@@ -133,20 +176,19 @@ def _is_too_short(result: Result) -> bool:
 
 
 def _gpu_table(result: Result) -> Table:
-    header = ("GPU", "Energy", "Mean", "Peak", "SM clock", "Utilisation", "Hottest")
     rows = [
-        (
-            gpu.known_as,
-            units.energy_of(gpu),
-            units.quantity(gpu.mean_power_w, "W"),
-            units.quantity(gpu.peak_power_w, "W"),
-            units.quantity(gpu.sm_clock_mhz, "MHz"),
-            units.quantity(gpu.utilization_pct, "%"),
-            units.quantity(gpu.peak_temperature_c, "°C"),
-        )
+        {
+            "GPU": gpu.known_as,
+            "Energy": units.energy_of(gpu),
+            "Mean": units.quantity(gpu.mean_power_w, "W"),
+            "Peak": units.quantity(gpu.peak_power_w, "W"),
+            "SM clock": units.quantity(gpu.sm_clock_mhz, "MHz"),
+            "Utilisation": units.quantity(gpu.utilization_pct, "%"),
+            "Hottest": units.quantity(gpu.peak_temperature_c, "°C"),
+        }
         for gpu in result.gpus
     ]
-    return Table(header, rows, colours=gpu_colours([gpu.nvml_index for gpu in result.gpus]))
+    return Table.of(rows, colours=gpu_colours([gpu.nvml_index for gpu in result.gpus]))
 
 
 def _facts(result: Result) -> list[str]:
@@ -212,10 +254,13 @@ def label_advice(by_label: Mapping[str, LabelUsage], duration_s: float) -> str:
     )
 
 
-def shown_labels(
-    by_label: Mapping[str, LabelUsage], energy_j: float | None, duration_s: float, most: int
-) -> list[tuple[str, LabelUsage]]:
-    """Return up to `most` names and usages. The labels that used least may share the last row."""
+def label_table(
+    by_label: Mapping[str, LabelUsage],
+    energy_j: float | None,
+    duration_s: float,
+    most: int = _PHASE_ROWS,
+) -> Table:
+    """Return a table of up to `most` rows. The labels that used least may share the last row."""
     labels = dict(by_label)
     if (unlabelled := labels.get("")) and len(labels) > 1:
         # The moments before the first label and between two blocks are not worth a row.
@@ -224,8 +269,10 @@ def shown_labels(
             del labels[""]
     ranked = sorted(labels, key=lambda label: -(labels[label].energy_j or 0))
     rest = [labels.pop(label) for label in (ranked[most - 1 :] if len(ranked) > most else ())]
-    named = [(label or "(unnamed)", usage) for label, usage in labels.items()]
-    return [*named, (f"{len(rest):,} other labels", _add_labels(rest))] if rest else named
+    rows = [_label_row(label or "(unnamed)", usage, energy_j) for label, usage in labels.items()]
+    if rest:
+        rows.append(_label_row(f"{len(rest):,} other labels", _add_labels(rest), energy_j))
+    return Table.of(rows)
 
 
 def _add_labels(labels: Sequence[LabelUsage]) -> LabelUsage:
@@ -241,31 +288,19 @@ def _add_labels(labels: Sequence[LabelUsage]) -> LabelUsage:
     )
 
 
-def phase_table(labels: Sequence[tuple[str, LabelUsage]], whole_j: float | None) -> Table:
-    """Return a table with a row for each of `shown_labels`."""
-    unit = next((usage.work.unit for _, usage in labels if usage.work), None)
-    header = ["Phase", "Energy", "Share", "Time", "Mean"]
-    has_peaks = any(usage.peak_power_w is not None for _, usage in labels)
-    rows = []
-    for name, usage in labels:
-        energy_j, clear = usage.energy_j, not is_blurred(usage.energy_j, usage.uncertainty_j)
-        # A row for several labels that overlap may hold more than the whole.
-        has_share = clear and (energy_j or 0) < 1.005 * (whole_j or 0)
-        row = [
-            name if usage.count == 1 else f"{name} ×{units.count(usage.count)}",
-            units.energy_of(usage),
-            f"{energy_j / whole_j:.0%}" if has_share and energy_j is not None and whole_j else "",
-            units.duration(usage.duration_s),
-            units.quantity(usage.mean_power_w, "W") if clear else "",
-        ]
-        if has_peaks:
-            peak_w = usage.peak_power_w
-            row.append(units.quantity(peak_w, "W") if clear and peak_w is not None else "")
-        if unit is not None:
-            row.append(units.energy_of(usage, usage.work.count) if usage.work else "")
-        rows.append(row)
-    if has_peaks:
-        header.append("Peak")
-    if unit is not None:
-        header.append(f"Energy {units.per(unit)}")
-    return Table(header, rows)
+def _label_row(name: str, usage: LabelUsage, whole_j: float | None) -> Cells:
+    energy_j, clear = usage.energy_j, not is_blurred(usage.energy_j, usage.uncertainty_j)
+    # A row for several labels that overlap may hold more than the whole.
+    has_share = clear and (energy_j or 0) < 1.005 * (whole_j or 0)
+    peak_w = usage.peak_power_w
+    row = {
+        "Phase": name if usage.count == 1 else f"{name} ×{units.count(usage.count)}",
+        "Energy": units.energy_of(usage),
+        "Share": units.share(energy_j, whole_j) if has_share else "",
+        "Time": units.duration(usage.duration_s),
+        "Mean": units.quantity(usage.mean_power_w, "W") if clear else "",
+        "Peak": units.quantity(peak_w, "W") if clear and peak_w is not None else None,
+    }
+    if (work := usage.work) and work.count:
+        row[f"Energy {units.per(work.unit)}"] = units.energy_of(usage, work.count)
+    return row

@@ -1,7 +1,8 @@
-"""Makes the `Chart` of a result: power, clocks and utilisation over time, with phases shaded."""
+"""Charts of power over time: of a result with its phases, and of a repeat's runs and executions."""
 
 import heapq
-import itertools
+import math
+from itertools import cycle, pairwise
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _LEAST_PASSES = 10
 _LOOP_STEPS = 100
 """A long loop's power is drawn in at most this many steps, each the mean of whole passes."""
 _LIMIT = "Power limit"
+_CURVE_POINTS = 400
+_MOST_RUNS_NAMED = 30
 
 
 def timeline(result: Result, *, raw: bool = False, max_points: int = FILE_POINTS) -> Chart:
@@ -96,7 +99,7 @@ def _bands(result: Result, spans: Spans, in_loop: Flags, unit_s: float) -> list[
 
 
 def _label_colours(spans: Spans) -> dict[str, str]:
-    return dict(zip(filter(None, spans.labels), itertools.cycle(_BAND_COLOURS), strict=False))
+    return dict(zip(filter(None, spans.labels), cycle(_BAND_COLOURS), strict=False))
 
 
 def _in_long_loop(result: Result, spans: Spans) -> Flags:
@@ -120,10 +123,16 @@ def _mean_of_passes(series: Series, spans: Spans, in_loop: Flags) -> tuple[Float
     passes_s = starts_s[named][np.diff(spans.numbers[order][named], prepend=len(spans.labels)) <= 0]
     passes_s = passes_s[np.unique(passes_s // step_s, return_index=True)[1]]
     edges_s = np.unique([*time_s[kept], *time_s[[0, -1]], *passes_s.clip(*time_s[[0, -1]])])
-    energy_j = running_total(np.diff(time_s) * np.nan_to_num(power_w[:-1]))
-    mean_w = np.diff(np.interp(edges_s, time_s, energy_j)) / np.diff(edges_s)
-    mean_w[np.isnan(power_w[np.searchsorted(time_s, edges_s[:-1], "right") - 1])] = np.nan
+    mean_w = _mean_powers_w(series, edges_s)
     return edges_s, np.append(mean_w, mean_w[-1:])
+
+
+def _mean_powers_w(series: Series, edges_s: Floats) -> Floats:
+    """Return the mean power from each edge to the next. A step that touches a gap is NaN."""
+    pieces_j = series.corrected_w[:-1] * np.diff(series.time_s)
+    known_j = np.interp(edges_s, series.time_s, running_total(np.nan_to_num(pieces_j)))
+    gaps = np.interp(edges_s, series.time_s, running_total(1.0 * np.isnan(pieces_j)))
+    return np.where(np.diff(gaps) > 1e-9, np.nan, np.diff(known_j) / np.diff(edges_s))
 
 
 def _one_pass(result: Result, spans: Spans, in_loop: Flags) -> Chart | None:
@@ -173,3 +182,63 @@ def decimate(time_s: Floats, values: Floats, max_points: int) -> tuple[Floats, F
         kept.append(np.maximum.reduceat(places * wanted, firsts))
     chosen = np.unique(np.concatenate(kept))
     return time_s[chosen], values[chosen]
+
+
+def runs_chart(runs: list[Result]) -> Chart:
+    """Chart the power of runs one after another, without the pauses between them."""
+    bounds_s = running_total(np.array([run.duration_s for run in runs]))
+    unit, unit_s = units.time_unit(bounds_s[-1])
+    bounds, times, powers_w, bands = bounds_s / unit_s, [], [], []
+    for place, (run, (start, end)) in enumerate(zip(runs, pairwise(bounds), strict=True)):
+        step_count = max(min(_reading_count(run), _CURVE_POINTS // len(runs)), 1)
+        times += np.linspace(start, end, step_count, endpoint=False).tolist()
+        powers_w += _total_powers_w(run, step_count).tolist()
+        bands.append(Band(start, end, f"run {place + 1}", "none" if place % 2 else NEUTRAL_INK))
+    line = Line(np.array([*times, end]), np.array([*powers_w, np.nan]), filled=True)
+    return Chart(
+        [Panel("Power", "W", [line], height_px=110)],
+        x_title=f"Time in the runs ({unit})",
+        x_range=(0.0, end),
+        bands=bands if len(bands) <= _MOST_RUNS_NAMED else (),
+        simulated=any(run.simulated for run in runs),
+        description="Power through the runs",
+    )
+
+
+def one_execution(run: Result, executions: int) -> tuple[Floats, Floats]:
+    """Return the times and powers of one execution, averaged over all those in a run."""
+    step_count = min(max(_reading_count(run) // executions, 1), _CURVE_POINTS)
+    row_count = executions if step_count > 1 else 1
+    executions_w = _total_powers_w(run, step_count * row_count).reshape(row_count, step_count)
+    time_s = np.linspace(0, run.duration_s / executions, step_count + 1)
+    blur_s = max((gpu.profile.period_s for gpu in run.gpus if gpu.profile), default=0.0)
+    blurred_steps = min(math.ceil(blur_s / time_s[1]), step_count // 2)
+    return time_s, np.append(_mean_execution_w(executions_w, blurred_steps), 0.0)
+
+
+def _mean_execution_w(executions_w: Floats, blurred_steps: int) -> Floats:
+    """Return the mean of the rows, without the blur where one execution meets the next.
+
+    Only the last execution has a sharp end, as the sensor correction knows where the run stopped.
+    So the curve's end is taken from it, and the difference in energy moves to the curve's
+    start. The curve stays within the powers that were seen, and keeps its area.
+    """
+    mean_w: Floats = executions_w.mean(axis=0)
+    total_w, end = np.nansum(mean_w), slice(len(mean_w) - blurred_steps, None)
+    moved_w = mean_w[end] - executions_w[-1, end]
+    mean_w[end] -= moved_w
+    mean_w[:blurred_steps] += moved_w[::-1]
+    mean_w = mean_w.clip(np.fmin.reduce(executions_w, None), np.fmax.reduce(executions_w, None))
+    return mean_w * float(total_w / (np.nansum(mean_w) or 1.0))
+
+
+def _total_powers_w(run: Result, step_count: int) -> Floats:
+    """Return the power of all GPUs together, in equal steps."""
+    edges_s = np.linspace(0, run.duration_s, step_count + 1)
+    known = [gpu.series for gpu in run.gpus if gpu.energy_j and len(gpu.series.time_s)]
+    powers_w = [_mean_powers_w(series, edges_s) for series in known]
+    return np.sum(powers_w, axis=0) if known else np.full(step_count, np.nan)
+
+
+def _reading_count(run: Result) -> int:
+    return max((len(gpu.series.time_s) - 1 for gpu in run.gpus), default=1)

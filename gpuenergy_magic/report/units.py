@@ -132,6 +132,11 @@ def quantity(value: float | None, unit: str) -> str:
     return "unknown" if value is None else f"{value:.0f}{'' if unit == '%' else ' '}{unit}"
 
 
+def share(part: float | None, whole: float | None) -> str:
+    """Write a percentage, or "" if it is unknown."""
+    return f"{part / whole:.0%}" if part is not None and whole else ""
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that text keeps to one line and cannot control a terminal."""
     if text.isprintable():

@@ -15,12 +15,13 @@ from ..recording.marks import encodable
 from ..report import units
 from ..report.model import Report, Row, Table
 from ..report.plots import Chart, Line, Panel, Plot, nth_colour
+from ..report.timeline import one_execution
 from ..results.counts import work_in
 from ..system.arguments import parse_rise
-from . import gate, power_curves, side_by_side
+from . import gate, side_by_side
 from .repeat import make_plan, run_plan
 from .repeat_report import Repeated, repeat_methods, runs_of, shared_hardware
-from .side_by_side import ComparisonEntry, Ratio, boards_of, short_names, unique_name
+from .side_by_side import ComparisonEntry, Figures, Ratio, boards_of, short_names, unique_name
 from .study import Study, StudyWarning, progress_line
 from .total import Total, as_result
 
@@ -241,9 +242,9 @@ def compare_named(
             repeated = replace(repeated, work=work_in(repeated.counts, per))
         repeats[unique_name(name, repeats)] = repeated
     unit = side_by_side.common_unit(repeats.values())
-    (base_name, base), *others = repeats.items()
-    entries = [ComparisonEntry(name=base_name, verdict="baseline", result=base)]
-    entries += [side_by_side.judge(name, result, base, unit) for name, result in others]
+    base, *others = (Figures(name, result, unit) for name, result in repeats.items())
+    entries = [ComparisonEntry(name=base.name, verdict="baseline", result=base.result)]
+    entries += [one.entry_against(base) for one in others]
     by_short_name = {short: repeats[name] for name, short in short_names(repeats).items()}
     notices = side_by_side.side_by_side_notices(by_short_name, StudyWarning.ENTRY_UNITS_DIFFER())
     comparison = Comparison(
@@ -278,7 +279,7 @@ def typical_curve(repeated: Repeated) -> tuple[Floats, Floats]:
     mean_j = (repeated.energy_j or 0.0) * repeated.number
     known = [run for run in runs_of(repeated) if run.energy_j is not None]
     typical = min(known, key=lambda run: abs((run.energy_j or 0.0) - mean_j))
-    return power_curves.one_execution(typical, repeated.number)
+    return one_execution(typical, repeated.number)
 
 
 def _ratio_text(ratio: Ratio | None) -> str:

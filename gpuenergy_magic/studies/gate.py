@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from .repeat_report import Repeated, runs_of
-from .side_by_side import ComparisonEntry, Ratio, bounded_time_ratio
+from .side_by_side import ComparisonEntry, Figures, Ratio
 
 Outcome = Literal["passed", "cannot tell", "failed"]
 
@@ -57,7 +57,7 @@ def check(
             yield _limited(f"The energy of {name}", ratio, against, max_rise)
     if max_slowdown is None:
         max_slowdown = max(DEFAULT_MAX_SLOWDOWN, max_rise or 0.0)
-    ratio = bounded_time_ratio(result, base.result, unit)
+    ratio = Figures(name, result, unit).time_against(Figures(base.name, base.result, unit))
     yield _limited(f"The time of {name}", ratio, against, max_slowdown)
 
 

@@ -1,12 +1,9 @@
 """`Repeated`: what a repeat found, and how it is shown."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal
-
-import numpy as np
 
 from ..cost import Priced, configured_factors
 from ..errors import GpuEnergyError
@@ -14,12 +11,13 @@ from ..measurement import Measurement, result_of
 from ..notices import to_stored
 from ..report import methods, phrases, units
 from ..report.model import Details, Report, Row, Table
-from ..report.plots import NEUTRAL_INK, Band, Chart, Line, Panel
-from ..report.result_view import phase_table, shown_labels
+from ..report.plots import Chart
+from ..report.result_view import label_table
+from ..report.timeline import runs_chart
 from ..results.counts import first_work
 from ..results.result import LabelUsage, PerUnit, Result, Work
 from ..results.usage import add_over_time
-from . import pooling, power_curves
+from . import pooling
 from .study import NOTHING_MEASURED, Study, columns_of
 
 Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
@@ -27,7 +25,6 @@ Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
 MAX_NUMBER = 10**9
 MAX_RUNS = 10_000
 _MAX_RUNS_SHOWN = 30
-_MAX_LABELS_SHOWN = 12
 _INTERVAL_NOTE = (
     "± is a 95% interval for scatter and drift between runs, and the sensor's timing and sampling. "
     + phrases.GAIN_NOTE
@@ -97,20 +94,18 @@ class Repeated(Study, Priced, PerUnit):
         context = [units.counted(len(runs), "run") + loops]
         if self.mean_power_w is not None:
             context.append(f"mean {units.quantity(self.mean_power_w, 'W')}")
-        if runs[0].gpus:
-            context.append(phrases.hardware(runs[0].gpus))
-        energy = "Energy unknown," if self.energy_j is None else units.energy_of(self)
-        work = phrases.work_rates(self, self.counts)
+        work = [phrases.work_rate(self, count, unit) for unit, count in self.counts.items()]
+        usage = add_over_time((run, run.duration_s) for run in runs)
+        throttling = " ".join(phrases.throttling([(usage, sum(run.duration_s for run in runs))]))
         interval = _INTERVAL_NOTE if len(runs) > 1 else _ONE_RUN
-        labels = shown_labels(self.by_label, self.energy_j, self.duration_s, _MAX_LABELS_SHOWN)
         return Report(
-            lead=f"{energy} in {self._time_text()} per {'loop' if self.number > 1 else 'run'}",
+            lead=phrases.energy_in(self, f"{self._time_text()} per {'loop' if loops else 'run'}"),
             simulated=self.simulated,
             label=self.label,
-            context=context,
-            notes=[*work, _throttling_note(runs), phrases.cost_line(self), runs[0].coverage],
+            context=[*context, phrases.hardware(runs[0].gpus)],
+            notes=[*work, throttling, phrases.cost_line(self), runs[0].coverage],
             warnings=self.warnings,
-            tables=[phase_table(labels, self.energy_j)] if labels else [],
+            tables=[label_table(self.by_label, self.energy_j, self.duration_s)],
             details=Details(_run_table(runs)),
             footnotes=[] if self.energy_j is None else [interval],
         )
@@ -129,25 +124,7 @@ class Repeated(Study, Priced, PerUnit):
 
     def _plot(self) -> Chart | None:
         """Return the power through all the runs, in which a drift or an odd run shows."""
-        if not self.energy_j:
-            return None
-        runs = runs_of(self)
-        time_s, power_w = power_curves.end_to_end(runs)
-        unit, unit_s = units.time_unit(time_s[-1])
-        bounds = np.cumsum([0.0, *(run.duration_s / unit_s for run in runs)])
-        shades = itertools.cycle((NEUTRAL_INK, "none"))
-        bands = [
-            Band(start, end, f"run {position}", next(shades))
-            for position, (start, end) in enumerate(itertools.pairwise(bounds), 1)
-        ]
-        return Chart(
-            [Panel("Power", "W", [Line(time_s / unit_s, power_w, filled=True)], height_px=110)],
-            x_title=f"Time in the runs ({unit})",
-            x_range=(0.0, bounds[-1]),
-            bands=bands if len(bands) <= _MAX_RUNS_SHOWN else (),
-            simulated=self.simulated,
-            description="Power through the runs",
-        )
+        return runs_chart(runs_of(self)) if self.energy_j else None
 
 
 def check_counts(number: int | None, runs: int | None) -> None:
@@ -223,23 +200,18 @@ def _count_range(counts: list[int], noun: str) -> str:
     return f"{min(counts):,} to {most}" if min(counts) < max(counts) else most
 
 
-def _throttling_note(runs: list[Result]) -> str:
-    usage = add_over_time((run, run.duration_s) for run in runs)
-    return " ".join(phrases.throttling([(usage, sum(run.duration_s for run in runs))]))
-
-
 def _run_table(runs: list[Result]) -> Table:
     rows = [
-        [
-            str(position),
-            units.energy_of(run),
-            units.duration(run.duration_s),
-            units.quantity(run.mean_power_w, "W"),
-            units.quantity(run.sm_clock_mhz, "MHz"),
-            units.quantity(run.peak_temperature_c, "°C"),
-        ]
+        {
+            "Run": str(position),
+            "Energy": units.energy_of(run),
+            "Time": units.duration(run.duration_s),
+            "Mean": units.quantity(run.mean_power_w, "W"),
+            "SM clock": units.quantity(run.sm_clock_mhz, "MHz"),
+            "Hottest": units.quantity(run.peak_temperature_c, "°C"),
+        }
         for position, run in enumerate(runs[:_MAX_RUNS_SHOWN], 1)
     ]
     if len(runs) > len(rows):
-        rows.append([f"{len(runs) - len(rows)} more", *[""] * 5])
-    return Table(("Run", "Energy", "Time", "Mean", "SM clock", "Hottest"), rows)
+        rows.append({"Run": f"{len(runs) - len(rows)} more"})
+    return Table.of(rows)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..cost import Priced
 from ..report import methods, phrases, units
-from ..report.model import Report, Row, Table
+from ..report.model import Cells, Report, Row, Table
 from ..report.plots import Bar, Bars
 from ..results.usage import Energy, HasEnergy, add_energies
 from ..version import __version__
@@ -82,29 +82,27 @@ class SessionReport(Energy, Study, Priced):
     def _summary(self) -> Report:
         if not self.cells:
             return Report(lead="No cell has been measured yet", simulated=self.simulated)
-        header = ("Cell", "Energy", "Share", "Time", "Mean", "Idle before")
-        energy = "Energy unknown," if self.energy_j is None else units.energy_of(self)
         return Report(
             simulated=self.simulated,
-            lead=f"{energy} in {self._count_text()}",
+            lead=phrases.energy_in(self, self._count_text()),
             context=[f"{units.duration(self.duration_s)} running", *self.hardware],
-            lead_table=Table(header, [self._table_row(cell) for cell in self._ranked_cells()]),
+            lead_table=Table.of(map(self._table_row, self._ranked_cells())),
             notes=[self._idle_note(), phrases.cost_line(self)],
             warnings=self.warnings,
             footnotes=[] if self.energy_j is None else [phrases.INTERVAL_NOTE],
         )
 
-    def _table_row(self, cell: Cell) -> list[str]:
-        energy_j = cell.energy_j
+    def _table_row(self, cell: Cell) -> Cells:
+        used_j = cell.energy_j
         has_mean = cell.complete and cell.duration_s and supports_a_mean(cell)
-        return [
-            cell.name,
-            units.energy_of(cell),
-            f"{energy_j / self.energy_j:.0%}" if energy_j is not None and self.energy_j else "",
-            units.duration(cell.duration_s),
-            units.quantity(energy_j / cell.duration_s, "W") if energy_j and has_mean else "",
-            units.duration(cell.idle_before_s),
-        ]
+        return {
+            "Cell": cell.name,
+            "Energy": units.energy_of(cell),
+            "Share": units.share(used_j, self.energy_j),
+            "Time": units.duration(cell.duration_s),
+            "Mean": units.quantity(used_j / cell.duration_s, "W") if used_j and has_mean else "",
+            "Idle before": units.duration(cell.idle_before_s),
+        }
 
     def _idle_note(self) -> str:
         if not self.idle_s:

@@ -60,55 +60,58 @@ class ComparisonEntry:
     result: Repeated
 
 
-def judge(name: str, result: Repeated, base: Repeated, unit: str | None) -> ComparisonEntry:
-    """Return a result's ratios to the baseline, and whether its energy differs beyond the noise."""
-    scale = units_done(base, unit) / units_done(result, unit)
-    energy_ratio = _energy_ratio(result, base, scale)
-    verdict: Verdict
-    if energy_ratio is None:
-        verdict = "unknown"
-    elif energy_ratio.excludes_one:
-        verdict = "less" if energy_ratio.value < 1 else "more"
-    else:
-        verdict = "within_noise"
-    return ComparisonEntry(
-        name=name,
-        verdict=verdict,
-        energy_ratio=energy_ratio,
-        duration_ratio=_duration_ratio(result, base, scale),
-        result=result,
-    )
+class Figures:
+    """A repeat's energy and time for one `unit` of work, or else for one execution.
 
+    The energy includes that of a host which draws `host_w` for that time.
+    """
 
-def _energy_ratio(result: Repeated, base: Repeated, scale: float) -> Ratio | None:
-    if not (result.energy_j and base.energy_j and result.complete and base.complete):
-        return None
-    gain = _GAIN_ERROR if boards_of(result) != boards_of(base) else 0.0
-    error_j = math.hypot(result.uncertainty_j or 0.0, gain * result.energy_j)
-    error_j = math.hypot(error_j, CARD_STATE_ERROR * result.energy_j)
-    base_error_j = math.hypot(base.uncertainty_j or 0.0, gain * base.energy_j)
-    return ratio_of(result.energy_j * scale, error_j * scale, base.energy_j, base_error_j)
+    def __init__(self, name: str, result: Repeated, unit: str | None, host_w: float = 0.0) -> None:
+        done, error_s = units_done(result, unit), result.duration_uncertainty_s
+        self.name, self.result, self.boards = name, result, boards_of(result)
+        self.is_complete = bool(result.energy_j and result.complete)
+        self.duration_s, self.error_s = result.duration_s / done, error_s and error_s / done
+        self.energy_j = (result.energy_j or math.nan) / done + host_w * self.duration_s
+        self.error_j = (result.uncertainty_j or 0.0) / done + host_w * (self.error_s or 0.0)
 
+    def energy_against(self, base: "Figures") -> Ratio | None:
+        if not (self.is_complete and base.is_complete):
+            return None
+        gain = _GAIN_ERROR if self.boards != base.boards else 0.0
+        error_j = math.hypot(self.error_j, gain * self.energy_j, CARD_STATE_ERROR * self.energy_j)
+        base_error_j = math.hypot(base.error_j, gain * base.energy_j)
+        return ratio_of(self.energy_j, error_j, base.energy_j, base_error_j)
 
-def _duration_ratio(result: Repeated, base: Repeated, scale: float) -> Ratio | None:
-    if not base.duration_s:
-        return None
-    duration_s = result.duration_s * scale
-    if result.duration_uncertainty_s is None or base.duration_uncertainty_s is None:
-        return Ratio(duration_s / base.duration_s)
-    error_s = math.hypot(result.duration_uncertainty_s * scale, CARD_STATE_ERROR * duration_s)
-    return ratio_of(duration_s, error_s, base.duration_s, base.duration_uncertainty_s)
+    def time_against(self, base: "Figures") -> Ratio:
+        """Return the ratio of the times, with an interval even for single runs, to decide by."""
+        error_s, base_error_s = (
+            _SINGLE_RUN_ERROR * one.duration_s if one.error_s is None else one.error_s
+            for one in (self, base)
+        )
+        error_s = math.hypot(error_s, CARD_STATE_ERROR * self.duration_s)
+        return ratio_of(self.duration_s, error_s, base.duration_s, base_error_s)
 
+    def is_clearly_faster(self, base: "Figures") -> bool:
+        return (ratio := self.time_against(base)).value < 1 and ratio.excludes_one
 
-def bounded_time_ratio(result: Repeated, base: Repeated, unit: str | None) -> Ratio:
-    """Return the ratio of two times, with an interval even for single runs, to decide by."""
-    figures = []
-    for one, allowance in ((result, CARD_STATE_ERROR), (base, 0.0)):
-        error_s = one.duration_uncertainty_s
-        error_s = _SINGLE_RUN_ERROR * one.duration_s if error_s is None else error_s
-        error_s = math.hypot(error_s, allowance * one.duration_s)
-        figures += [one.duration_s / units_done(one, unit), error_s / units_done(one, unit)]
-    return ratio_of(*figures)
+    def verdict_against(self, base: "Figures") -> Verdict:
+        if (ratio := self.energy_against(base)) is None:
+            return "unknown"
+        if ratio.excludes_one:
+            return "less" if ratio.value < 1 else "more"
+        return "within_noise"
+
+    def entry_against(self, base: "Figures") -> ComparisonEntry:
+        duration_ratio = self.time_against(base) if base.duration_s else None
+        if duration_ratio and None in (self.error_s, base.error_s):
+            duration_ratio = Ratio(duration_ratio.value)  # its interval was not measured
+        return ComparisonEntry(
+            name=self.name,
+            verdict=self.verdict_against(base),
+            energy_ratio=self.energy_against(base),
+            duration_ratio=duration_ratio,
+            result=self.result,
+        )
 
 
 def boards_of(repeated: Repeated) -> frozenset[tuple[str, str]]:

@@ -25,9 +25,9 @@ from ..system.redaction import redact_text
 from . import side_by_side
 from .repeat import checked_work, make_plan, refuse_lazy, run_plan
 from .repeat_report import Repeated, repeat_methods, shared_hardware
-from .side_by_side import ComparisonEntry, first_few, short_names, unique_name
+from .side_by_side import Figures, first_few, short_names, unique_name
 from .study import ShowProgress, Study, StudyWarning, progress_line
-from .trade_offs import Choice, Point, TradeOff, best_of, choose_among, ties_with, trade_offs
+from .trade_offs import Choice, Point, best_of, choose_among, ties_with, trade_offs
 
 _T = TypeVar("_T")
 
@@ -54,7 +54,8 @@ class Sweep(Study):
     @property
     def best(self) -> list[Point]:
         """The best trade-offs, from the cheapest to the fastest."""
-        return [one.point for one in trade_offs(self.points, self.unit) if one.point.best]
+        best = {point.name: point for point in self.points if point.best}
+        return [best[one.name] for one in trade_offs(list(best.values()), self.unit)]
 
     def choose(self, max_slowdown: float | str | None = None, host_w: float = 0.0) -> Choice:
         """Return the point of least energy that is fast enough. Print it to see what it saves.
@@ -81,17 +82,17 @@ class Sweep(Study):
             )
         header = ["", "Verdict", *side_by_side.figure_header(unit)]
         repeats = {point.name: point.result for point in self.points if point.result}
-        best = [one for one in known if one.point.best]
-        verdicts = {one.point: "best for its speed" for one in best}
+        verdicts = {point.name: "best for its speed" for point in self.points if point.best}
+        best = [one for one in known if one.name in verdicts]
         for one in best:
             for tie in ties_with(one, known):
-                if not (tie.point.best or tie.is_clearly_faster(one)):
-                    verdicts[tie.point] = verdicts[one.point] = "tied, within the noise"
+                if not (tie in best or tie.is_clearly_faster(one)):
+                    verdicts[tie.name] = verdicts[one.name] = "tied, within the noise"
         rows = [
-            [point.name, verdicts.get(point, ""), *side_by_side.figure_cells(point.result, unit)]
-            if point.result
-            else [point.name, "failed", "", ""]
-            for point in self.points
+            [name, verdicts.get(name, ""), *side_by_side.figure_cells(repeats[name], unit)]
+            if name in repeats
+            else [name, "failed", "", ""]
+            for name in (point.name for point in self.points)
         ]
         return Report(
             lead=lead,
@@ -105,28 +106,25 @@ class Sweep(Study):
             footnotes=[side_by_side.figure_note(unit)] if known else [],
         )
 
-    def _advice(self, known: list[TradeOff]) -> tuple[str, list[str]]:
+    def _advice(self, known: list[Figures]) -> tuple[str, list[str]]:
         """Return the lead, which names the cheapest point, and the sentences that qualify it."""
         if not known:
             return "No point's energy is known in full", []
         names, cheapest = short_names(point.name for point in self.points), best_of(known)[0]
         in_full = shortened_apart(names, _MAX_WINNER_LENGTH)
         basis = f" for the same {self.unit}" if self.unit else ""
-        lead = f"Least energy{basis}: {in_full[cheapest.point.name]}"
-        if len({len(side_by_side.boards_of(one.result)) for one in known}) > 1:
+        lead = f"Least energy{basis}: {in_full[cheapest.name]}"
+        if len({len(one.boards) for one in known}) > 1:
             return f"{lead}, but the points count different GPUs", []
-        others = [
-            (one, side_by_side.judge(names[one.point.name], one.result, cheapest.result, self.unit))
-            for one in known
-            if one is not cheapest
-        ]
-        if not others:
+        if not (others := [one for one in known if one is not cheapest]):
             return lead, []
-        fastest, entry = min(others, key=lambda pair: pair[0].duration_s)
-        notes = [_speed_note(cheapest, fastest, entry, basis)]
-        if ties := [entry.name for _, entry in others if entry.verdict == "within_noise"]:
+        fastest = min(others, key=lambda one: one.duration_s)
+        notes = [_speed_note(cheapest, fastest, names[fastest.name], basis)]
+        ties = [one for one in others if one.verdict_against(cheapest) == "within_noise"]
+        if ties:
             lead += ", but not clearly"
-            notes.append(f"Within the noise of its energy: {first_few(ties)}.")
+            listed = first_few([names[one.name] for one in ties])
+            notes.append(f"Within the noise of its energy: {listed}.")
         return lead, notes
 
     def _rows(self) -> list[Row]:
@@ -152,12 +150,11 @@ class Sweep(Study):
             return None
         time_unit, unit_s = units.time_unit(max(one.duration_s for one in known))
         energy_unit, unit_j = units.energy_unit(max(one.energy_j for one in known))
-        dots = []
-        for point, result, _, duration_s, energy_j, error_j in known:
-            done = side_by_side.units_done(result, self.unit)
-            x_error = (result.duration_uncertainty_s or 0.0) / done / unit_s
-            x, y = duration_s / unit_s, energy_j / unit_j
-            dots.append(Dot(point.name, x, x_error, y, error_j / unit_j, point.best))
+        best, dots = {point.name for point in self.points if point.best}, []
+        for one in known:
+            x, x_half = one.duration_s / unit_s, (one.error_s or 0.0) / unit_s
+            y, y_half = one.energy_j / unit_j, one.error_j / unit_j
+            dots.append(Dot(one.name, x, x_half, y, y_half, one.name in best))
         basis = units.per(self.unit)
         titles = f"Time {basis} ({time_unit})", f"Energy {basis} ({energy_unit})"
         names, shown = short_names(point.name for point in self.points), {dot.name for dot in dots}
@@ -170,22 +167,20 @@ class Sweep(Study):
         return Scatter(dots, *titles, _BEST_LEGEND, self.simulated, note)
 
 
-def _speed_note(cheapest: TradeOff, fastest: TradeOff, entry: ComparisonEntry, basis: str) -> str:
-    """Say how the cheapest point's time compares, and claim no difference that may be noise.
-
-    `fastest` is the fastest of the other points, and `entry` compares it with the cheapest.
-    """
+def _speed_note(cheapest: Figures, fastest: Figures, name: str, basis: str) -> str:
+    """Compare the cheapest point's time with that of the fastest other one, which has this name."""
+    entry = fastest.entry_against(cheapest)
     ratio = entry.duration_ratio
     if ratio is None or ratio.low is None:
         return "A single run cannot show whether a difference in time is real."
     if not ratio.excludes_one:
-        return f"No point is clearly faster{basis}, and {entry.name} is as fast within the noise."
+        return f"No point is clearly faster{basis}, and {name} is as fast within the noise."
     if ratio.value > 1:
         return f"It is also the fastest{basis}."
     effect = f"takes {cheapest.duration_s / fastest.duration_s - 1:.0%} longer{basis}"
     if entry.verdict != "within_noise":
         effect = f"saves {1 - cheapest.energy_j / fastest.energy_j:.0%} of the energy and {effect}"
-    return f"Against the fastest, {entry.name}, it {effect}."
+    return f"Against the fastest, {name}, it {effect}."
 
 
 def sweep(
@@ -219,7 +214,7 @@ def sweep(
     plan = make_plan(number, runs, precision, budget_s, None if callable(per) else per, sync)
     planned = _planned_points({} if over is None else over, power_limits_w)
     gpus = select_gpus(gpus).choice
-    names = short_names(point.name for point, _ in planned)
+    names, label = short_names(point.name for point, _ in planned), encodable(str(label))
 
     def measure(point: Point, values: dict[str, object], show: ShowProgress) -> Point:
         heading = f"{len(points) + 1} of {len(planned)}, {names[point.name]}"
@@ -236,19 +231,17 @@ def sweep(
         return replace(point, result=result)
 
     points: list[Point] = []
-    interrupted = False
     with progress_line(quiet) as show:
         try:
             for point, values in planned:
                 points.append(measure(point, values, show))
                 if (result := points[-1].result) and result.stopped == "interrupt":
-                    interrupted = True
-                    break
+                    raise KeyboardInterrupt  # the repeat caught it, to keep its finished runs
         except KeyboardInterrupt:
             if not points:
                 raise
-            interrupted = True
-    return sweep_of(points, encodable(str(label)), len(planned) if interrupted else None)
+            return sweep_of(points, label, len(planned))
+    return sweep_of(points, label)
 
 
 def _error_text(error: Exception) -> str:
@@ -311,7 +304,7 @@ def sweep_of(points: list[Point], label: str = "", planned: int | None = None) -
     names = short_names(point.name for point in points)
     repeats = {names[point.name]: point.result for point in points if point.result}
     unit = side_by_side.common_unit(repeats.values())
-    best = [one.point for one in best_of(trade_offs(points, unit))]
+    best = {one.name for one in best_of(trade_offs(points, unit))}
     notices = [StudyWarning.SWEEP_INTERRUPTED(done=len(points), planned=planned)] if planned else []
     failures: dict[str, list[str]] = {}
     for point in points:
@@ -330,6 +323,6 @@ def sweep_of(points: list[Point], label: str = "", planned: int | None = None) -
         unit=unit,
         simulated=any(result.simulated for result in repeats.values()),
         interrupted=bool(planned),
-        points=[replace(point, best=point in best) for point in points],
+        points=[replace(point, best=point.name in best) for point in points],
         **to_stored(notices),
     )

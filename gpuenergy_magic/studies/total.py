@@ -12,9 +12,9 @@ from ..errors import GpuEnergyError
 from ..measurement import Measurement, result_of
 from ..notices import UNCODED, Notice, prefixed, to_stored
 from ..report import methods, phrases, units
-from ..report.model import Report, Row, Table
+from ..report.model import Cells, Report, Row, Table
 from ..report.plots import Bar, Bars
-from ..report.result_view import phase_table, shown_labels
+from ..report.result_view import label_table
 from ..results.combine import Combination, combine
 from ..results.overlaps import covered_time_s
 from ..results.parts import CombinedPart, boards_of
@@ -24,9 +24,7 @@ from .study import Study, StudyWarning, columns_of, notices_of
 
 _MANY_HOSTS = 32
 """With more hosts, the table moves below the warnings so as not to hide them, and bars stand up."""
-_MAX_LABELS_SHOWN = 12
 _MAX_WARNINGS = 8
-_SECONDS_PER_HOUR = 3600.0
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -81,21 +79,16 @@ class Total(_Sum, Study, Priced, PerUnit):
     def _page(self) -> Report:
         return methods.for_paper(super()._page(), as_result(self), is_total=True)
 
-    def _count_text(self) -> str:
-        measurements = units.counted(len(self.parts), "measurement")
-        if any(host.host is None for host in self.hosts):
-            return measurements
-        return f"{measurements} on {units.counted(len(self.hosts), 'host')}"
-
-    def _gpu_hours_text(self) -> str:
-        hours = self.gpu_time_s / _SECONDS_PER_HOUR
-        return f"{units.significant(hours)} GPU-hours" if hours >= 0.1 else ""
-
     def _summary(self) -> Report:
         whole, many = as_result(self), len(self.hosts) > _MANY_HOSTS
-        energy = "Energy unknown," if self.energy_j is None else units.energy_of(self)
-        labels = shown_labels(self.by_label, self.energy_j, self.duration_s, _MAX_LABELS_SHOWN)
-        tables = [phase_table(labels, self.energy_j)] if labels else []
+        measurements = units.counted(len(self.parts), "measurement")
+        if all(host.host is not None for host in self.hosts):
+            measurements += f" on {units.counted(len(self.hosts), 'host')}"
+        hours = self.gpu_time_s / 3600
+        gpu_hours = f"{units.significant(hours)} GPU-hours" if hours >= 0.1 else ""
+        hosts = Table.of(map(self._host_row, self.hosts))
+        labels = label_table(self.by_label, self.energy_j, self.duration_s)
+        work = [phrases.work_rate(self, count, unit) for unit, count in self.counts.items()]
         overlap = (
             "Some measurements covered the same GPU at the same time. That time counts once, which "
             f"leaves out {units.energy(self.overlap_j)}."
@@ -103,13 +96,13 @@ class Total(_Sum, Study, Priced, PerUnit):
         return Report(
             label=self.label,
             simulated=self.simulated,
-            lead=f"{energy} in {units.duration(self.duration_s)}",
-            context=[self._count_text(), phrases.hardware(whole.gpus), self._gpu_hours_text()],
-            lead_table=None if many else self._host_table(),
-            tables=[*tables, self._host_table()] if many else tables,
+            lead=phrases.energy_in(self, units.duration(self.duration_s)),
+            context=[measurements, phrases.hardware(whole.gpus), gpu_hours],
+            lead_table=None if many else hosts,
+            tables=[labels, hosts] if many else [labels],
             notes=[
                 overlap if self.overlap_j else "",
-                *phrases.work_rates(self, self.counts if self.work else {}),
+                *(work if self.work else []),
                 phrases.cost_line(self),
                 phrases.host_line(whole),
             ],
@@ -117,23 +110,16 @@ class Total(_Sum, Study, Priced, PerUnit):
             footnotes=[phrases.INTERVAL_NOTE] if self.uncertainty_j else [],
         )
 
-    def _host_table(self) -> Table:
-        header = ["Host", "Energy", "GPUs", "Time", "Measurements"]
-        rows = [
-            [
-                _host_name(host),
-                units.energy_of(host),
-                str(len(host.gpus)),
-                units.duration(host.duration_s),
-                f"{host.part_count:,}",
-            ]
-            for host in self.hosts
-        ]
-        if self.host_energy_j is not None:
-            header.append("CPU, DRAM")
-            for row, host in zip(rows, self.hosts, strict=True):
-                row.append(units.energy(host.host_energy_j, None, host.host_complete))
-        return Table(header, rows)
+    def _host_row(self, host: HostTotal) -> Cells:
+        cpu = units.energy(host.host_energy_j, None, host.host_complete)
+        return {
+            "Host": _host_name(host),
+            "Energy": units.energy_of(host),
+            "GPUs": str(len(host.gpus)),
+            "Time": units.duration(host.duration_s),
+            "Measurements": f"{host.part_count:,}",
+            "CPU, DRAM": None if self.host_energy_j is None else cpu,
+        }
 
     def _rows(self) -> list[Row]:
         names = ["host", "energy_j", "uncertainty_j", "complete", "duration_s", "part_count"]

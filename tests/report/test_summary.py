@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import gpuenergy_magic as ge
@@ -5,7 +7,7 @@ from gpuenergy_magic.cost import UsedFactors
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.notices import from_stored
 from gpuenergy_magic.report import units
-from gpuenergy_magic.results.result import Active, Result, Work
+from gpuenergy_magic.results.result import Active, LabelUsage, Request, Result, Work
 from tests.report.made_up import HOSTILE, gpu, phase, result
 from tests.report.views import as_html, as_page, as_svg, as_text, headline
 
@@ -53,6 +55,20 @@ def test_every_summary_has_the_notes(view):
 def test_incomplete_work_figures_are_bounds():
     shown = as_text(result(complete=False, work=Work(count=10, unit="images")))
     assert "at least 41.26 ± 0.09 J each, at most 0.0242 images per joule" in shown
+
+
+@pytest.mark.parametrize(("energy_j", "said"), [(1.0, "11.0 J"), (None, "10.0 J")])
+def test_requests_that_lack_readings_make_their_sum_a_lower_bound(energy_j, said):
+    whole = Request(0, None, 1, 5, 5, energy_j=10.0, complete=True)
+    shown = as_text(result(requests=[whole, replace(whole, energy_j=energy_j, complete=False)]))
+    assert f"2 requests used at least {said}" in shown
+    assert "Readings are missing for 1 of them." in shown
+    assert "1 request used 10.0 J" in as_text(result(requests=[whole]))
+
+
+def test_a_label_whose_work_was_all_counted_elsewhere_has_no_energy_per_unit():
+    usage = LabelUsage(count=1, duration_s=0.5, energy_j=9.0, work=Work(count=0, unit="tokens"))
+    assert "per token" not in as_text(replace(result(), by_label={"inner": usage}))
 
 
 def test_only_a_loose_live_measurement_is_told_to_repeat():
