@@ -81,13 +81,13 @@ class _Copier:
                 f"The CUDA driver ({cuda.LIBRARY}) was not found. Install the NVIDIA driver, or "
                 "set GPUENERGY_SIMULATE=1 to use the simulated GPU."
             ) from None
-        device, self._context = ctypes.c_int(), ctypes.c_void_p()
+        device, context = ctypes.c_int(), ctypes.c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", ctypes.byref(device), ordinal)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self._context = context.value or 0
         self._buffers = (ctypes.c_uint64(), ctypes.c_uint64())
-        self._call("cuCtxPushCurrent_v2", self._context)
-        try:
+        with cuda.made_current(self._library, self._context):
             for buffer in self._buffers:
                 self._call("cuMemAlloc_v2", ctypes.byref(buffer), ctypes.c_size_t(_BUFFER_BYTES))
             # Moving random bits takes more power than moving zeros.
@@ -95,8 +95,6 @@ class _Copier:
             for offset in range(0, _BUFFER_BYTES, len(noise)):
                 target = ctypes.c_uint64(self._buffers[1].value + offset)
                 self._call("cuMemcpyHtoD_v2", target, noise, ctypes.c_size_t(len(noise)))
-        finally:
-            self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
@@ -106,10 +104,8 @@ class _Copier:
             raise GpuEnergyError(f"CUDA could not run the load: {reason} ({function}).")
 
     def run(self, duration_s: float, level: float) -> None:
-        self._call("cuCtxPushCurrent_v2", self._context)
-        try:
-            start_s = now_s()
-            busy_s = 0.0
+        with cuda.made_current(self._library, self._context):
+            start_s, busy_s = now_s(), 0.0
             while (begun_s := now_s()) < start_s + duration_s:
                 self._call("cuMemcpyDtoD_v2", *self._buffers, ctypes.c_size_t(_BUFFER_BYTES))
                 self._call("cuCtxSynchronize")
@@ -117,8 +113,6 @@ class _Copier:
                 rest_s = min(busy_s / level, duration_s) - (now_s() - start_s)
                 if level < 1 and rest_s > _CYCLE_S * (1 - level):
                     sleep(rest_s)
-        finally:
-            self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 _copier = cache(_Copier)

@@ -172,7 +172,7 @@ class Meter:
             lost_s = now_s()
             if self._retry_s is None:
                 sink.lost(lost_s, str(error))
-                sink.status(lost_s, Status(*[math.nan] * len(Status._fields)))
+                sink.status(lost_s, Status.of())
             self._device, self._retry_s = None, lost_s + min(self._pace.status_s, _RETRY_S)
             return self._retry_s
         self._retry_s = None

@@ -68,6 +68,12 @@ class Status(NamedTuple):
     memory_power_w: float = math.nan
     """The memory's own power, as a mean over the last second. It is part of the board's."""
 
+    @classmethod
+    def of(cls, **values: float | None) -> "Status":
+        """Make a status in which each value that is None, or is not given, is unknown."""
+        known = {name: float(value) for name, value in values.items() if value is not None}
+        return cls(*[math.nan] * len(cls._fields))._replace(**known)
+
 
 BOARD_COLUMNS = Status._fields.index("memory_power_w")
 """How many fields a status has in files that were stored without `memory_power_w`."""

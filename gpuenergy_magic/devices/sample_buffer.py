@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from itertools import pairwise
-from typing import NamedTuple
 
 from ..system import clock
 from .device import Device
@@ -108,12 +107,6 @@ def _age_at_update_s(device: Device, period_s: float) -> float:
     return least_s
 
 
-class Filled(NamedTuple):
-    samples: list[Sample]
-    change: Sample | None
-    """When, and by how many watts, power changed among the stand-ins. None if it was steady."""
-
-
 class StandIns:
     """Puts polled readings in the place of a buffer's missing samples.
 
@@ -131,8 +124,11 @@ class StandIns:
         """The time of the newest real sample."""
         self._last: Sample = (-math.inf, 0.0)
 
-    def fill(self, samples: list[Sample], drained_s: float) -> Filled:
-        """Take what the buffer gave at a time, and return it with stand-ins for its silences."""
+    def fill(self, samples: list[Sample], drained_s: float) -> tuple[list[Sample], Sample | None]:
+        """Take what the buffer gave at a time, and return it with stand-ins for its silences.
+
+        Also return when, and by how many watts, power changed among the stand-ins, if it did.
+        """
         previous_s = self._sampled_s
         times_s = [previous_s, *(time_s for time_s, _ in samples), drained_s]
         self._sampled_s = samples[-1][0] if samples else previous_s
@@ -151,15 +147,9 @@ class StandIns:
             time_s, _ = reading = self.polled.popleft()
             if any(start_s + _APART_S < time_s < end_s - _APART_S for start_s, end_s in silences):
                 stand_ins.add(reading)
-        if silences or not samples:
-            return self._merge(samples, stand_ins)
-        self._last = samples[-1]
-        return Filled(samples, None)
 
-    def _merge(self, samples: list[Sample], stand_ins: set[Sample]) -> Filled:
-        """Put samples and stand-ins in order, and note the steps in power among the stand-ins."""
         filled: list[Sample] = []
-        steps: list[tuple[Sample, Sample]] = []
+        steps: list[tuple[Sample, Sample]] = []  # The neighbouring readings within silences.
         for reading in sorted([*samples, *stand_ins]):
             after_s = reading[0] - self._last[0]
             if after_s <= 0:
@@ -170,7 +160,7 @@ class StandIns:
                 filled += _between(self._last, reading)
             filled.append(reading)
             self._last = reading
-        return Filled(filled, _change(steps))
+        return filled, _change(steps)
 
 
 def _between(earlier: Sample, later: Sample) -> list[Sample]:

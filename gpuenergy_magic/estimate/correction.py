@@ -97,10 +97,9 @@ def _correct_channel(
         choice = SensorChoice(profile)
     estimate, choice = _from_samples(log, choice, windows_s, options)
     misses_power = any(model.misses_power for model in (choice.profile, *choice.candidates))
-    comparison = CounterComparison(log, choice.profile, misses_power, counter, status)
-    estimate, check, evidence = weigh_counter(
-        estimate, comparison, channel.counter_evidence, options.other_edges
-    )
+    edges = options.other_edges
+    comparison = CounterComparison(log, choice.profile, misses_power, counter, status, edges)
+    estimate, check, evidence = weigh_counter(estimate, comparison, channel.counter_evidence)
     return Correction(estimate, channel, choice.profile, choice.overruled, check, evidence)
 
 

@@ -4,6 +4,8 @@ An interval is the time between two reads of the counter.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -56,24 +58,20 @@ def gain_of(evidence: CounterEvidence) -> Gain | None:
     return Gain(ratio, (abs(ratio - 1) / 2 + error) / ratio)
 
 
+@dataclass
 class CounterComparison:
-    """The counter's rise beside the samples' integral, for each interval.
+    """The counter's rise beside the samples' integral, for each interval."""
 
-    `misses_power` says that the sensor may miss some of the power between its updates.
-    """
+    log: PowerLog
+    profile: SensorProfile
+    misses_power: bool  # The sensor may miss some of the power between its updates.
+    counter: CounterLog
+    status: StatusLog
+    other_edges: Sequence[tuple[float, bool]] = ()  # As in `FitOptions`.
+    loses_at_reads: bool = False  # `evidence` has found that each read costs the counter energy.
 
-    def __init__(
-        self,
-        log: PowerLog,
-        profile: SensorProfile,
-        misses_power: bool,
-        counter: CounterLog,
-        status: StatusLog,
-    ) -> None:
-        self.log, self.profile, self.counter, self._status = log, profile, counter, status
-        self.misses_power = misses_power
-        self.loses_at_reads = False
-        """Whether `evidence` found that each read costs the counter some energy."""
+    def __post_init__(self) -> None:
+        log, profile, counter = self.log, self.profile, self.counter
         self._counted_j = np.diff(counter.energy_j)
         self._sampled_j = np.diff(log.total_at(log.area_j, counter.counted_s))
         tick_s = max(COUNTER_TICK_S, profile.period_s)
@@ -96,7 +94,7 @@ class CounterComparison:
         if not self.misses_power or len(read_s) < 2:
             return np.zeros(len(self._counted_j), bool)
         spans_s = np.column_stack([read_s[:-1], read_s[1:] + _STALE_S])
-        utilization_pct = self._status.means("utilization_pct", spans_s)
+        utilization_pct = self.status.means("utilization_pct", spans_s)
         return (utilization_pct > 0) & (utilization_pct < FULL_PCT)
 
     @property
@@ -186,9 +184,8 @@ class CounterComparison:
         off_by_tick = np.abs(np.abs(lacking_s) / COUNTER_TICK_S - 1) < _TICK_TOLERANCE
         # What a read may have lost says nothing of the counter's scale over longer times.
         lost_by_read = (lacking_s > READ_LOSS_S[0]) & (lacking_s < READ_LOSS_S[1])
-        self.loses_at_reads = bool(
-            2 * (steady & brief & lost_by_read).sum() > (steady & brief).sum()
-        )
+        tests = steady & brief
+        self.loses_at_reads = bool(2 * (tests & lost_by_read).sum() > tests.sum())
         steady = steady & ~(brief & (off_by_tick | lost_by_read)) & (not self.loses_at_reads)
         variance_j2 = (_TICK_ERROR * level_w[1:]) ** 2 * COUNTER_TICK_S * apart_s
         variance_j2 += np.where(brief, 0.0, tick_variance_j2(apart_s, level_w[:-1], level_w[1:]))

@@ -8,7 +8,6 @@
    and that it sees the power which a part-time sensor misses.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -54,10 +53,7 @@ class _CountedEnergy(NamedTuple):
 
 
 def weigh_counter(
-    estimate: Estimate,
-    comparison: CounterComparison,
-    earlier: CounterEvidence,
-    other_edges: Sequence[tuple[float, bool]] = (),
+    estimate: Estimate, comparison: CounterComparison, earlier: CounterEvidence
 ) -> tuple[Estimate, CounterCheck | None, CounterEvidence]:
     """Apply the rule to an estimate from the samples. The evidence returned omits `earlier`."""
     profile, window_s = comparison.profile, estimate.windows_s[0]
@@ -79,10 +75,7 @@ def weigh_counter(
     # A counter that only adds up the readings is as late as they are. Step 4 covers that case for
     # a sensor that misses power.
     lag_s = 0.0 if check.sees_more or comparison.misses_power else profile.memory_s
-    counted = _counted_energy(comparison, window_s, gain.ratio if gain else 1, lag_s, other_edges)
-    if counted and gain and gain.error > _LOSSY_SHARE:
-        lost_j = _READ_LOSS_S * float(comparison.log.peak_w.max())
-        counted = counted._replace(variance_j2=counted.variance_j2 + (lost_j / Z95) ** 2)
+    counted = _counted_energy(comparison, window_s, gain, lag_s)
     if counted and not check.restarted and not np.isnan(estimate.corrected_w).any():
         estimate, weight = _average(estimate, counted, gain, comparison, check.sees_more)
         check = replace(check, weight=weight)
@@ -154,16 +147,11 @@ def _with_more_energy(estimate: Estimate, more_j: float, profile: SensorProfile)
 
 
 def _counted_energy(
-    comparison: CounterComparison,
-    window_s: Floats,
-    ratio: float,
-    lag_s: float,
-    other_edges: Sequence[tuple[float, bool]],
+    comparison: CounterComparison, window_s: Floats, gain: Gain | None, lag_s: float
 ) -> _CountedEnergy | None:
     """Return the counter's rise, minus the energy between its reads and the window's edges.
 
-    `ratio` is the counter's scale, and `lag_s` is how long energy may take to reach the counter.
-    Return None if no two reads serve.
+    `lag_s` is how long energy may take to reach the counter. Return None if no two reads serve.
     """
     log, counter, (start_s, end_s) = comparison.log, comparison.counter, window_s
     first, start_w, start_error_w = _read_for_edge(comparison, start_s, "start", lag_s)
@@ -171,15 +159,18 @@ def _counted_energy(
     if first >= last or not counter.unbroken(first, last):
         return None
     first_s, last_s = counter.time_s[[first, last]]
-    rise_j = float(counter.energy_j[last] - counter.energy_j[first]) / ratio
+    rise_j = float(counter.energy_j[last] - counter.energy_j[first]) / (gain.ratio if gain else 1)
     levels_w, errors_w = np.array([start_w, end_w]), np.array([start_error_w, end_error_w])
     if comparison.misses_power:
         # Of another measurement between a read and its edge, the sensor may have seen only the
         # work, or only the pauses.
         earliest_s, middle_s = first_s - COUNTER_TICK_S - COUNTER_LAG_S, window_s.mean()
         has_neighbour = [
-            any(earliest_s < time_s < middle_s and not began for time_s, began in other_edges),
-            any(middle_s < time_s < last_s and began for time_s, began in other_edges),
+            any(
+                earliest_s < time_s < middle_s and not began
+                for time_s, began in comparison.other_edges
+            ),
+            any(middle_s < time_s < last_s and began for time_s, began in comparison.other_edges),
         ]
         mean_w = rise_j / (last_s - first_s)
         errors_w = np.where(has_neighbour, np.maximum(errors_w, mean_w / 2), errors_w)
@@ -200,6 +191,8 @@ def _counted_energy(
         + _STEP_TIMING_S**2 * beyond_edges_w2
         + tick_variance_j2(last_s - first_s, levels_w[0], levels_w[1])
     )
+    if gain and gain.error > _LOSSY_SHARE:
+        variance_j2 += (_READ_LOSS_S * log.peak_w.max() / Z95) ** 2
     return _CountedEnergy(float(energy_j), float(variance_j2)) if energy_j > 0 else None
 
 
@@ -247,8 +240,8 @@ def bridge_gaps(
     bounds = np.diff(np.isnan(estimate.corrected_w), prepend=False, append=False)
     for gap_s in estimate.nodes_s[np.flatnonzero(bounds)].reshape(-1, 2):
         reads = _reads_across(counter, *gap_s)
-        if reads and (bridge := _bridge(log, counter, reads, gap_s, lag_s)):
-            estimate = _filled(estimate, log, bridge)
+        if reads and (power_w := _gap_power_w(log, counter, reads, gap_s, lag_s)) is not None:
+            estimate = _filled(estimate, log, gap_s, counter.counted_s[reads], power_w)
     return estimate
 
 
@@ -272,40 +265,27 @@ def _reads_across(counter: CounterLog, start_s: float, end_s: float) -> list[int
     return [*reads, last]
 
 
-class _Bridge(NamedTuple):
-    bounds_s: Floats  # The gap's start, the reads within it, and its end.
-    power_w: Floats  # The mean power between each two bounds.
-    known_at_s: Floats  # The times up to which the energy is known.
-
-
-def _bridge(
+def _gap_power_w(
     log: PowerLog, counter: CounterLog, reads: list[int], gap_s: Floats, lag_s: float
-) -> _Bridge | None:
-    """Return the power in a gap by some reads of the counter, or None if they are implausible."""
-    (start_s, end_s), counted_s = gap_s, counter.counted_s[reads]
-    rise_j, unseen_s = np.diff(counter.energy_j[reads]), np.diff(counted_s)
-    lowest_w, known_at_s = 0.0, counted_s.copy()
+) -> Floats | None:
+    """Return a gap's mean power between each two reads, or None if the reads are implausible."""
+    counted_s = counter.counted_s[reads]
+    rise_j, unseen_s, lowest_w = np.diff(counter.energy_j[reads]), np.diff(counted_s), 0.0
     if len(log.time_s):
         rise_j -= np.diff(np.interp(counted_s, log.time_s, log.area_j))
         unseen_s, lowest_w = _unseen_s(log, counted_s), float(log.power_w.min())
         # The reads may reach past the window, where the power need not be the gap's.
-        outer_s = np.array([counted_s[0], start_s + lag_s, end_s + lag_s, counted_s[-1]])
-        before_s, _, after_s = _unseen_s(log, outer_s)
+        before_s, _, after_s = _unseen_s(
+            log, np.array([counted_s[0], *gap_s + lag_s, counted_s[-1]])
+        )
         for side, outside_s in ((0, before_s), (-1, after_s)):
             away_s = np.abs(log.time_s - gap_s[side])
             if max(outside_s, away_s.min()) < _BESIDE_GAP_S and 0 < outside_s < unseen_s[side] / 2:
                 rise_j[side] -= outside_s * log.power_w[away_s.argmin()]
                 unseen_s[side] -= outside_s
-        # With samples between a read and the gap, the energy is known up to the gap.
-        if log.time_s[0] < start_s:
-            known_at_s[0] = max(known_at_s[0], start_s)
-        if log.time_s[-1] > end_s:
-            known_at_s[-1] = min(known_at_s[-1], end_s)
     # Under half the lowest reading, the counter has restarted or stood still.
-    if (unseen_s <= 0).any() or (rise_j <= unseen_s * lowest_w / 2).any():
-        return None
-    bounds_s = np.concatenate([[start_s], counted_s[1:-1], [end_s]])
-    return _Bridge(bounds_s, rise_j / unseen_s, known_at_s)
+    plausible = (unseen_s > 0).all() and (rise_j > unseen_s * lowest_w / 2).all()
+    return rise_j / unseen_s if plausible else None
 
 
 def _unseen_s(log: PowerLog, times_s: Floats) -> Floats:
@@ -315,9 +295,16 @@ def _unseen_s(log: PowerLog, times_s: Floats) -> Floats:
     return unseen_s
 
 
-def _filled(estimate: Estimate, log: PowerLog, bridge: _Bridge) -> Estimate:
-    """Put a bridge's power into the estimate, and add its errors."""
-    bounds_s, power_w, known_at_s = bridge
+def _filled(
+    estimate: Estimate, log: PowerLog, gap_s: Floats, known_at_s: Floats, power_w: Floats
+) -> Estimate:
+    """Fill a gap with the power between some times at which the energy is known. Add the errors."""
+    bounds_s = np.concatenate([gap_s[:1], known_at_s[1:-1], gap_s[1:]])
+    # With samples between a read and the gap, the energy is known up to the gap.
+    if (log.time_s[:1] < gap_s[0]).any():
+        known_at_s[0] = max(known_at_s[0], gap_s[0])
+    if (log.time_s[-1:] > gap_s[1]).any():
+        known_at_s[-1] = min(known_at_s[-1], gap_s[1])
     estimate = estimate.split_at(bounds_s)
     pieces = between(estimate.nodes_s, bounds_s[0], bounds_s[-1])
     corrected_w = estimate.corrected_w.copy()

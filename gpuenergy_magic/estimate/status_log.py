@@ -92,16 +92,13 @@ class StatusLog:
 
 
 def merge_status_rows(log: StatusLog, firsts: Indices) -> StatusLog:
-    """Merge the rows between `firsts` into means and peaks. This overwrites `log`."""
-    values, spans_s = log.values, np.append(np.diff(log.time_s), 1.0)[:, None] + 1e-9
-    peaks = [np.fmax.reduceat(values[:, column], firsts) for column in _PEAKS]
-    unknown, weights = np.isnan(values), spans_s
-    values *= spans_s  # in place, since a fresh array of this size costs more than the sum
-    if unknown.any():
-        values[unknown], weights = 0, weights * ~unknown
+    """Merge the rows between `firsts` into means and peaks."""
+    spans_s = np.append(np.diff(log.time_s), 1.0)[:, None] + 1e-9
+    unknown = np.isnan(log.values)
+    sums = np.add.reduceat(np.where(unknown, 0, log.values) * spans_s, firsts)
     with np.errstate(invalid="ignore"):
-        merged = np.add.reduceat(values, firsts) / np.add.reduceat(weights, firsts)
-    merged[:, _PEAKS] = np.transpose(peaks)
+        merged = sums / np.add.reduceat(spans_s * ~unknown, firsts)
+    merged[:, _PEAKS] = np.fmax.reduceat(log.values[:, _PEAKS], firsts)
     return StatusLog(log.time_s[firsts], merged)
 
 
@@ -114,14 +111,12 @@ class StatusReducer:
 
     def add(self, time_s: Floats, values: Floats) -> None:
         time_s = np.concatenate([self._log.time_s, time_s])
-        values = np.concatenate([self._log.values, values])
+        self._log = StatusLog(time_s, np.concatenate([self._log.values, values]))
         if len(time_s) > 2 * self._max_rows:
             bounds_s = np.linspace(time_s[0], time_s[-1], self._max_rows, endpoint=False)
             # The first row stays, as it tells whether the GPU was idle. The last has no length yet.
             firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
-            self._log = merge_status_rows(StatusLog(time_s, values), firsts)
-        else:
-            self._log = StatusLog(time_s, values)
+            self._log = merge_status_rows(self._log, firsts)
 
     def log(self) -> StatusLog:
         return self._log
@@ -204,9 +199,7 @@ def how_busy(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s:
     """Return what utilisation and the readings together say of the work in a window."""
     start_s, end_s = window_s
     power_w = log.power_w[max(int(np.searchsorted(log.time_s, start_s)) - 1, 0) :]
-    noise_w = (
-        _NOISE_DEVIATIONS * float(np.sqrt(noise_w2(log.power_w).min())) if len(power_w) > 2 else 0
-    )
+    noise_w = _NOISE_DEVIATIONS * np.sqrt(noise_w2(log.power_w).min()) if len(power_w) > 2 else 0
     moved = np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min(), noise_w)
     utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
     rows = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)

@@ -1,6 +1,5 @@
 """NVIDIA's GPUs through NVML, in watts and joules, with NVML's errors put into words."""
 
-import math
 import os
 import threading
 from collections.abc import Callable
@@ -251,19 +250,18 @@ class NvmlDevice:
         reasons = self.get("CurrentClocksEventReasons")
         if reasons is None:
             reasons = self.get("CurrentClocksThrottleReasons")
-        values = (
-            self.get("ClockInfo", _GRAPHICS_CLOCK),
-            self.get("ClockInfo", _SM_CLOCK),
-            self.get("ClockInfo", _MEMORY_CLOCK),
-            self.get("Temperature", _GPU_THERMOMETER),
-            self.get("UtilizationRates", read=lambda rates: rates.gpu),
-            self.get("MemoryInfo", read=lambda memory: memory.used / 2**20),
-            self._milli("EnforcedPowerLimit") or None,
-            None if reasons is None else bool(reasons & _POWER_REASONS),
-            None if reasons is None else bool(reasons & _THERMAL_REASONS),
-            self.get("FieldValues", _MEMORY_AND_BOARD, read=_memory_w),
+        return Status.of(
+            graphics_clock_mhz=self.get("ClockInfo", _GRAPHICS_CLOCK),
+            sm_clock_mhz=self.get("ClockInfo", _SM_CLOCK),
+            memory_clock_mhz=self.get("ClockInfo", _MEMORY_CLOCK),
+            temperature_c=self.get("Temperature", _GPU_THERMOMETER),
+            utilization_pct=self.get("UtilizationRates", read=lambda rates: rates.gpu),
+            memory_mib=self.get("MemoryInfo", read=lambda memory: memory.used / 2**20),
+            enforced_limit_w=self._milli("EnforcedPowerLimit") or None,
+            power_throttled=None if reasons is None else bool(reasons & _POWER_REASONS),
+            thermal_throttled=None if reasons is None else bool(reasons & _THERMAL_REASONS),
+            memory_power_w=self.get("FieldValues", _MEMORY_AND_BOARD, read=_memory_w),
         )
-        return Status(*(math.nan if value is None else float(value) for value in values))
 
     def requested_limit_w(self) -> float | None:
         return self._milli("PowerManagementLimit") or None

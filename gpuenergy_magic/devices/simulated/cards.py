@@ -18,7 +18,7 @@ class Sensor(NamedTuple):
     response_s: float
     delay_s: float = 0.0
     stamp_s: float | None = None
-    """The time between a buffer's samples, if it is not that between updates."""
+    """The time between a buffer's samples, if it repeats each update."""
 
 
 @dataclass(frozen=True)
@@ -41,93 +41,41 @@ class Model:
     """The share of the power that the card reports as its memory's."""
 
 
-def _hopper(name: str, module_w: float = 0.0) -> Model:
-    return Model(
-        name,
-        *(75, 700, 200, 680, 1980),
-        average=Sensor("mean", 0.1, 1.0),
-        instant=Sensor("lag", 0.1, 0.013, 0.003),
-        buffer=Sensor("lag", 0.02, 0.013, 0.003),
-        module_w=module_w,
-        memory_share=0.2,
-    )
-
-
-def _repeating(sensor: Sensor) -> Sensor:
-    """Return a buffer that takes the polled value every 20 ms, and so repeats each update."""
-    return sensor._replace(stamp_s=0.02)
-
-
 _QUARTER_TIME = Sensor("mean", 0.101, 0.025)
 _TENTH = Sensor("mean", 0.1, 0.1)
 _SECOND = Sensor("mean", 0.1, 1.0)
 
-# Nobody has published what the buffers of these cards hold, other than Hopper's. So they differ on
-# purpose, and none matches a profile. The five numbers after each name are idle_w, limit_w,
-# min_limit_w, full_load_w and max_clock_mhz.
+# Each card's sensors: average, instant and buffer. Nobody has published what the buffers hold,
+# other than Hopper's. So they differ on purpose, and none matches a profile.
+_HOPPER = _SECOND, Sensor("lag", 0.1, 0.013, 0.003), Sensor("lag", 0.02, 0.013, 0.003)
+_B200 = _SECOND, Sensor("lag", 0.1, 0.022, 0.006), Sensor("lag", 0.02, 0.022, 0.006)
+_A100 = _QUARTER_TIME, _QUARTER_TIME, _QUARTER_TIME._replace(stamp_s=0.02)
+_RTX_4090 = _SECOND, _TENTH, Sensor("mean", 0.02, 0.02, 0.002)
+_RTX_4070 = Sensor("mean", 0.5, 1.0), Sensor("mean", 0.5, 0.1), None  # As from driver 570.
+_RTX_4060 = None, None, Sensor("mean", 0.02, 0.02)
+_L4 = _SECOND, _TENTH, Sensor("mean", 0.02, 0.1)
+_T4 = _TENTH, None, _TENTH._replace(stamp_s=0.02)
+_V100 = Sensor("mean", 0.02, 0.01), None, Sensor("mean", 0.02, 0.01)
+_K20 = Sensor("lag", 0.014, 0.84), None, None
+_UNKNOWN = Sensor("mean", 0.1, 0.6, 0.05), None, Sensor("mean", 0.02, 0.3, 0.02)
+
+# The five numbers are idle_w, limit_w, min_limit_w, full_load_w and max_clock_mhz.
+_H100 = Model("NVIDIA H100 80GB HBM3", 75, 700, 200, 680, 1980, *_HOPPER, memory_share=0.2)
 MODELS = {
-    "h100": _hopper("NVIDIA H100 80GB HBM3"),
-    "h200": _hopper("NVIDIA H200"),
-    "gh200": _hopper("NVIDIA GH200 480GB", module_w=110),
-    "b200": Model(
-        "NVIDIA B200",
-        *(140, 1000, 200, 970, 1965),
-        average=_SECOND,
-        instant=Sensor("lag", 0.1, 0.022, 0.006),
-        buffer=Sensor("lag", 0.02, 0.022, 0.006),
-    ),
-    "a100": Model(
-        "NVIDIA A100-SXM4-80GB",
-        *(60, 400, 100, 390, 1410),
-        average=_QUARTER_TIME,
-        instant=_QUARTER_TIME,
-        buffer=_repeating(_QUARTER_TIME),
-    ),
-    "rtx4090": Model(
-        "NVIDIA GeForce RTX 4090",
-        *(25, 450, 150, 430, 2520),
-        average=_SECOND,
-        instant=_TENTH,
-        buffer=Sensor("mean", 0.02, 0.02, 0.002),
-    ),
-    # As from driver 570: the same windows of time, refreshed every 500 ms.
-    "rtx4070": Model(
-        "NVIDIA GeForce RTX 4070",
-        *(15, 200, 100, 195, 2475),
-        average=Sensor("mean", 0.5, 1.0),
-        instant=Sensor("mean", 0.5, 0.1),
-    ),
-    "rtx4060": Model(
-        "NVIDIA GeForce RTX 4060",
-        *(50, 115, 90, 112, 2460),
-        average=None,
-        buffer=Sensor("mean", 0.02, 0.02),
-        counter="absent",
-    ),
-    "l4": Model(
-        "NVIDIA L4",
-        *(16, 72, 40, 71, 2040),
-        average=_SECOND,
-        instant=_TENTH,
-        buffer=Sensor("mean", 0.02, 0.1),
-    ),
-    "t4": Model("Tesla T4", 12, 70, 60, 68, 1590, _TENTH, buffer=_repeating(_TENTH)),
-    "v100": Model(
-        "Tesla V100-SXM2-32GB",
-        *(40, 300, 150, 290, 1530),
-        average=Sensor("mean", 0.02, 0.01),
-        buffer=Sensor("mean", 0.02, 0.01),
-    ),
-    "k20": Model(
-        "Tesla K20c", 48, 225, 150, 160, 705, Sensor("lag", 0.014, 0.84), counter="absent"
-    ),
-    "unknown": Model(
-        "NVIDIA Z900",
-        *(30, 300, 100, 290, 2000),
-        average=Sensor("mean", 0.1, 0.6, 0.05),
-        buffer=Sensor("mean", 0.02, 0.3, 0.02),
-    ),
-    "jetson": Model("Orin (nvgpu)", 5, 40, 15, 35, 1300, None, counter="absent"),
+    "h100": _H100,
+    "h200": replace(_H100, name="NVIDIA H200"),
+    "gh200": replace(_H100, name="NVIDIA GH200 480GB", module_w=110),
+    "b200": Model("NVIDIA B200", 140, 1000, 200, 970, 1965, *_B200),
+    "a100": Model("NVIDIA A100-SXM4-80GB", 60, 400, 100, 390, 1410, *_A100),
+    "rtx4090": Model("NVIDIA GeForce RTX 4090", 25, 450, 150, 430, 2520, *_RTX_4090),
+    "rtx4070": Model("NVIDIA GeForce RTX 4070", 15, 200, 100, 195, 2475, *_RTX_4070),
+    "rtx4060": Model("NVIDIA GeForce RTX 4060", 50, 115, 90, 112, 2460, *_RTX_4060, "absent"),
+    "l4": Model("NVIDIA L4", 16, 72, 40, 71, 2040, *_L4),
+    "t4": Model("Tesla T4", 12, 70, 60, 68, 1590, *_T4),
+    "v100": Model("Tesla V100-SXM2-32GB", 40, 300, 150, 290, 1530, *_V100),
+    "k20": Model("Tesla K20c", 48, 225, 150, 160, 705, *_K20, counter="absent"),
+    "unknown": Model("NVIDIA Z900", 30, 300, 100, 290, 2000, *_UNKNOWN),
+    "jetson": Model("Orin (nvgpu)", 5, 40, 15, 35, 1300, average=None, counter="absent"),
 }
 
 

@@ -12,7 +12,7 @@ from ..device import Backend
 from ..nvidia import nvml
 from ..nvidia.nvml import NvmlError
 from ..protocol import Board, LimitState, Status
-from .cards import Sensor, speed_under_limit
+from .cards import Sensor, Waveform, speed_under_limit
 from .world import Fault, World
 
 T = TypeVar("T")
@@ -90,6 +90,10 @@ class SimulatedDevice:
         self._opened_s = clock.now_s()
         self._reads_s: list[float] = []
 
+    @property
+    def _waveform(self) -> Waveform:
+        return self._world.waveforms[self._gpu]
+
     def _reading(self) -> AbstractContextManager[object]:
         """Raise if the GPU is gone. Otherwise return the lock to hold while reading the world."""
         _suffer_faults(self._world, self._gpu)
@@ -115,7 +119,7 @@ class SimulatedDevice:
 
     def _sensed_w(self, sensor: Sensor, tick: int) -> float:
         """Return what a sensor shows at one of its updates, with noise, in whole milliwatts."""
-        power_w = self._world.waveforms[self._gpu].reading_w(sensor, tick * sensor.period_s)
+        power_w = self._waveform.reading_w(sensor, tick * sensor.period_s)
         # A hash of the tick, so that every process sees the same noise.
         noise = math.sin(tick % 1_000_003 * 12.9898 + self._gpu) * 43758.5453 % 1 - 0.5
         return max(0.0, round(power_w + noise * self._card.noise_w * 12**0.5, 3))
@@ -155,7 +159,7 @@ class SimulatedDevice:
 
     def _sampled_ticks(self, stamp_s: float) -> Iterator[int]:
         """Yield the ticks at which the buffer took a sample, newest first."""
-        waveform, ticks_per_second = self._world.waveforms[self._gpu], round(1 / stamp_s)
+        waveform, ticks_per_second = self._waveform, round(1 / stamp_s)
         for tick in count(_tick(stamp_s), -1):
             if not self._card.slow_when_idle or tick % ticks_per_second == 0:
                 yield tick
@@ -179,7 +183,7 @@ class SimulatedDevice:
         if not self._card.read_loss_s:
             return 0.0
         self._reads_s.append(clock.now_s())
-        energy_j, loss_s = self._world.waveforms[self._gpu].energy_j, self._card.read_loss_s
+        energy_j, loss_s = self._waveform.energy_j, self._card.read_loss_s
         return sum(
             energy_j(min(read_s + loss_s, next_s, tick_s)) - energy_j(read_s)
             for read_s, next_s in pairwise(self._reads_s)
@@ -188,7 +192,7 @@ class SimulatedDevice:
 
     def _counted_j(self, time_s: float) -> float:
         """Return what the counter would hold at a time, had the driver never been reloaded."""
-        waveform, model = self._world.waveforms[self._gpu], self._model
+        waveform, model = self._waveform, self._model
         sensor = model.buffer or model.instant or model.average
         if sensor and model.counter == "readings":
             return waveform.summed_readings_j(sensor, time_s)
@@ -201,32 +205,25 @@ class SimulatedDevice:
         model, now_s = self._model, clock.now_s()
         period_end_s = _tick(_UTILIZATION_S) * _UTILIZATION_S
         with self._world.lock:
-            waveform = self._world.waveforms[self._gpu]
-            demand_w, limit_w = waveform.demand_and_limit_w(now_s)
-            busy_s = waveform.busy_s(period_end_s - _UTILIZATION_S, period_end_s)
-            recent_w = waveform.reading_w(_HEAT, now_s)
+            demand_w, limit_w = self._waveform.demand_and_limit_w(now_s)
+            busy_s = self._waveform.busy_s(period_end_s - _UTILIZATION_S, period_end_s)
+            recent_w = self._waveform.reading_w(_HEAT, now_s)
         speed = speed_under_limit(demand_w, limit_w - model.idle_w)
         clock_mhz = round(model.max_clock_mhz * speed) if demand_w else 345
         hot = self._world.has_fault("hot", self._gpu, now_s)
-
-        def reported(getter: str, value: float) -> float:
-            return math.nan if getter in self._lacks else float(value)
-
-        return Status(
-            graphics_clock_mhz=reported("ClockInfo", clock_mhz),
-            sm_clock_mhz=reported("ClockInfo", clock_mhz),
-            memory_clock_mhz=reported("ClockInfo", 2619),
-            temperature_c=reported(
-                "Temperature", 88 if hot else round(30 + 45 * recent_w / model.limit_w)
-            ),
-            utilization_pct=reported(
-                "UtilizationRates", math.ceil(100 * busy_s / _UTILIZATION_S - 1e-6)
-            ),
-            memory_mib=reported("MemoryInfo", 4096 if demand_w else 512),
-            enforced_limit_w=reported("EnforcedPowerLimit", round(limit_w, 3)),
-            power_throttled=reported("CurrentClocksEventReasons", speed < 1),
-            thermal_throttled=reported("CurrentClocksEventReasons", hot),
-            memory_power_w=round((average_w or 0) * model.memory_share, 3) or math.nan,
+        temperature_c = 88 if hot else round(30 + 45 * recent_w / model.limit_w)
+        utilization_pct = math.ceil(100 * busy_s / _UTILIZATION_S - 1e-6)
+        return Status.of(
+            graphics_clock_mhz=self._if_supported("ClockInfo", clock_mhz),
+            sm_clock_mhz=self._if_supported("ClockInfo", clock_mhz),
+            memory_clock_mhz=self._if_supported("ClockInfo", 2619),
+            temperature_c=self._if_supported("Temperature", temperature_c),
+            utilization_pct=self._if_supported("UtilizationRates", utilization_pct),
+            memory_mib=self._if_supported("MemoryInfo", 4096 if demand_w else 512),
+            enforced_limit_w=self._if_supported("EnforcedPowerLimit", round(limit_w, 3)),
+            power_throttled=self._if_supported("CurrentClocksEventReasons", speed < 1),
+            thermal_throttled=self._if_supported("CurrentClocksEventReasons", hot),
+            memory_power_w=round((average_w or 0) * model.memory_share, 3) or None,
         )
 
     def requested_limit_w(self) -> float | None:
@@ -236,7 +233,7 @@ class SimulatedDevice:
 
     def limits(self) -> LimitState:
         with self._reading():
-            _, enforced_w = self._world.waveforms[self._gpu].demand_and_limit_w(clock.now_s())
+            _, enforced_w = self._waveform.demand_and_limit_w(clock.now_s())
         low_w, high_w = _as_reported_w(self._model.min_limit_w), _as_reported_w(self._model.limit_w)
         return LimitState(
             requested_w=self.requested_limit_w(),

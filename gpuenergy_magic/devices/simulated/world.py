@@ -72,20 +72,15 @@ class World:
         return f"GPU-{gpu:02x}51a7ed-0000-4000-8000-{gpu:012x}"
 
     def add_load(self, gpu: int, start_s: float, end_s: float, above_idle_w: float) -> None:
-        self._append(kind="load", gpu=gpu, start_s=start_s, end_s=end_s, power_w=above_idle_w)
+        self._append("load", gpu, start_s, end_s=end_s, power_w=above_idle_w)
 
     def add_context(self, gpu: int, pid: int, end_s: float = _FOREVER_S) -> None:
         """Show a process on a GPU, from now until it exits or `end_s` comes."""
-        self._append(kind="context", gpu=gpu, pid=pid, start_s=now_s(), end_s=end_s)
+        self._append("context", gpu, now_s(), end_s=end_s, pid=pid)
 
     def set_limit(self, gpu: int, requested_w: float, enforced_w: float | None = None) -> None:
-        self._append(
-            kind="limit",
-            gpu=gpu,
-            start_s=now_s(),
-            requested_w=requested_w,
-            enforced_w=enforced_w or requested_w,
-        )
+        enforced_w = enforced_w or requested_w
+        self._append("limit", gpu, now_s(), requested_w=requested_w, enforced_w=enforced_w)
 
     def add_fault(
         self,
@@ -95,8 +90,9 @@ class World:
         end_s: float = _FOREVER_S,
     ) -> None:
         """Switch a fault on, for one GPU or all. A "reload" restarts the counter at `end_s`."""
-        start_s = now_s() if start_s is None else start_s
-        self._append(kind="fault", fault=fault, gpu=gpu, start_s=start_s, end_s=end_s)
+        self._append(
+            "fault", gpu, now_s() if start_s is None else start_s, end_s=end_s, fault=fault
+        )
 
     def has_fault(self, fault: Fault, gpu: int | None, time_s: float) -> bool:
         return any(
@@ -144,7 +140,8 @@ class World:
         else:
             self.faults.append((event["fault"], gpu, start_s, event["end_s"]))
 
-    def _append(self, **event: object) -> None:
+    def _append(self, kind: str, gpu: int | None, start_s: float, **details: object) -> None:
+        event = {"kind": kind, "gpu": gpu, "start_s": start_s, **details}
         with open(self._log, "ab", buffering=0) as log:
             log.write(json.dumps(event).encode() + b"\n")
 
