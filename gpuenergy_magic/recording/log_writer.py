@@ -32,10 +32,11 @@ class LogWriter:
         """Write the lines that are due."""
         if self.file.written:
             self._logged = self._lines.added
-        written_s = self._lines.added.until_s
-        due_s = written_s + STEP_S if written_s else 0.0
+        boards, due_s = self._running.counted(), self._lines.added.until_s
+        # Other GPUs are written at once, or a kill could leave unused ones in the log.
+        if [board.uuid for board in boards] == self._uuids:
+            due_s += STEP_S
         if (until_s := now_s - job.address.start_s - _LABELS_LATE_S) > due_s:
-            boards = self._running.counted()
             self._running.advance(boards, now_s)
             if (until_s := min(self._running.until_s, until_s)) > due_s:
                 self._lines.add_steps(job, until_s, lambda at_s: _totals_at(boards, at_s))

@@ -19,6 +19,8 @@ REPLACED_WITHIN_S = 2.0
 """The manual's time for replacing a sampler or a follower."""
 _UNSEEN_S = 0.5
 """A process that holds a context for less than this may never be listed."""
+_HEARD_S = 1.0
+"""A log has heard of a board's first use after this long."""
 _SETTLING_S = 1.0
 """A measurement needs readings from this long before its start, until this long after its end."""
 
@@ -190,7 +192,7 @@ def logged_claim(run, now_s, counted_s):
     for start_s, end_s in sorted(gaps, reverse=True):
         sure_s = min(sure_s, start_s - LOG_LAG_S) if end_s > sure_s else sure_s
     # The log may not have heard of a board's first use yet.
-    sure_boards, boards = run.boards_between(sure_s, until_s)
+    sure_boards, boards = run.boards_between(sure_s if gaps else until_s - _HEARD_S, until_s)
     sure_counts = {one: text for one, text in run.counts.items() if counted_s[one] < sure_s}
     held = sure_s, until_s, sure_boards, boards, sure_counts, dict(run.counts)
     return Claim(run, *held, gaps, unfinished=True, coarse=True)

@@ -450,3 +450,13 @@ def test_a_shared_request_says_that_it_cannot_tell_brief_labels_apart(fake_time,
         assert usage.energy_j == pytest.approx(true_j, abs=usage.uncertainty_j)
     assert m.uncertainty_j is None
     assert "too short for this sensor" in repr(m)
+
+
+@pytest.mark.parametrize("setup_s", [6.1, 7.3, 8.5])
+def test_unused_gpus_leave_the_log_as_soon_as_one_is_used(fake_time, simulate, log, setup_s):
+    simulate(*[Card()] * 4)
+    with ge.measure(log=log):
+        clock.sleep(setup_s)
+        ge.burn(0.55, gpu=2)
+        fake_time.follower.flush()
+        assert [gpu.nvml_index for gpu in ge.load(log).gpus] == [2]
