@@ -176,6 +176,8 @@ class _Window:
     paused: frozenset[str] = frozenset()
     """The GPUs that it does not read for now. Only their lists of processes are looked at."""
     owners_due_s: float = 0.0
+    listed_at_end: bool = False
+    """Its GPUs are known and it has ended, so a process that comes later is not its own."""
     looks: int = 0
     end_s: float = math.inf
     settle_s: float = math.inf
@@ -398,7 +400,10 @@ class Scheduler:
         owners = dict(window.owners)
         for uuid in window.needs:
             gpu, seen = self._gpus[uuid], owners.get(uuid, Owners())
-            pids = gpu.process_ids(window.oldest_list_s(uuid, now_s))
+            if window.listed_at_end and uuid in owners:
+                pids: list[int] | None = list(seen.present)
+            else:
+                pids = gpu.process_ids(window.oldest_list_s(uuid, now_s))
             # A process that was listed may have worked on until the next look.
             vacant_s = max(window.start_s, gpu.occupied_s + _SEARCH_S + _UTILIZATION_S)
             unclaimed = not (window.chosen or pids or seen.ours or seen.unexplained)
@@ -416,7 +421,7 @@ class Scheduler:
         interval_s = min(map(window.listing_interval_s, window.needs), default=_OWNERS_S)
         window.owners_due_s = clock.next_multiple_s(now_s, interval_s)
         if window.end_s < math.inf:
-            window.owners_due_s = math.inf
+            window.owners_due_s, window.listed_at_end = math.inf, ours
 
     def _can_pause(self, uuid: str, window: _Window) -> bool:
         """Whether only other programs use a GPU, and its counter could make up for a pause."""

@@ -111,3 +111,13 @@ def test_another_ranks_board_is_not_read_until_it_is_taken_up(simulate, last_s):
     second = m.gpus[1]
     assert abs(second.energy_j - world.true_energy_j(1, start_s, end_s)) < second.uncertainty_j
     assert second.uncertainty_j < 0.03 * second.energy_j
+
+
+def test_a_board_that_is_first_used_just_after_the_end_stays_out(simulate):
+    simulate(Card("a100"), Card("a100"))
+    with ge.measure() as first:
+        ge.burn(1)
+    with ge.measure() as second:
+        sleep(0.02)
+        ge.burn(1, gpu=1)
+    assert (indices(first), indices(second)) == ([0], [0, 1])
