@@ -2,8 +2,8 @@
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -32,42 +32,34 @@ def measured(function: Callable[P, Any], fresh: Callable[[], M]) -> MeasuredFunc
     """
     measurements: deque[M] = deque(maxlen=KEPT_CALLS)
 
-    class _Call:
-        """Measures one call, and keeps the measurement even if the call raises."""
-
-        def __init__(self) -> None:
-            self._measurement: Any = fresh()
-
-        def __enter__(self) -> None:
-            self._measurement.__enter__()
-
-        def __exit__(self, *exception: object) -> None:
-            self._measurement.__exit__(*exception)
-            measurements.append(self._measurement)
-
-        async def __aenter__(self) -> None:
-            await self._measurement.__aenter__()
-
-        async def __aexit__(self, *exception: object) -> None:
-            await self._measurement.__aexit__(*exception)
-            measurements.append(self._measurement)
+    @contextmanager
+    def kept() -> Iterator[Any]:
+        """Yield a new measurement, and keep it once it has ended, even if the call raises."""
+        measurement: Any = fresh()
+        try:
+            yield measurement
+        finally:
+            if not measurement._unfinished():
+                measurements.append(measurement)
 
     def plain(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        with _Call():
+        with kept() as measurement, measurement:
             return function(*arguments, **keywords)
 
     def generator(*arguments: P.args, **keywords: P.kwargs) -> Generator[Any, Any, Any]:
-        with _Call():
+        with kept() as measurement, measurement:
             return (yield from function(*arguments, **keywords))
 
     async def coroutine(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        async with _Call():
-            return await function(*arguments, **keywords)
+        with kept() as measurement:
+            async with measurement:
+                return await function(*arguments, **keywords)
 
     async def stream(*arguments: P.args, **keywords: P.kwargs) -> AsyncIterator[Any]:
-        async with _Call(), aclosing(function(*arguments, **keywords)) as items:
-            async for item in items:
-                yield item
+        with kept() as measurement:
+            async with measurement, aclosing(function(*arguments, **keywords)) as items:
+                async for item in items:
+                    yield item
 
     wrapper: Any = plain
     if inspect.isgeneratorfunction(function):

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import cache, partial
@@ -71,7 +72,8 @@ class Measurement(Saveable):
         return self
 
     def __enter__(self) -> "Measurement":
-        return self.start()
+        recording_of(self.start()).entered_in(sys._getframe(1))
+        return self
 
     def __exit__(self, *_exception: object) -> None:
         self.stop()
@@ -81,7 +83,8 @@ class Measurement(Saveable):
 
         if (recording := recording_of(self)).may_block:
             await asyncio.to_thread(recording.prepare)
-        return self.start()
+        recording_of(self.start()).entered_in(sys._getframe(1))
+        return self
 
     async def __aexit__(self, *_exception: object) -> None:
         import asyncio

@@ -11,7 +11,7 @@ from gpuenergy_magic.devices.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.devices.hangs import DriverThread
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.follower import Follower
-from gpuenergy_magic.recording import follower_messages, ownership, shared_recording
+from gpuenergy_magic.recording import edges, follower_messages, ownership, shared_recording
 from gpuenergy_magic.recording.follower_link import FollowerLink, use_link
 from gpuenergy_magic.sampler import process
 from gpuenergy_magic.sampler.client import CHECK_S, Sampler, use_sampler
@@ -215,7 +215,7 @@ def end_measurements():
     for left_open in ownership.open_recordings():
         left_open.stop()
     shared_recording.forget_pool()
-    ownership.forget_edges()
+    edges.forget_edges()
 
 
 @contextmanager

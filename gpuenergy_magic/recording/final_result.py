@@ -27,8 +27,8 @@ from ..sampler.client import Sampler
 from ..sampler.reader import HISTORY_S, CpuReader, TraceReader, read_traces
 from .attempt_log import local_time
 from .count_timeline import CountTimeline
+from .edges import Edge
 from .marks import COLUMNS, NO_LABEL, WITHDRAWN, Marks, encodable
-from .ownership import Edge
 from .recording_warnings import RecordingWarning
 from .sampling import Sampling
 from .selected_gpus import count_gpus, sampler_warnings

@@ -213,6 +213,10 @@ class Marks:
             fetch_workers()
         return {unit: sum(own.copy().values()) for unit, own in self._totals.copy().items()}
 
+    def has_work_of(self, recording_id: str) -> bool:
+        """Whether some of its work was counted for an earlier recording too."""
+        return any(count and recording_id in also_in for *_, count, also_in in self.totals())
+
     def totals(self) -> list[tuple[str, str, float, Ids]]:
         """Return the labels' work so far, in parts that do not overlap, the first unit first.
 

@@ -1,25 +1,28 @@
-"""Which recordings are open, which of them get a label or a count, and which were near in time.
+"""Which recordings are open, and which of them get a label or a count.
 
 A label or a count from a thread or task goes to:
 - the recordings that it opened, and those around them;
 - if it opened none, every open recording except the siblings of those that it inherited;
 - always, any recording whose own thread or task has ended.
 Two recordings are siblings if they overlap and neither is around the other.
+A shared recording that a generator opened goes with that generator, wherever its steps run.
 
 Everything here is changed and copied in single steps, so that it needs no lock.
 """
 
 import functools
+import inspect
 import itertools
 import sys
 import threading
 import weakref
-from collections import deque
 from contextvars import ContextVar
+from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
 from ..system.platforms import at_fork
 from .marks import Marks
+from .recording_warnings import RecordingWarning
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -51,6 +54,8 @@ class Opening:
         self.task = None if task is None else weakref.ref(task)
         self.around: set[int] = set()
         """The numbers of the recordings around it."""
+        self.generator: int | None = None
+        """The id of the frame of the generator that it goes with, if any."""
 
     def is_open(self) -> bool:
         return (recording := self.recording()) is not None and recording.end_s is None
@@ -85,6 +90,9 @@ _in_context: ContextVar[tuple[Opening, ...]] = ContextVar("gpuenergy_windows", d
 """What this thread or task opened or inherited, oldest first. Some may have ended."""
 _starters: "weakref.WeakKeyDictionary[threading.Thread, threading.Thread]"
 _starters = weakref.WeakKeyDictionary()
+_in_generator: dict[int, tuple[Opening, ...]] = {}
+"""The shared recordings that each generator has open, by the id of its frame."""
+_GENERATOR_FLAGS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 def opened(recording: Owned, *, shared: bool = False) -> Opening:
@@ -104,8 +112,31 @@ def opened(recording: Owned, *, shared: bool = False) -> Opening:
 
 def closed(recording: Owned) -> None:
     """Forget a plain recording. A shared one is closed as soon as it has an `end_s`."""
-    _open.pop(recording, None)
+    opening = _open.pop(recording, None)
     _in_context.set(tuple(_open_in_context()))
+    for sibling in opening.siblings() if opening else ():
+        if recording.marks.has_work_of(sibling.id) or sibling.marks.has_work_of(recording.id):
+            for one in (recording, sibling):
+                one.marks.notices[RecordingWarning.WORK_HAS_NO_OWNER()] = None
+
+
+def attach_to_generator(opening: Opening, frame: FrameType) -> None:
+    """Have a shared recording go with the generator in which its `with` block is, if it is in one.
+
+    A server may run each step of a streamed reply in a new task or thread, or several replies in
+    turns in one. The context then says nothing of whose step is running.
+    """
+    if frame.f_code.co_flags & _GENERATOR_FLAGS:
+        opening.generator = key = id(frame)
+        _in_generator[key] = (*_in_generator.get(key, ()), opening)
+
+
+def detach_from_generator(opening: Opening) -> None:
+    """Undo `attach_to_generator`, once the recording has ended."""
+    if (key := opening.generator) is not None:
+        _in_generator[key] = tuple(one for one in _in_generator.get(key, ()) if one.is_open())
+        if not _in_generator[key]:
+            del _in_generator[key]
 
 
 def open_recordings() -> tuple[Owned, ...]:
@@ -116,17 +147,28 @@ def open_recordings() -> tuple[Owned, ...]:
 def receivers() -> tuple[Owned, ...]:
     """Return the recordings that get a label or a count made here, oldest first."""
     plain = tuple(_open.copy().values()) if _open else ()
-    openings, found = _in_context.get() or plain, []
+    here = _in_this_step() if _in_generator else _in_context.get()
+    openings, found = here or plain, []
     if plain and openings[: len(plain)] != plain:
-        openings = _receivers_among(plain)
+        openings = _receivers_among(plain, [one for one in here if one.is_open()])
     for one in openings:  # a loop is quicker than a comprehension, and every count comes here
         if (recording := one.recording()) and recording.end_s is None:
             found.append(recording)
     return tuple(found)
 
 
-def _receivers_among(plain: tuple[Opening, ...]) -> tuple[Opening, ...]:
-    here = _open_in_context()
+def _in_this_step() -> tuple[Opening, ...]:
+    """Return the context, with the running generators' recordings in place of the paused ones'."""
+    running: tuple[Opening, ...] = ()
+    frame = inspect.currentframe()
+    while frame is not None:
+        running, frame = _in_generator.get(id(frame), ()) + running, frame.f_back
+    if not running:
+        return _in_context.get()
+    return (*(one for one in _in_context.get() if one.generator is None), *running)
+
+
+def _receivers_among(plain: tuple[Opening, ...], here: list[Opening]) -> tuple[Opening, ...]:
     is_owner = any(one.is_mine() for one in here)
     chosen = set(here)
     for one in plain:
@@ -199,37 +241,5 @@ def _note_who_starts_threads() -> None:
 
 
 at_fork(after_in_child=_open.clear)
+at_fork(after_in_child=_in_generator.clear)
 at_fork(after_in_child=forget_context)
-
-
-Edge = tuple[float, bool]
-"""A time, and True if a recording began then or False if one ended. Power may jump there."""
-
-_NEIGHBOURS = 6
-"""Recordings to remember on each side. The fit cannot tell more apart on a slow sensor."""
-
-_edges: deque[Edge] = deque(maxlen=2 * _NEIGHBOURS)
-_listeners: deque[list[Edge]] = deque(maxlen=_NEIGHBOURS + 1)
-
-
-def note_start(time_s: float) -> list[Edge]:
-    """Note a start, and return the edges near it. Later starts and ends are added to the list."""
-    edges = list(_edges)
-    _add_edge((time_s, True))
-    _listeners.append(edges)
-    return edges
-
-
-def note_end(time_s: float) -> None:
-    _add_edge((time_s, False))
-
-
-def forget_edges() -> None:
-    """Forget earlier starts and ends, for a clock that begins again."""
-    _edges.clear()
-
-
-def _add_edge(edge: Edge) -> None:
-    _edges.append(edge)
-    for edges in tuple(_listeners):
-        edges.append(edge)

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from ..devices.selection import GpuChoice, parse_choice
@@ -12,7 +13,7 @@ from ..limits.hold import checked_watts
 from ..system.clock import now_s
 from ..system.platforms import is_disabled
 from ..system.threads import run_uninterruptible
-from . import ownership
+from . import edges, ownership
 from .attempt_log import AttemptLog
 from .follower_link import ReadSubscription, Subscription
 from .follower_messages import Read, SoFar
@@ -80,7 +81,7 @@ class Recording:
         self._sync, self._distributed = sync, distributed
         self._log_path = None if log is None or is_disabled() else log
         self._pid = os.getpid()
-        self._nearby_edges: list[ownership.Edge] = []
+        self._nearby_edges: list[edges.Edge] = []
         self._sibling_uuids: set[str] = set()
         """The GPUs of the recordings that other threads or tasks had open beside this one."""
         self._gpus: SelectedGpus | None = None
@@ -175,10 +176,13 @@ class Recording:
             if isinstance(other, Recording):
                 self._sibling_uuids.update(board.uuid for board in other.gpus.boards)
                 other._sibling_uuids.update(board.uuid for board in gpus.boards)
-        self._nearby_edges = ownership.note_start(self.start_s)
+        self._nearby_edges = edges.note_start(self.start_s)
         if log is not None:
             self._log = log
             run_uninterruptible(partial(self._follow_log, log, sampling))
+
+    def entered_in(self, frame: FrameType) -> None:
+        """Note where its `with` block is. Only a shared recording needs to know."""
 
     def stop(self, end_s: float | None = None) -> None:
         """End the recording, now or at a moment just past. A second call does nothing."""
@@ -197,7 +201,7 @@ class Recording:
         end_s = now_s() if end_s is None else max(end_s, self.start_s)
         if self.end_s is None:
             self.end_s = end_s
-            ownership.note_end(end_s)
+            edges.note_end(end_s)
         ownership.closed(self)
         if os.getpid() != self._pid:  # the sampler, the inbox and the log are the parent's
             return

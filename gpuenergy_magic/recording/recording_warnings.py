@@ -42,6 +42,11 @@ class RecordingWarning(WarningCode):
         "Each reports the whole board. To avoid counting twice, add them up with total(), or "
         "use measure(share=True)."
     )
+    WORK_HAS_NO_OWNER = (
+        "Some work was counted both here and in a measurement beside this one, since it came from "
+        "a thread, worker or server that belongs to neither. total() counts it once. To keep it "
+        "apart, count it in the thread that opened the measurement."
+    )
     OWNER_UNKNOWN = (
         "This GPU is counted because this program may have used it: the driver did not show whose "
         "work ran on it. To be sure, choose the GPUs."

@@ -1,6 +1,7 @@
 """A recording that is one of many overlapping requests, and gets its share of their energy."""
 
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ..system.clock import now_s
@@ -25,6 +26,7 @@ class SharedRecording(Recording):
 
     _pool: "SharePool"
     _share: "Share | None" = None
+    _opened: ownership.Opening | None = None
     _headline: dict[str, Any] | None = None
 
     @property
@@ -45,11 +47,17 @@ class SharedRecording(Recording):
             self._pool = _open_pool()
             self._share = self._pool.join(self._choice, self.marks, steps)
         self.start_s = self._share.start_s
-        ownership.opened(self, shared=True)
+        self._opened = ownership.opened(self, shared=True)
+
+    def entered_in(self, frame: FrameType) -> None:
+        if self._opened is not None:
+            ownership.attach_to_generator(self._opened, frame)
 
     def _close(self, end_s: float | None) -> None:
         if self._share is not None and self.end_s is None:
             self.end_s = self._share.end_s = now_s()
+        if self._opened is not None:
+            ownership.detach_from_generator(self._opened)
 
     def __del__(self) -> None:
         """A request that was dropped while open must take no energy from later ones."""

@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -171,3 +172,64 @@ def test_a_share_that_is_dropped_is_not_kept_alive():
     window = weakref.ref(recording_of(ge.measure(share=True).start()))
     gc.collect()
     assert window() is None
+
+
+def reply(amount):
+    for _ in range(3):
+        sleep(0.05)
+        ge.count(amount)
+        yield True
+
+
+def reply_in_block(amount, made):
+    with ge.measure(share=True) as m:
+        made.append(m)
+        yield from reply(amount)
+
+
+@pytest.mark.parametrize("step", [lambda work: work(), in_thread], ids=["here", "in new threads"])
+@pytest.mark.parametrize("decorated", [False, True])
+def test_streamed_replies_keep_their_own_counts_wherever_their_steps_run(step, decorated):
+    measured, made = ge.measure(share=True)(reply), []
+    with ge.measure() as server:
+        streams = [measured(n) if decorated else reply_in_block(n, made) for n in (1, 10)]
+        for stream in streams * 4:
+            step(partial(next, stream, None))
+    shares = measured.measurements or made
+    assert counts(*shares, server) == [3, 30, 33]
+    assert added_up(*shares, server) == 33
+
+
+def test_an_async_reply_whose_steps_run_in_new_tasks():
+    @ge.measure(share=True)
+    async def stream(amount):
+        for item in reply(amount):
+            yield item
+
+    async def serve():
+        for one in [stream(1), stream(10)] * 4:
+            await asyncio.ensure_future(anext(one, None))
+
+    asyncio.run(serve())
+    assert counts(*stream.measurements) == [3, 30]
+
+
+def test_a_loop_over_a_shared_generator_counts_for_it():
+    made = []
+    for _ in reply_in_block(1, made):
+        ge.count(10)
+    assert counts(*made) == [33]
+
+
+@pytest.mark.parametrize("owned", [False, True])
+def test_trials_say_when_they_share_work_that_has_no_owner(owned):
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        trials = [one.submit(ge.measure().start).result() for one in (first, second)]
+        if owned:
+            first.submit(ge.count, 5).result()
+        else:
+            in_thread(partial(ge.count, 5))
+        first.submit(trials[0].stop).result()
+        second.submit(trials[1].stop).result()
+    assert ["work_has_no_owner" in m.warning_codes for m in trials] == [not owned] * 2
+    assert added_up(*trials) == 5
