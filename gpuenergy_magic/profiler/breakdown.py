@@ -1,23 +1,24 @@
 """The stages of a profile that need PyTorch: choosing the GPU, the census and the replays."""
 
-from collections.abc import Collection
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..devices.backends import simulation_setting
+from ..devices.torch_load import with_simulated_load
 from ..errors import GpuEnergyError
 from ..notices import Notice
 from ..report import units
 from ..studies.study import ShowProgress
-from .attribution import CallGroup, Census, add_breakdown
+from .attribution import Census, add_breakdown
 from .census import take_census
 from .operator_calls import would_undo_compiling
 from .profile_report import Profile, ProfilerWarning, held_clock_mhz
-from .replay import Replayer
-from .step_gpu import UNWATCHED_COMPILED_KERNEL, CudaGpu, Step, StepGpu, Timing
-from .timing import time_step
+from .replay import NOT_REPEATED, OVER_BUDGET, Replayer
+from .simulated_gpu import SimulatedGpu
+from .step_gpu import UNWATCHED_COMPILED_KERNEL, Step, StepGpu, Timing
 
 _OLDEST_TORCH = "2.5"
 """The first release with every call used here. PyTorch compares its version as a number."""
@@ -25,18 +26,26 @@ _NOTABLE_TIME_SHARE = 0.05
 _LEAVE_OUT_THE_NUMBER = (
     "Leave out -n, or number, so that the step can be timed once the power limit has set its clock."
 )
-
-
-def check_model(model: Any) -> None:
-    if model is not None and not isinstance(model, torch.nn.Module):
-        raise GpuEnergyError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+_SKIP_WARNINGS = {
+    NOT_REPEATED: ProfilerWarning.STEP_VARIES,
+    OVER_BUDGET: ProfilerWarning.REPLAY_BUDGET_SPENT,
+}
+# For timing the kernels:
+_SETTLE_S = 0.3
+_SETTLE_AT_LIMIT_S = 1.5
+"""After a pause a card boosts, and its limiter takes over a second to lower the clock again."""
+_TIMED_S = 0.3
+_MAX_KERNELS = 10_000
+"""torch.profiler takes about a second to hand over this many."""
+_TRIES = 3
+_TOLERANCE = 0.03
 
 
 def find_gpu(model: Any, ordinal: int | None) -> StepGpu | None:
     """Return the GPU that was chosen, or else the model's, or else PyTorch's current one."""
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise GpuEnergyError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if simulation_setting():
-        from .simulated_gpu import SimulatedGpu
-
         return SimulatedGpu(ordinal or 0)
     if not torch.cuda.is_available():
         return None
@@ -46,7 +55,7 @@ def find_gpu(model: Any, ordinal: int | None) -> StepGpu | None:
         ordinal = next(ordinals, torch.cuda.current_device())
     if ordinal >= (count := torch.cuda.device_count()):
         raise GpuEnergyError(f"There is no GPU {ordinal}: PyTorch sees {count}.")
-    return CudaGpu(ordinal)
+    return StepGpu(ordinal)
 
 
 def break_down(
@@ -63,7 +72,7 @@ def break_down(
 
     def timer(kernel_count: int) -> Timing | None:
         show("Timing the kernels…")
-        return time_step(step, gpu, whole, kernel_count) if may_repeat else None
+        return _time_step(step, gpu, whole, kernel_count) if may_repeat else None
 
     if torch.__version__ < _OLDEST_TORCH or would_undo_compiling():
         reason = f"PyTorch {torch.__version__} is too old to watch this step. Update it."
@@ -84,20 +93,11 @@ def break_down(
     if idle_w is None:
         reason = "Readings were missing while idle power was measured."
         return whole, [*notices, ProfilerWarning.NO_BREAKDOWN(reason=reason), *replay_notices]
-
-    def skip(groups: Collection[CallGroup], reason: str, warning: ProfilerWarning | None) -> None:
-        for group in groups:
-            group.skip_reason = reason
-        if groups and warning:
-            share = sum(group.duration_s for group in groups) / census.busy_s
-            calls = units.counted(len(groups), "distinct call")
+    for reason, warning in _SKIP_WARNINGS.items():
+        if skipped := [group for group in census.groups.values() if group.skip_reason == reason]:
+            share = sum(group.duration_s for group in skipped) / census.busy_s
+            calls = units.counted(len(skipped), "distinct call")
             notices.append(warning(calls=calls, share=share, budget_s=budget_s))
-
-    if whole.interrupted:
-        skip(replayer.waiting, "interrupted", None)
-    else:
-        skip(replayer.waiting, "not in every execution", ProfilerWarning.STEP_VARIES)
-    skip(replayer.over_budget, "beyond the budget", ProfilerWarning.REPLAY_BUDGET_SPENT)
     whole = replace(
         whole, replay_s=replayer.length_s, idle_power_w=idle_w, clock_factor=clock_factor
     )
@@ -106,6 +106,34 @@ def break_down(
         advice = "Check that nothing else uses the GPU." if may_repeat else _LEAVE_OUT_THE_NUMBER
         notices.append(ProfilerWarning.TIME_UNEXPLAINED(share=share, advice=advice))
     return found, notices + replay_notices
+
+
+def _time_step(step: Step, gpu: StepGpu, whole: Profile, kernel_count: int) -> Timing | None:
+    """Time the kernels in executions that nothing but torch.profiler watches.
+
+    If they differ from the measured ones, let the clock settle for twice as long and try again.
+    Return the closest try, or None if torch.profiler saw nothing.
+    """
+    settle_s = _SETTLE_AT_LIMIT_S if held_clock_mhz(whole.step) else _SETTLE_S
+    executions = max(round(min(_TIMED_S / whole.duration_s, _MAX_KERNELS / kernel_count)), 1)
+    loading_step = with_simulated_load(step, gpu.ordinal)
+
+    def difference(timing: Timing) -> float:
+        """Longer gaps alone do not count: torch.profiler makes each launch slower."""
+        too_fast_s = whole.duration_s - timing.duration_s
+        return max(too_fast_s, timing.busy_s - whole.duration_s) / whole.duration_s
+
+    timings = []
+    for _ in range(_TRIES):
+        for _ in range(math.floor(settle_s / whole.duration_s)):
+            loading_step()
+        if not (timing := gpu.time(step, executions)).kernels:
+            break
+        timings.append(timing)
+        if difference(timing) <= _TOLERANCE:
+            break
+        settle_s *= 2
+    return min(timings, key=difference, default=None)
 
 
 def _census_notices(census: Census) -> list[Notice]:

@@ -10,7 +10,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from ..report import units
+from ..report.model import Row
 from ..results.usage import known_sum
+from ..studies.study import Study
 
 Stage = Literal["forward", "backward", "optimizer"]
 FUSED = "fused("
@@ -74,6 +77,13 @@ class ModuleCost(Cost):
     """The number of its weights. Profiles from before release 0.4.0 do not have it."""
     forward: Cost
     backward: Cost
+
+
+class OperatorStudy(Study):
+    """A profile, or a comparison of profiles. Its data frame has only the operators' rows."""
+
+    def _frame_rows(self) -> list[Row]:
+        return [row for row in self._rows() if row["row"] == "operator"]
 
 
 def add_costs(costs: Iterable[Cost]) -> Cost:
@@ -190,3 +200,7 @@ def fixed_places(value: float, whole: float, unit: str, unit_size: float, sign: 
     """Return a table's cell, with the decimal places that give the whole step four digits."""
     places = max(_DIGITS - 1 - math.floor(math.log10(whole / unit_size)), 0)
     return f"{round(value / unit_size, places) + 0:{sign}.{places}f} {unit}"
+
+
+def energy_cell(energy_j: float, step_j: float, sign: str = "") -> str:
+    return fixed_places(energy_j, step_j, *units.energy_unit(step_j), sign)

@@ -62,7 +62,7 @@ def profile(
         raise GpuEnergyError("profile() takes a function, as in profile(lambda: model(x), model).")
     refuse_lazy(step)
     default_runs = _DEFAULT_RUNS if number is None else _RUNS_OF_A_FIXED_NUMBER
-    plan = make_plan(number, default_runs if runs is None else runs, None, None)
+    plan = make_plan(number, default_runs if runs is None else runs)
     if number is None and runs is None:
         plan = replace(plan, run_s=_RUN_S)
     check_budget(budget_s)
@@ -98,11 +98,10 @@ class _StepProfiler:
     def run(self, ordinal: int | None) -> Profile:
         if find_spec("torch") is None:
             return self._run_unmeasured("A profile needs PyTorch, which is not installed.")
-        from . import breakdown
+        from .breakdown import find_gpu
         from .operator_calls import has_other_ranks
 
-        breakdown.check_model(self.model)
-        gpu = breakdown.find_gpu(self.model, ordinal)
+        gpu = find_gpu(self.model, ordinal)
         if not has_other_ranks():
             return self._measure(gpu)
         if self.plan.number is None:

@@ -3,25 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple
 
 from ..report import units
 from ..report.model import Report, Row, Table
 from ..report.plots import Bar, Bars, Plot
 from ..studies.comparison import Comparison
 from ..studies.side_by_side import units_done
-from .costs import (
-    COMPILED_NOTE,
-    FUSED,
-    ModuleCost,
-    Part,
-    add_costs,
-    fixed_places,
-    grouped,
-    has_fused_kernels,
-    module_rows,
-    shown_names,
-)
+from . import costs
+from .costs import ModuleCost, Part, add_costs
 
 _REPLAY_ERROR = 0.05
 """Two replays of one operator differ by up to about this share."""
@@ -35,18 +25,15 @@ _FOOTNOTE = (
 )
 
 
-class _Profile(Protocol):
-    @property
-    def parts(self) -> list[Part]: ...
+class Breakdown(NamedTuple):
+    """What is compared of one profile."""
 
-    @property
-    def modules(self) -> list[ModuleCost]: ...
-
-    @property
-    def idle_j(self) -> float | None: ...
+    parts: list[Part]
+    modules: list[ModuleCost]
+    idle_j: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class EnergyChange:
     """The energy of an operator or a module in one execution, before and after."""
 
@@ -60,7 +47,7 @@ class EnergyChange:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class ProfileComparison(Comparison):
+class ProfileComparison(Comparison, costs.OperatorStudy):
     """Two profiles side by side. With a `unit`, the second is scaled to the work of the first."""
 
     _FORMAT = "gpuenergy-profile-comparison"
@@ -97,7 +84,7 @@ class ProfileComparison(Comparison):
                 names = ", ".join(one.name for one in rows[:3]) + (", …" if rows[3:] else "")
                 notes.append(f"{verdict.capitalize()}, with {energy} in all: {names}")
         if self.modules and any(one.name == _FUSED_KERNELS for one in self.operators):
-            notes.append(COMPILED_NOTE)
+            notes.append(costs.COMPILED_NOTE)
         return replace(whole, notes=[*whole.notes, *notes], tables=tables, footnotes=[_FOOTNOTE])
 
     def _table(self, title: str, changes: Sequence[EnergyChange]) -> Table:
@@ -115,8 +102,7 @@ class ProfileComparison(Comparison):
         return Table([title, "Before", "After", "Change", "Of step", ""], rows, remarks=True)
 
     def _energy_text(self, energy_j: float, sign: str = "") -> str:
-        whole_j = max(self.step.before_j, self.step.after_j)
-        return fixed_places(energy_j, whole_j, *units.energy_unit(whole_j), sign)
+        return costs.energy_cell(energy_j, max(self.step.before_j, self.step.after_j), sign)
 
     def _unexplained(self) -> EnergyChange:
         step, explained = self.step, _sum("", [*self.operators, self.idle])
@@ -138,9 +124,6 @@ class ProfileComparison(Comparison):
             for one in changes
         ]
 
-    def _frame_rows(self) -> list[Row]:
-        return [row for row in self._rows() if row["row"] == "operator"]
-
     def _plot(self) -> Plot:
         bars = [
             Bar(
@@ -155,33 +138,33 @@ class ProfileComparison(Comparison):
         return Bars(title, bars, self.simulated, part_name="more energy")
 
 
-def with_changes(steps: Comparison, before: _Profile, after: _Profile) -> ProfileComparison:
+def with_changes(steps: Comparison, before: Breakdown, after: Breakdown) -> ProfileComparison:
     """Add operators and modules to the comparison of two profiles' whole steps."""
     first, second = (entry.result for entry in steps.entries)
     scale = units_done(first, steps.unit) / units_done(second, steps.unit)
-    fused = has_fused_kernels(before.parts), has_fused_kernels(after.parts)
+    fused = costs.has_fused_kernels(before.parts), costs.has_fused_kernels(after.parts)
 
     def operator_of(part: Part) -> str:
         """Against eager code, every fused kernel is new, and only their sum says anything."""
         if fused[0] == fused[1]:
             return part.operator
-        is_fused = part.operator.startswith(FUSED)
+        is_fused = part.operator.startswith(costs.FUSED)
         return _FUSED_KERNELS if is_fused else _PRODUCTS.get(part.operator, part.operator)
 
     # Layers are joined only if the two profiles agree, so that each row means the same in both.
-    old, new = shown_names(before.modules), shown_names(after.modules)
+    old, new = costs.shown_names(before.modules), costs.shown_names(after.modules)
     names = {
         name: shown if old.get(name, shown) == shown else name
         for name, shown in (old | new).items()
     }
-    modules = [module_rows(one.parts, names) if old and new else {} for one in (before, after)]
+    pair = before, after
+    operators = [costs.grouped(one.parts, operator_of) for one in pair]
+    modules = [costs.module_rows(one.parts, names) if old and new else {} for one in pair]
     return ProfileComparison(
         **{one.name: getattr(steps, one.name) for one in fields(steps)},
-        operators=_changes(
-            *(grouped(one.parts, operator_of) for one in (before, after)), scale=scale
-        ),
+        operators=_changes(*operators, scale=scale),
         modules=_changes(*modules, scale=scale),
-        idle=_plain_change("(idle)", before.idle_j or 0.0, scale * (after.idle_j or 0.0)),
+        idle=_plain_change("(idle)", before.idle_j, scale * after.idle_j),
         step=_plain_change("Whole step", first.energy_j or 0.0, scale * (second.energy_j or 0.0)),
     )
 
@@ -205,9 +188,7 @@ def _changes(
 
 
 def _plain_change(name: str, before_j: float, after_j: float) -> EnergyChange:
-    return EnergyChange(
-        name=name, before_j=before_j, after_j=after_j, difference_j=after_j - before_j
-    )
+    return EnergyChange(name, before_j, after_j, after_j - before_j)
 
 
 def _sum(name: str, changes: Sequence[EnergyChange]) -> EnergyChange:

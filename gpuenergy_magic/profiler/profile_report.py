@@ -9,30 +9,15 @@ from typing import TYPE_CHECKING
 from ..errors import GpuEnergyError
 from ..notices import WarningCode, prefixed, to_stored
 from ..report import phrases, units
-from ..report.model import Details, Report, Row, Table
+from ..report.model import REMARKS, Cells, Details, Report, Row, Table
 from ..report.plots import Icicle, IcicleBlock
 from ..report.renderers import plotly
 from ..studies.comparison import Comparison, StepWithParts
 from ..studies.repeat_report import Repeated, repeat_methods, runs_of, shared_hardware
 from ..studies.study import columns_of, notices_of
-from .costs import (
-    COMPILED_NOTE,
-    Cost,
-    ModuleCost,
-    OperatorCost,
-    Part,
-    add_costs,
-    by_operator,
-    fixed_places,
-    grouped,
-    has_fused_kernels,
-    layer_patterns,
-    main_reason,
-    module_rows,
-    shown_names,
-    with_class,
-)
-from .profile_comparison import with_changes
+from . import costs
+from .costs import Cost, ModuleCost, OperatorCost, Part, add_costs, by_operator, grouped
+from .profile_comparison import Breakdown, with_changes
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -42,7 +27,6 @@ _HELD_BACK_SHARE = 0.5
 _MAX_OPERATOR_ROWS = 10
 _MAX_MODULE_ROWS = 8
 _MAX_SHAPE_ROWS = 40
-_FIGURE_HEADER = ("Energy", "Of energy", "Of time", "Time", "Mean")
 _AT_THE_LIMIT = (
     "At the limit, removing an operator saves between its share of the energy and its share of the "
     "time, since the clock of the others moves."
@@ -85,7 +69,7 @@ class ProfilerWarning(WarningCode):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Profile(StepWithParts):
+class Profile(StepWithParts, costs.OperatorStudy):
     """Where the energy of one execution of a step goes.
 
     The operators, the idle time and what is unexplained add up to the step.
@@ -166,7 +150,10 @@ class Profile(StepWithParts):
             own = [one for one in notices_of(profile) if one.code not in profile.step.warning_codes]
             notices += [prefixed(entry.name, notice) for notice in own]
         steps = replace(steps, **to_stored(notices))
-        return with_changes(steps, self, after) if self.parts and after.parts else steps
+        if not (self.parts and after.parts):
+            return steps
+        before, later = (Breakdown(p.parts, p.modules, p.idle_j or 0.0) for p in (self, after))
+        return with_changes(steps, before, later)
 
     def _clock_note(self) -> str:
         if round(self.clock_factor, 2) == 1:
@@ -196,21 +183,22 @@ class Profile(StepWithParts):
                 context=whole.context,
                 warnings=self.warnings,
             )
-        tables = _Tables(self)
         power = f"mean {units.quantity(self.mean_power_w, 'W')}"
         at_the_limit = _AT_THE_LIMIT if held_clock_mhz(self.step) else ""
-        compiled = COMPILED_NOTE if self.modules and has_fused_kernels(self.parts) else ""
+        compiled = (
+            costs.COMPILED_NOTE if self.modules and costs.has_fused_kernels(self.parts) else ""
+        )
         executions = f"The step was executed {units.counted(self.executions, 'time')}."
         return Report(
             lead=f"{units.energy_of(self)} in {units.duration(self.duration_s)} per step",
             simulated=self.simulated,
             label=self.label,
             context=[power, *shared_hardware([self.step])],
-            lead_table=tables.operators(),
+            lead_table=_operator_table(self),
             notes=[*whole.notes, at_the_limit, self._estimates_note()],
             warnings=self.warnings,
-            tables=[tables.modules()] if self.modules else [],
-            details=Details(tables.shapes(), [self._clock_note(), executions]),
+            tables=[_module_table(self)] if self.modules else [],
+            details=Details(_shape_table(self), [self._clock_note(), executions]),
             footnotes=[compiled, _FOOTNOTE],
         )
 
@@ -229,12 +217,9 @@ class Profile(StepWithParts):
         rows.append(row("idle", "", None, "", mean_power_w=self.idle_power_w, **idle))
         rows.append(row("unexplained", "", None, "", **unexplained))
         for module in self.modules:
-            costs = {"module": module, "forward": module.forward, "backward": module.backward}
-            rows += [row(kind, module.name, cost) for kind, cost in costs.items()]
+            passes = {"module": module, "forward": module.forward, "backward": module.backward}
+            rows += [row(kind, module.name, cost) for kind, cost in passes.items()]
         return rows
-
-    def _frame_rows(self) -> list[Row]:
-        return [row for row in self._rows() if row["row"] == "operator"]
 
     def _plot(self) -> Icicle | None:
         return _icicle(self) if self.parts else None
@@ -249,87 +234,66 @@ def held_clock_mhz(step: Repeated) -> float | None:
     return fmean(clocks_mhz) if held and clocks_mhz else None
 
 
-class _Tables:
-    """Makes a profile's tables, with one unit down each column."""
-
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self._step_j, self._step_s = profile.energy_j or math.nan, profile.duration_s
-
-    def operators(self) -> Table:
-        profile = self._profile
-        rows = [
-            [name, *self._cells_of(parts), f"{add_costs(parts).calls:,}", _remark(parts)]
-            for name, parts in _largest(by_operator(profile.parts), _MAX_OPERATOR_ROWS).items()
-        ]
-        return _table(("Operator", *_FIGURE_HEADER, "Calls"), [*rows, *self._last_rows(2)])
-
-    def _last_rows(self, blanks: int) -> list[list[str]]:
-        """Return the rows that make a table add up to the step, each followed by empty cells."""
-        profile = self._profile
-        *unexplained, _ = self._cells(profile.unexplained_j or 0.0, profile.unexplained_s or 0.0)
-        rows = [
-            ["(idle)", *self._cells(profile.idle_j or 0.0, profile.idle_s or 0.0)],
-            ["(unexplained)", *unexplained, ""],  # its power would mean nothing
-            ["Whole step", *self._cells(self._step_j, self._step_s)],
-        ]
-        return [row + [""] * blanks for row in rows]
-
-    def modules(self) -> Table:
-        """Show each module without those inside it, so that the rows add up to the step."""
-        rows, groups = [], module_rows(self._profile.parts, shown_names(self._profile.modules))
-        for name, parts in _largest(groups, _MAX_MODULE_ROWS).items():
-            stages = grouped(parts, lambda part: part.stage)
-            passes = [
-                self._energy_text(add_costs(own).energy_j) if own else ""
-                for own in (stages.get("forward"), stages.get("backward"))
-            ]
-            rows.append([name, *self._cells_of(parts), *passes, _remark(parts)])
-        header = ("Module alone", *_FIGURE_HEADER, "Forward", "Backward")
-        return _table(header, [*rows, *self._last_rows(3)])
-
-    def shapes(self) -> Table:
-        rows = []
-        groups = grouped(self._profile.parts, lambda part: f"{part.operator}\n{part.inputs}")
-        for name, parts in _largest(groups, _MAX_SHAPE_ROWS).items():
-            operator, _, inputs = name.partition("\n")
-            calls = f"{add_costs(parts).calls:,}"
-            rows.append([operator, inputs, *self._cells_of(parts), calls, _remark(parts)])
-        return _table(("Operator", "Inputs", *_FIGURE_HEADER, "Calls"), rows, name_columns=2)
-
-    def _cells_of(self, parts: Sequence[Part]) -> list[str]:
-        cost = add_costs(parts)
-        return self._cells(cost.energy_j, cost.duration_s)
-
-    def _cells(self, energy_j: float, duration_s: float) -> list[str]:
-        """Return the cells under `_FIGURE_HEADER`. Adding 0 turns a rounded -0.0 into 0.0."""
-        return [
-            self._energy_text(energy_j),
-            f"{round(energy_j / self._step_j, 3) + 0:.1%}",
-            f"{round(duration_s / self._step_s, 3) + 0:.1%}",
-            fixed_places(duration_s, self._step_s, *units.time_unit(self._step_s)),
-            units.quantity(energy_j / duration_s, "W") if duration_s else "",
-        ]
-
-    def _energy_text(self, energy_j: float) -> str:
-        return fixed_places(energy_j, self._step_j, *units.energy_unit(self._step_j))
+def _operator_table(profile: Profile) -> Table:
+    rows = [
+        {"Operator": name, **_cells_of(profile, parts), "Calls": f"{add_costs(parts).calls:,}"}
+        for name, parts in _largest(by_operator(profile.parts), _MAX_OPERATOR_ROWS).items()
+    ]
+    return Table.of([*rows, *_last_rows(profile, "Operator")])
 
 
-def _remark(parts: Sequence[Part]) -> str:
-    """Return how much of a row is estimated and why, or "" if all of it was measured."""
+def _module_table(profile: Profile) -> Table:
+    """Show each module without those inside it, so that the rows add up to the step."""
+    rows, groups = [], costs.module_rows(profile.parts, costs.shown_names(profile.modules))
+    for name, parts in _largest(groups, _MAX_MODULE_ROWS).items():
+        passes = {"Forward": "", "Backward": ""}
+        for stage, own in grouped(parts, lambda part: part.stage).items():
+            if stage != "optimizer":
+                passes[stage.title()] = _cells_of(profile, own)["Energy"]
+        rows.append({"Module alone": name, **_cells_of(profile, parts), **passes})
+    return Table.of([*rows, *_last_rows(profile, "Module alone")])
+
+
+def _shape_table(profile: Profile) -> Table:
+    rows, groups = [], grouped(profile.parts, lambda part: f"{part.operator}\n{part.inputs}")
+    for name, parts in _largest(groups, _MAX_SHAPE_ROWS).items():
+        operator, _, inputs = name.partition("\n")
+        cells = _cells_of(profile, parts) | {"Calls": f"{add_costs(parts).calls:,}"}
+        rows.append({"Operator": operator, "Inputs": inputs, **cells})
+    return Table.of(rows, figures_from="Energy")
+
+
+def _last_rows(profile: Profile, title: str) -> list[Cells]:
+    """Return the rows that make a table add up to the step. `title` is that of its names."""
+    unexplained = _cells(profile, profile.unexplained_j or 0.0, profile.unexplained_s or 0.0)
+    return [
+        {title: "(idle)", **_cells(profile, profile.idle_j or 0.0, profile.idle_s or 0.0)},
+        {title: "(unexplained)", **unexplained, "Mean": ""},  # its power would mean nothing
+        {title: "Whole step", **_cells(profile, profile.energy_j or 0.0, profile.duration_s)},
+    ]
+
+
+def _cells_of(profile: Profile, parts: Sequence[Part]) -> dict[str, str]:
+    """Return the figures of some parts, and a remark on how much is estimated and why."""
     cost = add_costs(parts)
-    if not cost.estimated:
-        return ""
-    share = cost.estimated_j / cost.energy_j
-    extent = "" if all(part.reason for part in parts) else f"{max(share, 0.01):.0%} "
-    return f"{extent}estimated: {main_reason(parts)}"
+    cells = _cells(profile, cost.energy_j, cost.duration_s)
+    if cost.estimated:
+        share = cost.estimated_j / cost.energy_j
+        extent = "" if all(part.reason for part in parts) else f"{max(share, 0.01):.0%} "
+        cells[REMARKS] = f"{extent}estimated: {costs.main_reason(parts)}"
+    return cells
 
 
-def _table(header: Sequence[str], rows: list[list[str]], name_columns: int = 1) -> Table:
-    """Make a table whose rows end in a remark. If all remarks are empty, leave the column out."""
-    if any(row[-1] for row in rows):
-        return Table([*header, ""], rows, name_columns, remarks=True)
-    return Table(header, [row[:-1] for row in rows], name_columns)
+def _cells(profile: Profile, energy_j: float, duration_s: float) -> dict[str, str]:
+    """Return a row's figures, in the units of the step. Adding 0 turns a rounded -0.0 into 0.0."""
+    step_j, step_s = profile.energy_j or math.nan, profile.duration_s
+    return {
+        "Energy": costs.energy_cell(energy_j, step_j),
+        "Of energy": f"{round(energy_j / step_j, 3) + 0:.1%}",
+        "Of time": f"{round(duration_s / step_s, 3) + 0:.1%}",
+        "Time": costs.fixed_places(duration_s, step_s, *units.time_unit(step_s)),
+        "Mean": units.quantity(energy_j / duration_s, "W") if duration_s else "",
+    }
 
 
 def _largest(groups: dict[str, list[Part]], count: int) -> dict[str, list[Part]]:
@@ -344,7 +308,7 @@ def _largest(groups: dict[str, list[Part]], count: int) -> dict[str, list[Part]]
 def _icicle(profile: Profile) -> Icicle:
     """Return the step as nested blocks: its passes, their modules, and the modules' operators."""
     step_j, step_s = profile.energy_j or 0.0, profile.duration_s
-    patterns = layer_patterns(profile.modules)
+    patterns = costs.layer_patterns(profile.modules)
     classes = {patterns[module.name]: module.kind for module in profile.modules}
 
     def block(name: str, energy_j: float, duration_s: float) -> IcicleBlock:
@@ -373,7 +337,7 @@ def _icicle(profile: Profile) -> Icicle:
                 if (only := below.pop()) is None:
                     break
                 child = only
-            name = with_class(child[len(module) :].lstrip("."), classes.get(child, ""))
+            name = costs.with_class(child[len(module) :].lstrip("."), classes.get(child, ""))
             blocks.append(block_of(name, own, child))
         return sorted(blocks, key=lambda one: -one.size)
 

@@ -9,7 +9,7 @@ import itertools
 import math
 import random
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
@@ -31,7 +31,7 @@ from ..system.clock import now_s, sleep
 from .attribution import CallGroup, Census, EnergyAtClock, Replayed, clock_factor
 from .compiled_code import watching
 from .operator_calls import Call
-from .replay_inputs import Rotation, rotation_of
+from .replay_inputs import rotation_of
 from .step_gpu import Step, StepGpu
 
 _MIN_REPLAY_S = 0.08
@@ -54,6 +54,10 @@ _FREE_MEMORY_SHARE = 0.25
 _MAX_REPLAYS = min(MAX_BLOCKS, MOST_LABELS) // 2 - 5
 """A replay takes two phases, and a measurement keeps only a limited number of phases apart."""
 _HIGH_POWER_OPERATOR = re.compile(r"mm$|matmul$|linear$|convolution")
+
+# Why a group was not replayed
+OVER_BUDGET = "beyond the budget"
+NOT_REPEATED = "not in every execution"
 
 # Labels of phases
 _FIRST_REST = "first rest"
@@ -87,9 +91,11 @@ class Replayer:
         ranked.sort(key=lambda group: -group.duration_s)
         ends_s = itertools.accumulate(map(self._length_for, ranked[:_MAX_REPLAYS]))
         affordable = max(sum(end_s <= budget_s for end_s in ends_s), 1)
-        planned, self.over_budget = ranked[:affordable], ranked[affordable:]
-        self.waiting, self._planned_count = set(planned), len(planned)
-        """`waiting` holds the planned groups that the step has not reached yet."""
+        planned = ranked[:affordable]
+        for group in ranked[affordable:]:
+            group.skip_reason = OVER_BUDGET
+        self._waiting, self._planned_count = set(planned), len(planned)
+        """`_waiting` holds the planned groups that the step has not reached yet."""
         self._clock_probe: CallGroup | None = None
         """The group that is also replayed flat out, to measure the clock factor."""
         if held_mhz and planned:
@@ -109,12 +115,16 @@ class Replayer:
     def run(self, step: Step) -> None:
         """Execute the step once, with a replay of each waiting group, between two rests."""
         self._recording.start()
+        reason = "interrupted"
         try:
             self._rest(_FIRST_REST)
             with watching(self._intercept, leave_graphs=self._census.leaves_graphs):
                 step()
+            reason = NOT_REPEATED
             self._rest(_LAST_REST)
         finally:
+            for group in self._waiting:
+                group.skip_reason = reason
             self._recording.stop()
             self._recording.marks = self._marks  # in place of the step's own labels
 
@@ -130,11 +140,11 @@ class Replayer:
 
     def _intercept(self, call: Call) -> Any:
         group = self._census.groups.get(call.signature)
-        if group is None or group not in self.waiting:
+        if group is None or group not in self._waiting:
             return call.run()
         self._seen[group] += 1
         if 2 * self._seen[group] > group.calls.total() and self._gpu.can_wait():
-            position = self._planned_count - len(self.waiting) + 1
+            position = self._planned_count - len(self._waiting) + 1
             self._show(f"Operator {position} of {self._planned_count}: {group.name}…")
             try:
                 with self._gpu.keeping_random_state(), _keeping_python_random_state():
@@ -143,7 +153,7 @@ class Replayer:
                 group.skip_reason = "no memory to replay it"
             except Exception as error:
                 group.skip_reason = f"its replay failed: {error}".splitlines()[0]
-            self.waiting.remove(group)
+            self._waiting.remove(group)
         return call.run()
 
     def _replay(self, call: Call, group: CallGroup, label: str) -> None:
@@ -151,19 +161,18 @@ class Replayer:
         cache_bytes = gpu.cache_bytes if self._census.overflows_cache else 0
         room_bytes = int(_FREE_MEMORY_SHARE * gpu.free_bytes())
         rotation = rotation_of(call, group, gpu.holds, cache_bytes, room_bytes)
-        launch = _launcher(rotation)
         each_s = rotation.share * group.duration_s / group.calls.total()
 
         def measure(label: str, length_s: float, duty: float) -> None:
             self._mark(label)
             try:
-                count = gpu.keep_busy(launch, rotation.calls[0], each_s, length_s, duty)
+                count = gpu.keep_busy(rotation.launch, rotation.calls[0], each_s, length_s, duty)
             finally:
                 self._mark()
             self._replays[label] = group, count * rotation.share
 
         for _ in rotation.calls:  # so that the allocator has what it needs beforehand
-            launch()
+            rotation.launch()
         gpu.wait()
         if group is not self._clock_probe:
             measure(label, self._length_for(group), _DUTY)
@@ -171,7 +180,7 @@ class Replayer:
         # Its error goes into the clock factor, and so into every operator.
         probe_s = max(_PROBE_S, self._length_for(group))
         measure(label, probe_s, _DUTY)
-        gpu.keep_busy(launch, rotation.calls[0], each_s, _THROTTLE_WAIT_S, 1.0)
+        gpu.keep_busy(rotation.launch, rotation.calls[0], each_s, _THROTTLE_WAIT_S, 1.0)
         measure(_FLAT_OUT, probe_s, 1.0)
         sleep(_RECOVERY_S)
 
@@ -219,24 +228,6 @@ def _keeping_python_random_state() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def _launcher(rotation: Rotation) -> Step:
-    """Return a function that runs the next call of a rotation.
-
-    Results are kept for one turn, so that they too go to memory, and not only to the cache.
-    """
-    calls = itertools.cycle(zip(rotation.calls, rotation.refills, strict=True))
-    results: deque[object] = deque(maxlen=len(rotation.calls) - 1)
-
-    def launch() -> object:
-        (operator, args, kwargs), refills = next(calls)
-        for refill in refills:
-            refill()
-        results.append(result := operator(*args, **kwargs))
-        return result
-
-    return launch
 
 
 def _idle_power_w(rests: list[Phase]) -> tuple[float, float]:

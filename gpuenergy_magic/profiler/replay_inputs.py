@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -34,14 +35,23 @@ class Refill:
             self._copy.copy_(self._original)
 
 
-class Rotation(NamedTuple):
-    """Copies of one call, to be run in turn."""
+class Rotation:
+    """Copies of one call, to be run in turn, each after its own refills."""
 
-    calls: list[Call]
-    share: float
-    """The work of each copy, with its refills, as a share of the original call's."""
-    refills: list[list[Refill]]
-    """What to do before each of the calls."""
+    def __init__(self, calls: list[Call], refills: list[list[Refill]], share: float) -> None:
+        self.calls, self.share = calls, share
+        """`share` is the work of each copy, with its refills, as a share of the original call's."""
+        self._turns = itertools.cycle(zip(calls, refills, strict=True))
+        # Results are kept for one turn, so that they too go to memory, and not only to the cache.
+        self._results: deque[object] = deque(maxlen=len(calls) - 1)
+
+    def launch(self) -> object:
+        """Run the next call."""
+        (operator, args, kwargs), refills = next(self._turns)
+        for refill in refills:
+            refill()
+        self._results.append(result := operator(*args, **kwargs))
+        return result
 
 
 def rotation_of(
@@ -90,7 +100,7 @@ def rotation_of(
         ]
         for one in calls
     ]
-    return Rotation(calls, share, refills)
+    return Rotation(calls, refills, share)
 
 
 def _changed_integers(copy: Call, original: Call) -> list[Tensor]:

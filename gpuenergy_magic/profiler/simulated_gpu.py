@@ -1,7 +1,6 @@
 """Profiling on the simulated GPU, which operators load by the rule in `devices.torch_load`."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,18 +9,15 @@ from ..devices.burn import burn
 from ..devices.torch_load import apply_loads, load_of, loads_in
 from ..system.clock import now_s
 from .operator_calls import Call, Tensor
-from .step_gpu import Kernel, Step, Timing
+from .step_gpu import Kernel, KernelTimeline, Step, StepGpu, Timing
 
 
-class SimulatedGpu:
-    cache_bytes = 1 << 20
-
+class SimulatedGpu(StepGpu):
     def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
+        self.ordinal, self.cache_bytes, self._graph_bytes = ordinal, 1 << 20, 0
 
-    @contextmanager
-    def timeline(self) -> Iterator["_SimulatedTimeline"]:
-        yield _SimulatedTimeline()
+    def timeline(self) -> AbstractContextManager[KernelTimeline]:
+        return nullcontext(_SimulatedTimeline(self.ordinal))
 
     def time(self, step: Step, executions: int) -> Timing:
         kernels, began_s = [], now_s()
@@ -38,18 +34,15 @@ class SimulatedGpu:
     def free_bytes(self) -> int:
         return 1 << 30
 
-    def can_leave_graphs(self) -> bool:
-        return True
-
     def can_wait(self) -> bool:
         return True
 
     def wait(self) -> None:
         """A simulated load is over when `burn` returns."""
 
-    def keeping_random_state(self) -> AbstractContextManager[object]:
+    def keeping_random_state(self) -> Any:
         in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        return torch.random.fork_rng(in_use)  # type: ignore[no-any-return]
+        return torch.random.fork_rng(in_use)
 
     def keep_busy(
         self, launch: Step, call: Call, each_s: float, length_s: float, duty: float
@@ -62,15 +55,10 @@ class SimulatedGpu:
         return True
 
 
-class _SimulatedTimeline:
-    def __init__(self) -> None:
-        self.kernels: list[Kernel] = []
-        self.other_gpus: set[int] = set()
-        self._end_s = now_s()
-
+class _SimulatedTimeline(KernelTimeline):
     def run(self, number: int, call: Call) -> Any:
         load = load_of(*call, result := call.run())
         if load.duration_s:
-            self.kernels.append(Kernel(load.name, self._end_s, load.duration_s, number))
-            self._end_s += load.duration_s
+            start_s = self.kernels[-1].start_s + self.kernels[-1].duration_s if self.kernels else 0
+            self.kernels.append(Kernel(load.name, start_s, load.duration_s, number))
         return result

@@ -1,4 +1,4 @@
-"""What a profile needs of the GPU that a step runs on, and how a real GPU provides it."""
+"""The GPU that a step runs on: recording its kernels, and keeping it busy with a replay."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -57,57 +57,19 @@ class Timing(NamedTuple):
         return busy_time_s(self.kernels) / self.executions
 
 
-class KernelTimeline(Protocol):
-    """The kernels of one execution. The fields are complete once its `with` block has ended."""
+class StepGpu:
+    """One CUDA device, as PyTorch drives it. `SimulatedGpu` stands in for it."""
 
-    kernels: list[Kernel]
-    other_gpus: set[int]
-
-    def run(self, number: int, call: Call) -> Any:
-        """Run a call, and note which kernels are its own."""
-
-
-class StepGpu(Protocol):
-    """A `CudaGpu`, or a `SimulatedGpu`."""
-
-    ordinal: int
-    cache_bytes: int
-
-    def timeline(self) -> AbstractContextManager[KernelTimeline]:
-        """Record the kernels of a block, with the calls that launched them."""
-
-    def time(self, step: Step, executions: int) -> Timing:
-        """Record the kernels of some executions, and slow them as little as possible."""
-
-    def can_leave_graphs(self) -> bool:
-        """Return whether there is memory to do the work of the CUDA graphs outside them."""
-
-    def free_bytes(self) -> int: ...
-
-    def can_wait(self) -> bool:
-        """Return False while the step captures a CUDA graph, which waiting would spoil."""
-
-    def wait(self) -> None: ...
-
-    def keeping_random_state(self) -> AbstractContextManager[object]: ...
-
-    def keep_busy(
-        self, launch: Step, call: Call, each_s: float, length_s: float, duty: float
-    ) -> float:
-        """Launch a call of about `each_s` for the share `duty` of `length_s`. Return the count."""
-
-    def holds(self, tensor: Tensor) -> bool: ...
-
-
-class CudaGpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.cache_bytes = int(torch.cuda.get_device_properties(ordinal).L2_cache_size)
 
-    def timeline(self) -> AbstractContextManager["CudaTimeline"]:
+    def timeline(self) -> AbstractContextManager["KernelTimeline"]:
+        """Record the kernels of a block, with the calls that launched them."""
         return self._recording([ProfilerActivity.CPU, ProfilerActivity.CUDA])
 
     def time(self, step: Step, executions: int) -> Timing:
+        """Record the kernels of some executions, and slow them as little as possible."""
         with self._recording([ProfilerActivity.CUDA]) as timeline:
             start_s = now_s()
             for _ in range(executions):
@@ -117,13 +79,11 @@ class CudaGpu:
         return Timing(timeline.kernels, executions, duration_s)
 
     @contextmanager
-    def _recording(self, activities: list[Any]) -> Iterator["CudaTimeline"]:
+    def _recording(self, activities: list[Any]) -> Iterator["KernelTimeline"]:
         if torch.autograd._profiler_enabled():
             raise GpuEnergyError("torch.profiler is running already")
-        timeline, profiler = (
-            CudaTimeline(self.ordinal),
-            torch.profiler.profile(activities=activities),
-        )
+        timeline = KernelTimeline(self.ordinal)
+        profiler = torch.profiler.profile(activities=activities)
         self.wait()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torch.profiler")
@@ -134,12 +94,12 @@ class CudaGpu:
 
     def free_bytes(self) -> int:
         free, _ = torch.cuda.mem_get_info(self.ordinal)
-        unused = torch.cuda.memory_reserved(self.ordinal) - torch.cuda.memory_allocated(
-            self.ordinal
-        )
+        reserved = torch.cuda.memory_reserved(self.ordinal)
+        unused = reserved - torch.cuda.memory_allocated(self.ordinal)
         return int(free + max(unused - self._graph_bytes, 0))
 
     def can_leave_graphs(self) -> bool:
+        """Return whether there is memory to do the work of the CUDA graphs outside them."""
         return self.free_bytes() >= _GRAPH_MEMORY_MARGIN * self._graph_bytes
 
     @cached_property
@@ -154,6 +114,7 @@ class CudaGpu:
         )
 
     def can_wait(self) -> bool:
+        """Return False while the step captures a CUDA graph, which waiting would spoil."""
         return not torch.cuda.is_current_stream_capturing()
 
     def wait(self) -> None:
@@ -174,6 +135,7 @@ class CudaGpu:
     def keep_busy(
         self, launch: Step, call: Call, each_s: float, length_s: float, duty: float
     ) -> float:
+        """Launch a call of about `each_s` for the share `duty` of `length_s`. Return the count."""
         start_s, done, burst = now_s(), 0, max(round(_BURST_S / each_s), 1)
         # Launches of a long kernel queue up, so stop by their count. For a short one, use the time.
         while not done or max(done * each_s / duty, now_s() - start_s) < length_s:
@@ -188,8 +150,11 @@ class CudaGpu:
         return bool(tensor.is_cuda and tensor.device.index == self.ordinal)
 
 
-class CudaTimeline:
-    """Matches kernels with calls, by the time at which the CPU launched them."""
+class KernelTimeline:
+    """The kernels of a `with` block, which are known once the block has ended.
+
+    They are matched with calls by the time at which the CPU launched them.
+    """
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
@@ -197,6 +162,7 @@ class CudaTimeline:
         self.other_gpus: set[int] = set()
 
     def run(self, number: int, call: Call) -> Any:
+        """Run a call, and note which kernels are its own."""
         with torch._C._profiler._RecordFunctionFast(f"{_MARK}{number}"):
             return call.run()
 

@@ -147,7 +147,6 @@ def test_a_custom_operator_that_declares_its_writes_is_replayed(torch):
 def test_a_fused_kernel_that_overwrites_its_input_does_not_wear_it_down(torch, kernels):
     from gpuenergy_magic.profiler.attribution import CallGroup
     from gpuenergy_magic.profiler.compiled_code import watching
-    from gpuenergy_magic.profiler.replay import _launcher
     from gpuenergy_magic.profiler.replay_inputs import rotation_of
 
     kernel, calls = kernels.inductor(lambda in_out_ptr0: in_out_ptr0.mul_(0.5)), []
@@ -155,9 +154,8 @@ def test_a_fused_kernel_that_overwrites_its_input_does_not_wear_it_down(torch, k
     with watching(calls.append, leave_graphs=True):
         kernels.call(kernel, values)
     rotation = rotation_of(calls[0], CallGroup("", "", uncached={0}), lambda _: True, 64, 1 << 20)
-    launch = _launcher(rotation)
     for _ in range(1000):
-        launch()
+        rotation.launch()
     assert [call.args[0].min() >= 0.5**8 for call in rotation.calls] == [True] * 2
     assert (values.min(), rotation.share) == (1, 1 + 1 / 8)
 

@@ -364,7 +364,7 @@ def test_a_card_with_a_slow_limiter_is_timed_again_and_is_not_called_idle(capped
 def test_time_that_the_timeline_lacks_is_unexplained_and_never_idle(
     capped_step, monkeypatch, counts
 ):
-    monkeypatch.setattr("gpuenergy_magic.profiler.timing._TRIES", 1)
+    monkeypatch.setattr("gpuenergy_magic.profiler.breakdown._TRIES", 1)
     found = ge.profile(capped_step, **counts)
     assert found.idle_s == pytest.approx(0, abs=1e-6)
     assert found.unexplained_s > 0.2 * found.duration_s

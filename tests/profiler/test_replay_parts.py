@@ -74,7 +74,7 @@ def test_an_optimizers_lists_are_cut_to_the_memory_that_is_free(torch):
 
 
 def test_kernels_go_to_the_call_that_launched_them_or_stand_alone(torch):
-    from gpuenergy_magic.profiler.step_gpu import CudaTimeline, busy_time_s
+    from gpuenergy_magic.profiler.step_gpu import KernelTimeline, busy_time_s
 
     def event(name, start, end, number, *, link=0, gpu=None, annotation=False):
         kinds = torch.autograd.DeviceType
@@ -84,7 +84,7 @@ def test_kernels_go_to_the_call_that_launched_them_or_stand_alone(torch):
         facts |= {"is_user_annotation": annotation}
         return SimpleNamespace(**{key: lambda value=value: value for key, value in facts.items()})
 
-    timeline = CudaTimeline(0)
+    timeline = KernelTimeline(0)
     timeline.read(
         [
             event("gpuenergy call 0", 100, 200, 1),
@@ -115,9 +115,9 @@ def test_kernels_go_to_the_call_that_launched_them_or_stand_alone(torch):
     ("each_s", "launch_s", "count"), [(1e-3, 0, 52), (1e-6, 1e-3, 80), (0.5, 0, 1)]
 )
 def test_a_replay_keeps_its_duty_and_its_length(torch, monkeypatch, each_s, launch_s, count):
-    from gpuenergy_magic.profiler.step_gpu import CudaGpu
+    from gpuenergy_magic.profiler.step_gpu import StepGpu
 
-    gpu, start_s = object.__new__(CudaGpu), clock.now_s()
+    gpu, start_s = object.__new__(StepGpu), clock.now_s()
     monkeypatch.setattr(gpu, "wait", lambda: None)
     done = gpu.keep_busy(lambda: clock.sleep(launch_s), None, each_s, 0.08, 0.65)
     assert done == pytest.approx(count, rel=0.03)
