@@ -134,7 +134,9 @@ class ZoneTotal:
         time_s, used_j = np.array(self.time_s), np.array(self.used_j)
         mean_w = self.seen_j / self.seen_s
         if complete:
-            edges_j = -mean_w * time_s[0], used_j[-1] + mean_w * (duration_s - time_s[-1])
+            # The total may have gone past the end, if that was learnt late.
+            last_j = np.interp(duration_s, time_s, used_j)
+            edges_j = -mean_w * time_s[0], last_j + mean_w * max(duration_s - time_s[-1], 0.0)
             inside = (time_s > 0) & (time_s < duration_s)
             used_j = np.r_[edges_j[0], used_j[inside], edges_j[1]] - edges_j[0]
             time_s = np.r_[0.0, time_s[inside], duration_s]

@@ -30,9 +30,17 @@ def build_record(node: Node, job: JobState, last_handover: Handover | None = Non
     if not had_epilog:
         end_s = totals.last_reading_s(end_s)
     known = node.confirmation(job)
-    late_s = end_s - known.time_s if had_epilog and known.ended else 0.0
-    cut = job.abandoned or late_s > LATE_S  # the record ends when the job was last known to run
-    boards = [_board_total(job, gpu, totals, end_s, cut=cut) for gpu in job.gpus]
+    unseen_s = end_s - known.time_s if had_epilog else 0.0
+    late = known.ended and unseen_s > LATE_S
+    cut = job.abandoned or late  # the record ends when the job was last known to run
+    # Hooks that are run by hand never see a step. A hook's own work may take `LATE_S` more.
+    was_seen = known.time_s > job.start_s or bool(totals.step_times_s)
+    may_be_late = was_seen and not known.ended and unseen_s > 2 * LATE_S
+    boards = [_board_total(job, gpu, totals, end_s, cut=cut or may_be_late) for gpu in job.gpus]
+    for board in boards:
+        if may_be_late and board.confirmed:
+            unseen_j = (board.total.energy_j or 0.0) - (board.confirmed.energy_j or 0.0)
+            board.total.systematic_j += unseen_j
     unconfirmed_j, whole = None, had_epilog and not job.part_missing
     if cut and any(board.confirmed for board in boards):
         unconfirmed_j = known_sum(map(_go_back_to_confirmed, boards))
@@ -52,8 +60,10 @@ def build_record(node: Node, job: JobState, last_handover: Handover | None = Non
     notices, offset_s = [*job.notices, *unreadable, *profile_notices], job.offset_s()
     if abs(step_s := offset_s - job.wall_offset_s) > _LARGE_CLOCK_STEP_S:
         notices.append(JobWarning.CLOCK_STEPPED(step_s=step_s))
-    if late_s > LATE_S:
-        notices.append(JobWarning.LATE_EPILOG(late_s=late_s))
+    if late:
+        notices.append(JobWarning.LATE_EPILOG(late_s=unseen_s))
+    if may_be_late:
+        notices.append(JobWarning.END_UNKNOWN(unseen_s=unseen_s))
     if not all(cpu.complete for cpu in cpus):
         notices.append(JobWarning.CPU_UNKNOWN())
     steps_s = [round(time_s, 2) for time_s in totals.step_times_s if time_s <= end_s - job.start_s]

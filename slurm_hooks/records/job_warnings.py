@@ -15,6 +15,10 @@ class JobWarning(WarningCode):
     EPILOG_READ_FAILED = "The epilog could not read the GPUs. {reason}"
     BEGAN_LATE = "Measuring began {late_s:.0f} s late."
     LATE_EPILOG = "The epilog came {late_s:.0f} s after the job ended. That time is not charged."
+    END_UNKNOWN = (
+        "Neither a step nor squeue showed whether the job still ran in the {unseen_s:.0f} s before "
+        "its epilog. That time is charged, and its energy is added to the uncertainty."
+    )
     CLOCK_STEPPED = (
         "The node's clock was moved by {step_s:+.0f} s during the job, which is dated by the later "
         "setting."

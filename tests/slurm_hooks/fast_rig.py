@@ -30,6 +30,7 @@ class PretendProcesses(processes.Processes):
         self.clock, self.samplers = clock, {}
         self.steps = {}
         """The id of each job's slurmstepd."""
+        self.step_name = "batch"
         self.signals = []
         """Every signal that was sent."""
         self._hooks, self._own_pid, self._new_pids = {}, 0, itertools.count(_UNUSED_PID)
@@ -57,7 +58,7 @@ class PretendProcesses(processes.Processes):
 
     def _command_lines(self):
         samplers = {pid: ("python", *one.arguments) for pid, one in self.samplers.items()}
-        steps = {pid: (f"slurmstepd: [{job}.batch]",) for job, pid in self.steps.items()}
+        steps = {pid: (f"slurmstepd: [{job}.{self.step_name}]",) for job, pid in self.steps.items()}
         return self._hooks | samplers | steps
 
     def own_pid(self):

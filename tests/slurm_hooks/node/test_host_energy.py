@@ -74,7 +74,8 @@ def test_a_counter_that_may_have_wrapped_unseen_is_unknown(site, powercap):
     sleep(1000)
     site.epilog()
     record = site.record()
-    assert (figures(record), record["warning_codes"]) == ((None, None), ["cpu_unknown"])
+    assert figures(record) == (None, None)
+    assert record["warning_codes"] == ["end_unknown", "cpu_unknown"]  # no sampler saw its step
     assert record["complete"]
 
 
@@ -92,3 +93,17 @@ def test_a_socket_that_cannot_be_read_is_not_left_out_in_silence(site, powercap)
     site.epilog()
     record = site.record()
     assert (record["cpu_energy_j"], record["warning_codes"]) == (None, ["cpu_unknown"])
+
+
+@pytest.mark.parametrize("scale", [0.2, 2.0])
+def test_the_wait_for_a_late_epilog_does_not_change_them(site, powercap, scale):
+    site.prolog(**ALL_CPUS)
+    sleep(30)
+    site.steps.clear()
+    powercap.scale = scale
+    sleep(45)
+    site.epilog()
+    record = site.record()
+    span_s = record["end"] - record["start"]
+    assert record["warning_codes"] == ["late_epilog"]
+    assert figures(record) == pytest.approx((300 * span_s, 30 * span_s), rel=0.05)

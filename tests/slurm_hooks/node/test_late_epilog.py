@@ -84,3 +84,24 @@ def test_an_end_that_is_learnt_too_late_gives_a_lower_bound(site):
     record = site.record()
     assert not record["complete"]
     assert 0 < record["energy_j"] < 40 * 75
+
+
+@pytest.mark.parametrize("late_s", [0, 50, 200])
+@pytest.mark.parametrize("squeue", ["none", "silent"])
+def test_an_end_that_nothing_tells_is_flagged_and_within_the_interval(site, squeue, late_s):
+    if squeue == "silent":
+        site.answer_as_slurm()
+        (site.root / "squeue").write_text("#!/bin/sh\nexit 1\n")
+    site.host.step_name = "0"  # the job may go on after this step, unlike after its batch script
+    site.prolog()
+    site.work(20)
+    site.steps.clear()
+    ended = wall_s()
+    site.work(late_s, above_idle_w=300)
+    site.epilog()
+    record = site.record()
+    assert (record["complete"], record["warning_codes"]) == (True, ["end_unknown"] * bool(late_s))
+    assert record["energy_j"] == pytest.approx(site.true_energy_j(record), rel=0.005)
+    if late_s:
+        excess_j = record["energy_j"] - site.true_energy_j(record | {"end": ended})
+        assert excess_j < record["uncertainty_j"] < excess_j + 1000
