@@ -20,7 +20,7 @@ from .profiler.profile_comparison import ProfileComparison
 from .profiler.profile_report import Profile
 from .studies.comparison import Comparison
 from .studies.repeat_report import Repeated
-from .studies.session_report import SessionReport
+from .studies.session import SessionReport
 from .studies.study import VERSION
 from .studies.sweep import Sweep
 from .studies.total import Total

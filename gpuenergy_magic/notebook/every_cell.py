@@ -19,8 +19,7 @@ from ..recording.recording import Recording
 from ..report import phrases, units
 from ..report.renderers import html
 from ..results.result import Result
-from ..studies.session import Ledger
-from ..studies.session_report import supports_a_mean
+from ..studies.session import Ledger, supports_a_mean
 from ..system.platforms import is_disabled
 from ..system.redaction import redact_text
 from . import cell_output

@@ -19,7 +19,7 @@ import numpy as np
 from ..arrays import sums_by
 from ..notices import Notice, WarningCode
 from .counts import with_label_counts
-from .overlaps import SAME_MOMENT_S, DeviceCoverage, count_once
+from .overlaps import SAME_MOMENT_S, DeviceCoverage, count_once, covered_time_s
 from .phases import MOST_DETAILED, NO_SPANS, spans_of
 from .result import GpuResult, LabelUsage, Phase, Result, Series
 from .usage import Energy, add_energies
@@ -403,3 +403,13 @@ def _may_repeat_a_board(parts: Sequence[CombinedPart]) -> set[CombinedPart]:
         return overlap_s > SAME_MOMENT_S or None in (one.start_s, other.start_s)
 
     return {one for one in unnamed if any(may_overlap(one, other) for other in named)}
+
+
+def running_time_s(parts: Iterable[CombinedPart]) -> float:
+    """Return the time in which any of the parts ran."""
+    return covered_time_s((part.offset_s, part.result.duration_s, 1.0) for part in parts)
+
+
+def gpu_time_s(parts: Iterable[CombinedPart]) -> float:
+    """Return the sum of each board's running time."""
+    return sum(running_time_s(part for part, _ in uses) for uses in boards_of(parts).values())

@@ -18,7 +18,7 @@ from ..results.counts import first_work
 from ..results.result import LabelUsage, PerUnit, Result, Work
 from ..results.usage import add_over_time
 from . import pooling
-from .study import NOTHING_MEASURED, Study, columns_of
+from .study import Study, columns_of
 
 Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
 
@@ -174,7 +174,7 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
     """Return the methods paragraph for one or more repeats, with `finding` in its middle."""
     repeats = [repeated for repeated in repeats if repeated.energy_j is not None]
     if not repeats:
-        return NOTHING_MEASURED
+        return methods.NOTHING_MEASURED
     several = len(repeats) > 1
     run_counts = [len(repeated.runs) for repeated in repeats]
     executions = _count_range([repeated.number for repeated in repeats], "execution")
@@ -191,7 +191,7 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
     known = [run for run in runs_of(*repeats) if run.energy_j is not None]
     if all(repeated.complete for repeated in repeats):
         known = [run for run in known if run.complete]
-    return methods.compose(known, " ".join(filter(None, sentences)))
+    return methods.compose(known, methods.joined(*sentences))
 
 
 def _count_range(counts: list[int], noun: str) -> str:

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 VERSION = 1
 """The version of every study's JSON and CSV."""
-NOTHING_MEASURED = "No GPU energy was measured."
 _PROGRESS_INTERVAL_S = 0.25
+_TEXT_COLUMNS = {"error", "host", "started_at", "work_unit"}
 
 ShowProgress = Callable[[str], None]
 
@@ -84,7 +84,13 @@ class Study(Saveable):
 
         The columns are those of the CSV file, and each label's, such as "train/energy_j".
         """
-        frame: pd.DataFrame = tables.import_pandas().DataFrame(self._frame_rows())
+        pandas = tables.import_pandas()
+        frame: pd.DataFrame = pandas.DataFrame(self._frame_rows())
+        # With None in them, pandas leaves flags and wholly unknown figures as Python objects.
+        for name in set(frame.columns[frame.isna().any()]) - _TEXT_COLUMNS:
+            kind = pandas.api.types.infer_dtype(frame[name].dropna().astype(object))
+            if kind in ("empty", "boolean"):
+                frame[name] = frame[name].astype("boolean" if kind == "boolean" else "float64")
         return frame
 
     def _named_rows(self) -> dict[str, Row]:

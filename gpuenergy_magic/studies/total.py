@@ -16,8 +16,7 @@ from ..report.model import Cells, Report, Row, Table
 from ..report.plots import Bar, Bars
 from ..report.result_view import label_table
 from ..results.combine import Combination, combine
-from ..results.overlaps import covered_time_s
-from ..results.parts import CombinedPart, boards_of
+from ..results.parts import CombinedPart, boards_of, gpu_time_s, running_time_s
 from ..results.result import LabelUsage, PerUnit, Result, Work
 from ..results.usage import Energy, add_energies, known_sum
 from .study import Study, StudyWarning, columns_of, notices_of
@@ -188,7 +187,7 @@ def total_of(results: Iterable[Result], label: str) -> Total:
         label=label or combination.label,
         simulated=any(part.result.simulated for part in parts),
         mean_power_w=energy_j / duration_s if energy_j is not None and duration_s else None,
-        gpu_time_s=sum(_time_s(part for part, _ in own) for own in boards_of(parts).values()),
+        gpu_time_s=gpu_time_s(parts),
         overlap_j=sum(part.overlap_j for part in parts),
         started_at=parts[0].result.started_at,
         work=combination.work,
@@ -213,12 +212,9 @@ def _with_factors(result: Result, today: UsedFactors) -> Result:
 def _board_totals(parts: Sequence[CombinedPart]) -> list[BoardTotal]:
     totals = []
     for uses in boards_of(parts).values():
-        own_parts, boards = zip(*uses, strict=True)
-        gpu, energy = boards[0].gpu, add_energies(board.kept for board in boards)
-        duration_s = _time_s(own_parts)
-        totals.append(
-            BoardTotal(uuid=gpu.uuid, name=gpu.name, duration_s=duration_s, **vars(energy))
-        )
+        gpu, energy = uses[0][1].gpu, add_energies(board.kept for _, board in uses)
+        time_s = running_time_s(part for part, _ in uses)
+        totals.append(BoardTotal(uuid=gpu.uuid, name=gpu.name, duration_s=time_s, **vars(energy)))
     return sorted(totals, key=lambda board: board.uuid)
 
 
@@ -226,16 +222,12 @@ def _sums(parts: Sequence[CombinedPart]) -> dict[str, Any]:
     """Return the fields that `HostTotal` and `Total` both have."""
     return {
         **vars(add_energies(part.kept for part in parts)),
-        "duration_s": _time_s(parts),
+        "duration_s": running_time_s(parts),
         "host_energy_j": known_sum(one.kept_j for part in parts for one in part.cpus if one),
         "host_complete": all(
             part.result.cpus and all(cpu.complete for cpu in part.result.cpus) for part in parts
         ),
     }
-
-
-def _time_s(parts: Iterable[CombinedPart]) -> float:
-    return covered_time_s((part.offset_s, part.result.duration_s, 1.0) for part in parts)
 
 
 def _part_notices(combination: Combination, host_count: int) -> list[Notice]:

@@ -69,7 +69,8 @@ def test_a_total_and_a_single_run_claim_no_ranks_or_restarts(tmp_path):
     total = ge.total([rank(0, 0), rank(1, 2), rank(0, 9000)])
     assert "At most 2 measurements ran at a time." in total.methods()
     assert not re.search("rank|restart", total.methods())
-    assert "| Later starts (such as restarts) | 1 |" in saved(total, tmp_path / "t.md")
+    assert "| Restarts seen | at most 1 |" in saved(total, tmp_path / "t.md")
+    assert "| Restarts seen | 0 |" in saved(ge.total([rank(0, 0)]), tmp_path / "t.md")
     assert "Restarts" not in saved(rank(0, 0), tmp_path / "m.md")
 
 
@@ -127,6 +128,19 @@ def test_every_result_has_a_statement_flat_numbers_and_a_frame(name, tmp_path):
     assert len(result.to_dataframe())
 
 
+def test_a_wide_latex_table_shrinks_and_wraps_and_a_narrow_one_does_not(repeated, tmp_path):
+    def table(name):
+        comparison = ge.compare(a=repeated(99, 101), **{name: repeated(99, 102)})
+        return saved(comparison, tmp_path / "c.tex").partition(r"\medskip")[2]
+
+    assert "\n\\small\\setlength" in saved(rank(0, 0), tmp_path / "m.tex")
+    assert "\n\\small" not in (wide := table("b" * 60))
+    assert r"\begin{tabular}{p{" in wide
+    assert r"b\allowbreak{}b" in wide
+    profile = saved(ge.load(SAMPLES / "step-profile-1.json"), tmp_path / "p.tex")
+    assert r"\multicolumn{8}{l}{\quad 82\% estimated: custom operator} \\" in profile
+
+
 def test_labels_become_keys_and_columns(run):
     def labelled(train_j):
         usage = LabelUsage(count=1, duration_s=0.5, energy_j=train_j, complete=True)
@@ -142,6 +156,17 @@ def test_labels_become_keys_and_columns(run):
     assert swept.to_dict()["n_1/energy_j"] == 100
     assert math.isnan(swept.to_dict()["n_2/energy_j"])
     assert ge.total(repeat.runs[:1]).to_dataframe()["train/energy_j"].tolist() == [60]
+
+
+def test_a_frame_has_nan_for_unknown_figures_and_can_be_filtered_by_its_flags(repeated):
+    failed = Point(name="n=2", values={"n": 2}, error="No memory")
+    points = [Point(name="n=1", values={"n": 1}, result=repeated(100)), failed]
+    frame = sweep_of(points).to_dataframe()
+    for name in ("power_limit_w", "duration_uncertainty_s", "energy_per_unit_j", "work_count"):
+        assert (frame[name].dtype, frame[name].isna().all()) == (float, True)
+    assert frame[frame["complete"]]["name"].tolist() == ["n=1"]
+    assert frame["work_unit"].dtype != float
+    assert repeated(None).to_dataframe()["energy_j"].dtype == float
 
 
 @pytest.mark.parametrize("length_s", [0.05, 6])

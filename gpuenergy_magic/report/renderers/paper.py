@@ -5,13 +5,19 @@ import json
 import re
 import string
 import unicodedata
+from collections.abc import Sequence
 
 from .. import units
 from ..model import Report, Table
 
 _ROWS_ON_A_PAGE = 35
 """LaTeX cuts off a table that is longer than its page, so a long one is split."""
-_WIDE_CELL = 32
+_FONT_SIZES = (("small", 35, 24), ("footnotesize", 38, 17), ("scriptsize", 41, 10))
+"""A size, the length of an article's line in its ems, and the fewest letters to wrap a cell at."""
+_WIDE_CELL = 40
+_LONG_REMARK = 20
+_LETTER_EM = 0.5
+_COLUMN_GAP_EM = 0.9
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*"},  # these would be options of the \\ before them
@@ -68,7 +74,7 @@ def latex(report: Report) -> str:
     for table in tables:
         rows = table.shown_rows()
         for first in range(0, len(rows), _ROWS_ON_A_PAGE):
-            tabular = _tabular(table, rows[first : first + _ROWS_ON_A_PAGE])
+            tabular = _tabular(table, [table.header, *rows[first : first + _ROWS_ON_A_PAGE]])
             lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}\medskip"]
             blocks.append("\n".join([*lines, *tabular, r"\end{table}"]))
     blocks.append(_latex_text(report.methods) or ("" if tables else caption))
@@ -86,17 +92,44 @@ def _tables(report: Report) -> list[Table]:
     return tables or ([report.details.table] if report.details and report.details.table else [])
 
 
-def _tabular(table: Table, rows: list[tuple[str, ...]]) -> list[str]:
+def _tabular(table: Table, rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines of a header and its rows. Long remarks get a line under their row."""
+    lengths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    if table.remarks and lengths[-1] > _LONG_REMARK:
+        lengths.pop()
+    size, letters = _fitting_size(lengths)
+
+    def cell(place: int, text: str) -> str:
+        if lengths[place] <= letters:
+            return _latex_text(text)
+        pieces = re.findall(rf".*?\S{{{letters - 2}}}(?=\S{{3}})|.+", text)  # split long words
+        side = r"\raggedleft " if table.holds_figures(place) else r"\raggedright "
+        return side + r"\allowbreak{}".join(map(_latex_text, pieces))
+
+    def line(row: Sequence[str]) -> str:
+        text = " & ".join(cell(place, row[place]) for place in range(len(lengths)))
+        text += r" \tabularnewline" if lengths[-1] > letters else r" \\"  # \raggedleft changes \\
+        if remark := "".join(row[len(lengths) :]):
+            text += rf" \multicolumn{{{len(lengths)}}}{{l}}{{\quad {_latex_text(remark)}}} \\"
+        return text
+
     columns = ""
-    for place, cells in enumerate(zip(*rows, strict=True)):
-        text = "l"
-        if max(map(len, cells)) > _WIDE_CELL:  # wrap it, with room for its longest word
-            letters = max(_WIDE_CELL, *map(len, " ".join(cells).split()))
-            text = f"p{{{0.55 * letters:.0f}em}}"
-        columns += "r" if table.holds_figures(place) else text
-    header, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in (table.header, *rows))
-    rule = r"\hline"
-    return [rf"\begin{{tabular}}{{{columns}}}", rule, header, rule, *body, rule, r"\end{tabular}"]
+    for place, length in enumerate(lengths):
+        side = "r" if table.holds_figures(place) else "l"
+        columns += side if length <= letters else f"p{{{_LETTER_EM * letters}em}}"
+    header, *body = map(line, rows)
+    style, rule = rf"\{size}\setlength{{\tabcolsep}}{{{_COLUMN_GAP_EM / 2}em}}", r"\hline"
+    begin = rf"\begin{{tabular}}{{{columns}}}"
+    return [style, begin, rule, header, rule, *body, rule, r"\end{tabular}"]
+
+
+def _fitting_size(lengths: list[int]) -> tuple[str, int]:
+    """Return the largest font size, and then the longest cell, with which columns fit a line."""
+    for size, line_em, fewest in _FONT_SIZES:
+        for letters in range(_WIDE_CELL, fewest - 1, -1):
+            if sum(_LETTER_EM * min(one, letters) + _COLUMN_GAP_EM for one in lengths) <= line_em:
+                return size, letters
+    return size, letters
 
 
 def _markdown_text(text: str) -> str:
