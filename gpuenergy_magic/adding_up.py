@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from datetime import datetime
 from itertools import chain
 from pathlib import Path
@@ -14,9 +14,10 @@ import msgspec
 import numpy as np
 
 from .errors import GpuEnergyError
-from .formats import measurement_json, result_reader, run_log_reader
+from .formats import measurement_json, run_log_reader
+from .formats.logs.inputs import LoadOptions
 from .formats.text_file import open_text
-from .loading import is_study, load_study
+from .loading import read_file
 from .measurement import Measurement, result_of
 from .recording.marks import encodable
 from .results.counts import per_unit
@@ -124,9 +125,7 @@ def _load(path: Path) -> object:
                 if file.read(len(_MEASUREMENT_START)) == _MEASUREMENT_START:
                     file.seek(0)
                     return _decode_without_readings(file.read())
-    if is_study(path):
-        return load_study(path)
-    return result_reader.load(path, result_reader.LoadOptions())
+    return read_file(path, LoadOptions())
 
 
 class _PhaseTimes(TypedDict):
@@ -157,12 +156,7 @@ def _decode_without_readings(content: bytes) -> Result:
     document = msgspec.json.decode(content, type=_BriefResult)
     if document.get("phases") and not document.get("by_label"):
         raise ValueError("the labels' figures must be worked out from the phases")
-    series = []
     for gpu in document["gpus"]:
-        power, gpu["series"] = gpu["series"], {name: [] for name in Series.__annotations__}
-        series.append(
-            Series.of_power(np.array(power.time_s, float), np.array(power.corrected_w, float))
-        )
-    result = measurement_json.result_from(document)
-    pairs = zip(result.gpus, series, strict=True)
-    return replace(result, gpus=[replace(gpu, series=own) for gpu, own in pairs])
+        power = gpu["series"]
+        gpu["series"] = Series.of_power(*np.array([power.time_s, power.corrected_w], float))
+    return measurement_json.result_from(document)

@@ -1,8 +1,9 @@
-"""`load`: whatever gpuenergy saved, and the power logs of other tools."""
+"""`load`: recognising and opening whatever gpuenergy saved, and the power logs of other tools."""
 
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,12 +13,17 @@ from .cost import Priced, priced
 from .devices.protocol import Source
 from .devices.selection import GpuChoice
 from .errors import GpuEnergyError
-from .formats import measurement_json, result_reader
+from .formats import measurement_json, run_log_reader, series_csv
+from .formats.logs import json_lines, monitors, program_output
+from .formats.logs.inputs import LoadOptions, LogRows
+from .formats.logs.log_result import log_result
 from .formats.requests_file import add_requests
-from .formats.text_file import Progress
+from .formats.selection import apply_selection, read_windows
+from .formats.text_file import Progress, TextFile, open_text
 from .measurement import Measurement
 from .profiler.profile_comparison import ProfileComparison
 from .profiler.profile_report import Profile
+from .results.result import Result
 from .studies.comparison import Comparison
 from .studies.repeat_report import Repeated
 from .studies.session import SessionReport
@@ -31,7 +37,15 @@ PathLike = str | os.PathLike[str]
 AnyStudy = Repeated | Comparison | Sweep | SessionReport | Total | Profile | ProfileComparison
 
 _STUDY_TYPES: dict[str, type[AnyStudy]] = {kind._FORMAT: kind for kind in get_args(AnyStudy)}
-_STUDY_FORMAT = re.compile(f'"format"\\s*:\\s*"({"|".join(_STUDY_TYPES)})"'.encode())
+_STUDY_TABLE = re.compile(r"(?m)gpuenergy-(repeat|comparison|sweep|total|session)-[0-9]\W*$")
+_FOR_LOGS_ONLY = [
+    field.name for field in fields(LoadOptions) if field.name not in ("windows", "gpus")
+]
+
+
+class _Header(msgspec.Struct):
+    format: str = ""
+    version: Any = 0
 
 
 def load(
@@ -63,7 +77,7 @@ def load(
     requests: a CSV file with start_s, first_token_s, end_s, input_tokens and output_tokens, or the
         detailed results of `vllm bench serve`. The result's `requests` gives each one's energy.
     """
-    options = result_reader.LoadOptions(
+    options = LoadOptions(
         gpu_name=gpu_name,
         source=source,
         windows=windows,
@@ -79,48 +93,76 @@ def load(
 
 def open_file(
     path: Path,
-    options: result_reader.LoadOptions,
+    options: LoadOptions,
     progress: Progress | None = None,
     requests: PathLike | None = None,
 ) -> Measurement | AnyStudy:
-    if not is_study(path):
-        result = priced(result_reader.load(path, options, progress))
-        return Measurement(result if requests is None else add_requests(result, Path(requests)))
-    if requests is not None or options != result_reader.LoadOptions():
+    """Do what `load` does, and report the progress."""
+    found = read_file(path, options, progress)
+    found = priced(found) if isinstance(found, Priced) else found
+    if isinstance(found, Result):
+        return Measurement(found if requests is None else add_requests(found, Path(requests)))
+    if requests is not None or options != LoadOptions():
         raise GpuEnergyError(f"{path} holds several measurements, so it takes no options.")
-    study = load_study(path)
-    return priced(study) if isinstance(study, Priced) else study
+    return found
 
 
-def is_study(path: Path) -> bool:
-    """Return whether a file is a saved study. If it cannot be read, the other readers say why."""
+def read_file(
+    path: Path, options: LoadOptions, progress: Progress | None = None
+) -> Result | AnyStudy:
+    """Return what a file holds. The format is found from the content."""
+    windows = read_windows(options.windows)
+    with open_text(path, progress) as text:
+        found = _read(text, options)
+    if isinstance(found, LogRows):
+        return log_result(found, options, windows)
+    if not isinstance(found, Result):
+        return found
+    if given := [name for name in _FOR_LOGS_ONLY if getattr(options, name)]:
+        flag = "--" + given[0].removesuffix("_s").replace("_", "-")
+        raise GpuEnergyError(
+            f"{path} was saved by gpuenergy and is corrected already. Leave out {flag}."
+        )
+    return apply_selection(found, windows, str(path), options.gpus)
+
+
+def _read(text: TextFile, options: LoadOptions) -> Result | AnyStudy | LogRows:
+    if logged := run_log_reader.read(text):
+        return logged
+    # A program's own output may begin with anything, a brace included.
+    if readings := program_output.read_tagged_lines(text):
+        return readings
+    if readings := json_lines.read(text, options) or monitors.read(text, options):
+        return readings
+    # Another tool's table may begin with a line of JSON that describes the run.
+    has_preamble = re.match(r'\{(?!.*"format").*\}\n+[^\s{]', text.start[:10_000])
+    if text.start.lstrip().startswith("{") and not has_preamble:
+        return _decode(text.whole(), text.name)
+    if study := _STUDY_TABLE.search(text.start):
+        raise GpuEnergyError(
+            f"{text.name} is the table of a {study[1]}, with no readings. Open its .json instead."
+        )
+    return series_csv.read(text) or program_output.read_table_or_screens(text, options)
+
+
+def _decode(content: str, name: str) -> Result | AnyStudy:
+    """Return the measurement or the study in saved JSON."""
     try:
-        if not path.is_file():  # a pipe can be read only once
-            return False
-        with path.open("rb") as file:
-            start = file.read(4096)
-            is_object = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-            if not is_object or measurement_json.FORMAT.encode() in start:
-                return False
-            # "format" comes first, unless some tool has sorted the keys.
-            return bool(_STUDY_FORMAT.search(start) or _STUDY_FORMAT.search(start + file.read()))
-    except OSError:
-        return False
-
-
-def load_study(path: Path) -> AnyStudy:
-    try:
-        text = within_nesting_limit(path.read_text(encoding="utf-8-sig"))
-        document = msgspec.json.decode(text, type=dict[str, Any])
-        kind = _STUDY_TYPES.get(str(document.get("format")))
-        if kind is None:
-            raise GpuEnergyError(f'{path} is not a saved study: "format" is not one of ours.')
-        check_version(path, document.get("version"), VERSION)
-        return msgspec.convert(document, kind, dec_hook=_decode_measurement)
-    except OSError as error:
-        raise GpuEnergyError(f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise GpuEnergyError(f"{path} is not a valid saved study: {error}.") from None
+        header = msgspec.json.decode(within_nesting_limit(content), type=_Header)
+        if kind := _STUDY_TYPES.get(header.format):
+            check_version(name, header.version, VERSION)
+            return msgspec.json.decode(content, type=kind, dec_hook=_decode_measurement)
+        if header.format != measurement_json.FORMAT:
+            raise GpuEnergyError(
+                f'{name} is not a saved measurement or study: its "format" is '
+                f"{header.format[:60]!r}."
+            )
+        check_version(name, header.version, measurement_json.VERSION)
+        return measurement_json.result_from(msgspec.json.decode(content))
+    except msgspec.DecodeError as error:
+        raise GpuEnergyError(
+            f"{name} is not a valid saved measurement or study: {error}."
+        ) from None
 
 
 def _decode_measurement(_type: object, value: object) -> Measurement:

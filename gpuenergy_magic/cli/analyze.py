@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from ..devices.protocol import Source
-from ..formats import result_reader
+from ..formats.logs.inputs import LoadOptions
 from ..loading import open_file
 from ..system.arguments import parse_positive
 from . import terminal
@@ -61,7 +61,7 @@ def command(
     K20Power .trace, W:<unix µs>:<mW> lines, JSON lines, a log of `dcgmi dmon` or Afterburner, or
     gpuenergy's own JSON or CSV. "-" is standard input.
     """
-    options = result_reader.LoadOptions(windows=() if windows is None else windows, **flags)
+    options = LoadOptions(windows=() if windows is None else windows, **flags)
     file = Path("/dev/stdin") if str(file) == "-" else file
     inputs = [one for one in (file, windows, requests, options.profile) if one]
     check_targets(targets, inputs, single=True)

@@ -1,7 +1,7 @@
 """Splitting a table's lines into cells, and reading cells as numbers.
 
-`read_rows` defines how lines split. For the millions of rows of a log, `select` hands the work
-to DuckDB.
+Python's `csv` splits headers, and the small files whose columns we define. For the millions of
+rows of a log, `select` hands the work to DuckDB.
 """
 
 import csv
@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -30,15 +30,8 @@ TIME_UNITS |= {"nanoseconds": 1e-9, "min": 60, "minutes": 60, "h": 3600, "hours"
 UNIT_SEPARATOR = "\x1f"
 """A delimiter that no text holds. With it, a quote is an ordinary character."""
 _NUMBER_AND_UNIT = r"^\s*'?([-+]?[.,]?\d[\d.,' ]*?(?:[eE][-+]?\d+)?)\s*([a-zA-Z%]*)\s*$"
+_END_MARK = "the end of the file"
 _BUFFER_BYTES = 5 * MAX_LINE_CHARACTERS
-
-
-def read_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield the index of each row's first line, and its cells. A quoted cell may span lines."""
-    reader, index = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-    for cells in reader:
-        yield index, cells
-        index = reader.line_num
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -46,7 +39,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
     if delimiter == BLANKS or '"' not in line or len(line) > csv.field_size_limit():
         cells = line.split(None if delimiter == BLANKS else delimiter)
     else:
-        _, cells = next(read_rows([line], delimiter))
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells]
 
 
@@ -54,69 +47,101 @@ def slug(name: str) -> str:
     """Return a column's name as --columns takes it: "Power (µW)" becomes power_uw."""
     # Split camelCase, and drop the ".1" that pandas adds to a repeated name.
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|\.[0-9]+\s*$", " ", name[:100]).lower()
-    name = re.sub("[µμ]", "u", name).replace("%", " pct")
+    # In a file that is not UTF-8 the µ is unreadable, and µs must not pass for s.
+    name = re.sub(r"[µμ]|\ufffd(?=[sw])", "u", name).replace("%", " pct")
     return "_".join(re.findall(r"[^\W_]+", name))
 
 
-class NamedHeader(NamedTuple):
-    """The header of a small CSV file whose column names we define: windows, or our own export."""
+class NamedTable(NamedTuple):
+    """A small CSV file whose column names we define: windows, requests, or our own export."""
 
-    line_index: int
+    titles: list[str]
+    """The header's cells as they are written."""
     delimiter: str
-    names: list[str]
+    rows: dict[int, list[str]]
+    """By line number, without empty rows, comments and repeated headers."""
 
-    @classmethod
-    def find(cls, text: TextFile, *needed: str) -> "NamedHeader | None":
-        """Return the first line that has all the `needed` names, if any has."""
-        check_lines(text.start)
-        for index, line in enumerate(text.head):
-            if needed[0][:3] not in line.lower():
-                continue
-            for delimiter in ",;\t|":
-                check_columns(len(cells := split_line(line, delimiter)))
-                names = [slug(cell) for cell in cells]
-                if set(needed) <= set(names):
-                    return cls(index, delimiter, names)
-        return None
+    @property
+    def names(self) -> list[str]:
+        return [slug(title) for title in self.titles]
 
-    def rows(self, text: TextFile, appended: str = "") -> dict[int, list[str]]:
-        """Return the rows by line number, without empty rows, comments and repeated headers."""
-        check_lines(whole := text.whole() + appended)
-        skip, width = self.line_index + 1, len(self.names)
-        body = io.StringIO("".join(whole.split("\n", skip)[skip:]).replace("\0", ""))
-        header, rows = split_line(text.head[self.line_index], self.delimiter), {}
-        try:
-            for index, cells in read_rows(body, self.delimiter):
-                if "".join(cells[width:]).strip():
+    def column(self, name: str) -> list[str]:
+        """Return a column's cells. They are all empty if there is no such column."""
+        if name not in self.names:
+            return [""] * len(self.rows)
+        place = self.names.index(name)
+        return [row[place].strip() for row in self.rows.values()]
+
+    def numbers(self, names: Sequence[str], units: Units) -> Floats:
+        """Return an array of numbers for each name, with NaN for a cell that is not a number."""
+        cells = [cell for row in zip(*map(self.column, names), strict=True) for cell in row]
+        return numbers(cells, self.delimiter, units).reshape(-1, len(names)).T
+
+
+def find_named_table(text: TextFile, needed: Sequence[str], ending: str = "") -> NamedTable | None:
+    """Return the table below the first line that has the `needed` names. `ending` is appended."""
+    check_lines(text.start)
+    for number, line in enumerate(text.head, 1):
+        if needed[0][:3] not in line.lower():
+            continue
+        for delimiter in ",;\t|":
+            check_columns(len(titles := split_line(line, delimiter)))
+            if set(needed) <= set((table := NamedTable(titles, delimiter, {})).names):
+                check_lines(whole := text.whole().replace("\0", "") + ending)
+                body = "".join(whole.split("\n", number)[number:])
+                _add_rows(table, body, number + 1, table.names.index(needed[0]), text.name)
+                return table
+    return None
+
+
+def _add_rows(table: NamedTable, body: str, first_line: int, number_place: int, name: str) -> None:
+    """Read the text below the header. The column at `number_place` tells a row from a comment."""
+    reader = csv.reader(io.StringIO(body), delimiter=table.delimiter, skipinitialspace=True)
+    width, line = len(table.titles), first_line
+    try:
+        for cells in reader:
+            row = cells + [""] * (width - len(cells))
+            # A label or a prompt may begin as a comment does.
+            is_comment = row[0].startswith(("# ", "```")) and not row[number_place][:1].isdigit()
+            if "".join(row).strip() and row != table.titles and not is_comment:
+                if "".join(row[width:]).strip():
                     raise GpuEnergyError(
-                        f"{text.name}, line {skip + index + 1}: there are more cells than the "
-                        f"header has. Put quotes around a cell that holds {self.delimiter!r}."
+                        f"{name}, line {line}: there are more cells than the header has. Put "
+                        f"quotes around a cell that holds {table.delimiter!r}."
                     )
-                if not "".join(cells).strip() or cells == header:
-                    continue
-                if self.names[0] == "label" or not cells[0].startswith(("# ", "```")):
-                    rows[skip + index + 1] = cells + [""] * (width - len(cells))
-        except csv.Error as error:
-            raise GpuEnergyError(f"{text.name} is not valid CSV: {error}.") from None
-        return rows
+                table.rows[line] = row
+            line = first_line + reader.line_num  # a quoted cell may span lines
+    except csv.Error as error:
+        raise GpuEnergyError(f"{name} is not valid CSV: {error}.") from None
 
-    def named_rows(self, text: TextFile, needed: Sequence[str], what: str) -> dict[int, list[str]]:
-        """Return the `rows` of a user's file. Raise if there are none, or some would be lost."""
-        if twice := [name for name in needed if self.names.count(name) > 1]:
-            raise GpuEnergyError(f"{text.name} has two columns called {twice[0]}.")
-        # The extra row reveals an unclosed quote in the file's last row, which swallows it.
-        mark = self.delimiter
-        rows = self.rows(text, appended=f"\n0{mark}0")
-        row_in_cell = re.compile(rf"\n(.*[{mark}])? *[\d.]+ *[{mark}] *\d")
-        for line, row in rows.items():
-            if any(map(row_in_cell.search, row)):
-                raise GpuEnergyError(
-                    f"{text.name}, line {line}: a quote is not closed, so it swallows later rows."
-                )
-        rows.popitem()
-        if not rows:
-            raise GpuEnergyError(f"{text.name} has a header and no {what}.")
-        return rows
+
+def read_named_table(text: TextFile, needed: Sequence[str], what: str) -> NamedTable:
+    """Return a user's table of `what`. Raise if it has no rows, or if some would be lost."""
+    # The extra line reveals an unclosed quote in the file's last row, which swallows it.
+    table = find_named_table(text, needed, ending=f"\n{_END_MARK}")
+    if table is None:
+        raise GpuEnergyError(
+            f"{text.name} needs a header with {', '.join(needed)}, and it begins "
+            f"{text.head[0][:80]!r}."
+        )
+    if twice := [name for name in needed if table.names.count(name) > 1]:
+        raise GpuEnergyError(f"{text.name} has two columns called {twice[0]}.")
+    places = [table.names.index(name) for name in (needed[0], needed[-1])]
+
+    def is_row(line: str) -> bool:
+        cells = line.split(table.delimiter)
+        return len(cells) > max(places) and all(cells[p].strip()[:1].isdigit() for p in places)
+
+    for line, row in table.rows.items():
+        inner_lines = [inner for cell in row if "\n" in cell for inner in cell.split("\n")[1:]]
+        if _END_MARK in inner_lines or any(map(is_row, inner_lines)):
+            raise GpuEnergyError(
+                f"{text.name}, line {line}: a quote is not closed, so it swallows later rows."
+            )
+    table.rows.popitem()
+    if not table.rows:
+        raise GpuEnergyError(f"{text.name} has a header and no {what}.")
+    return table
 
 
 def select(expressions: dict[str, str], piece: str, delimiter: str, width: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A saved measurement: versioned JSON, with the names and nesting of `Result`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 import msgspec
@@ -9,7 +9,6 @@ import numpy as np
 
 from ..arrays import Floats
 from ..devices.protocol import Source
-from ..errors import GpuEnergyError
 from ..estimate.correction import Channel
 from ..estimate.status_log import Idle
 from ..notices import from_stored, to_stored
@@ -20,8 +19,7 @@ from ..results.result import GpuResult, Phase, Result
 from ..results.trace import Trace
 from ..sensors.evidence import CounterEvidence
 from ..sensors.profile import SensorProfile
-from ..system.input_limits import within_nesting_limit
-from ..system.stored import as_stored, check_version
+from ..system.stored import as_stored
 
 
 class _Power(msgspec.Struct):
@@ -117,12 +115,6 @@ def _stored_channel(channel: Channel) -> _Channel:
 FORMAT, VERSION = "gpuenergy-measurement", 1
 
 
-@dataclass
-class _Header:
-    format: str = ""
-    version: int = 0
-
-
 class _GpuExtras(msgspec.Struct):
     trace: StoredTrace | None = None
 
@@ -206,20 +198,6 @@ def _from_first_release(result: Result) -> Result:
 def encode_value(value: object) -> bytes:
     """Return JSON for a value that may hold results and arrays. NaN in a series becomes null."""
     return msgspec.json.encode(value, enc_hook=_plain)
-
-
-def decode(text: str | bytes, name: str) -> Result:
-    try:
-        header = msgspec.json.decode(within_nesting_limit(text), type=_Header)
-        if header.format != FORMAT:
-            raise GpuEnergyError(
-                f'{name} is not a saved measurement: its "format" is {header.format[:60]!r}, and '
-                f"not {FORMAT!r}."
-            )
-        check_version(name, header.version, VERSION)
-        return result_from(msgspec.json.decode(text))
-    except msgspec.DecodeError as error:
-        raise GpuEnergyError(f"{name} is not a valid saved measurement: {error}.") from None
 
 
 def _plain(value: object) -> object:

@@ -1,5 +1,6 @@
-"""Reading a server's requests: a table, or the detailed results of `vllm bench serve`."""
+"""A server's requests: reading a table or the results of `vllm bench serve`, and saving a table."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +9,17 @@ import numpy as np
 
 from ..arrays import Floats
 from ..errors import GpuEnergyError
-from ..results.result import Result
+from ..report.model import Rows, Value
+from ..results.result import Request, Result
 from ..results.serving import RequestsWarning, any_open, total_power, with_requests
 from ..system.input_limits import within_nesting_limit
-from .cells import TIME_UNITS, NamedHeader, numbers
+from .cells import TIME_UNITS, NamedTable, read_named_table
 from .text_file import TextFile, open_text
 
 COLUMNS = ("start_s", "first_token_s", "end_s", "input_tokens", "output_tokens")
+_SAVED_COLUMNS = (*COLUMNS, "energy_j", "complete", "simulated")
 _NO_VALUE = ("", "nan", "none", "null", "na", "n/a")
+_NEGATIVE = re.compile(r"-\d{1,15}(\.\d+)?([eE][-+]?\d\d?)?")
 _LEAST_UNIX_S, _MOST_VALUE = 1e9, 1e12
 _GRID_S, _MARGIN_S = 0.01, 1.0
 _CLEAR_MATCH = 0.9
@@ -35,7 +39,8 @@ def add_requests(result: Result, path: Path) -> Result:
     """Return the result with the energy of each request in a file."""
     with open_text(path) as text:
         is_vllm = text.start.lstrip().startswith("{")
-        table = _vllm_table(text) if is_vllm else _csv_table(text)
+        named = None if is_vllm else read_named_table(text, COLUMNS, "requests")
+        table = _checked_numbers(named, path) if named else _vllm_table(text)
     if is_vllm:
         table[:3] += _best_start_s(result, table, path) - table[0].min()
         aligned = RequestsWarning.REQUESTS_ALIGNED(start_s=table[0].min())
@@ -54,31 +59,56 @@ def add_requests(result: Result, path: Path) -> Result:
             "Give seconds from the first reading, or Unix times. A log's stamps that name no time "
             "zone are read in this machine's, which TZ sets."
         )
-    return with_requests(result, table)
+    result = with_requests(result, table)
+    if not (named and (places := _extra_places(named))):
+        return result
+    requests = [
+        replace(request, extra={title: row[place] for title, place in places.items()})
+        for request, row in zip(result.requests, named.rows.values(), strict=True)
+    ]
+    return replace(result, requests=requests)
 
 
-def _csv_table(text: TextFile) -> Floats:
-    if (header := NamedHeader.find(text, *COLUMNS)) is None:
-        raise GpuEnergyError(
-            f"{text.name} needs a header with {', '.join(COLUMNS)}, and it begins "
-            f"{text.head[0][:80]!r}."
-        )
-    rows = header.named_rows(text, COLUMNS, "requests")
-    places = [header.names.index(name) for name in COLUMNS]
-    cells = [row[place] for row in rows.values() for place in places]
-    table = numbers(cells, header.delimiter, TIME_UNITS).reshape(-1, len(COLUMNS)).T
-    usable = (abs(table) < _MOST_VALUE) & (table >= [[-np.inf]] * 3 + [[0]] * 2)
-    usable[1] |= [cell.strip().lower() in _NO_VALUE for cell in cells[1 :: len(COLUMNS)]]
+def request_rows(result: Result) -> Rows:
+    """Return the rows of the CSV export: our columns, and then the other columns of the table."""
+
+    def row(request: Request) -> list[Value]:
+        figures = (getattr(request, name) for name in _SAVED_COLUMNS[:-1])
+        # As text, a negative number would get the quote that guards against formulas.
+        extra = (float(c) if _NEGATIVE.fullmatch(c) else c for c in request.extra.values())
+        return [*figures, result.simulated, *extra]
+
+    return Rows([*_SAVED_COLUMNS, *result.requests[0].extra], map(row, result.requests))
+
+
+def _extra_places(named: NamedTable) -> dict[str, int]:
+    """Return where the user's own columns are. A title that is taken gets its column's number."""
+    places: dict[str, int] = {}
+    for place, (title, name) in enumerate(zip(named.titles, named.names, strict=True)):
+        if name not in COLUMNS and (title or any(row[place] for row in named.rows.values())):
+            while title in ("", *_SAVED_COLUMNS) or title in places:
+                title = f"{title or 'column'}_{place + 1}"
+            places[title] = place
+    return places
+
+
+def _checked_numbers(named: NamedTable, path: Path) -> Floats:
+    """Return an array for each of `COLUMNS`."""
+    table, lines = named.numbers(COLUMNS, TIME_UNITS), list(named.rows)
+    usable = abs(table) < _MOST_VALUE
+    usable[3:] &= table[3:] >= 0
+    usable[1] |= [cell.lower() in _NO_VALUE for cell in named.column("first_token_s")]
     if not usable.all():
-        row, column = divmod(place := int(usable.T.argmin()), len(COLUMNS))
+        row, column = np.argwhere(~usable.T)[0]
+        cell, unit = named.column(COLUMNS[column])[row], "seconds" if column < 3 else "tokens"
         raise GpuEnergyError(
-            f"{text.name}, line {list(rows)[row]}: {COLUMNS[column]} is {cells[place][:40]!r}, "
-            f"and must be a number of {'seconds' if column < 3 else 'tokens'}."
+            f"{path}, line {lines[row]}: {COLUMNS[column]} is {cell[:40]!r}, and must be a number "
+            f"of {unit}."
         )
     if (wrong := (table[1] < table[0]) | (table[2] < np.fmax(table[0], table[1]))).any():
         raise GpuEnergyError(
-            f"{text.name}, line {list(rows)[wrong.argmax()]}: start_s, first_token_s and end_s "
-            "must be in that order, on one clock."
+            f"{path}, line {lines[wrong.argmax()]}: start_s, first_token_s and end_s must be in "
+            "that order, on one clock."
         )
     return table
 

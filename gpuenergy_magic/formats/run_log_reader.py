@@ -23,21 +23,20 @@ from ..results.phases import PhaseLayout, phases_between
 from ..results.result import GpuResult, LabelUsage, Result, Series, Work
 from ..results.summary import add_gpus
 from ..results.usage import known_sum
-from ..system.stored import check_version
+from ..system.stored import check_version, version_of
 from .run_log import FORMAT, MANY_LABELS, STATUS, VERSION, Heading, RunLogWarning, Step, WorkTotal
 from .selection import apply_selection
 from .text_file import TextFile
 
 _HEADING = re.compile(rf'\s*\{{.*"format": ?"{FORMAT}"')
+_AS_IN_RESULT = (
+    *("label", "simulated", "started_at", "started_unix_s", "host", "host_coverage"),
+    *("driver_version", "factors", "command", "exit_status"),
+)
 _MAX_POINTS = 4000
 _COLUMNS = 3 + len(STATUS)
 _NEGLIGIBLE_S = 0.002
 """Missing time is written to the millisecond."""
-
-
-class _Version(msgspec.Struct):
-    format: str
-    version: int
 
 
 class _Steps:
@@ -107,7 +106,7 @@ class Lines:
             for number, line in enumerate(piece.split("\n"), first):
                 try:
                     if line.lstrip().startswith("{"):
-                        self._add_heading(_heading(line, text.name))
+                        self._add_heading(line, text.name)
                     elif line.strip():
                         step = decode_step(line)
                         found[step.attempt].append(step)
@@ -116,7 +115,10 @@ class Lines:
             for attempt, own in found.items():
                 self._steps[attempt].add(own)
 
-    def _add_heading(self, heading: Heading) -> None:
+    def _add_heading(self, line: str, name: str) -> None:
+        if _HEADING.match(line) and version_of(line) != 1:  # version 1 is read as it stands
+            check_version(name, version_of(line), VERSION)
+        heading = msgspec.json.decode(line, type=Heading)
         known = self._headings.setdefault(heading.attempt, heading)
         # After a stall, an attempt's first heading may be written last.
         if (heading.ended, heading.duration_s) >= (known.ended, known.duration_s):
@@ -168,13 +170,6 @@ def read(text: TextFile) -> Result | None:
     return replace(result, notices=notices)
 
 
-def _heading(line: str, name: str) -> Heading:
-    stated = msgspec.json.decode(line, type=_Version)
-    if stated.format == FORMAT and stated.version != 1:  # version 1 is read as it stands
-        check_version(name, stated.version, VERSION)
-    return msgspec.json.decode(line, type=Heading)
-
-
 def _attempt(heading: Heading, steps: _Steps) -> Result:
     """Return one attempt's result. It raises ValueError and the like for a damaged heading."""
     datetime.fromisoformat(heading.started_at)  # only to check it
@@ -196,19 +191,10 @@ def _attempt(heading: Heading, steps: _Steps) -> Result:
         result,
         id=heading.attempt,
         complete=result.complete and heading.work_complete,
-        label=heading.label,
-        simulated=heading.simulated,
         notices=notices,
-        started_at=heading.started_at,
-        host=heading.host,
-        driver_version=heading.driver_version,
-        started_unix_s=heading.started_unix_s,
-        factors=heading.factors,
-        command=heading.command,
-        exit_status=heading.exit_status,
+        **{name: getattr(heading, name) for name in _AS_IN_RESULT},
         cpus=[replace(cpu, complete=cpu.complete and heading.ended) for cpu in cpus],
         host_energy_j=known_sum(cpu.energy_j for cpu in cpus),
-        host_coverage=heading.host_coverage,
     )
     result = apply_selection(result, spans, "the log")
     if heading.by_label:
@@ -239,10 +225,7 @@ def _gpu(
     described: dict[str, Any], heading: Heading, steps: _Steps, duration_s: float, cuts_s: Floats
 ) -> GpuResult:
     """Return a heading's figures for a GPU, brought up to date by the steps that followed it."""
-    empty: dict[str, list[float]] = {name: [] for name in Series.__annotations__}
-    gpu = msgspec.convert(
-        {**described, "series": empty}, GpuResult, dec_hook=lambda _, value: np.array(value)
-    )
+    gpu = msgspec.convert(described | {"series": Series.of_power(*np.empty((2, 0)))}, GpuResult)
     rows = steps.of_board(described["place"])
     rows = np.vstack([np.zeros(rows.shape[1]), rows[rows[:, 0] <= duration_s]])
     if heading.ended and gpu.energy_j is not None and duration_s:

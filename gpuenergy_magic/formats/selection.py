@@ -20,18 +20,18 @@ from ..results.summary import add_gpus
 from ..results.trace import Span
 from ..results.usage import ADDING, Usage
 from ..sensors.profile_store import choose_profile
-from .cells import TIME_UNITS, NamedHeader, numbers
-from .text_file import TextFile, open_text
+from .cells import TIME_UNITS, read_named_table
+from .text_file import open_text
 
 Windows = str | os.PathLike[str] | Iterable[tuple[float, float] | tuple[float, float, str]]
+_EDGES = ("start_s", "end_s")
 _ROUNDING_S = 1e-3
 
 
 def read_windows(windows: Windows) -> list[Span]:
     """Return the windows in a CSV file, or in a list of (start_s, end_s) with optional labels."""
     if isinstance(windows, str | os.PathLike):
-        with open_text(Path(windows)) as text:
-            return _windows_in_file(text)
+        return _windows_in_file(Path(windows))
     spans = []
     for number, row in enumerate(windows if isinstance(windows, Iterable) else [windows], 1):
         try:
@@ -46,24 +46,15 @@ def read_windows(windows: Windows) -> list[Span]:
     return spans
 
 
-def _windows_in_file(text: TextFile) -> list[Span]:
-    header = NamedHeader.find(text, "start_s", "end_s")
-    if header is None:
-        raise GpuEnergyError(
-            f"{text.name} needs a header with start_s, end_s and optionally label, and it begins "
-            f"{text.head[0][:80]!r}."
-        )
-    _, delimiter, names = header
-    rows = header.named_rows(text, ("start_s", "end_s"), "windows")
-    start, end = names.index("start_s"), names.index("end_s")
-    cells = [row[place] for row in rows.values() for place in (start, end)]
-    times_s = numbers(cells, delimiter, TIME_UNITS).reshape(-1, 2).tolist()
-    spans = []
-    for (line, row), (start_s, end_s) in zip(rows.items(), times_s, strict=True):
-        label = row[names.index("label")].strip() if "label" in names else ""
-        where = f"{text.name}, line {line} ({row[start][:30]!r} to {row[end][:30]!r})"
-        spans.append(_checked(Span(label, start_s, end_s), where))
-    return spans
+def _windows_in_file(path: Path) -> list[Span]:
+    with open_text(path) as text:
+        table = read_named_table(text, _EDGES, "windows")
+    windows = map(Span, table.column("label"), *table.numbers(_EDGES, TIME_UNITS).tolist())
+    rows = zip(windows, table.rows, *map(table.column, _EDGES), strict=True)
+    return [
+        _checked(window, f"{path}, line {line} ({start[:30]!r} to {end[:30]!r})")
+        for window, line, start, end in rows
+    ]
 
 
 def _checked(window: Span, where: str) -> Span:

@@ -29,12 +29,11 @@ class TextFile:
     def __init__(self, file: io.BufferedReader, name: str, progress: Progress | None) -> None:
         self.name = name
         self.notices: list[Notice] = []
-        self.unfinished = False
-        """True once the end is reached, if the last line has no line break."""
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
-        encoding = json.detect_encoding(re.sub(b"\0{4,}", b"", file.peek(4)))
-        self._reader = io.TextIOWrapper(file, encoding=encoding, errors="replace")
+        # A file that was truncated under a running logger begins with zero bytes.
+        encoding = json.detect_encoding(file.peek(4).lstrip(b"\0"))
+        self._reader = io.TextIOWrapper(file, encoding, errors="replace")
         self.start = self._next_piece()
         """The first piece."""
         self.head = [_normalised(line) for line in self.start.split("\n", HEAD_LINES)[:HEAD_LINES]]
@@ -52,31 +51,34 @@ class TextFile:
     def whole(self) -> str:
         return self.start + self._reader.read()
 
-    def pieces(self, *, drop_cut_line: bool = False) -> Iterator[tuple[int, str]]:
-        """Yield the number of each piece's first line, and the piece, which ends in a line break.
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """Yield the number of each piece's first line, and the piece."""
+        number, piece = 1, self.start
+        while piece:
+            yield number, piece
+            number, piece = number + piece.count("\n"), self._next_piece()
+
+    def log_pieces(self, *, drop_cut_line: bool, skip: int = 0) -> Iterator[str]:
+        """Yield another tool's log after its first `skip` lines. Each piece ends in a line break.
 
         `drop_cut_line` is for tables. It leaves out a last line that seems cut short.
         """
-        number, piece, before = 1, self.start, ""
-        while piece:
-            following = self._next_piece()
-            if not piece.endswith("\n"):
-                self.unfinished = not following
-                *_, previous, last = ["", *(before[-2000:] + piece[-2000:]).split("\n")]
-                if drop_cut_line and self.unfinished and _is_cut(last, previous):
-                    self.notices.append(TextWarning.LAST_LINE_CUT(line=last[-60:]))
-                    piece = piece[: piece.rfind("\n") + 1]
-                else:
-                    piece += "\n"
-            yield number, piece
-            number, piece, before = number + piece.count("\n"), following, piece
-
-    def log_pieces(self, *, drop_cut_line: bool, skip: int = 0) -> Iterator[tuple[int, str]]:
-        """Yield the normalised `pieces` of another tool's log, after its first `skip` lines."""
-        for number, piece in self.pieces(drop_cut_line=drop_cut_line):
+        ending = ""
+        for number, piece in self.pieces():
             check_lines(piece, number)
-            yield number + skip, _normalised("".join(piece.split("\n", skip)[skip:]))
+            ending = ending[-2000:] + piece[-2000:]
+            *_, previous, last = ["", *ending.split("\n")]
+            if drop_cut_line and _is_cut(last, previous):
+                self.notices.append(TextWarning.LAST_LINE_CUT(line=last[-60:]))
+                piece = piece[: piece.rfind("\n") + 1]
+            elif last:
+                piece += "\n"
+            yield _normalised("".join(piece.split("\n", skip)[skip:]))
             skip = 0
+
+    def log_lines(self, *, drop_cut_line: bool) -> Iterator[str]:
+        for piece in self.log_pieces(drop_cut_line=drop_cut_line):
+            yield from piece.split("\n")
 
 
 def _is_cut(last: str, previous: str) -> bool:

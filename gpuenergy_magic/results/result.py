@@ -212,6 +212,8 @@ class Request:
     energy_j: float | None
     complete: bool
     """False if power readings are missing for some of its time."""
+    extra: dict[str, str] = field(default_factory=dict, hash=False)
+    """The row's cells in the table's other columns, by title."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.cli.main import main
-from gpuenergy_magic.formats import result_reader
 from gpuenergy_magic.formats import text_file as text_module
+from gpuenergy_magic.loading import LoadOptions, open_file
 from tests.formats.logs.made_up import HEADER, query_rows, text
 
 LOG = text(HEADER, *query_rows())
@@ -59,7 +59,7 @@ def test_progress_runs_to_the_end(tmp_path, monkeypatch):
     monkeypatch.setattr(text_module, "PIECE_CHARACTERS", 10_000)
     (path := tmp_path / "log.csv").write_text(text(HEADER, *query_rows(rows=2000)))
     shares = []
-    result_reader.load(path, result_reader.LoadOptions(), shares.append)
+    open_file(path, LoadOptions(), shares.append)
     assert shares == sorted(shares)
     assert (shares[0] < 0.5, shares[-1]) == (True, 1)
 

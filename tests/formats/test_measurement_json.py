@@ -7,7 +7,6 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card
-from gpuenergy_magic.formats import measurement_json
 from gpuenergy_magic.measurement import result_of
 
 SAMPLE = Path(__file__).parents[1] / "samples/measurement-v1.json"
@@ -20,12 +19,12 @@ def test_version_1_opens_whole():
     assert m.gpus[1].energy_j is None
 
 
-def test_what_the_first_release_left_implicit_is_filled_in():
+def test_what_the_first_release_left_implicit_is_filled_in(read):
     m = ge.load(SAMPLE.with_name("measurement-v1-live.json"))
     assert (m.origin, m.gpus[0].trace, m.warning_codes) == ("live", None, ["uncoded"] * 2)
     document = json.loads(SAMPLE.read_text()) | {"started_at": None}
     document["gpus"][0]["profile"]["name"] = "Cautious buffer"
-    result = measurement_json.decode(json.dumps(document), "m.json")
+    result = read(json.dumps(document))
     assert (result.origin, result.gpus[0].profile.cautious) == ("log", True)
 
 
@@ -53,11 +52,11 @@ def test_a_round_trip_keeps_figures_unknowns_and_any_text(fake_time, simulate, t
         (lambda document: document["gpus"][0]["series"].update(raw_w={}), "raw_w"),
     ],
 )
-def test_a_damaged_file_names_the_cause(change, cause):
+def test_a_damaged_file_names_the_cause(read, change, cause):
     document = json.loads(SAMPLE.read_text())
     change(document)
     with pytest.raises(ge.GpuEnergyError, match=cause):
-        measurement_json.decode(json.dumps(document), "m.json")
+        read(json.dumps(document))
 
 
 def test_a_file_from_before_by_label_and_the_memorys_power_opens_whole():

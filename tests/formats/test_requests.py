@@ -1,5 +1,6 @@
 """Each request's energy from a table, and the unit costs."""
 
+import csv
 import json
 from datetime import datetime
 from pathlib import Path
@@ -78,6 +79,21 @@ def test_analyze_saves_the_requests_as_csv(log):
     ran = CliRunner().invoke(command, [str(log), "--requests", str(table), "--save", str(out)])
     assert "1 request used" in ran.output
     assert np.genfromtxt(out, delimiter=",", names=True)["energy_j"] == pytest.approx(2400, 0.1)
+
+
+def test_the_saved_table_keeps_the_other_columns(log):
+    prompt = "# Sort\n3, 1, 2"
+    rows = f'"{prompt}",2,2.02,4,1,100,007,-0.5,9,\n=1+1,4,4.02,8,1,200,,,,\n'
+    m = load(log, f"Prompt,{HEADER.strip()},User ID,score,energy_j,\n{rows}")
+    extra = {"Prompt": prompt, "User ID": "007", "score": "-0.5", "energy_j_9": "9"}
+    assert m.requests[0].extra == extra
+    m.save(copy := log.with_name("m.json"))
+    ge.load(copy).save(out := log.with_name("out.csv"))
+    with out.open(newline="") as file:
+        first, second = csv.DictReader(file)
+    assert list(first) == [*HEADER.strip().split(","), "energy_j", "complete", "simulated", *extra]
+    assert {title: first[title] for title in extra} == extra
+    assert (float(first["energy_j"]), second["Prompt"]) == (m.requests[0].energy_j, "'=1+1")
 
 
 @pytest.mark.parametrize("scheduler", ["separate", "chunked"])

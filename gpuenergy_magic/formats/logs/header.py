@@ -46,11 +46,10 @@ _NOT_POWER = r"(^|_)(pct|[km]?(j|hz|wh)|[mg]i?b|v|limit|cap|max|(temp|util|mem|c
 
 def find_layout(text: TextFile, options: LoadOptions) -> tuple[TableLayout, int]:
     """Return a table's layout, and the index of the line at which its rows begin."""
-    all_named = options.columns and not options.renames_columns
-    header, first = (None, 0) if all_named else _best_header(text.head)
+    header, first = (None, 0) if options.all_columns else _best_header(text.head)
     if header is None or not (table := header.with_sample(text.head[first:])).rows:
-        table, first = _commonest_shape(text, options.columns if all_named else None)
-        if not all_named:
+        table, first = _commonest_shape(text, options.all_columns)
+        if not options.all_columns:
             table = _unknown_header(table, text.head[:first], header) or (
                 table if options.columns else _named_from_cells(table, header, text, options)
             )
@@ -119,7 +118,7 @@ def _best_header(lines: list[str]) -> tuple[TableLayout | None, int]:
     return header, at + 1
 
 
-def _commonest_shape(text: TextFile, columns: str | None) -> tuple[TableLayout, int]:
+def _commonest_shape(text: TextFile, columns: list[str]) -> tuple[TableLayout, int]:
     """Return a layout with the delimiter and width of most lines, and the first row's index."""
     lines = [line for line in text.head if re.search(r"\d|\[", line) and line[0] != "#"]
     marks = [mark for mark in _DELIMITERS if sum(mark in line for line in lines) > len(lines) / 2]
@@ -127,8 +126,7 @@ def _commonest_shape(text: TextFile, columns: str | None) -> tuple[TableLayout, 
     delimiter = marks[0] if marks and lone_numbers <= len(lines) / 2 else "\t"
     widths = Counter(len(_cells(line, delimiter)) for line in lines)
     check_columns(width := max(widths, key=widths.__getitem__, default=0))
-    names = [f"column{place + 1}" for place in range(width)]
-    names = split_line(columns, ",") if columns else names
+    names = columns or [f"column{place + 1}" for place in range(width)]
     if len(names) == 1 and marks == [","] and width == 2:
         delimiter = "\t"  # the commas are decimal commas
     table = TableLayout(tuple(names), delimiter).with_sample(text.head)

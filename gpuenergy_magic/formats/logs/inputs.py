@@ -14,6 +14,7 @@ from ...devices.protocol import Source
 from ...devices.selection import GpuChoice, parse_choice
 from ...errors import GpuEnergyError
 from ...notices import Notice, WarningCode
+from ..cells import split_line
 from ..selection import Windows
 
 MAX_GPUS = 64
@@ -43,16 +44,16 @@ class LoadOptions:
                 raise GpuEnergyError(f"--{flag} takes a number of seconds above 0, not {time_s!r}.")
         if self.interval_s and self.duration_s:
             raise GpuEnergyError("Give --interval or --duration, not both.")
-        if self.renames_columns and not re.fullmatch(_RENAMINGS, self.columns or ""):
+        if "=" in (self.columns or "") and not re.fullmatch(_RENAMINGS, self.columns or ""):
             raise GpuEnergyError("--columns takes every column's name, or some as in 2=power_w.")
         count = self.gpu_count
         if count is not None and not (_is_number(count, Integral) and 1 <= count <= MAX_GPUS):
             raise GpuEnergyError(f"--gpu-count takes a number from 1 to {MAX_GPUS}, not {count!r}.")
 
     @property
-    def renames_columns(self) -> bool:
-        """Whether `columns` changes some of the header's names, as in "2=power_w"."""
-        return "=" in (self.columns or "")
+    def all_columns(self) -> list[str]:
+        """The names in `columns`. Empty if it changes only some names, as in "2=power_w"."""
+        return split_line(self.columns, ",") if self.columns and "=" not in self.columns else []
 
     @property
     def sets_times(self) -> bool:
@@ -120,8 +121,11 @@ class LogWarning(WarningCode):
     ALL_READINGS_MISSING = "The log has no power readings for this GPU, so its energy is unknown."
     READINGS_MISSING = "{missing} of {count} power readings are missing."
     SPARSE_LOG = (
-        "The log has a reading only every {interval_s:.4g} s, so most of the time went "
-        "unseen.{hint}"
+        "The log has a reading only every {interval_s:.4g} s, so most of the time went unseen."
+    )
+    TIME_UNIT_ASSUMED = (
+        "The log's times have no unit, and were taken as seconds. If they are milliseconds, the "
+        "energy is 1,000 times too high: give {flag}. For seconds, call the column time_s."
     )
     ROWS_SORTED = "The log's rows were not in order of time, and were sorted."
     HOUR_SKIPPED = (

@@ -12,7 +12,7 @@ from ...arrays import Z95, Floats
 from ...devices.possible import HIGHEST, LOWEST, MOST_NODE_POWER_W, MOST_POWER_W
 from ...devices.protocol import LimitState, Source
 from ...errors import GpuEnergyError
-from ...estimate.status_log import COLUMNS, StatusLog
+from ...estimate.status_log import COLUMNS
 from ...estimate.step_fit import FitOptions
 from ...notices import Notice
 from ...report.units import printable
@@ -53,8 +53,8 @@ def log_result(log: LogRows, options: LoadOptions, windows: list[Span]) -> Resul
             "does not report power."
         )
     start_s = min(float(gpu.time_s[0]) for gpu in gpus)
-    for gpu in gpus:
-        gpu.count_from(start_s)
+    for gpu in gpus:  # in place, as a log may fill much of memory
+        np.subtract(gpu.time_s, start_s, out=gpu.time_s).round(6, out=gpu.time_s)
     duration_s = max(float(gpu.time_s[-1]) for gpu in gpus)
     if duration_s <= 0:
         raise GpuEnergyError(f"{log.name} has only one reading, and an energy takes two.")
@@ -65,12 +65,14 @@ def log_result(log: LogRows, options: LoadOptions, windows: list[Span]) -> Resul
     if by_formula:
         tables = map(_LoggedGpu.formula_rows, gpus, result.gpus)
         result = replace(result, active=k20power.formula_active([one for one in tables if one]))
+    if (interval_s := usual_interval_s(gpus[0].time_s)) >= _SPARSE_S:
+        log.notices.append(LogWarning.SPARSE_LOG(interval_s=interval_s))
     origin_s = log.origin_unix_s
     coverage = f"Counted {len(gpus)} of the log's {len(log.gpus)} GPUs, as chosen."
     return replace(
         result,
         origin="log",
-        notices=log.notices + _sparse_warning(gpus[0].time_s, log) + result.notices,
+        notices=log.notices + result.notices,
         coverage=coverage if len(gpus) < len(log.gpus) else "",
         simulated=log.simulated or any(gpu.name.startswith("Simulated") for gpu in gpus),
         host=log.host,
@@ -78,14 +80,6 @@ def log_result(log: LogRows, options: LoadOptions, windows: list[Span]) -> Resul
         started_unix_s=None if origin_s is None or options.sets_times else origin_s + start_s,
         driver_version=log.gpus[0].facts.get("driver"),
     )
-
-
-def _sparse_warning(time_s: Floats, log: LogRows) -> list[Notice]:
-    """Warn of rare readings. Milliseconds taken for seconds would give 1000 times the energy."""
-    if len(time_s) < 2 or (interval_s := usual_interval_s(time_s)) < _SPARSE_S:
-        return []
-    hint = " If its times are not in seconds, name their column as in time_ms."
-    return [LogWarning.SPARSE_LOG(interval_s=interval_s, hint="" if log.started_at else hint)]
 
 
 class _PowerColumn(NamedTuple):
@@ -101,21 +95,20 @@ class _LoggedGpu:
 
     def __init__(self, log: LogRows, place: int, options: LoadOptions) -> None:
         rows, facts = log.gpus[place], log.gpus[place].facts
-        times = _times(rows, log, options)
-        self.time_s, self._notices, self._log = times.time_s, times.notices, log
+        self.time_s, self._order, self._notices = _times(rows, log, options)
+        self._rows, self._log = rows, log
         self._coarse_stamps = 0.1 <= log.tick_s <= 1
         self.name = self._choose_name(facts.get("name"), options)
         self.columns: list[_PowerColumn] = []
         """The column that is probably best comes first."""
         for role, source in _power_roles(rows, options.source, log.name):
-            power_w = rows.column(role, release=True)[times.order]
+            power_w = rows.column(role, release=True)[self._order]
             notices = _mark_missing(power_w)
             profile = _profile(self.name, source, facts.get("driver"), options, notices)
             if self._coarse_stamps:  # both the first stamp and any other may be off by a tick
                 timing_s = float(np.hypot(profile.timing_error_s, log.tick_s / np.sqrt(6)))
                 profile = replace(profile, timing_error_s=min(timing_s, 10.0))
             self.columns.append(_PowerColumn(power_w, source, profile, notices))
-        self._limits, self._status = _limits(rows, times), _status(rows, times)
         index = facts.get("index", "")
         self._index = int(index) if re.fullmatch("[0-9]{1,3}", index) else None
         self._uuid = facts.get("uuid") or facts.get("bus_id") or f"index-{index or place}"
@@ -132,13 +125,6 @@ class _LoggedGpu:
         elif given.lower() not in name.lower():
             self._notices.append(LogWarning.GPU_NAME_UNUSED(name=name))
         return name
-
-    def count_from(self, start_s: float) -> None:
-        """Make times count from `start_s`. It works in place, as a log may fill much of memory."""
-        self.time_s -= start_s
-        self.time_s.round(6, out=self.time_s)
-        self._status = replace(self._status, time_s=self._status.time_s - start_s)
-        self._limits = [(time_s - start_s, state) for time_s, state in self._limits]
 
     def summary(self, windows_s: Floats, by_formula: bool) -> GpuSummary:
         """Return the GPU's figures for each window, by the estimator or by K20Power's formula."""
@@ -177,53 +163,48 @@ class _LoggedGpu:
             self._uuid,
             self.name,
             windows_s=windows_s,
-            max_status_rows=len(self._status.time_s),
+            max_status_rows=_MAX_STATUS_ROWS,
             # A log that names no GPU may be a whole node's.
             most_power_w=MOST_NODE_POWER_W if self.name == _UNKNOWN_GPU else MOST_POWER_W,
         )
-        for time_s, state in self._limits:
-            builder.add_limit(time_s, state)
-        builder.add_status(self._status.time_s, self._status.values)
+        self._add_limits(builder)
+        self._add_status(builder)
         for column in self.columns:
             builder.open_channel(column.source, column.profile, usual_interval_s(self.time_s))
             builder.add_power(column.source, self.time_s, column.power_w)
         return replace(builder.build(), nvml_index=self._index)
 
+    def _add_limits(self, builder: TraceBuilder) -> None:
+        """Add the power limit at each time that it changed."""
+        pieces = self._rows.pieces
+        pieces.setdefault("enforced_limit_w", pieces["requested_limit_w"])
+        if not pieces["enforced_limit_w"]:
+            return
+        roles = ("requested_limit_w", "enforced_limit_w")
+        both_w = np.array([self._rows.column(role)[self._order] for role in roles])
+        rows = np.flatnonzero(~np.isnan(both_w[1]))
+        rows = rows[np.diff(np.nan_to_num(both_w[:, rows]), prepend=np.nan).any(axis=0)]
+        for row in rows[:_MAX_LIMIT_CHANGES]:
+            requested_w, enforced_w = both_w[:, row].round(3).tolist()
+            state = LimitState(requested_w if requested_w > 0 else None, enforced_w, *[None] * 4)
+            builder.add_limit(float(self.time_s[row]), state)
 
-def _limits(gpu: GpuRows, times: RepairedTimes) -> list[tuple[float, LimitState]]:
-    """Return the power limit at each time that it changed."""
-    if "enforced_limit_w" not in gpu.pieces:
-        gpu.pieces["enforced_limit_w"] = gpu.pieces["requested_limit_w"]
-    if not gpu.pieces["enforced_limit_w"]:
-        return []
-    both_w = np.array(
-        [gpu.column(f"{one}_limit_w")[times.order] for one in ("requested", "enforced")]
-    )
-    rows = np.flatnonzero(~np.isnan(both_w[1]))
-    rows = rows[np.diff(np.nan_to_num(both_w[:, rows]), prepend=np.nan).any(axis=0)]
-    changes = []
-    for row in rows[:_MAX_LIMIT_CHANGES]:
-        requested_w, enforced_w = both_w[:, row].round(3).tolist()
-        state = LimitState(requested_w if requested_w > 0 else None, enforced_w, *[None] * 4)
-        changes.append((float(times.time_s[row]), state))
-    return changes
-
-
-def _status(gpu: GpuRows, times: RepairedTimes) -> StatusLog:
-    """Return the clocks, temperature and so on. Neighbouring rows of a long log are merged."""
-    if not (names := [name for name in COLUMNS if gpu.pieces.get(name)]):
-        return StatusLog.empty()
-    firsts = np.arange(0, gpu.count, gpu.count // _MAX_STATUS_ROWS + 1)
-    table = np.full((len(firsts), len(COLUMNS)), np.nan)
-    for name in names:
-        values, place = gpu.column(name, release=True)[times.order], COLUMNS.index(name)
-        low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
-        means = np.add.reduceat(values, firsts) / np.diff(firsts, append=gpu.count)
-        # An impossible value must reach the trace as it is, to be set aside there.
-        is_peak = name in ("temperature_c", "memory_mib")
-        highest = is_peak | (high > HIGHEST[place]) | np.isnan(means)
-        table[:, place] = np.where(low < LOWEST[place], low, np.where(highest, high, means))
-    return StatusLog(times.time_s[firsts], table.round(3))
+    def _add_status(self, builder: TraceBuilder) -> None:
+        """Add the clocks, temperature and so on. Neighbouring rows of a long log are merged."""
+        if not (names := [name for name in COLUMNS if self._rows.pieces.get(name)]):
+            return
+        count = len(self.time_s)
+        firsts = np.arange(0, count, count // _MAX_STATUS_ROWS + 1)
+        table = np.full((len(firsts), len(COLUMNS)), np.nan)
+        for name in names:
+            values, place = self._rows.column(name, release=True)[self._order], COLUMNS.index(name)
+            low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+            means = np.add.reduceat(values, firsts) / np.diff(firsts, append=count)
+            # An impossible value must reach the trace as it is, to be set aside there.
+            is_peak = name in ("temperature_c", "memory_mib")
+            highest = is_peak | (high > HIGHEST[place]) | np.isnan(means)
+            table[:, place] = np.where(low < LOWEST[place], low, np.where(highest, high, means))
+        builder.add_status(self.time_s[firsts], table.round(3))
 
 
 def _power_roles(gpu: GpuRows, wanted: Source | None, name: str) -> list[tuple[str, Source]]:

@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 from ...errors import GpuEnergyError
 from ..cells import split_line
-from ..text_file import HEAD_LINES, TextFile
-from .header import resolve_columns
+from ..text_file import TextFile
 from .inputs import LoadOptions, LogRows
-from .table import Record, read_table, records_as_table
+from .table import Record, read_records
 
 _DCGM_HEADER = re.compile(r"# ?(?:Entity|GPU/Sw)\s+(.*)")
 _DCGM_ROW = re.compile(r"(?P<timestamp>.*?)\s*\bGPU +(?P<gpu>\d+)\s+(?P<cells>.*)")
@@ -25,22 +23,10 @@ def read(text: TextFile, options: LoadOptions) -> LogRows | None:
             f"{text.name} is a log of tegrastats, which is not read: on most Jetsons the GPU "
             "shares its power rail with other parts. Save one rail as a table of time_s,power_mw."
         )
-    lines = (x for _, piece in text.log_pieces(drop_cut_line=True) for x in piece.split("\n"))
+    lines = text.log_lines(drop_cut_line=True)
     if re.search(r"(?m)^00, .*Hardware monitoring log", head):
-        records = _afterburner_records(lines)
-    elif _DCGM_HEADER.search(head):
-        records = _dcgm_records(lines)
-    else:
-        return None
-    if options.columns and not options.renames_columns:
-        raise GpuEnergyError(f"{text.name} names its columns. Rename one as in --columns 3=pwr.")
-    layout, pieces = records_as_table(records)
-    if not (first := next(iter(pieces), None)):
-        raise GpuEnergyError(f"{text.name} has a header and no readings.")
-    layout = replace(layout, header=",".join(layout.names))
-    layout = layout.with_sample(first[1].split("\n", HEAD_LINES)[:HEAD_LINES])
-    layout = resolve_columns(layout, text.name, options)
-    return read_table(text, layout, chain([first], pieces), options, "reading")
+        return read_records(text, _afterburner_records(lines), options)
+    return read_records(text, _dcgm_records(lines), options) if _DCGM_HEADER.search(head) else None
 
 
 def _afterburner_records(lines: Iterable[str]) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""Readings among a program's other output: nvidia-smi's screens, and `W:` and `C:` lines.
+"""Readings among a program's other output: a table, nvidia-smi's screens, or `W:` and `C:` lines.
 
 A screen is nvidia-smi's plain table, or the output of `nvidia-smi -q`.
 """
@@ -6,14 +6,20 @@ A screen is nvidia-smi's plain table, or the output of `nvidia-smi -q`.
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
+from itertools import chain, islice
 
 import numpy as np
 
 from ...arrays import Floats
 from ...errors import GpuEnergyError
-from ..text_file import TextFile
+from ...system.input_limits import check_lines
+from ..cells import BLANKS
+from ..text_file import HEAD_LINES, TextFile
+from . import k20power
+from .columns import POWER_ROLES
+from .header import find_layout
 from .inputs import GpuRows, LoadOptions, LogRows, LogWarning
-from .table import Record, read_table, records_as_table
+from .table import Record, read_records, read_table
 
 _MAX_SCREEN_WIDTH = 200
 _LONGEST_WAIT_S = 10
@@ -56,29 +62,48 @@ _TAGGED = {
 }
 
 
-def count_screens(text: TextFile) -> int:
-    """Return about how many screens the start of a file holds."""
-    banners = sum(map(text.start.count, _BANNERS.split("|")))
-    return banners or (len(_POWER.findall(text.start)) if "W /" in text.start else 0)
-
-
-def refuse_redrawn_screens(text: TextFile) -> None:
+def read_table_or_screens(text: TextFile, options: LoadOptions) -> LogRows:
+    """Read a file's table of readings or, if it has none, nvidia-smi's screens."""
+    check_lines(text.start)
     watched = re.search(r"Every \d+[.,]\ds: ", text.start[:2000])
     if watched and re.search(r"\x1b\[\d+;\d+H", text.start):
         raise GpuEnergyError(
             f"{text.name} holds what `watch` drew, which is only the characters that changed. "
             "Redirect inside it, as in `watch -n 1 'nvidia-smi >> power.log'`."
         )
+    try:
+        layout, first_row = find_layout(text, options)
+    except GpuEnergyError:
+        if _count_screens(text) and not options.columns:
+            return _read_screens(text, options)
+        if re.search("[\x01-\x06]", text.start[:512]):
+            raise GpuEnergyError(
+                f"{text.name} is not text. Unpack it if it is compressed; save a workbook as CSV."
+            ) from None
+        raise
+    # A job may print nvidia-smi's screen around a real table, and any words may pass for a header.
+    real_header = layout.header and (layout.delimiter != BLANKS or layout.header.startswith("#"))
+    if not (real_header or options.columns) and _count_screens(text) > 1:
+        text.notices.clear()
+        return _read_screens(text, options)
+    pieces = text.log_pieces(drop_cut_line=True, skip=first_row)
+    return k20power.with_notes(read_table(text, layout, pieces, options, first_row + 1), text.head)
 
 
-def read_screens(text: TextFile, options: LoadOptions) -> LogRows:
+def _count_screens(text: TextFile) -> int:
+    """Return about how many screens the start of a file holds."""
+    banners = sum(map(text.start.count, _BANNERS.split("|")))
+    return banners or (len(_POWER.findall(text.start)) if "W /" in text.start else 0)
+
+
+def _read_screens(text: TextFile, options: LoadOptions) -> LogRows:
     """Read the screens that a loop of nvidia-smi printed."""
     queried = text.start.count("Attached GPUs") > text.start.count("Pwr:Usage")
     records = (_query_records if queried else _table_records)(_lines(text))
-    layout, pieces = records_as_table(records)
-    if not layout.power_places:
+    first = list(islice(records, HEAD_LINES))
+    if not any(role in record for record in first for role in POWER_ROLES):
         raise GpuEnergyError(f"{text.name} is nvidia-smi's output, but with no power draw in it.")
-    rows = read_table(text, layout, pieces, options, "reading")
+    rows = read_records(text, chain(first, records), options)
     most = max(rows.gpus, key=lambda gpu: gpu.count)
     if most.count <= 3 and (span_s := np.ptp(most.column("time"))) > _LONGEST_WAIT_S * most.count:
         raise GpuEnergyError(
@@ -92,8 +117,7 @@ def _lines(text: TextFile) -> Iterator[tuple[str, Record]]:
     """Yield each line, with the time and the driver version of its screen."""
     screen: Record = {}
     task, margin = None, 0
-    pieces = text.log_pieces(drop_cut_line=False)
-    for line in (line for _, piece in pieces for line in piece.split("\n")):
+    for line in text.log_lines(drop_cut_line=False):
         line = line[-_MAX_SCREEN_WIDTH:].replace("\t", " ")
         if label := re.match(r" *(\d+): ", line):  # as from `srun --label`
             line = line[label.end() :]
@@ -155,7 +179,7 @@ def read_tagged_lines(text: TextFile) -> LogRows | None:
     gpu, origin_us, clock_mhz = GpuRows(), None, np.nan
     for _, piece in text.pieces():
         time_us, power_mw = _tagged("W", piece)
-        if text.unfinished and len(power_mw) > 1 and power_mw[-1] < power_mw[-2] / 5:
+        if not piece.endswith("\n") and len(power_mw) > 1 and power_mw[-1] < power_mw[-2] / 5:
             text.notices.append(LogWarning.LAST_READING_CUT())
             time_us, power_mw = time_us[:-1], power_mw[:-1]
         clock_us, clocks_mhz = _tagged("C", piece)

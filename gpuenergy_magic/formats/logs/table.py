@@ -11,16 +11,16 @@ from ...arrays import Flags
 from ...devices.possible import LEAST_LIMIT_W
 from ...errors import GpuEnergyError
 from ...estimate.status_log import COLUMNS
-from ..cells import decimal_mark, number_sql, quoted, select, split_line
+from ...notices import Notice
+from ...system.input_limits import check_columns
+from ..cells import TIME_UNITS, decimal_mark, number_sql, quoted, select, split_line
 from ..text_file import HEAD_LINES, TextFile
 from .columns import IDENTITY_ROLES, POWER_ROLES, ROLES, LogColumn, TableLayout
 from .header import parse_header, resolve_columns
 from .inputs import MAX_GPUS, GpuRows, LoadOptions, LogRows, LogWarning
 from .interleaving import refuse_mixed_gpus, refuse_other_parts
-from .times import StampReader, seem_milliseconds, usual_interval_s
+from .times import StampReader, could_be_milliseconds, seem_milliseconds, usual_interval_s
 
-Pieces = Iterable[tuple[int, str]]
-"""Runs of whole lines, each after the number of its first line."""
 Record = dict[str, str]
 """One row's cells, by column name."""
 
@@ -36,31 +36,52 @@ _MISSING = r"(?i)\s*(\[.*\]|N/?A|-)\s*"
 
 
 def read_table(
-    text: TextFile, layout: TableLayout, pieces: Pieces, options: LoadOptions, noun: str = "line"
+    text: TextFile,
+    layout: TableLayout,
+    pieces: Iterable[str],
+    options: LoadOptions,
+    first_line: int | None = None,
 ) -> LogRows:
-    """Return each GPU's rows. `noun` is what messages call a line."""
-    reader = _TableReader(text.name, layout, options, noun)
-    for number, piece in pieces:
+    """Return each GPU's rows. Without `first_line`, messages count readings in place of lines."""
+    reader = _TableReader(text.name, layout, options, first_line)
+    for piece in pieces:
         while piece:
-            number, piece = reader.add_until_new_header(number, piece)
+            piece = reader.add_until_new_header(piece)
     return reader.finish(text)
 
 
-def records_as_table(records: Iterator[Record]) -> tuple[TableLayout, Pieces]:
-    """Turn records into a table for `read_table`. The first records decide its columns."""
+def read_records(text: TextFile, records: Iterator[Record], options: LoadOptions) -> LogRows:
+    """Read records as the rows of a table. The first records decide its columns."""
     first = list(islice(records, HEAD_LINES))
-    names = tuple({name: None for record in first for name in record})
-    lines = ("\t".join(one.get(name, "") for name in names) + "\n" for one in chain(first, records))
+    keys, layout = layout_of_records(first, text.name, options)
+    lines = ("\t".join(one.get(key, "") for key in keys) + "\n" for one in chain(first, records))
     pieces = iter(lambda: "".join(islice(lines, _RECORDS_PER_PIECE)), "")
-    numbered = ((index * _RECORDS_PER_PIECE + 1, piece) for index, piece in enumerate(pieces))
-    return TableLayout(names, "\t"), numbered
+    return read_table(text, layout, pieces, options)
+
+
+def layout_of_records(
+    records: list[Record], name: str, options: LoadOptions, title: Callable[[str], str] = str
+) -> tuple[list[str], TableLayout]:
+    """Return the records' keys, and a layout with a column for each key, named by `title`."""
+    if not (keys := list({key: None for record in records for key in record})):
+        raise GpuEnergyError(f"{name} has a header and no readings.")
+    check_columns(len(keys))
+    names = options.all_columns or list(map(title, keys))
+    if len(names) != len(keys):
+        raise GpuEnergyError(f"{name} has {len(keys)} keys, and --columns names {len(names)}.")
+    sample = ["\t".join(record.get(key, "") for key in keys) for record in records]
+    layout = TableLayout(tuple(names), "\t", ",".join(names)).with_sample(sample)
+    return keys, resolve_columns(layout, name, options)
 
 
 class _TableReader:
     """Sorts a table's rows by GPU, piece by piece, and counts the lines that it cannot read."""
 
-    def __init__(self, name: str, layout: TableLayout, options: LoadOptions, noun: str) -> None:
-        self._name, self._layout, self._options, self._noun = name, layout, options, noun
+    def __init__(
+        self, name: str, layout: TableLayout, options: LoadOptions, first_line: int | None
+    ) -> None:
+        self._name, self._layout, self._options = name, layout, options
+        self._noun, self._line = ("line", first_line) if first_line else ("reading", 1)
         self._sql: dict[str, str] = {}
         self._identity: list[str] = []
         """The roles of the columns that say which GPU a row belongs to."""
@@ -99,7 +120,7 @@ class _TableReader:
             self._stamps = self._stamps or StampReader(times)
             self._sql |= self._stamps.sql(cell, mark, columns["time"].scale)
 
-    def add_until_new_header(self, number: int, piece: str) -> tuple[int, str]:
+    def add_until_new_header(self, piece: str) -> str:
         """Add a piece's rows up to any header with other columns, and return the rest of it."""
         layout, per_line = self._layout, len(self._layout.gpus)
         if not self._sql:
@@ -131,13 +152,14 @@ class _TableReader:
                     gpu.add({role: values.compress(own) for role, values in selected.items()})
                     self._rows, done = self._rows + int(own.sum()), done | own
         for index in np.unique(rows[~done] // per_line).tolist():
-            self._note_unread(number + index, lines()[index])
+            self._note_unread(self._line + index, lines()[index])
+        self._line += min(stop + 1, len(rows) // per_line)
         if new_header is None:
-            return number, ""
+            return ""
         rest = lines()[stop + 1 :]
         sampled = new_header.with_sample(rest[:HEAD_LINES])
         self._layout, self._sql = resolve_columns(sampled, self._name, self._options), {}
-        return number + stop + 1, "\n".join(rest)
+        return "\n".join(rest)
 
     def _note_unread(self, number: int, line: str) -> None:
         if not (line == self._layout.header or _HARMLESS.fullmatch(line) or _header(line)):
@@ -196,7 +218,7 @@ class _TableReader:
             if len(gpus) > 1 or role == "index":  # a single name may be that of a run
                 refuse_other_parts((gpu.facts.get(role, "") for gpu in gpus), self._name)
         if stamps.unit_assumed:
-            self._refuse_other_time_unit(gpus[0])
+            text.notices += self._check_time_unit(gpus[0])
         for gpu in gpus if self._options.gpu_count is None else ():
             refuse_mixed_gpus(gpu, self._name, stamps.tick_s, self._options.source)
         return LogRows(
@@ -208,18 +230,24 @@ class _TableReader:
             notices=text.notices,
         )
 
-    def _refuse_other_time_unit(self, gpu: GpuRows) -> None:
+    def _check_time_unit(self, gpu: GpuRows) -> list[Notice]:
+        """Refuse times with no unit that cannot be seconds, and warn of those that may not be."""
         role = next(role for role in POWER_ROLES if role in gpu.pieces)
         time_s, power_w = (gpu.pieces[name][0][1] for name in ("time", role))
+        order = np.argsort(time_s, kind="stable")
+        time_s, power_w = time_s[order], power_w[order]
+        place = self._layout.columns["time"].place
+        flags = {unit: self._layout.flag({place: f"time_{unit}"}) for unit in TIME_UNITS}
         if usual_interval_s(time_s) > _LONGEST_INTERVAL_S:
             sign, units = "are too far apart for seconds", ["ms", "us", "ns", "s"]
         elif seem_milliseconds(time_s, power_w):
             sign, units = "its power changes as if they were milliseconds", ["ms", "s"]
+        elif could_be_milliseconds(time_s, power_w):
+            return [LogWarning.TIME_UNIT_ASSUMED(flag=flags["ms"])]
         else:
-            return
-        place, flag = self._layout.columns["time"].place, self._layout.flag
-        ways = [f"\nIf they are in {unit}, give {flag({place: f'time_{unit}'})}" for unit in units]
-        raise GpuEnergyError(f"The times in {self._name} have no unit, and {sign}.{''.join(ways)}")
+            return []
+        ways = "".join(f"\nIf they are in {unit}, give {flags[unit]}" for unit in units)
+        raise GpuEnergyError(f"The times in {self._name} have no unit, and {sign}.{ways}")
 
 
 def _order(item: tuple[tuple[str, ...], GpuRows]) -> tuple[str, ...]:

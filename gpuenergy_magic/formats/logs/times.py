@@ -21,6 +21,7 @@ STAMP = re.compile(
 _PARTS = ["day", "clock", "fraction", "half", "zone", "year"]
 """The names of the groups in `STAMP`."""
 _ISO = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?")
+_WITH_UNIT = re.compile(r"[\d.,]+ ?[a-zA-Z]+")
 _DATES = ("%d.%m.%y", "%d %b %y", "%d %B %y", "%b %d %y", "%B %d %y")
 _YEAR_FIRST = ("%Y %m %d", "%Y.%m.%d", "%Y %b %d", "%Y%m%d")
 _DAY_S = 86400
@@ -29,6 +30,8 @@ _1900_TO_1970_S = 2_208_988_800
 """DuckDB puts a time with no date on 1 January 1900. Spreadsheets count days from then too."""
 _SAMPLE_ROWS = 200_000
 _LEAST_UPDATES = 5
+_SHORTEST_UPDATE_MS, _LONGEST_UPDATE_MS = 12, 1100
+"""Sensors update every 14 to 1000 ms."""
 _MIN_INTERVAL_S = 0.004
 """No sensor updates this often. Sorted times that lie closer are durations of steps."""
 
@@ -55,7 +58,9 @@ class StampReader:
         with suppress(ValueError, IndexError):
             self._zone = datetime.strptime((stamps[0][5] or "").replace("UTC", "Z"), "%z").tzinfo
         self._last_us: Floats | None = None
-        self._elapsed_us, self._scale = 0.0, 0.0
+        self._elapsed_us = 0.0
+        self._scale = 1.0 if any(map(_WITH_UNIT.fullmatch, sample)) else 0.0
+        """What turns a plain number into seconds, or 0 until that is known."""
         self.unit_assumed = False
         """Whether the times are plain numbers with no unit, which are taken as seconds."""
 
@@ -123,8 +128,8 @@ class StampReader:
             self._last_us, first = known[:1], known[0]
             # The years 2000 to 2100, in steps of up to about a minute.
             days = 36500 < first < 73000 and len(known) > 1 and np.median(np.diff(known)) < 8e-4
-            unix = [scale for scale in (1e-3, 1e-6, 1e-9) if 1e9 < first * scale < 4e9]
-            self.unit_assumed = not (self._scale or days or first > 1e9)
+            unix = [scale for scale in (1, 1e-3, 1e-6, 1e-9) if 1e9 < first * scale < 4e9]
+            self.unit_assumed = not (self._scale or days or unix)
             self._scale = self._scale or (unix[0] if unix else _DAY_S if days else 1.0)
             if self._scale == _DAY_S:
                 self._set_start((first - 2) * _DAY_S - _1900_TO_1970_S, None, first * _DAY_S)
@@ -159,14 +164,25 @@ def usual_interval_s(time_s: Floats) -> float:
 def seem_milliseconds(time_s: Floats, power_w: Floats) -> bool:
     """Return whether readings change as a sensor's updates do, if the times are in milliseconds.
 
-    A sensor updates every 14 to 1000 ms, so it never holds each of its values for many seconds.
+    A sensor never holds each of its values for many seconds.
     """
     changes = np.flatnonzero(np.diff(power_w)) + 1
     if len(np.unique(power_w[changes])) < _LEAST_UPDATES:
         return False
     usual = np.median(holds := np.diff(time_s[changes]))
     regular = np.mean(np.abs(holds - usual) < usual / 4) > 0.7
-    return bool(regular and 12 < usual < 1100 and np.median(np.diff(changes)) >= 4)
+    like_updates = regular and _SHORTEST_UPDATE_MS < usual < _LONGEST_UPDATE_MS
+    return bool(like_updates and np.median(np.diff(changes)) >= 4)
+
+
+def could_be_milliseconds(time_s: Floats, power_w: Floats) -> bool:
+    """Return whether the times would also make a believable log if they were milliseconds.
+
+    Loggers seldom read over twice in a millisecond. One that does sees each value many times.
+    """
+    edges = [0, *np.flatnonzero(np.diff(power_w)) + 1, -1]
+    is_held = np.median(np.diff(time_s[edges])) > _SHORTEST_UPDATE_MS
+    return usual_interval_s(time_s) > 0.5 or bool(is_held and np.ptp(time_s) > 500)
 
 
 def repair_timestamps(time_s: Floats, tick_s: float, name: str) -> RepairedTimes:

@@ -155,8 +155,47 @@ def test_a_profile_file_serves_for_a_log_from_elsewhere():
 def test_milliseconds_taken_for_seconds_are_pointed_out(read):
     log = text("time,power", *(f"{i * 100},{300 + i / 10}" for i in range(50)))
     assert warned(read(log), "sparse_log", "100 s")
-    assert warned(read(log), "sparse_log", "time_ms")
-    assert not warned(read(log, columns="time_ms,power"), "sparse_log")
+    assert warned(read(log), "time_unit_assumed", "--columns time_ms,power")
+    assert not read(log, columns="time_ms,power", gpu_name="A100").warnings
+
+
+@pytest.mark.parametrize("header", ["time,power", ""])
+@pytest.mark.parametrize("apart_ms", [0.25, 1, 2, 50])
+@pytest.mark.parametrize("low_w", [200, 100], ids=["constant", "two levels"])
+def test_times_that_may_be_milliseconds_get_the_flag_that_settles_it(read, header, apart_ms, low_w):
+    times_ms = np.arange(0, 2000.1, apart_ms)
+    log = text(header, *(f"{t:g},{200 if 500 < t <= 1500 else low_w}" for t in times_ms))
+    m = read(log)
+    assert m.duration_s == 2000
+    assert warned(m, "time_unit_assumed", "--columns time_ms,power")
+    settled = read(log, columns="time_ms,power", gpu_name="A100")
+    assert settled.energy_j == pytest.approx(200 + low_w, rel=0.02)
+    assert not warned(settled, "time_unit_assumed")
+
+
+@pytest.mark.parametrize(
+    ("name", "time"),
+    [
+        ("time_s", str),
+        ("time", "{} s".format),
+        ("time", lambda i: 1_930_000_000 + i),
+        ("time", lambda i: i / 10),
+    ],
+)
+def test_times_that_are_clearly_seconds_get_no_warning(read, name, time):
+    log = text(f"{name},power", *(f"{time(i)},200" for i in range(1001)))
+    assert read(log, gpu_name="A100").warnings == []
+
+
+def test_a_monotonic_clock_in_nanoseconds_is_not_read_as_seconds(read):
+    log = text("time,power", *(f"{86_400 * 10**9 + i * 10**8},200" for i in range(11)))
+    with pytest.raises(GpuEnergyError, match="--columns time_ns,power"):
+        read(log)
+
+
+def test_microseconds_in_a_windows_code_page_are_not_seconds(read):
+    log = text("Time (µs),Power (W)", *(f"{i * 100_000},200" for i in range(11)))
+    assert read(log.encode("cp1252")).duration_s == pytest.approx(1)
 
 
 def test_the_sample_of_our_own_k20power_trace_opens():
