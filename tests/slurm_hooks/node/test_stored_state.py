@@ -103,6 +103,7 @@ def test_a_job_of_release_0_3_0_gets_one_whole_record_after_install(resume):
     site = resume(SAMPLES / "0.3.0" / "node-state")
     (path,) = site.state.glob("n1/104.*/sampler.json")
     path.write_text(json.dumps([1, "a process that has ended"]))
+    site.steps[104] = site.host.new_pid()
     assert "samplers were restarted: 1" in site.cli("install", site.hooks).stdout
     site.work(70, gpu=2)
     site.epilog(104)
