@@ -4,15 +4,14 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from gpuenergy_magic.cli.terminal import note
 from gpuenergy_magic.report import units
-from gpuenergy_magic.report.model import Report, Table
+from gpuenergy_magic.report.model import REMARKS, Report, Table
 from gpuenergy_magic.report.renderers.text import render
 from gpuenergy_magic.report.units import printable
 from gpuenergy_magic.results.usage import known_sum
@@ -21,7 +20,7 @@ from ..records.job_record import STALE_S, GpuRecord, Record
 from ..reports import export_rows
 from ..reports.export_rows import VERSION, Fields, iso
 from ..reports.job_lookup import SacctNames
-from ..reports.job_tables import without_needless_columns
+from ..reports.job_tables import job_cells
 from ..reports.jobs import Job, selected_jobs
 from ..reports.options import directory_option, selecting
 from ..reports.query import open_records
@@ -85,10 +84,10 @@ def find_idle(
     """Return the jobs whose GPUs have all been idle this long or, with `partly`, any GPU."""
     with open_records(directory, selection, only_running=True) as records:
         fresh = f'"end" >= {records.now_s - STALE_S}'
-        jobs = list(chain(*selected_jobs(records, f"running AND {fresh}")))
+        jobs = selected_jobs(records, f"running AND {fresh}")
         old = records.rows(f"SELECT cluster, job_id FROM selected WHERE running AND NOT {fresh}")
         stale = {(row["cluster"], row["job_id"]) for row in old}
-    notes = [OWN_ONLY] if records.coverage.only_uid is not None else []
+    notes = [OWN_ONLY] if records.only_uid is not None else []
     notes += records.skipped.notes()
     found = [IdleJob(job, list(_idle_gpus(job, least_s, below_pct))) for job in jobs]
     found = [one for one in found if one.gpus and (partly or one.all_idle)]
@@ -134,29 +133,24 @@ def summary(found: IdleJobs, least_s: float, scope: str) -> Report:
     jobs = found.jobs
     wasted = units.energy(known_sum(j.energy_j for j in jobs), None, all(j.complete for j in jobs))
     lead = f"{len(jobs):,} of {units.counted(found.running, 'running job')}"
-    header = ["Job", "Name", "Cluster", "User", "Idle since", "For", "GPUs", "Wasted", ""]
     rows = [
-        [
-            one.job.label,
-            one.job.name or "",
-            one.job.last.cluster,
-            one.job.last.user,
-            minute(one.since_s),
-            units.duration(one.idle_s),
-            f"{len(one.gpus)} of {one.job.gpu_count}",
-            units.energy(one.energy_j, complete=one.complete),
-            ", ".join(mark for mark in one.job.marks() if mark != "running"),
-        ]
-        for one in jobs
+        {
+            **names,
+            "Idle since": minute(one.since_s),
+            "For": units.duration(one.idle_s),
+            "GPUs": f"{len(one.gpus)} of {one.job.gpu_count}",
+            "Wasted": units.energy(one.energy_j, complete=one.complete),
+            REMARKS: ", ".join(mark for mark in one.job.marks() if mark != "running"),
+        }
+        for names, one in zip(job_cells([one.job for one in jobs]), jobs, strict=True)
     ]
-    header, *rows = without_needless_columns([header, *rows])
     return Report(
         listing=True,
         title=f"GPUs idle for {units.duration(least_s)} or more" if least_s else "Idle GPUs",
         simulated=any(one.job.simulated for one in jobs),
         lead=f"{lead}, wasting {wasted} so far" if jobs else lead,
         context=[scope],
-        tables=[Table(header, rows, header.index("For"), remarks=True)] if rows else [],
+        tables=[Table.of(rows, "For")],
         footnotes=[_NOTE] if rows else [],
     )
 
@@ -225,10 +219,10 @@ def idle(
     directory: Path,
     as_json: bool,
     no_sacct: bool,
-    **names: tuple[str, ...],
+    **names: Any,
 ) -> None:
     """List the running jobs whose GPUs all do nothing, with the energy that they have wasted."""
-    selection = Selection.of(names)
+    selection = Selection(**names)
     found = find_idle(
         directory, selection, least_s, below_pct, partly=partly, ask_sacct=not no_sacct
     )

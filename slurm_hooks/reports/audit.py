@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.formats.saving import Contents
 from gpuenergy_magic.report import units
 from gpuenergy_magic.report.model import Report, Table
 
-from . import export_rows, sacct
+from . import sacct
+from .export_rows import JOB_NAMES, View, pick, times
 from .ledger import Problem, acknowledgements
 from .query import SLURM_COLUMNS, Records, Row
 from .selection import minute
@@ -85,7 +85,7 @@ def audit(
     if since_s == -math.inf:  # jobs before the first record had no hooks
         since_s = math.floor(min(starts_s.values(), default=now_s - _DAYS_WITH_NO_RECORDS * 86400))
     clusters = list({name.lower(): name for name in (*selection.cluster, *starts_s)}.values())
-    first_s, uid = min([since_s, *to_bill.values()]), records.coverage.only_uid
+    first_s, uid = min([since_s, *to_bill.values()]), records.only_uid
     rows = list(sacct.rows_in_period(first_s, selection.until_s, clusters, uid, limit_s))
     recorded, strangers = _match(records, rows, first_s)
 
@@ -137,8 +137,7 @@ def quick_audit(records: Records, *, ask_sacct: bool) -> Audit | None:
         "The period is long. Add --audit to check it." if ask_sacct else "--no-sacct was given."
     )
     try:
-        count = "SELECT count(*) AS n FROM records WHERE in_period"
-        if ask_sacct and next(records.rows(count))["n"] <= MOST_CHECKED_UNASKED:
+        if ask_sacct and records.count("records WHERE in_period") <= MOST_CHECKED_UNASKED:
             return audit(records, sacct.REPORT_LIMIT_S)
     except GpuEnergyError as error:
         reason = str(error)
@@ -193,50 +192,37 @@ def _findings(row: sacct.Row, own: list[Row], now_s: float) -> Iterator[AuditFin
             yield AuditFinding(replace(row, node_list=one["node"]), text)
 
 
-_COLUMNS = (
-    *("job_id", "slurm_id", "name", "state", "cluster", "user", "account", "partition"),
-    *("start", "end", "nodes", "version", "problem", "acknowledged"),
-)
+_COLUMNS = (*JOB_NAMES, "start", "end", "nodes", "version", "problem", "acknowledged")
+_HEADER = ("Job", "User", "Account", "Nodes", "Ended", "State")
 _ADVICE = (
     "On each of these nodes, run `gpuenergy-slurm flush`, and then `gpuenergy-slurm check`. "
     "--acknowledge REASON accepts what cannot be repaired."
 )
 
 
-def contents(found: Audit, records: Records, scope: str) -> Contents:
-    """Return the list of findings in every format."""
-    accepted = acknowledgements(records.directory)
-    findings = [(*one, one.problem.reason_in(accepted)) for one in found.findings]
+def audit_view(found: Audit, records: Records, scope: str) -> View:
+    """Return the list of findings."""
+    accepted, rows, cells = acknowledgements(records.directory), [], []
+    for finding in found.findings:
+        (row, text), reason = finding, finding.problem.reason_in(accepted)
+        given = {"problem": text, "acknowledged": reason} | times(row.start_s, row.end_s)
+        rows.append(pick(_COLUMNS, row, **given))
+        ended = minute(row.end_s) if row.end_s else ""
+        remark = f"{text}, acknowledged: {reason}" if reason else text
+        cells.append([row.slurm_id, row.user, row.account, row.node_list, ended, row.state, remark])
     jobs = units.counted(found.checked, "GPU job")
     lead = f"{jobs} in sacct, none without a record" if found.checked else "no GPU job in sacct"
     if found.missing:
         lead = f"no record of {len(found.missing):,} of the {jobs} in sacct"
-    if mistimed := len(findings) - len(found.missing):
+    if mistimed := len(rows) - len(found.missing):
         lead += f"; {units.counted(mistimed, 'record')} of the wrong duration"
-    header = ["Job", "User", "Account", "Nodes", "Ended", "State", ""]
-    cells = [
-        [*_cells(row), f"{text}, acknowledged: {reason}" if reason else text]
-        for row, text, reason in findings
-    ]
-    page = Report(
+    summary = Report(
         listing=True,
         title="Audit",
         simulated=False,
         lead=f"not conclusive; {lead}" if found.blind_spots else lead,
         context=[scope, "" if found.since_s is None else f"since {minute(found.since_s)}"],
-        tables=[Table(header, cells, len(header) - 1, remarks=True)] if cells else [],
+        tables=[Table([*_HEADER, ""], cells, len(_HEADER), remarks=True)],
         footnotes=[_ADVICE] if cells else [],
     )
-    rows = [_fields(*one) for one in findings]
-    return export_rows.contents(rows, _COLUMNS, page, records.all_notes())
-
-
-def _cells(row: sacct.Row) -> list[str]:
-    ended = minute(row.end_s) if row.end_s else ""
-    return [row.slurm_id, row.user, row.account, row.node_list, ended, row.state]
-
-
-def _fields(row: sacct.Row, text: str, reason: str | None) -> export_rows.Fields:
-    times = {"start": export_rows.iso(row.start_s), "end": export_rows.iso(row.end_s)}
-    special = times | {"version": export_rows.VERSION, "problem": text, "acknowledged": reason}
-    return {name: special[name] if name in special else getattr(row, name) for name in _COLUMNS}
+    return View(_COLUMNS, lambda: rows, lambda: summary)

@@ -19,6 +19,7 @@ from gpuenergy_magic.report.renderers.text import render
 from gpuenergy_magic.system.clock import wall_s
 
 from ..records.job_record import (
+    CLOSED,
     STALE_S,
     Record,
     health_path,
@@ -28,10 +29,9 @@ from ..records.job_record import (
 )
 from ..records.job_warnings import CutShort, coded_notices
 from . import ledger, options
-from .command import Output
 from .consumption import site_zone
 from .export_rows import local_iso
-from .invoice import KEYS, contents, make_invoice
+from .invoice import KEYS, invoice_view, make_invoice
 from .ledger import Invoice, Problem
 from .query import open_records
 from .record_files import sees_only_own
@@ -62,9 +62,7 @@ def invoice(
     states: States,
     reason: str | None,
     draft: bool,
-    as_json: bool,
-    as_csv: bool,
-    save: Sequence[Path],
+    output: options.Output,
 ) -> None:
     """Bill a month, and write invoice-YYYY-MM.csv and .html.
 
@@ -80,10 +78,9 @@ def invoice(
         )
     if sees_only_own(directory):
         raise GpuEnergyError("An invoice needs every record, and you may read only your own.")
-    by_default = not (save or as_json or as_csv)
-    if by_default:
-        save = [Path(f"invoice-{name}{suffix}") for suffix in (".csv", ".html")]
-    output, closed = Output(save, as_json, as_csv), ledger.closed_months(directory)
+    if by_default := not output.suffixes:
+        output = options.Output([Path(f"invoice-{name}{suffix}") for suffix in (".csv", ".html")])
+    closed = ledger.closed_months(directory)
     problems: list[Problem] = []
     if name in closed:
         bill = ledger.closed_invoice(directory, name)
@@ -101,13 +98,11 @@ def invoice(
                     raise GpuEnergyError("Someone else has just closed a month. Run this again.")
                 bill.closed = local_iso(wall_s())
                 ledger.store_invoice(directory, bill, max(closings.values(), default=0) + 1)
-    shown = contents(bill, by or ("account",))
-    output.write(shown, shown.page)
+    output.write(view := invoice_view(bill, by or ("account",)))
     if by_default:
-        click.echo(render(shown.page()))
+        click.echo(render(view.summary()))
     else:
-        for text in bill.notes:
-            note(units.printable(text))
+        options.tell(bill.notes)
     if problems:
         can_accept = all(problem.keys for problem in problems)
         advice = " If this cannot be repaired, add --acknowledge REASON." if can_accept else ""
@@ -180,7 +175,7 @@ def close(node: str, cluster: tuple[str, ...], directory: Path) -> None:
     copies = [own_dir(directory, job.uid) for job in jobs if job.uid is not None]
     for top in filter(os.path.isdir, dict.fromkeys([*copies, directory])):
         if own := [job for job in jobs if running_path(top, job).exists()]:
-            ledger.add_file(top / ledger.CLOSED / f"{wall_s():.6f}.jsonl", map(_ended, own))
+            ledger.add_file(top / CLOSED / f"{wall_s():.6f}.jsonl", map(_ended, own))
             for job in own:
                 ledger.remove_file(running_path(top, job))
     for one in reports:

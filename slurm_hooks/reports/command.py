@@ -1,54 +1,27 @@
 """`gpuenergy-slurm report`."""
 
+import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from gpuenergy_magic.cli.terminal import ClearError, note
-from gpuenergy_magic.formats import saving
+from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.report import units
-from gpuenergy_magic.report.model import Report
-from gpuenergy_magic.report.renderers.text import render as render_text
 
 from . import audit as auditing
-from . import ledger, options, report_contents
-from .consumption import GroupedTotals
-from .job_lookup import NOTHING_READ, Listing, find_jobs, find_steps, list_jobs, stream_jobs
+from . import ledger, options
+from .export_rows import job_row
+from .job_lookup import Listing, find_jobs, find_steps, list_jobs, stream_jobs
 from .query import Records, open_records
-from .selection import Selection, States, scope
+from .report_contents import jobs_view, totals_view
+from .selection import Selection, scope
 from .totals import totals
 
 _KEYS = ("month", "account", "user", "partition", "qos", "cluster", "node", "model")
-
-
-class Output:
-    """Saves and prints what the options --save, --json and --csv ask for."""
-
-    def __init__(self, save: Sequence[Path], as_json: bool, as_csv: bool) -> None:
-        if as_json and as_csv:
-            raise click.UsageError("Give --json or --csv, not both.")
-        for path in save:
-            saving.check_target(path, report_contents.SUFFIXES)
-        self.save, self.printed = save, ".json" if as_json else ".csv" if as_csv else None
-
-    @property
-    def is_for_programs(self) -> bool:
-        suffixes = {path.suffix.lower() for path in self.save}
-        return bool(self.printed or suffixes) and ".html" not in suffixes
-
-    def write(self, contents: saving.Contents, summary: Callable[[], Report]) -> None:
-        for path in self.save:
-            saving.save(contents, path)
-            note(f"Saved {path}.")
-        if self.printed:
-            sys.stdout.buffer.writelines(saving.encode(contents, self.printed))
-            sys.stdout.flush()
-        elif not self.save:
-            click.echo(render_text(summary()))
+_NOTHING_READ = "No job was found, but some records are missing or could not be read."
 
 
 @click.command()
@@ -63,8 +36,10 @@ class Output:
     "count them. The status is 1 if there are any, or if sacct cannot tell.",
 )
 @options.acknowledge_option
-@options.date_option("--since", help="Jobs that ended from this day on.")
-@options.date_option("--until", help="Up to and including this day.")
+@options.date_option(
+    "--since", "since_s", unset=-math.inf, help="Jobs that ended from this day on."
+)
+@options.date_option("--until", "until_s", unset=math.inf, help="Up to and including this day.")
 @options.selecting
 @options.state_option
 @options.writing
@@ -74,18 +49,13 @@ def report(
     directory: Path,
     ids: Sequence[str],
     steps: bool,
-    by: Sequence[str],
+    by: tuple[str, ...],
     audit: bool,
     reason: str | None,
-    since: float | None,
-    until: float | None,
-    states: States,
-    as_json: bool,
-    as_csv: bool,
-    save: Sequence[Path],
+    output: options.Output,
     no_sacct: bool,
     no_cache: bool,
-    **names: tuple[str, ...],
+    **filters: Any,
 ) -> None:
     """Show the GPU energy of one job or its steps, of a list of jobs, or in total.
 
@@ -93,8 +63,8 @@ def report(
     gpuenergy-slurm report --job $SLURM_JOB_ID --steps
     gpuenergy-slurm report --by month,account --since 2026-01-01 --save year.html
     """
-    selection = Selection.of(names, since, until, states)
-    needs_sacct = audit or states or "qos" in by
+    selection, ask_sacct = Selection(**filters), not no_sacct
+    needs_sacct = audit or selection.states or "qos" in by
     refusals = {
         "Give --job for jobs or --by for totals, not both.": by and ids,
         "Give --job, or --audit or --state, not both.": needs_sacct and ids,
@@ -106,42 +76,38 @@ def report(
     for message, applies in refusals.items():
         if applies:
             raise click.UsageError(message)
-    output, words = Output(save, as_json, as_csv), scope(directory, selection)
+    words = scope(directory, selection)
     if ids:
         if steps or any("." in text for text in ids):
-            found = find_steps(directory, selection, ids, ask_sacct=not no_sacct, required=True)
+            found = find_steps(directory, selection, ids, ask_sacct=ask_sacct, required=True)
         else:
-            found = find_jobs(directory, selection, ids, ask_sacct=not no_sacct)
-        _write(found, words, selection, output)
+            found = find_jobs(directory, selection, ids, ask_sacct=ask_sacct)
+        output.write(jobs_view(found, words), found.notes)
         if found.bad_prices:
             sys.exit(1)
         return
     with open_records(directory, selection, use_cache=not no_cache) as records:
-        is_lacking = records.skipped.losses or records.coverage.backlog
-        if (
-            is_lacking
-            and not audit
-            and not any(records.rows("FROM records WHERE named AND in_period LIMIT 1"))
-        ):
-            _tell(records.all_notes())
-            raise ClearError(NOTHING_READ)
-        is_stream = output.is_for_programs and not (by or audit)
+        if records.has_losses and not (audit or records.count("records WHERE named AND in_period")):
+            options.tell(records.all_notes())
+            raise GpuEnergyError(_NOTHING_READ)
+        is_stream = output.suffixes and not (by or audit or ".html" in output.suffixes)
         checked = auditing.audit(records) if needs_sacct else None
         if not (needs_sacct or is_stream):
-            checked = auditing.quick_audit(records, ask_sacct=not no_sacct)
+            checked = auditing.quick_audit(records, ask_sacct=ask_sacct)
         passed = not checked or _note_audit(records, checked, reason, listed=audit and not by)
         if by:
-            _write(totals(records, by, checked), words, selection, output)
+            view = totals_view(totals(records, by, checked), records, words)
+            output.write(view, records.all_notes())
         elif audit and checked:
-            _tell(records.all_notes())
-            contents = auditing.contents(checked, records, words)
-            output.write(contents, lambda: replace(contents.page(), warnings=()))
-        elif is_stream:
-            _stream(records, output, ask_sacct=not no_sacct)
+            output.write(auditing.audit_view(checked, records, words), records.all_notes())
+        elif is_stream:  # there is no page, and the notes are known only at the end
+            view = jobs_view(Listing([], []), words)
+            output.write(view._replace(rows=lambda: map(job_row, stream_jobs(records, ask_sacct))))
+            options.tell(records.all_notes())
         else:
             is_whole = bool(checked and not checked.problems(records))
-            listing = list_jobs(records, ask_sacct=not no_sacct, checked=is_whole)
-            _write(listing, words, selection, output)
+            found = list_jobs(records, ask_sacct=ask_sacct, checked=is_whole)
+            output.write(jobs_view(found, words), found.notes)
     if records.prices.has_mistake or (audit and not passed):
         sys.exit(1)
 
@@ -161,25 +127,3 @@ def _note_audit(
         )
     accepted = ledger.acknowledgements(records.directory)
     return all(problem.reason_in(accepted) for problem in problems)
-
-
-def _write(
-    found: Listing | GroupedTotals, words: str, selection: Selection, output: Output
-) -> None:
-    _tell(found.notes)
-    contents = report_contents.contents(found, words, selection)
-    output.write(contents, lambda: report_contents.summary(found, words))
-
-
-def _stream(records: Records, output: Output, *, ask_sacct: bool) -> None:
-    def no_page() -> Report:
-        raise AssertionError("A streamed list has no page.")
-
-    jobs = partial(stream_jobs, records, ask_sacct=ask_sacct)
-    output.write(report_contents.job_contents(jobs, no_page), no_page)
-    _tell(records.all_notes())
-
-
-def _tell(notes: Sequence[str]) -> None:
-    for text in dict.fromkeys(notes):
-        note(units.printable(text))

@@ -4,13 +4,13 @@ The reader's own factors are never used, so that everyone sees the same cost for
 """
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from datetime import date, datetime, time
+from dataclasses import dataclass, replace
+from datetime import datetime, time
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import asdict
@@ -21,7 +21,10 @@ from gpuenergy_magic.results.usage import add_energies, known_sum
 from gpuenergy_magic.system.clock import wall_s
 
 from ..records.job_record import published_health
-from ..site.config import site_prices
+from ..site.config import Config, Site, site_prices
+
+_Rates = tuple[list[float], list[Factors]]
+"""The times of the changes, and the factors before the first change and from each change on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +73,6 @@ class Consumption:
     def energy_kwh(self) -> float | None:
         return None if self.energy_j is None else self.energy_j / J_PER_KWH
 
-    @property
-    def idle_energy_kwh(self) -> float | None:
-        return None if self.idle_energy_j is None else self.idle_energy_j / J_PER_KWH
-
     def marks(self) -> list[str]:
         flags = {
             "running": self.running,
@@ -94,33 +93,6 @@ class GroupTotal(Consumption):
     """The GPU jobs in sacct that have no record, or None if sacct did not tell."""
 
 
-@dataclass(frozen=True)
-class GroupedTotals:
-    by: tuple[str, ...]
-    keys: tuple[str, ...]
-    """`by`, and the cluster if that is needed to tell nodes apart."""
-    groups: list[GroupTotal]
-    overall: GroupTotal
-    days: dict[date, tuple[float, float]]
-    """Energy, and the idle part of it, by the local day on which its record ended."""
-    notes: list[str] = field(default_factory=list)
-
-    def in_order(self) -> list[GroupTotal]:
-        """Return the groups, key by key: months by date, and all else with the largest first."""
-        energy_j: dict[tuple[str, ...], float] = defaultdict(float)
-        for total in self.groups:
-            for depth in range(len(self.by)):
-                energy_j[total.names[: depth + 1]] += total.energy_j or 0
-
-        def place(total: GroupTotal) -> list[tuple[float, str]]:
-            return [
-                (0 if key == "month" else -energy_j[total.names[: depth + 1]], total.names[depth])
-                for depth, key in enumerate(self.keys)
-            ]
-
-        return sorted(self.groups, key=place)
-
-
 AnyConsumption = TypeVar("AnyConsumption", bound=Consumption)
 
 
@@ -128,7 +100,7 @@ def lower_bound(consumption: AnyConsumption) -> AnyConsumption:
     return replace(consumption, complete=False, idle_complete=False)
 
 
-def weighted_mean(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
+def _weighted_mean(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
     """Return the mean of the values that are known, each given with its weight."""
     known = [(value, weight) for value, weight in pairs if value is not None and weight]
     return sum(v * w for v, w in known) / sum(w for _, w in known) if known else None
@@ -141,35 +113,24 @@ def add_by_factors(parts: Iterable[tuple[Factors, float]]) -> dict[Factors, floa
     return sums
 
 
+_SUMS = ("idle_energy_j", "gpu_time_s", "cpu_energy_j", "dram_energy_j", "consumed_energy_raw_j")
+_FLAGS = ("running", "shared", "mapping_doubtful", "simulated")
+
+
 def overall(jobs: Sequence[Consumption]) -> GroupTotal:
     """Add jobs up. The total of no jobs lacks nothing."""
-    total = add_energies(jobs)
+    figures: dict[str, Any] = vars(add_energies(jobs)) | ({} if jobs else {"complete": True})
+    figures |= {name: known_sum(getattr(job, name) for job in jobs) for name in _SUMS}
+    figures |= {name: any(getattr(job, name) for job in jobs) for name in _FLAGS}
     return GroupTotal(
         jobs=len(jobs),
         incomplete_jobs=sum(not job.complete for job in jobs),
-        energy_j=total.energy_j,
-        uncertainty_j=total.uncertainty_j,
-        complete=total.complete or not jobs,
-        idle_energy_j=known_sum(job.idle_energy_j for job in jobs),
         idle_complete=all(job.idle_complete for job in jobs),
-        gpu_time_s=known_sum(job.gpu_time_s for job in jobs),
-        running=any(job.running for job in jobs),
-        shared=any(job.shared for job in jobs),
-        mapping_doubtful=any(job.mapping_doubtful for job in jobs),
-        simulated=any(job.simulated for job in jobs),
-        utilization_pct=weighted_mean((job.utilization_pct, job.gpu_time_s) for job in jobs),
-        limit_w=weighted_mean((job.limit_w, job.gpu_time_s) for job in jobs),
-        cpu_energy_j=known_sum(job.cpu_energy_j for job in jobs),
-        dram_energy_j=known_sum(job.dram_energy_j for job in jobs),
-        consumed_energy_raw_j=known_sum(job.consumed_energy_raw_j for job in jobs),
+        utilization_pct=_weighted_mean((job.utilization_pct, job.gpu_time_s) for job in jobs),
+        limit_w=_weighted_mean((job.limit_w, job.gpu_time_s) for job in jobs),
         energy_by_factors=add_by_factors(p for job in jobs for p in job.energy_by_factors.items()),
+        **figures,
     )
-
-
-class Schedule(NamedTuple):
-    changes_s: list[float]
-    factors: list[Factors]
-    """The factors before the first change, and then those from each change on."""
 
 
 class Prices:
@@ -177,32 +138,33 @@ class Prices:
 
     def __init__(self, directory: Path, notes: list[str]) -> None:
         self._directory, self._notes = directory, notes
-        self._schedules: dict[str, Schedule] = {}
+        self._rates = cache(self._read_rates)
         self.has_mistake = False
         self.differ_from_nodes = False
 
     def at(self, cluster: str, time_s: float) -> Factors:
-        changes_s, factors = self.schedule(cluster)
+        changes_s, factors = self._rates(cluster)
         return factors[bisect_right(changes_s, time_s)]
 
-    def schedule(self, cluster: str) -> Schedule:
-        if cluster not in self._schedules:
-            try:
-                schedule = _read_schedule(self._directory, cluster, self._note_difference)
-                self._schedules[cluster] = schedule
-            except GpuEnergyError as error:
-                self._schedules[cluster] = Schedule([], [Factors()])
-                self.has_mistake = True
-                self._note(f"Cost and carbon are left out. {error}")
-        return self._schedules[cluster]
+    def changes_s(self, cluster: str) -> list[float]:
+        """Return the times at which a cluster's factors change."""
+        return self._rates(cluster)[0]
+
+    def _read_rates(self, cluster: str) -> _Rates:
+        try:
+            for node in published_health(self._directory):
+                if node.config_mistake and node.cluster == cluster and node.time > wall_s() - 86400:
+                    raise GpuEnergyError(f"On {node.node}: {node.config_mistake}")
+            if site := site_prices(self._directory, cluster, self._note_difference):
+                return _rates_of(site)
+        except GpuEnergyError as error:
+            self.has_mistake = True
+            self._notes.append(f"Cost and carbon are left out. {error}")
+        return [], [Factors()]
 
     def _note_difference(self, text: str) -> None:
         self.differ_from_nodes = True
-        self._note(text)
-
-    def _note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.append(text)
+        self._notes.append(text)
 
 
 def site_zone(directory: Path) -> str | None:
@@ -215,12 +177,7 @@ def site_zone(directory: Path) -> str | None:
     return None
 
 
-def _read_schedule(directory: Path, cluster: str, note: Callable[[str], None]) -> Schedule:
-    for node in published_health(directory):
-        if node.config_mistake and node.cluster == cluster and node.time > wall_s() - 86400:
-            raise GpuEnergyError(f"On {node.node}: {node.config_mistake}")
-    if (site := site_prices(directory, cluster, note)) is None:
-        return Schedule([], [Factors()])
+def _rates_of(site: Site | Config) -> _Rates:
     try:
         zone = ZoneInfo(site.time_zone) if site.time_zone else None
     except (KeyError, ValueError, OSError):
@@ -234,4 +191,4 @@ def _read_schedule(directory: Path, cluster: str, note: Callable[[str], None]) -
         steps.append(steps[-1] | given)
     # Up to release 0.3.0, a site that gave no PUE had 1 stored for it.
     steps = [step | {"pue": None} if step["pue"] == 1 else step for step in steps]
-    return Schedule(changes_s, [Factors(**step) for step in steps])
+    return changes_s, [Factors(**step) for step in steps]

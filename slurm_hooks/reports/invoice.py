@@ -7,24 +7,21 @@ So a late or corrected record is neither lost nor billed twice.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from msgspec.structs import asdict
-
 from gpuenergy_magic.cost import J_PER_KWH, Factors
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.formats.saving import Contents
 from gpuenergy_magic.report import units
-from gpuenergy_magic.report.model import Report, Table
+from gpuenergy_magic.report.model import REMARKS, Report, Table
 from gpuenergy_magic.results.usage import known_sum
 
-from . import export_rows
 from .audit import audit
-from .export_rows import Fields, local_iso
-from .job_tables import figure, money, rates
+from .consumption import add_by_factors
+from .export_rows import COSTS, PERIOD, Fields, View, local_iso, pick
+from .job_tables import figure, heading, money, rates
 from .ledger import Charge, Invoice, Problem
 from .query import Records, Row
 from .selection import month, month_start_s, months, named_jobs, zone_name
@@ -95,7 +92,7 @@ def make_invoice(
     if records.now_s < until_s:
         problems.append(Problem("The month has not ended."))
     clusters = {one.cluster for one in charges}
-    changes_s = [t for cluster in clusters for t in records.prices.schedule(cluster).changes_s]
+    changes_s = [t for cluster in clusters for t in records.prices.changes_s(cluster)]
     invoice = Invoice(
         month=name,
         time_zone=zone_name(),
@@ -104,7 +101,7 @@ def make_invoice(
         scope=records.selection.describe(with_period=False),
         simulated=any(row["simulated"] for row in billed),
         complete=not problems,
-        notes=list(records.notes),
+        notes=list(dict.fromkeys(records.notes)),
         rates=list(factors),
         rate_changes=sorted({local_iso(t)[:10] for t in changes_s if since_s < t < until_s}),
         charges=charges,
@@ -120,7 +117,7 @@ def _split(
     starts_s = map(month_start_s, months(month(first_s), month(until_s)))
     months_s = [first_s, until_s, *(at_s for at_s in starts_s if at_s > first_s)]
     for row in rows:
-        changes_s = chain(months_s, records.prices.schedule(row["cluster"]).changes_s)
+        changes_s = chain(months_s, records.prices.changes_s(row["cluster"]))
         if cuts_s := sorted({at_s for at_s in changes_s if row["start"] < at_s < row["end"]}):
             spanning.append(row | {"cuts_s": cuts_s})
         elif row["start"] >= first_s:  # only a record that is cut needs its curve
@@ -138,7 +135,7 @@ def _owed(
 ) -> Iterator[_Amount]:
     """Yield each part of a record that no earlier invoice holds."""
     # An attempt is left out for ever, so only a final state can decide that.
-    left_out = not row["has_state"] and row["state"] not in (None, *_UNFINISHED)
+    left_out = not row["has_state"] and row["state"] not in ("", *_UNFINISHED)
     credit_j = sum(one.energy_j for one in paid)
     for start_s, energy_j in parts:
         covered_j = min(credit_j, energy_j)
@@ -194,47 +191,13 @@ def _record_problems(records: Records, name: str, billed: Sequence[Row]) -> list
         if jobs := {row["job_id"] for row in rows}:
             keys = [f"part {name} {row['id']} {row['running']}" for row in rows]
             problems.append(Problem(f"{text}: {named_jobs(jobs)}.", keys))
-    if records.coverage.backlog:
-        problems.append(Problem(records.coverage.notes[-1], [f"backlog {name}"]))
-    return problems
+    return problems + [Problem(text, [f"backlog {name}"]) for text in records.backlog]
 
 
 KEYS = ("account", "user", "partition", "qos", "cluster", "node", "job")
-
-
-def _lines(invoice: Invoice, by: Sequence[str]) -> list[Fields]:
-    """Return a row for each group, month of use and rate, so that each row has one price."""
-    groups: dict[tuple[tuple[str | int, ...], str, int], list[Charge]] = defaultdict(list)
-    for one in invoice.charges:
-        if not one.left_out:
-            groups[tuple(getattr(one, key) for key in by), one.month, one.rate].append(one)
-    lines, period = [], (invoice.start, invoice.end, invoice.time_zone)
-    for (names, used, rate), charges in sorted(groups.items()):
-        energy_j, factors = known_sum(one.energy_j for one in charges), invoice.rates[rate]
-        lines.append(
-            dict(zip(by, names, strict=True))
-            | {
-                "jobs": len({(one.cluster, one.job) for one in charges}),
-                "energy_j": energy_j,
-                "energy_kwh": energy_j and energy_j / J_PER_KWH,
-                "gpu_cost": None if energy_j is None else factors.cost(energy_j),
-                "gpu_co2_g": None if energy_j is None else factors.co2_g(energy_j),
-                **asdict(factors),
-                "consumed_energy_raw_j": known_sum(one.consumed_energy_raw_j for one in charges),
-                "complete": invoice.complete and all(one.complete for one in charges),
-                "used_in": used,
-                **{name: getattr(invoice, name) for name in ("month", "closed", "simulated")},
-                **dict(zip(export_rows.PERIOD, period, strict=True)),
-                "version": export_rows.VERSION,
-            }
-        )
-    return lines
-
-
 _COLUMNS = (
-    *("jobs", "energy_j", "energy_kwh", "gpu_cost", "gpu_co2_g", *Factors.__struct_fields__),
-    *("consumed_energy_raw_j", "complete", "used_in", "month", *export_rows.PERIOD),
-    *("closed", "simulated", "version"),
+    *("jobs", "energy_j", "energy_kwh", *COSTS, "consumed_energy_raw_j", "complete", "used_in"),
+    *("month", *PERIOD, "closed", "simulated", "version"),
 )
 _METHOD = (
     "Cost is kWh × PUE × price, for the GPUs only. A job that spans a month's end or a change of "
@@ -242,43 +205,62 @@ _METHOD = (
 )
 
 
-def contents(invoice: Invoice, by: Sequence[str]) -> Contents:
-    lines = _lines(invoice, by)
-    return export_rows.contents(lines, (*by, *_COLUMNS), _page(invoice, by, lines), ())
+def invoice_view(invoice: Invoice, by: Sequence[str]) -> View:
+    """Return a row for each group, month of use and rate, so that each row has one price."""
+    groups: dict[tuple[tuple[str | int, ...], str, int], list[Charge]] = defaultdict(list)
+    for one in invoice.charges:
+        if not one.left_out:
+            groups[tuple(getattr(one, key) for key in by), one.month, one.rate].append(one)
+    lines = [_line(invoice, by, groups[key]) for key in sorted(groups)]
+    return View((*by, *_COLUMNS), lambda: lines, partial(_summary, invoice, by, lines))
 
 
-def _page(invoice: Invoice, by: Sequence[str], lines: Sequence[Fields]) -> Report:
-    columns: dict[str, Callable[[Fields], str]] = {
-        "Cost": lambda line: _money(line["gpu_cost"], line["currency"]),
-        "kWh": lambda line: figure(line["energy_kwh"]),
-        "Price per kWh": lambda line: "none" if (p := line["price_per_kwh"]) is None else f"{p:g}",
-        "Jobs": lambda line: f"{line['jobs']:,}",
-    }
-    extras = {
-        "kg CO₂e": ("gpu_co2_g", 1000),
-        "ConsumedEnergyRaw kWh": ("consumed_energy_raw_j", J_PER_KWH),
-    }
-    for title, (name, size) in extras.items():
-        if any(line[name] is not None for line in lines):
-            columns[title] = partial(_scaled, name, size)
-    cells = [
-        [str(line[key] or "(unknown)") for key in by]
-        + [cell(line) for cell in columns.values()]
-        + ["" if line["used_in"] == invoice.month else f"late: used in {line['used_in']}"]
-        for line in lines
-    ]
-    costs: dict[str, float] = defaultdict(float)
-    by_rate: dict[int, float] = defaultdict(float)
+def _line(invoice: Invoice, by: Sequence[str], charges: Sequence[Charge]) -> Fields:
+    energy_j, factors = known_sum(one.energy_j for one in charges), invoice.rates[charges[0].rate]
+    return pick(by, charges[0]) | pick(
+        _COLUMNS,
+        invoice,
+        factors,
+        jobs=len({(one.cluster, one.job) for one in charges}),
+        energy_j=energy_j,
+        energy_kwh=energy_j and energy_j / J_PER_KWH,
+        gpu_cost=None if energy_j is None else factors.cost(energy_j),
+        gpu_co2_g=None if energy_j is None else factors.co2_g(energy_j),
+        consumed_energy_raw_j=known_sum(one.consumed_energy_raw_j for one in charges),
+        complete=invoice.complete and all(one.complete for one in charges),
+        used_in=charges[0].month,
+        period_start=invoice.start,
+        period_end=invoice.end,
+    )
+
+
+def _summary(invoice: Invoice, by: Sequence[str], lines: Sequence[Fields]) -> Report:
+    known = {name for line in lines for name, value in line.items() if value is not None}
+    cells, costs = [], defaultdict[str, float](float)
     for line in lines:
+        price, used_in = line["price_per_kwh"], line["used_in"]
+        row = {heading(key): str(line[key] or "(unknown)") for key in by} | {
+            "Cost": money(line["gpu_cost"], line["currency"]),
+            "kWh": figure(line["energy_kwh"]),
+            "Price per kWh": "none" if price is None else f"{price:g}",
+            "Jobs": f"{line['jobs']:,}",
+            REMARKS: "" if used_in == invoice.month else f"late: used in {used_in}",
+        }
+        if "gpu_co2_g" in known:
+            row["kg CO₂e"] = figure(line["gpu_co2_g"], 1000)
+        if "consumed_energy_raw_j" in known:
+            row["ConsumedEnergyRaw kWh"] = figure(line["consumed_energy_raw_j"], J_PER_KWH)
+        cells.append(row)
         if line["gpu_cost"] is not None:  # as shown, so that the page adds up
             costs[line["currency"]] += float(money(line["gpu_cost"]).replace(",", ""))
-    for one in invoice.charges:
-        by_rate[-1 if one.left_out else one.rate] += one.energy_j or 0.0
-    notes = [f"Left out by state: {units.energy(by_rate.pop(-1))}."] if -1 in by_rate else []
-    cost = " + ".join(_money(amount, currency) for currency, amount in costs.items())
-    energy_kwh = figure(sum(by_rate.values()) / J_PER_KWH)
+    billed = sorted((one for one in invoice.charges if not one.left_out), key=lambda one: one.rate)
+    by_rate = add_by_factors((invoice.rates[one.rate], one.energy_j or 0.0) for one in billed)
+    notes = [f"{units.energy(j)} at {rates(factors)}." for factors, j in by_rate.items()]
+    if left_out_j := [one.energy_j or 0.0 for one in invoice.charges if one.left_out]:
+        notes.append(f"Left out by state: {units.energy(sum(left_out_j))}.")
+    cost = " + ".join(money(amount, currency) for currency, amount in costs.items())
+    energy_kwh = figure(sum(by_rate.values()), J_PER_KWH)
     total = f"{cost} for {energy_kwh} kWh" if cost else f"{energy_kwh} kWh, of unknown cost"
-    header = [*("QOS" if key == "qos" else key.capitalize() for key in by), *columns, ""]
     return Report(
         listing=True,
         title=f"{'Invoice' if invoice.closed else 'Draft invoice'} for GPU energy, {invoice.month}",
@@ -290,25 +272,11 @@ def _page(invoice: Invoice, by: Sequence[str], lines: Sequence[Fields]) -> Repor
             invoice.scope,
             f"closed {_minute(invoice.closed)}" if invoice.closed else "not closed",
         ],
-        notes=[
-            *(
-                f"{units.energy(j)} at {rates(invoice.rates[n])}."
-                for n, j in sorted(by_rate.items())
-            ),
-            *notes,
-        ],
+        notes=notes,
         warnings=invoice.notes,
-        tables=[Table(header, cells, len(by), remarks=True)] if cells else [],
+        tables=[Table.of(cells, "Cost")],
         footnotes=[_METHOD],
     )
-
-
-def _scaled(name: str, size: float, line: Fields) -> str:
-    return figure(line[name] and line[name] / size)
-
-
-def _money(amount: float | None, currency: str) -> str:
-    return "unknown" if amount is None else f"{money(amount)} {currency}".rstrip()
 
 
 def _minute(iso: str) -> str:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 
 from gpuenergy_magic.errors import GpuEnergyError
@@ -14,7 +14,7 @@ from gpuenergy_magic.results.usage import known_sum
 
 from . import sacct
 from .consumption import GroupTotal, lower_bound, overall
-from .jobs import Job, in_order, selected_jobs
+from .jobs import Job, each_job, in_order, selected_jobs
 from .query import Records, open_records
 from .sacct import RowsByJob, by_job, nearest_row
 from .selection import Selection, listed
@@ -77,7 +77,7 @@ def row_of(job: Job, rows: RowsByJob) -> sacct.Row | None:
 
 
 MOST_RECORDS = 100_000
-NOTHING_READ = "No job was found, but some records are missing or could not be read."
+_JOBS_AT_ONCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Listing:
     jobs: list[Job]
     notes: list[str]
     """What was skipped, and what else a reader should know."""
-    single: bool
+    single: bool = False
     """One job was asked for by its id, and is shown in detail."""
     lacks_records: bool = False
     """The jobs' sum is a lower bound."""
@@ -104,7 +104,7 @@ def find_jobs(
     wanted = {text: resolve(text, selection.cluster, ask_sacct) for text in ids}
     candidates = {job_id for target in wanted.values() for job_id in target.job_ids}
     with open_records(directory, selection, job_ids=candidates) as records:
-        jobs = in_order(chain(*selected_jobs(records, price_running=True)))
+        jobs = selected_jobs(records, price_running=True)
         jobs = [job for job in jobs if any(target.fits(job) for target in wanted.values())]
         absent = []
         for text, target in wanted.items():
@@ -116,7 +116,7 @@ def find_jobs(
         jobs = SacctNames(records.notes, ask_sacct).add(jobs)
         # Jobs that were asked for and are whole lack nothing, whatever else is out of sight.
         whole = not absent and all(job.complete for job in jobs)
-        hidden = records.coverage.notes if whole else []
+        hidden = records.unseen if whole else []
         notes = [text for text in records.all_notes() if text not in hidden] + absent
     if not jobs:
         raise NoRecord("\n".join(notes))
@@ -127,20 +127,20 @@ def find_jobs(
 
 def list_jobs(records: Records, *, ask_sacct: bool, checked: bool) -> Listing:
     """Return the selected jobs, for a table. `checked` says that an audit found nothing wrong."""
-    if next(records.rows("SELECT count(*) AS n FROM selected"))["n"] > MOST_RECORDS:
+    if records.count("selected") > MOST_RECORDS:
         raise GpuEnergyError(
             f"A table of jobs takes at most {MOST_RECORDS:,} records. Shorten the period with "
             "--since, or ask for --csv or --json, or --by for totals."
         )
-    jobs = SacctNames(records.notes, ask_sacct).add(in_order(chain(*selected_jobs(records))))
-    lacks_records = records.skipped.losses or records.coverage.backlog or records.overdue()
-    return Listing(jobs, records.all_notes(), False, bool(lacks_records) or not checked)
+    jobs = SacctNames(records.notes, ask_sacct).add(selected_jobs(records))
+    lacks_records = records.has_losses or bool(records.overdue) or not checked
+    return Listing(jobs, records.all_notes(), lacks_records=lacks_records)
 
 
-def stream_jobs(records: Records, *, ask_sacct: bool) -> Iterator[Job]:
+def stream_jobs(records: Records, ask_sacct: bool) -> Iterator[Job]:
     """Yield any number of jobs, with few in memory at a time."""
-    names = SacctNames(records.notes, ask_sacct)
-    for jobs in selected_jobs(records):
+    names, rest = SacctNames(records.notes, ask_sacct), each_job(records)
+    while jobs := in_order(islice(rest, _JOBS_AT_ONCE)):
         yield from names.add(jobs, math.ceil(len(jobs) / sacct.IDS_PER_CALL))
 
 
@@ -148,8 +148,7 @@ def recent_jobs(directory: Path, selection: Selection, since_s: float) -> Listin
     """Return the jobs that ended since a time, with all their attempts, however early."""
     with open_records(directory, selection) as records:
         recent = f'job IN (SELECT job FROM selected WHERE "end" >= {since_s})'
-        jobs = in_order(chain(*selected_jobs(records, recent)))
-    return Listing(jobs, records.skipped.notes(), single=False)
+        return Listing(selected_jobs(records, recent), records.skipped.notes())
 
 
 class SacctNames:

@@ -15,9 +15,9 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.report.renderers import html, text
 from gpuenergy_magic.report.units import printable
 
-from . import report_contents
 from .job_lookup import find_steps
 from .record_files import accounting_directory
+from .report_contents import jobs_view
 from .selection import Selection, listed
 
 
@@ -51,9 +51,9 @@ class JobMagics(Magics):
             )
         except GpuEnergyError as error:
             raise UsageError(" ".join(map(printable, str(error).split("\n")))) from None
-        report = report_contents.summary(listing, selection.describe())
+        view = jobs_view(listing, selection.describe())
         shown = {
-            "text/plain": text.render(report) + "\n" + "\n".join(map(printable, listing.notes)),
-            "text/html": html.fragment(report_contents.with_plots(report, listing)),
+            "text/plain": "\n".join([text.render(view.summary()), *map(printable, listing.notes)]),
+            "text/html": html.fragment(view.contents(listing.notes).page()),
         }
         display(shown, raw=True)

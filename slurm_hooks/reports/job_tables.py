@@ -1,18 +1,17 @@
 """One job, a list of jobs, or totals, in the report model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
-from gpuenergy_magic.cost import Factors
+from gpuenergy_magic.cost import J_PER_KWH, Factors
 from gpuenergy_magic.notices import short_id
 from gpuenergy_magic.report import phrases, units
-from gpuenergy_magic.report.model import Report, Table
+from gpuenergy_magic.report.model import REMARKS, Cells, Report, Table
 
 from ..records.job_record import GpuRecord, Record
-from .consumption import Consumption, GroupedTotals, GroupTotal
+from .consumption import Consumption, GroupTotal
 from .jobs import Job
 from .selection import minute
 from .steps import JobSteps
@@ -24,10 +23,9 @@ def describe(used: Consumption) -> list[str]:
         return [phrases.cost_and_carbon(used, factors) for factors in used.energy_by_factors]
     sums = []
     if any(factors.price_per_kwh is not None for factors in used.energy_by_factors):
-        known = f"{units.at_least(used.complete)}{money(used.cost)} {min(used.currencies)}"
-        sums.append("cost unknown" if used.cost is None else f"cost {known}".rstrip())
+        sums.append(f"cost {money(used.cost, min(used.currencies), used.complete)}")
     if any(factors.co2_g_per_kwh is not None for factors in used.energy_by_factors):
-        mass = f"{figure(used.co2_g and used.co2_g / 1000, used.complete)} kg CO₂e"
+        mass = f"{figure(used.co2_g, 1000, used.complete)} kg CO₂e"
         sums.append("CO₂e unknown" if used.co2_g is None else mass)
     parts = [
         f"{units.energy(energy_j)} at {rates(factors)}."
@@ -46,15 +44,19 @@ def rates(factors: Factors) -> str:
     return ", ".join(words)
 
 
-def money(amount: float | None) -> str:
-    """Format an amount to the cent, or to three digits if it is small."""
-    return f"{amount:,.2f}" if amount is not None and amount >= 1 else figure(amount)
+def money(amount: float | None, currency: str = "", complete: bool = True) -> str:
+    """Write an amount to the cent, or to three digits if it is small."""
+    if amount is None:
+        return "unknown"
+    digits = f"{amount:,.2f}" if abs(amount) >= 1 else units.significant(amount)
+    return f"{units.at_least(complete)}{digits} {currency}".rstrip()
 
 
-def figure(value: float | None, complete: bool = True) -> str:
+def figure(value: float | None, unit_size: float = 1.0, complete: bool = True) -> str:
     if value is None:
         return "unknown"
-    digits = f"{value:,.0f}" if value >= 1000 else units.significant(value)
+    value /= unit_size
+    digits = f"{value:,.0f}" if abs(value) >= 1000 else units.significant(value)
     return units.at_least(complete) + digits
 
 
@@ -69,10 +71,6 @@ def job_summary(job: Job) -> Report:
     gpus = [(record, gpu) for record in job.records for gpu in record.gpus]
     models = Counter(gpu.name for r, gpu in gpus if r.attempt == record.attempt)
     owner = ("user", "account", "partition", "cluster")
-    names, rows = ["Node", "GPU"], [_gpu_row(r, gpu) for r, gpu in gpus]
-    if job.attempts > 1:
-        names = ["Attempt", *names]
-        rows = [[str(r.attempt), *row] for (r, _), row in zip(gpus, rows, strict=True)]
     lead = f"{_lead(job)} in {units.duration(job.duration_s)}"
     gpu_times = [(gpu, r.end - r.start) for r, gpu in gpus]
     warnings = list(map(str, job.notices[:_MOST_WARNINGS]))
@@ -91,7 +89,7 @@ def job_summary(job: Job) -> Report:
         ],
         notes=[*_notes(job), *phrases.throttling(gpu_times, several_gpus=len(gpus) > 1)],
         warnings=warnings,
-        tables=_tables(names, ["Energy", "Idle", "Mean", "Peak", "Util.", "Limit"], rows),
+        tables=[Table.of((_gpu_cells(job, r, gpu) for r, gpu in gpus), "Energy")],
         footnotes=_footnotes(job),
     )
 
@@ -104,18 +102,18 @@ _STEPS_NOTE = (
 
 def with_steps(report: Report, found: JobSteps) -> Report:
     """Add a table of steps to a job's summary, and lead with the step that was asked for."""
-    rows = [
-        [
-            step.slurm_id or "Outside steps",
-            step.name,
-            step.state,
-            units.energy_of(step),
-            "" if step.duration_s is None else units.duration(step.duration_s),
-            f"overlaps {', '.join(step.overlaps)}" if step.overlaps else "",
-        ]
+    rows = (
+        {
+            "Step": step.slurm_id or "Outside steps",
+            "Name": step.name,
+            "State": step.state,
+            "Energy": units.energy_of(step),
+            "Time": "" if step.duration_s is None else units.duration(step.duration_s),
+            REMARKS: f"overlaps {', '.join(step.overlaps)}" if step.overlaps else "",
+        }
         for step in found.steps
-    ]
-    tables = [*_tables(["Step", "Name", "State"], ["Energy", "Time"], rows), *report.tables]
+    )
+    tables = [Table.of(rows, "Energy"), *report.tables]
     report = replace(report, tables=tables, footnotes=[*report.footnotes, _STEPS_NOTE])
     if len(found.shown) != 1 or not (step := found.shown[0]).slurm_id:
         return report
@@ -124,122 +122,82 @@ def with_steps(report: Report, found: JobSteps) -> Report:
     return replace(report, title=f"Step {step.slurm_id}", lead=lead, notes=notes)
 
 
-def _tables(names: list[str], figures: Iterable[str], rows: list[list[str]]) -> list[Table]:
-    """Return a table if there are rows. A row has names, then figures, and then remarks."""
-    return [Table([*names, *figures, ""], rows, len(names), remarks=True)] if rows else []
-
-
-def _gpu_row(record: Record, gpu: GpuRecord) -> list[str]:
+def _gpu_cells(job: Job, record: Record, gpu: GpuRecord) -> Cells:
     limit = gpu.power_limit_w
     limits_w = [limit.start, *(change.enforced_w for change in limit.changes), limit.end]
     steps = [units.quantity(w, "W") for w, _ in groupby(w for w in limits_w if w is not None)]
     marks = {"shared estimate": gpu.shared, "doubtful mapping": gpu.mapping_doubtful}
+    return {
+        "Attempt": str(record.attempt) if job.attempts > 1 else None,
+        "Node": record.node,
+        "GPU": short_id(gpu.uuid),
+        "Energy": units.energy_of(gpu),
+        "Idle": units.energy(gpu.idle_energy_j, complete=gpu.complete),
+        "Mean": units.quantity(gpu.mean_power_w, "W"),
+        "Peak": units.quantity(gpu.peak_power_w, "W"),
+        "Util.": units.quantity(gpu.utilization_pct, "%"),
+        "Limit": " to ".join(steps if len(steps) <= 3 else [steps[0], "…", steps[-1]]) or "unknown",
+        REMARKS: ", ".join(mark for mark, on in marks.items() if on),
+    }
+
+
+def job_cells(jobs: Sequence[Job]) -> list[dict[str, str | None]]:
+    """Return the first cells of each job's row. The cluster is shown if there are several."""
+    spans_clusters = len({job.last.cluster for job in jobs}) > 1
     return [
-        record.node,
-        short_id(gpu.uuid),
-        units.energy_of(gpu),
-        units.energy(gpu.idle_energy_j, complete=gpu.complete),
-        units.quantity(gpu.mean_power_w, "W"),
-        units.quantity(gpu.peak_power_w, "W"),
-        units.quantity(gpu.utilization_pct, "%"),
-        " to ".join(steps if len(steps) <= 3 else [steps[0], "…", steps[-1]]) or "unknown",
-        ", ".join(mark for mark, on in marks.items() if on),
+        {"Job": job.label, "Name": job.name or None}
+        | {"Cluster": job.last.cluster if spans_clusters else None, "User": job.last.user}
+        for job in jobs
     ]
 
 
-def list_summary(jobs: Sequence[Job], whole: GroupTotal, scope: str) -> Report:
-    """Describe jobs, with a row for each. `scope` says which were selected."""
-    names = ["Job", "Name", "Cluster", "User", "Account", "Ended"]
-    cells = [
-        [j.label, j.name or "", j.last.cluster, j.last.user, j.last.account, minute(j.end_s)]
-        for j in jobs
-    ]
-    names, *cells = without_needless_columns([names, *cells])
-    return _with_rows("GPU energy by job", names, list(zip(cells, jobs, strict=True)), whole, scope)
+def heading(key: str) -> str:
+    """Return the title of the column for a key of --by."""
+    return "QOS" if key == "qos" else key.capitalize()
 
 
-def without_needless_columns(table: list[list[str]]) -> list[list[str]]:
-    """From a header and rows of jobs, drop Name if no job has one, and Cluster if all share one."""
-    header, *rows = table
-    name, cluster = header.index("Name"), header.index("Cluster")
-    needed = {name: any(row[name] for row in rows), cluster: len({r[cluster] for r in rows}) > 1}
-    return [[cell for place, cell in enumerate(row) if needed.get(place, True)] for row in table]
-
-
-def totals_summary(totals: GroupedTotals, scope: str) -> Report:
-    """Describe totals, with a row for each group. `scope` says which jobs were selected."""
-    names = [key.capitalize() for key in _shown_keys(totals)]
-    title = f"GPU energy by {', '.join(totals.by)}"
-    return _with_rows(title, names, named_groups(totals), totals.overall, scope)
-
-
-def named_groups(totals: GroupedTotals) -> list[tuple[list[str], GroupTotal]]:
-    """Return each group with its names, which include its cluster if that tells it apart."""
-    shown = len(_shown_keys(totals))
-    return [([name or "(unknown)" for name in one.names[:shown]], one) for one in totals.in_order()]
-
-
-def _shown_keys(totals: GroupedTotals) -> Sequence[str]:
-    spans_clusters = len({total.names[len(totals.by) :] for total in totals.groups}) > 1
-    return totals.keys if spans_clusters else totals.by
-
-
-def _with_rows(
-    title: str,
-    names: list[str],
-    rows: Sequence[tuple[list[str], Consumption]],
-    whole: GroupTotal,
-    scope: str,
+def list_summary(
+    by: str, rows: Iterable[tuple[Cells, Consumption]], whole: GroupTotal, scope: str
 ) -> Report:
-    columns = _columns(whole, counted=any(isinstance(used, GroupTotal) for _, used in rows))
+    """Describe jobs or groups, each given with its names. `scope` says which were selected."""
     lacking = f"{whole.incomplete_jobs:,} of them running or incomplete"
-    cells = [
-        [*own_names, *(cell(used) for cell in columns.values()), _remarks(used)]
-        for own_names, used in rows
-    ]
+    priced = any(factors.price_per_kwh is not None for factors in whole.energy_by_factors)
+    has_carbon = any(factors.co2_g_per_kwh is not None for factors in whole.energy_by_factors)
+    one_currency = len(whole.currencies) == 1
+    cost_title = f"Cost {min(whole.currencies)}".strip() if one_currency else "Cost"
+
+    def figures(used: Consumption) -> Cells:
+        currency = "" if one_currency else min(used.currencies, default="")
+        total = used if isinstance(used, GroupTotal) else None
+        return {
+            "kWh": figure(used.energy_j, J_PER_KWH, used.complete),
+            cost_title: money(used.cost, currency, used.complete) if priced else None,
+            "kg CO₂e": figure(used.co2_g, 1000, used.complete) if has_carbon else None,
+            "Jobs": f"{total.jobs:,}" if total else None,
+            "GPU hours": figure(used.gpu_time_s, 3600, used.complete),
+            "Idle kWh": figure(used.idle_energy_j, J_PER_KWH, used.idle_complete),
+            REMARKS: ", ".join([*(_missing(total) if total else ()), *used.marks()]),
+        }
+
     return Report(
         listing=True,
-        title=title,
+        title=f"GPU energy by {by}",
         simulated=whole.simulated,
         lead=_lead(whole) if whole.jobs or whole.missing_jobs else "No jobs",
         context=[
             units.counted(whole.jobs, "job") if whole.jobs else "",
             lacking if whole.incomplete_jobs else "",
-            f"{whole.missing_jobs:,} with a record missing" if whole.missing_jobs else "",
+            *_missing(whole),
             scope,
         ],
         notes=_notes(whole),
-        tables=_tables(names, columns, cells),
+        tables=[Table.of(({**names, **figures(used)} for names, used in rows), "kWh")],
         footnotes=_footnotes(whole),
     )
 
 
-def _columns(whole: GroupTotal, *, counted: bool) -> dict[str, Callable[[Any], str]]:
-    one_currency = len(whole.currencies) == 1
-
-    def cost(used: Consumption) -> str:
-        if used.cost is None:
-            return "unknown"
-        currency = "" if one_currency else min(used.currencies)
-        return f"{units.at_least(used.complete)}{money(used.cost)} {currency}".rstrip()
-
-    columns: dict[str, Callable[[Any], str]] = {"kWh": lambda a: figure(a.energy_kwh, a.complete)}
-    if any(factors.price_per_kwh is not None for factors in whole.energy_by_factors):
-        columns[f"Cost {min(whole.currencies)}".strip() if one_currency else "Cost"] = cost
-    if any(factors.co2_g_per_kwh is not None for factors in whole.energy_by_factors):
-        columns["kg CO₂e"] = lambda a: figure(a.co2_g and a.co2_g / 1000, a.complete)
-    if counted:
-        columns["Jobs"] = lambda total: f"{total.jobs:,}"
-    columns["GPU hours"] = lambda a: figure(a.gpu_time_s and a.gpu_time_s / 3600, a.complete)
-    columns["Idle kWh"] = lambda a: figure(a.idle_energy_kwh, a.idle_complete)
-    return columns
-
-
-def _remarks(used: Consumption) -> str:
-    missing = used.missing_jobs if isinstance(used, GroupTotal) else None
-    return ", ".join(
-        [f"{missing:,} with a record missing", *used.marks()] if missing else used.marks()
-    )
+def _missing(total: GroupTotal) -> list[str]:
+    return [f"{total.missing_jobs:,} with a record missing"] if total.missing_jobs else []
 
 
 def _lead(used: Consumption) -> str:
@@ -248,7 +206,7 @@ def _lead(used: Consumption) -> str:
     # A share's interval would say nothing of how well the board's energy was divided.
     text = units.energy(used.energy_j, None if used.shared else used.uncertainty_j)
     if not text.endswith("kWh"):
-        text += f" ({figure(used.energy_kwh, True)} kWh)"
+        text += f" ({figure(used.energy_kwh)} kWh)"
     if used.shared:
         text += ", in part an estimate"
     return units.at_least(used.complete) + text

@@ -70,7 +70,7 @@ class Job(Consumption):
     @property
     def duration_s(self) -> float:
         """The time that the job ran, without the waits between attempts."""
-        attempts = (list(group) for _, group in groupby(self.records, lambda r: r.attempt))
+        attempts = by_attempt(self.records).values()
         return sum(max(0, max(r.end for r in group) - group[0].start) for group in attempts)
 
     @property
@@ -90,19 +90,22 @@ class Job(Consumption):
         return sum(len(r.gpus) for r in self.records if r.attempt == self.last.attempt) or None
 
 
-_MOST_WAITING = 10_000
-
-
 def selected_jobs(
     records: Records, condition: str = "true", *, price_running: bool = False
-) -> Iterator[list[Job]]:
-    """Yield the jobs of the selected records that meet an SQL condition, some thousands at a time.
+) -> list[Job]:
+    """Return the jobs of the selected records that meet an SQL condition, in order of start.
 
-    Each list is in order of the jobs' starts. In a period's list, a running job has no cost yet.
+    In a period's list, a running job has no cost yet.
     """
+    return in_order(each_job(records, condition, price_running))
+
+
+def each_job(
+    records: Records, condition: str = "true", price_running: bool = False
+) -> Iterator[Job]:
+    """Yield the `selected_jobs` folder by folder, so that few records are in memory at a time."""
     rows = records.rows(
-        f"""WITH own AS (
-            SELECT *, complete AND NOT lacks_records AS whole FROM selected WHERE {condition}),
+        f"""WITH own AS (FROM selected WHERE {condition}),
         figures AS (
             SELECT job, {FIGURES}, bool_or(lacks_records) AS lacks_records FROM own GROUP BY job),
         sizes AS (SELECT job, count(*) AS size FROM own WHERE part = 1 GROUP BY job)
@@ -111,17 +114,11 @@ def selected_jobs(
         ORDER BY min(job_id) OVER (PARTITION BY folder), folder, line"""
     )
     waiting: dict[int, list[Record | None]] = defaultdict(list)
-    jobs: list[Job] = []
     for row, record in records.with_details(rows):
         waiting[row["job"]].append(record)
         is_last = len(waiting[row["job"]]) == row["size"]
         if is_last and (own := list(filter(None, waiting.pop(row["job"])))):
-            jobs.append(_job(row, own, records, price_running))
-        if len(jobs) == _MOST_WAITING:
-            yield in_order(jobs)
-            jobs = []
-    if jobs:
-        yield in_order(jobs)
+            yield _job(row, own, records, price_running)
 
 
 def in_order(jobs: Iterable[Job]) -> list[Job]:
@@ -131,28 +128,27 @@ def in_order(jobs: Iterable[Job]) -> list[Job]:
 def _job(row: Row, own: list[Record], records: Records, price_running: bool) -> Job:
     own.sort(key=lambda record: (record.start, record.attempt))
     figures = {name: value for name, value in rounded(row["figures"]).items() if name != "job"}
-    is_cut, gaps = row["size"] < row["job_size"], list(_gaps(own))
-    if is_cut and not gaps:
-        gaps = [ReportWarning.ATTEMPT_AFTER_PERIOD()]
-    if unread := records.skipped.may_have_lost(row["job_id"]) or len(own) < row["size"]:
-        gaps.insert(0, ReportWarning.RECORDS_UNREADABLE())
+    is_cut = row["size"] < row["job_size"]
+    unread = records.skipped.may_have_lost(row["job_id"]) or len(own) < row["size"]
+    notices = [ReportWarning.RECORDS_UNREADABLE()] if unread else []
+    notices += list(_gaps(own)) or ([ReportWarning.ATTEMPT_AFTER_PERIOD()] if is_cut else [])
+    if ends_s := [record.end for record in own if record.running]:
+        notices.append(ReportWarning.RECORD_NOT_FINAL(as_of=datetime.fromtimestamp(min(ends_s))))
+    notices += dict.fromkeys(notice for record in own for notice in _recorded_notices(record))
+    priced = add_by_factors(
+        (records.prices.at(record.cluster, record.end), record.energy_j or 0.0)
+        for record in own
+        if price_running or not record.running
+    )
     job = Job(
-        records=own,
-        may_lack_records=unread,
-        notices=[*gaps, *_running(own), *dict.fromkeys(_recorded_notices(own))],
-        energy_by_factors=add_by_factors(
-            (records.prices.at(r.cluster, r.end), r.energy_j or 0.0)
-            for r in own
-            if price_running or not r.running
-        ),
-        **figures,
+        records=own, may_lack_records=unread, notices=notices, energy_by_factors=priced, **figures
     )
     return lower_bound(job) if is_cut or unread else job
 
 
 def _gaps(records: list[Record]) -> Iterator[Notice]:
     """Say which attempts and nodes these records leave out."""
-    attempts = {number: list(group) for number, group in groupby(records, lambda r: r.attempt)}
+    attempts = by_attempt(records)
     if len(attempts) < (total := max(attempts) + 1):
         yield ReportWarning.ATTEMPTS_MISSING(found=len(attempts), total=total)
     for number, group in attempts.items():
@@ -161,14 +157,12 @@ def _gaps(records: list[Record]) -> Iterator[Notice]:
             yield ReportWarning.NODES_MISSING(found=len(group), total=node_count, which=which)
 
 
-def _running(records: list[Record]) -> Iterator[Notice]:
-    if ends_s := [record.end for record in records if record.running]:
-        yield ReportWarning.RECORD_NOT_FINAL(as_of=datetime.fromtimestamp(min(ends_s)))
+def _recorded_notices(record: Record) -> list[Notice]:
+    notices = from_stored(record.warnings, record.warning_codes)
+    for gpu in record.gpus:
+        notices += from_stored(gpu.warnings, gpu.warning_codes)
+    return [prefixed(record.node, notice) for notice in notices]
 
 
-def _recorded_notices(records: list[Record]) -> Iterator[Notice]:
-    for record in records:
-        notices = from_stored(record.warnings, record.warning_codes)
-        for gpu in record.gpus:
-            notices += from_stored(gpu.warnings, gpu.warning_codes)
-        yield from (prefixed(record.node, notice) for notice in notices)
+def by_attempt(records: Sequence[Record]) -> dict[int, list[Record]]:
+    return {number: list(group) for number, group in groupby(records, lambda r: r.attempt)}

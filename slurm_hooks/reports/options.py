@@ -1,13 +1,21 @@
-"""The options that the commands which read records share."""
+"""The options that the commands which read records share, and their output."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date, datetime, timedelta
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from gpuenergy_magic.cli.terminal import note
+from gpuenergy_magic.formats import saving
+from gpuenergy_magic.report.renderers.text import render
+from gpuenergy_magic.report.units import printable
+
 from .consumption import site_zone
+from .export_rows import View
 from .record_files import DIRECTORY_VARIABLE, accounting_directory
 from .selection import STATES, States, in_zone, listed
 
@@ -21,25 +29,28 @@ def list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _C
     )
 
 
-def date_option(name: str, help: str) -> Callable[[_Command], _Command]:
-    return click.option(name, metavar="DATE", callback=_moment, help=help)
+def date_option(
+    *names: str, help: str, unset: float | None = None
+) -> Callable[[_Command], _Command]:
+    """Return an option for a date or a time. A day means its start, but its end for --until."""
 
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        if text is None:
+            return unset
+        try:
+            moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+            if "--until" in names and len(text) <= len(date.min.isoformat()):
+                moment += timedelta(days=1)
+            return moment.timestamp()
+        except (ValueError, OverflowError):
+            problem = f"{text!r} is not like 2026-01-31 or 2026-01-31T18:00."
+            raise click.BadParameter(problem) from None
 
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    """Parse a date or a time. A day means its start for --since, and its end for --until."""
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
-        if option.name == "until" and len(text) <= len(date.min.isoformat()):
-            moment += timedelta(days=1)
-        return moment.timestamp()
-    except (ValueError, OverflowError):
-        raise click.BadParameter(f"{text!r} is not like 2026-01-31 or 2026-01-31T18:00.") from None
+    return click.option(*names, metavar="DATE", callback=parse, help=help)
 
 
 def selecting(command: _Command) -> _Command:
-    """Add the options that select by name, which `Selection.of` takes as they are."""
+    """Add the options that select by name, which `Selection` takes as they are."""
     for name in ("cluster", "partition", "account", "user"):
         add = list_option(f"--{name}", metavar="NAME,...", help=f"Only these {name}s' jobs.")
         command = add(command)
@@ -80,20 +91,51 @@ def _reason(_: click.Context, __: click.Parameter, text: str | None) -> str | No
     return text
 
 
-def writing(command: _Command) -> _Command:
-    """Add the options that choose the output."""
-    for add in (
-        click.option(
-            "--save",
-            type=click.Path(path_type=Path),
-            multiple=True,
-            help="Write a .html, .csv or .json file. It may be repeated.",
-        ),
-        click.option("--csv", "as_csv", is_flag=True, help="Print CSV."),
-        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
-    ):
-        command = add(command)
-    return command
+class Output:
+    """Saves and prints what the options --save, --json and --csv ask for."""
+
+    def __init__(self, save: Sequence[Path], as_json: bool = False, as_csv: bool = False) -> None:
+        if as_json and as_csv:
+            raise click.UsageError("Give --json or --csv, not both.")
+        for path in save:
+            saving.check_target(path, (".json", ".csv", ".html"))
+        self._save, self._printed = save, [".json"] * as_json + [".csv"] * as_csv
+        self.suffixes = {*self._printed, *(path.suffix.lower() for path in save)}
+
+    def write(self, view: View, notes: Sequence[str] = ()) -> None:
+        """Show a view, by default as text. The notes go to standard error, and into a page."""
+        tell(notes)
+        for path in self._save:
+            saving.save(view.contents(notes), path)
+            note(f"Saved {path}.")
+        for suffix in self._printed:
+            sys.stdout.buffer.writelines(saving.encode(view.contents(notes), suffix))
+            sys.stdout.flush()
+        if not self.suffixes:
+            click.echo(render(view.summary()))
+
+
+def tell(notes: Iterable[str]) -> None:
+    for text in notes:
+        note(printable(text))
+
+
+def writing(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that choose the output, which the command gets as `output`."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+    @click.option(
+        "--save",
+        type=click.Path(path_type=Path),
+        multiple=True,
+        help="Write a .html, .csv or .json file. It may be repeated.",
+    )
+    @wraps(command)
+    def with_output(save: Sequence[Path], as_json: bool, as_csv: bool, **others: Any) -> None:
+        command(output=Output(save, as_json, as_csv), **others)
+
+    return with_output
 
 
 state_option = click.option(

@@ -1,12 +1,15 @@
 """Turning each folder of records into a Parquet file, which the query reads.
 
+msgspec checks each line and drops what the query does not need. DuckDB could read the files itself,
+but takes several times as long when they are many and small, and names no bad line.
 A large folder's file is kept in the user's cache, under a name that changes with its records.
 """
 
 import glob
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
@@ -14,29 +17,18 @@ from pathlib import Path
 
 import duckdb
 import msgspec
+from msgspec import inspect, structs
 
-from gpuenergy_magic.formats.cells import quoted
 from gpuenergy_magic.system.clock import wall_s
 from gpuenergy_magic.system.files import replace_file, user_directory
 
-from .record_files import Brief
+from .record_files import Brief, RecordFolder, Skipped
 
 _LEAST_CACHED_BYTES = 1 << 18
 _LEAST_AGE_S = 2.0
 """Some file systems keep times to the second, so a younger file could change again unseen."""
 _UNUSED_S = 3600.0
 
-_GPU = """STRUCT(name VARCHAR, energy_j DOUBLE, uncertainty_j DOUBLE, idle_energy_j DOUBLE,
-    shared BOOL, mapping_doubtful BOOL, utilization_pct DOUBLE, enforced_limit_w DOUBLE,
-    power_limit_w STRUCT(start DOUBLE, "end" DOUBLE))"""
-_COLUMNS = {
-    **dict.fromkeys(("id", "cluster", "node", "user", "account", "partition"), "VARCHAR"),
-    **dict.fromkeys(("node_count", "job_id", "attempt", "uid"), "UINTEGER"),
-    **dict.fromkeys(("start", "end", "energy_j", "uncertainty_j"), "DOUBLE"),
-    **dict.fromkeys(("cpu_energy_j", "dram_energy_j"), "DOUBLE"),
-    **dict.fromkeys(("running", "complete", "simulated"), "BOOL"),
-    "gpus": " ".join(_GPU.split()) + "[]",
-}
 # A row is a record. A record with several GPU models has a row for each, numbered by `part`.
 _ROWS = """
 WITH read AS (
@@ -74,37 +66,84 @@ FROM figures
 """
 
 
+def _sql_type(kind: inspect.Type) -> str:
+    """Return DuckDB's name for one of the types in `Brief`."""
+    if isinstance(kind, inspect.StructType):
+        fields = (f'"{field.name}" {_sql_type(field.type)}' for field in kind.fields)
+        return f"STRUCT({', '.join(fields)})"
+    if isinstance(kind, inspect.ListType):
+        return _sql_type(kind.item_type) + "[]"
+    if isinstance(kind, inspect.UnionType):  # with None
+        return _sql_type(kind.types[0])
+    return _SCALARS.get(type(kind), "VARCHAR")
+
+
+_SCALARS = {inspect.IntType: "UINTEGER", inspect.FloatType: "DOUBLE", inspect.BoolType: "BOOL"}
+_COLUMNS = {one.name: _sql_type(inspect.type_info(one.type)) for one in structs.fields(Brief)}
+
+
+def quoted(text: object) -> str:
+    """Return text as an SQL string. Passing it as a parameter would import pandas."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
 def path_list(paths: Iterable[Path]) -> str:
     """Return paths as an SQL list. DuckDB would take `*` or `[` in a name for a pattern."""
     return f"[{', '.join(quoted(glob.escape(str(path))) for path in paths)}]"
 
 
-def write_briefs(found: Iterable[Brief], target: Path) -> None:
-    """Write the input for `convert`. DuckDB is slow on many small files, and names no bad line."""
-    encode, rest = msgspec.json.Encoder().encode_lines, iter(found)
-    with target.with_suffix(".jsonl").open("wb") as file:
-        while some := list(islice(rest, 1000)):
-            file.write(encode(some))
+def folder_key(folder: Path) -> int:
+    """Return a number for a folder, below 2**60."""
+    return int(sha256(os.fsencode(folder.absolute())).hexdigest()[:15], 16)
 
 
-def convert(
-    database: duckdb.DuckDBPyConnection, folder: int, target: Path, cached: Path | None
+def write_files(
+    folders: Iterable[RecordFolder],
+    skipped: Skipped,
+    job_ids: Collection[int] | None,
+    database: duckdb.DuckDBPyConnection,
+    scratch: Path,
+    cache: Path | None,
+) -> dict[Path, RecordFolder]:
+    """Return a Parquet file for each folder, with all its records or only those of some jobs."""
+    files, conversions, encode = {}, [], msgspec.json.Encoder().encode_lines
+    with ThreadPoolExecutor(1) as converter:  # DuckDB works while the next folder is decoded
+        for folder in folders:
+            # Named first, so that a file that grows meanwhile is read again next time.
+            if cached := cache and _cache_file(cache, folder):
+                with suppress(OSError):
+                    os.utime(cached)
+                    files[cached] = folder
+                    continue
+            faults, target = skipped.count, scratch / f"{len(files)}.parquet"
+            lines = folder.lines(skipped)
+            briefs = (line[0] for line in lines if job_ids is None or line[0].job_id in job_ids)
+            with target.with_suffix(".jsonl").open("wb") as file:
+                while some := list(islice(briefs, 1000)):
+                    file.write(encode(some))
+            kept = cached if skipped.count == faults else None  # a fault is named every time
+            conversions.append(converter.submit(_convert, database, folder, target, kept))
+            files[target] = folder
+    for conversion in conversions:
+        conversion.result()
+    if cache:
+        _remove_unused(cache, files)
+    return files
+
+
+def _convert(
+    database: duckdb.DuckDBPyConnection, folder: RecordFolder, target: Path, cached: Path | None
 ) -> None:
-    """Make the Parquet file `target` from its briefs, and keep a copy as `cached`."""
+    """Make the Parquet file `target` from the briefs beside it, and keep a copy as `cached`."""
     source = target.with_suffix(".jsonl")
-    rows = _ROWS.format(files=path_list([source]), columns=_COLUMNS, folder=folder)
+    rows = _ROWS.format(files=path_list([source]), columns=_COLUMNS, folder=folder_key(folder.path))
     with database.cursor() as cursor:
-        cursor.execute(f"COPY ({rows}) TO {quoted(str(target))} (FORMAT parquet)")
+        cursor.execute(f"COPY ({rows}) TO {quoted(target)} (FORMAT parquet)")
     source.unlink()
     if cached:
         with suppress(OSError):
             cached.parent.mkdir(exist_ok=True)
             replace_file(cached, [target.read_bytes()], durable=True)
-
-
-def folder_key(folder: Path) -> int:
-    """Return a number for a folder, below 2**60."""
-    return int(sha256(os.fsencode(folder.absolute())).hexdigest()[:15], 16)
 
 
 def cache_folder(directory: Path) -> Path | None:
@@ -120,10 +159,10 @@ def cache_folder(directory: Path) -> Path | None:
     return None
 
 
-def cache_name(paths: Sequence[Path]) -> str | None:
-    """Return a name for these files as they are now, or None if they should not be cached."""
-    states = []
-    for path in paths:
+def _cache_file(cache: Path, folder: RecordFolder) -> Path | None:
+    """Return the file for a folder as it is now, or None if the folder should not be cached."""
+    states, newest_s = [], wall_s() - _LEAST_AGE_S
+    for path in folder.files:
         try:
             # Opening tests the user's permission, and makes an NFS client ask its server again.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -131,18 +170,16 @@ def cache_name(paths: Sequence[Path]) -> str | None:
             return None
         status = os.fstat(descriptor)
         os.close(descriptor)
-        if not stat.S_ISREG(status.st_mode) or status.st_ctime > wall_s() - _LEAST_AGE_S:
+        if not stat.S_ISREG(status.st_mode) or status.st_ctime > newest_s:
             return None
-        states.append((status.st_size, path.name, status.st_ino, status.st_ctime_ns))
-    if not states or sum(state[0] for state in states) < _LEAST_CACHED_BYTES:
+        states.append((status.st_size, path, status.st_ino, status.st_ctime_ns))
+    if folder.kept is not None or sum(state[0] for state in states) < _LEAST_CACHED_BYTES:
         return None
-    return (
-        sha256(ascii((_ROWS, folder_key(paths[0].parent), states)).encode()).hexdigest()[:32]
-        + ".parquet"
-    )
+    version = ascii((_ROWS, _COLUMNS, folder_key(folder.path), states))
+    return cache / f"{sha256(version.encode()).hexdigest()[:32]}.parquet"
 
 
-def remove_unused(cache: Path, used: Sequence[Path]) -> None:
+def _remove_unused(cache: Path, used: Iterable[Path]) -> None:
     """Remove the cache's old files. Newer ones may be in use by another report."""
     with suppress(OSError):
         for path in set(cache.iterdir()) - set(used):

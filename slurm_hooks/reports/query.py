@@ -7,8 +7,8 @@ once with the number of its job, and `selected`, which has those of the user's s
 import os
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,16 @@ import duckdb
 import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.formats.cells import quoted
 from gpuenergy_magic.report import units
 from gpuenergy_magic.system.clock import wall_s
 
-from ..records.job_record import REUSE_GAP_S, Record
-from . import parquet_files
+from ..records.job_record import REUSE_GAP_S, STALE_S, Record
 from .consumption import Prices
-from .parquet_files import convert, folder_key, path_list
-from .record_files import RUNNING, Brief, Skipped, briefs, full_record, record_folders
-from .selection import CASELESS, Selection, coverage, overdue_notes
+from .parquet_files import cache_folder, folder_key, path_list, quoted, write_files
+from .record_files import RecordFolder, Skipped, record_folders, sees_only_own, whole_record
+from .selection import CASELESS, OWN_ONLY, Selection, backlog_notes, named_jobs
 
 Row = dict[str, Any]
-_Line = tuple[Brief, bytes, Path, int]
-"""A record, its text, its file and the number of its line."""
 _MEMORY_LIMIT = "500MB"
 """Beyond this, DuckDB uses temporary files."""
 _MOST_THREADS = 4
@@ -88,7 +84,8 @@ UNION ALL SELECT place, NULL, 0, NULL FROM ranked WHERE is_copy;
 
 CREATE VIEW once AS
 SELECT parts.*, coalesce(job, place::UBIGINT) AS job, coalesce(size, 1) AS job_size,
-    coalesce(lacking, false) AS lacks_records, state, coalesce(qos, '') AS qos, node_j,
+    coalesce(lacking, false) AS lacks_records, complete AND NOT lacks_records AS whole,
+    coalesce(state, '') AS state, coalesce(qos, '') AS qos, node_j,
     -- A running job has not ended, so it belongs to the present.
     CASE WHEN running THEN greatest("end", {now_s}) ELSE "end" END AS dated_s
 FROM parts LEFT JOIN spread USING (place) LEFT JOIN slurm USING (place)
@@ -125,21 +122,20 @@ def open_records(
     use_cache: bool = True,
 ) -> Iterator["Records"]:
     """Read every record that this user may, or only the files that can hold some jobs."""
+    is_lookup = bool(job_ids or only_running)
+    cache = cache_folder(directory) if use_cache and not is_lookup else None
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    config: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "threads": threads}
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            config: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "temp_directory": scratch}
-            config["threads"] = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-            with duckdb.connect(config=config) as database:
-                database.execute("SET enable_progress_bar = false")
-                records = Records(directory, selection, database, Path(scratch))
-                folders = record_folders(directory, records.skipped, job_ids, only_running)
-                is_lookup = bool(job_ids or only_running)
-                cache = (
-                    parquet_files.cache_folder(directory) if use_cache and not is_lookup else None
-                )
-                records.read(folders, job_ids, cache)
-                records.select(every_kind=is_lookup)
-                yield records
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            duckdb.connect(config=config | {"temp_directory": scratch}) as database,
+        ):
+            database.execute("SET enable_progress_bar = false")
+            records = Records(directory, selection, database, Path(scratch))
+            records.read(job_ids, only_running, cache)
+            records.select(every_kind=is_lookup)
+            yield records
     except duckdb.Error as error:
         raise GpuEnergyError(
             f"The records could not be added up: {error}\nTry --no-cache, or another TMPDIR."
@@ -159,67 +155,48 @@ class Records:
         scratch: Path,
     ) -> None:
         self.directory, self.selection, self.now_s = directory, selection, wall_s()
+        self.only_uid = os.geteuid() if sees_only_own(directory) else None
         # First, so that a record that is delivered meanwhile is in the backlog or in the files.
-        self.coverage = coverage(directory, selection)
+        self.backlog = backlog_notes(directory, selection)
+        self.unseen = self.backlog if self.only_uid is None else [OWN_ONLY, *self.backlog]
+        """Notes on what is out of sight: other users' records, and those that wait on nodes."""
         self.skipped = Skipped()
         self.notes: list[str] = []
         self.prices = Prices(directory, self.notes)
         self._database, self._scratch = database, scratch
-        self._paths: dict[int, Sequence[Path]] = {}
-        self._running: dict[int, list[_Line]] = {}
 
-    def read(
-        self, folders: Iterable[Sequence[Path]], job_ids: Collection[int] | None, cache: Path | None
-    ) -> None:
-        """Load the folders' records, or only those of some jobs, and apply the rules for jobs."""
-        files, conversions = [], []
-        with ThreadPoolExecutor(1) as converter:  # DuckDB works while the next folder is decoded
-            rest = iter(folders)
-            # With no records at all, one empty file still gives the query its columns.
-            for paths in chain([next(rest, ())], rest):
-                key = folder_key(paths[0].parent) if paths else 0
-                self._paths[key], faults, cached = paths, self.skipped.count, None
-                # Provisional records come and go, so they are read only once.
-                if paths and paths[0].parent.name == RUNNING:
-                    self._running[key] = list(self._lines(key, self.skipped))
-                elif cache and (name := parquet_files.cache_name(paths)):
-                    # Named first, so that a file that grows meanwhile is read again next time.
-                    with suppress(OSError):
-                        os.utime(cached := cache / name)
-                        files.append(cached)
-                        continue
-                found = (line[0] for line in self._lines(key, self.skipped))
-                files.append(target := self._scratch / f"{len(files)}.parquet")
-                wanted = (one for one in found if one.job_id in job_ids) if job_ids else found
-                parquet_files.write_briefs(wanted, target)
-                kept = cached if self.skipped.count == faults else None  # a fault is always named
-                conversions.append(converter.submit(convert, self._database, key, target, kept))
-        for conversion in conversions:
-            conversion.result()
-        if cache:
-            parquet_files.remove_unused(cache, files)
+    @property
+    def has_losses(self) -> bool:
+        """Some records wait on a node or cannot be read, and they could be anyone's."""
+        return bool(self.backlog or self.skipped.losses)
+
+    def read(self, job_ids: Collection[int] | None, only_running: bool, cache: Path | None) -> None:
+        """Load the records, and apply the rules for jobs."""
+        found = record_folders(self.directory, self.skipped, job_ids, only_running)
+        # With no records at all, one empty folder still gives the query its columns.
+        folders = chain([next(found, RecordFolder(self.directory, [], []))], found)
+        files = write_files(folders, self.skipped, job_ids, self._database, self._scratch, cache)
+        self._folders = {folder_key(folder.path): folder for folder in files.values()}
         self.fill("slurm", SLURM_COLUMNS, [])
-        sql = _JOBS.format(files=path_list(files), gap_s=REUSE_GAP_S, now_s=self.now_s)
-        self.run(sql)
+        self._database.execute(
+            _JOBS.format(files=path_list(files), gap_s=REUSE_GAP_S, now_s=self.now_s)
+        )
 
     def select(self, *, every_kind: bool) -> None:
         """Define the views. Unless `every_kind`, simulated records yield to any real ones."""
-        (found,) = self.rows(
-            "SELECT count(*) FILTER (simulated) AS n, count(*) AS every FROM parts"
-        )
-        scope = "true"
-        if not every_kind and 0 < found["n"] < found["every"]:
+        scope, selection, named = "true", self.selection, ["true"]
+        simulated = 0 if every_kind else self.count("parts WHERE simulated AND part = 1")
+        if simulated and self.count("parts WHERE NOT simulated"):
             scope = "NOT simulated"
-            self.notes.append(f"Left out: {units.counted(found['n'], 'simulated record')}.")
-        selection, named = self.selection, ["true"]
+            self.notes.append(f"Left out: {units.counted(simulated, 'simulated record')}.")
         for field, names in selection.names().items():
             form = "lower({})" if field in CASELESS else "{}"
             tests = [f"{form.format(f'parts.{field}')} = {form.format(quoted(n))}" for n in names]
             named.append(f"({' OR '.join(tests)})")
             for name, test in zip(names, tests, strict=True):
-                if not every_kind and not any(self.rows(f"FROM parts WHERE {test} LIMIT 1")):
+                if not (every_kind or self.count(f"parts WHERE {test}")):
                     self.notes.append(f"No record has the {field} {name}.")
-        self.run(
+        self._database.execute(
             f"""CREATE VIEW records AS SELECT *, {" AND ".join(named)} AS named,
                 {selection.states.sql()} AS has_state,
                 dated_s >= '{selection.since_s}'::DOUBLE AND dated_s < '{selection.until_s}'::DOUBLE
@@ -228,9 +205,10 @@ class Records:
             CREATE VIEW selected AS FROM records WHERE named AND has_state AND in_period"""
         )
 
-    def run(self, sql: str) -> None:
-        """Run a statement that returns no rows."""
-        self._database.execute(sql)
+    def count(self, source: str) -> int:
+        """Return the number of rows in a view, which may have a WHERE clause."""
+        (row,) = self.rows(f"SELECT count(*) AS size FROM {source}")
+        return int(row["size"])
 
     def rows(self, sql: str) -> Iterator[Row]:
         """Run a query over the views, and yield its rows."""
@@ -245,38 +223,39 @@ class Records:
             for row in rows:
                 file.write(msgspec.json.encode(dict(zip(columns, row, strict=True))) + b"\n")
         source = f"read_ndjson({path_list([path])}, columns = {columns}, hive_partitioning = false)"
-        self.run(f"CREATE OR REPLACE TABLE {table} AS FROM {source}")
+        self._database.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {source}")
 
     def with_details(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Record | None]]:
         """Pair rows, in order of `folder` and `line`, with their whole records, if readable."""
-        for folder, own in groupby(rows, lambda row: row["folder"]):
-            lines = self._lines(folder, Skipped())  # the first reading has noted the faults
+        for key, own in groupby(rows, lambda row: row["folder"]):
+            folder = self._folders[key]
+            lines = folder.lines(Skipped())  # the first reading has noted the faults
             while wanted := {(r["id"], r["end"], r["running"]): r for r in islice(own, 10_000)}:
-                for brief, text, path, number in lines:
+                for line in lines:
+                    brief = line[0]
                     if row := wanted.pop((brief.id, brief.end, brief.running), None):
-                        yield row, full_record(text, f"{path}, line {number}", self.skipped)
+                        yield row, whole_record(line, self.skipped)
                     if not wanted:
                         break
                 for row in wanted.values():
-                    place = f"job {row['job_id']} in {self._paths[folder][0].parent}"
+                    place = f"job {row['job_id']} in {folder.path}"
                     self.skipped.add(place, "its record was moved during the report")
-                    lines = self._lines(folder, Skipped())
+                    lines = folder.lines(Skipped())
                     yield row, None
 
-    def _lines(self, folder: int, skipped: Skipped) -> Iterator[_Line]:
-        if folder in self._running:
-            yield from self._running[folder]
-            return
-        for path in self._paths[folder]:
-            for brief, text, number in briefs(path, skipped):
-                yield brief, text, path, number
-
+    @cached_property
     def overdue(self) -> list[Row]:
-        """Return the provisional records that are no longer renewed, and may hide a job's end."""
-        before_s = self.selection.overdue_before_s(self.now_s)
-        old = f"""running AND named AND "end" < '{before_s}'::DOUBLE"""
-        return list(self.rows(f'FROM records WHERE {old} ORDER BY "end"')) if self._running else []
+        """The provisional records that are no longer renewed, and may hide an end in the period."""
+        before_s = min(self.now_s - STALE_S, self.selection.until_s)
+        old = f"""running AND named AND "end" < {before_s}"""
+        is_future = self.selection.since_s > self.now_s
+        return [] if is_future else list(self.rows(f'FROM records WHERE {old} ORDER BY "end"'))
 
     def all_notes(self) -> list[str]:
-        overdue = overdue_notes(row["job_id"] for row in self.overdue())
-        return [*self.coverage.notes, *self.skipped.notes(), *overdue, *self.notes]
+        notes = [*self.unseen, *self.skipped.notes()]
+        if ids := {row["job_id"] for row in self.overdue}:
+            notes.append(
+                f"A node has stopped reporting on {named_jobs(ids)}. Until its final record "
+                "arrives, such a job counts in the present, though it may have ended earlier."
+            )
+        return list(dict.fromkeys(notes + self.notes))

@@ -1,15 +1,14 @@
 """What a list of jobs, or totals, puts into each format, and their plots."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, timedelta
-from itertools import groupby
+from functools import partial
 
 import numpy as np
 
 from gpuenergy_magic.arrays import Floats
-from gpuenergy_magic.formats.saving import Contents
+from gpuenergy_magic.cost import J_PER_KWH
 from gpuenergy_magic.notices import short_id
 from gpuenergy_magic.report import units
 from gpuenergy_magic.report.model import Report
@@ -28,12 +27,14 @@ from gpuenergy_magic.report.plots import (
 
 from ..records.job_record import GpuRecord, Record
 from . import export_rows, job_tables
-from .consumption import Consumption, GroupedTotals
+from .consumption import Consumption
+from .export_rows import JOB_COLUMNS, STEP_COLUMNS, TOTAL_COLUMNS, Fields, View, pick, times
 from .job_lookup import Listing
-from .job_tables import figure
-from .jobs import Job
-from .selection import Selection
+from .jobs import Job, by_attempt
+from .query import Records
+from .selection import minute
 from .steps import JobStep
+from .totals import GroupedTotals
 
 _TOTAL_STEPS = 240
 
@@ -50,8 +51,7 @@ def power_chart(job: Job, steps: Sequence[JobStep] = ()) -> Chart | None:
     bands, step_bands = [], []
     colours: dict[str, str] = defaultdict(lambda: COLOURS[len(colours) % len(COLOURS)])
     elapsed_s = 0.0
-    for attempt, group in groupby(job.records, lambda record: record.attempt):
-        records = list(group)
+    for attempt, records in by_attempt(job.records).items():
         origin_s, end_s = records[0].start - elapsed_s, max(record.end for record in records)
         gpus = [(r, gpu) for r in records for gpu in r.gpus if _sampled(gpu) and r.end > r.start]
         for record, gpu in gpus:
@@ -121,106 +121,104 @@ def _sum(gpus: list[tuple[Record, GpuRecord]], bounds_s: Floats) -> Floats:
 
 _MOST_BARS = 15
 _MOST_DAYS = 190
+_End = tuple[float, float | None, float | None]
+"""When some records ended, their energy, and the idle part of it."""
 
 
-def ranking(named: Sequence[tuple[str, Consumption]], whole: Consumption) -> list[Bars]:
-    """Plot the largest users of energy, if there are any, with the idle part set off."""
-    known = [(name, used) for name, used in named if used.energy_j]
-    top = sorted(known, key=lambda entry: -(entry[1].energy_j or 0))[:_MOST_BARS]
-    title = f"The {len(top)} largest of {len(named):,}" if len(known) > len(top) else "Energy"
-    bars = [_bar(name, used) for name, used in top]
-    return [Bars(title, bars, whole.simulated, _idle_name(whole))] if bars else []
-
-
-def _bar(name: str, used: Consumption) -> Bar:
-    caption = f"{figure(used.energy_kwh, used.complete)} kWh"
-    if used.shared:
-        caption += " (estimate)"
-    return Bar(name, used.energy_j or 0, caption, part=used.idle_energy_j or 0)
-
-
-def calendar(days: Mapping[date, tuple[float, float]], whole: Consumption) -> list[Bars]:
-    """Plot energy by day, or by month over a long period, if there are several days."""
-    if len(days) < 2:
-        return []
-    first, count = min(days), (max(days) - min(days)).days + 1
-    period, pattern = ("day", "%Y-%m-%d") if count <= _MOST_DAYS else ("month", "%Y-%m")
-    bins: dict[str, list[float]] = {}
-    for day in (first + timedelta(offset) for offset in range(count)):
-        sums = bins.setdefault(day.strftime(pattern), [0.0, 0.0])
-        sums[:] = map(sum, zip(sums, days.get(day, (0.0, 0.0)), strict=True))
-    unit, size_j = units.energy_unit(max(energy_j for energy_j, _ in bins.values()))
-    bars = [
-        Bar(name, energy_j / size_j, part=idle_j / size_j)
-        for name, (energy_j, idle_j) in bins.items()
+def _bars(
+    named: Sequence[tuple[str, Consumption]], ends: Iterable[_End], whole: Consumption
+) -> list[Plot]:
+    """Plot the largest users of energy, and energy by date. Both set off the idle part."""
+    idle_name = "" if whole.idle_energy_j is None else "Allocated but idle"
+    plots = [
+        Bars(*_ranking(named), whole.simulated, idle_name),
+        Bars(*_calendar(ends, whole.complete), whole.simulated, idle_name, upright=True),
     ]
-    scale = unit if whole.complete else f"at least, {unit}"
-    title = f"Energy by the {period} that jobs ended ({scale})"
-    return [Bars(title, bars, whole.simulated, _idle_name(whole), upright=True)]
+    return [plot for plot in plots if plot.bars]
 
 
-def _idle_name(whole: Consumption) -> str:
-    return "" if whole.idle_energy_j is None else "Allocated but idle"
+def _ranking(named: Sequence[tuple[str, Consumption]]) -> tuple[str, list[Bar]]:
+    """Return a title, and a bar for each of the largest."""
+    known, bars = [(name, used) for name, used in named if used.energy_j], []
+    for name, used in sorted(known, key=lambda entry: -(entry[1].energy_j or 0))[:_MOST_BARS]:
+        caption = f"{job_tables.figure(used.energy_j, J_PER_KWH, used.complete)} kWh"
+        caption += " (estimate)" if used.shared else ""
+        bars.append(Bar(name, used.energy_j or 0, caption, part=used.idle_energy_j or 0))
+    return f"The {len(bars)} largest of {len(named):,}" if known[_MOST_BARS:] else "Energy", bars
 
 
-SUFFIXES = (".json", ".csv", ".html")
+def _calendar(ends: Iterable[_End], complete: bool) -> tuple[str, list[Bar]]:
+    """Return a title and, if there are several days, a bar for each day or month."""
+    dated = [
+        (date.fromtimestamp(at_s), j, idle_j or 0) for at_s, j, idle_j in ends if j is not None
+    ]
+    if len(days := {day for day, _, _ in dated}) < 2:
+        return "", []
+    first, count = min(days), (max(days) - min(days)).days + 1
+    period, length = (
+        ("day", len("2026-01-31")) if count <= _MOST_DAYS else ("month", len("2026-01"))
+    )
+    sums_j = {str(first + timedelta(offset))[:length]: np.zeros(2) for offset in range(count)}
+    for day, *both_j in dated:
+        sums_j[str(day)[:length]] += both_j
+    unit, size_j = units.energy_unit(max(energy_j for energy_j, _ in sums_j.values()))
+    bars = [Bar(name, j / size_j, part=idle_j / size_j) for name, (j, idle_j) in sums_j.items()]
+    scale = unit if complete else f"at least, {unit}"
+    return f"Energy by the {period} that jobs ended ({scale})", bars
 
 
-def summary(found: Listing | GroupedTotals, scope: str) -> Report:
+def summary(found: Listing, scope: str) -> Report:
     """Return the words and the table. The caller shows the notes on what was skipped."""
-    if isinstance(found, GroupedTotals):
-        return job_tables.totals_summary(found, scope)
     if found.single:
         report = job_tables.job_summary(found.jobs[0])
         return job_tables.with_steps(report, found.steps) if found.steps else report
-    return job_tables.list_summary(found.jobs, found.overall, scope)
-
-
-def with_plots(report: Report, found: Listing | GroupedTotals) -> Report:
-    """Complete a summary for HTML, with its plots and the notes on what was skipped."""
-    return replace(report, plots=_plots(found), warnings=[*report.warnings, *found.notes])
-
-
-def contents(found: Listing | GroupedTotals, scope: str, selection: Selection) -> Contents:
-    def page() -> Report:
-        return with_plots(summary(found, scope), found)
-
-    if isinstance(found, GroupedTotals):
-        period = export_rows.period_fields(selection)
-        groups = [export_rows.total_row(total, found.keys) | period for total in found.in_order()]
-        columns = export_rows.total_columns(found.keys)
-    elif found.steps:
-        groups = [export_rows.step_row(found.jobs[0], step) for step in found.steps.shown]
-        columns = tuple(groups[0])
-    else:
-        return job_contents(lambda: found.jobs, page)
-    return Contents(
-        lambda: export_rows.as_json(groups), lambda: export_rows.as_rows(groups, columns), page
+    rows = (
+        (cells | {"Account": job.last.account, "Ended": minute(job.end_s)}, job)
+        for cells, job in zip(job_tables.job_cells(found.jobs), found.jobs, strict=True)
     )
+    return job_tables.list_summary("job", rows, found.overall, scope)
 
 
-def job_contents(jobs: Callable[[], Iterable[Job]], page: Callable[[], Report]) -> Contents:
-    """Return every format of a list of jobs. JSON and CSV take the jobs one at a time."""
-    return Contents(
-        lambda: export_rows.as_json(
-            export_rows.job_row(job) | {"gpus": export_rows.gpu_rows(job)} for job in jobs()
-        ),
-        lambda: export_rows.as_rows(map(export_rows.job_row, jobs()), export_rows.JOB_COLUMNS),
-        page,
+def jobs_view(found: Listing, scope: str) -> View:
+    """Return the view of a list of jobs, of one job, or of its steps."""
+    jobs, steps = found.jobs, found.steps.shown if found.steps else []
+
+    def rows() -> Iterator[Fields]:
+        for step in steps:
+            yield pick(STEP_COLUMNS, step, jobs[0], jobs[0].last, **times(step.start_s, step.end_s))
+        if not steps:
+            yield from map(export_rows.job_row, jobs)
+
+    def plots() -> list[Plot]:
+        if found.single:
+            return [chart] if (chart := power_chart(jobs[0], steps)) else []
+        named = [(f"{job.label} {job.name or job.last.user}", job) for job in jobs]
+        return _bars(named, ((j.end_s, j.energy_j, j.idle_energy_j) for j in jobs), found.overall)
+
+    return View(STEP_COLUMNS if steps else JOB_COLUMNS, rows, partial(summary, found, scope), plots)
+
+
+def totals_view(found: GroupedTotals, records: Records, scope: str) -> View:
+    """Return the view of totals. A node's cluster is shown if there are several."""
+    spans_clusters = len({total.names[len(found.by) :] for total in found.groups}) > 1
+    titles = list(map(job_tables.heading, found.keys if spans_clusters else found.by))
+    rows = [
+        ({title: name or "(unknown)" for title, name in zip(titles, one.names, strict=False)}, one)
+        for one in found.groups
+    ]
+
+    def plots() -> list[Plot]:
+        # Every time zone's midnight falls on a quarter of an hour.
+        quarters = records.rows(
+            """SELECT floor(dated_s / 900) * 900 AS at_s, sum(energy_j), sum(idle_energy_j)
+            FROM selected GROUP BY ALL"""
+        )
+        named = [(", ".join(names.values()), total) for names, total in rows]
+        return _bars(named, (tuple(row.values()) for row in quarters), found.overall)
+
+    return View(
+        (*found.keys, *TOTAL_COLUMNS),
+        lambda: export_rows.total_rows(found.groups, found.keys, records.selection),
+        lambda: job_tables.list_summary(", ".join(found.by), rows, found.overall, scope),
+        plots,
     )
-
-
-def _plots(found: Listing | GroupedTotals) -> list[Plot]:
-    whole = found.overall
-    if isinstance(found, GroupedTotals):
-        groups = [(", ".join(names), total) for names, total in job_tables.named_groups(found)]
-        return [*ranking(groups, whole), *calendar(found.days, whole)]
-    if found.single:
-        chart = power_chart(found.jobs[0], found.steps.shown if found.steps else ())
-        return [chart] if chart else []
-    days: dict[date, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    for job in found.jobs:
-        energy_j, idle_j = days[day := date.fromtimestamp(job.end_s)]
-        days[day] = (energy_j + (job.energy_j or 0), idle_j + (job.idle_energy_j or 0))
-    jobs = [(f"{job.label} {job.name or job.last.user}", job) for job in found.jobs]
-    return [*ranking(jobs, whole), *calendar(days, whole)]

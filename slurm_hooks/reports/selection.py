@@ -3,16 +3,15 @@
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from gpuenergy_magic.report import units
 
-from ..records.job_record import STALE_S, NodeHealth, published_health
+from ..records.job_record import published_health
 from . import sacct
 from .record_files import sees_only_own
 
@@ -38,9 +37,8 @@ class States:
         return state not in self.without and (not self.only or state in self.only)
 
     def sql(self) -> str:
-        refused = [state for state in STATES if not self.admits(state)]
-        unknown = "state IS NOT NULL" if self.only else "true"
-        return f"{unknown} AND NOT list_contains({refused}::VARCHAR[], coalesce(state, ''))"
+        only = f"list_contains({list(self.only)}, state)" if self.only else "true"
+        return " AND ".join([only, *(f"state != '{state}'" for state in self.without)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,22 +57,6 @@ class Selection:
     partition: tuple[str, ...] = ()
     states: States = States()
 
-    @classmethod
-    def of(
-        cls,
-        names: Mapping[str, tuple[str, ...]],
-        since_s: float | None = None,
-        until_s: float | None = None,
-        states: States | None = None,
-    ) -> "Selection":
-        """Return the selection that a command's options give."""
-        return cls(
-            since_s=-math.inf if since_s is None else since_s,
-            until_s=math.inf if until_s is None else until_s,
-            states=states or States(),
-            **names,
-        )
-
     def admits(self, row: sacct.Row) -> bool:
         """Return whether a job in sacct has the selected names and state."""
         named = all(self.admits_name(field, getattr(row, field)) for field in self.names())
@@ -83,10 +65,6 @@ class Selection:
     def admits_name(self, field: str, name: str) -> bool:
         fold = str.lower if field in CASELESS else str
         return not (wanted := getattr(self, field)) or fold(name) in map(fold, wanted)
-
-    def overdue_before_s(self, now_s: float) -> float:
-        """Return the time before which a provisional record may hide an end in the period."""
-        return min(now_s - STALE_S, self.until_s) if self.since_s <= now_s else -math.inf
 
     def names(self) -> dict[str, tuple[str, ...]]:
         """Return the fields that select, each with its names."""
@@ -122,18 +100,18 @@ def zone_name() -> str:
 @contextmanager
 def in_zone(name: str | None) -> Iterator[None]:
     """Make dates, ours and sacct's, go by a time zone during a block. None is the host's."""
-
-    def enter(zone: str | None) -> None:
-        os.environ.pop("TZ", None)
-        os.environ.update({} if zone is None else {"TZ": zone})
-        time.tzset()
-
     own = os.environ.get("TZ")
-    enter(name)
+    _set_zone(name)
     try:
         yield
     finally:
-        enter(own)
+        _set_zone(own)
+
+
+def _set_zone(name: str | None) -> None:
+    os.environ.pop("TZ", None)
+    os.environ.update({} if name is None else {"TZ": name})
+    time.tzset()
 
 
 def month(time_s: float) -> str:
@@ -163,27 +141,21 @@ OWN_ONLY = (
 _MOST_NAMED = 5
 
 
-class Coverage(NamedTuple):
-    """What a report cannot see: other users' records, and those that wait on their nodes."""
-
-    only_uid: int | None
-    backlog: bool
-    notes: list[str]
-
-
-def coverage(directory: Path, selection: Selection) -> Coverage:
-    only_uid = os.geteuid() if sees_only_own(directory) else None
-    notes = [] if only_uid is None else [OWN_ONLY]
-    health = published_health(directory)
-    if nodes := [one for one in health if _may_hold_back(one, selection)]:
-        named = [f"{one.node} as of {minute(one.time)}" for one in nodes[:_MOST_NAMED]]
-        named += ["others"] if len(nodes) > len(named) else []
-        records = units.counted(sum(one.waiting_jobs for one in nodes), "record")
-        notes.append(
-            f"Still to be delivered: {records}, on {', '.join(named)}. "
-            "`gpuenergy-slurm flush` delivers a node's records."
-        )
-    return Coverage(only_uid, bool(nodes), notes)
+def backlog_notes(directory: Path, selection: Selection) -> list[str]:
+    """Return a note if records that could be among the selected ones wait on their nodes."""
+    nodes = [
+        node
+        for node in published_health(directory)
+        if node.waiting_jobs > 0
+        and selection.admits_name("cluster", node.cluster)
+        and (node.oldest_waiting or 0) < selection.until_s
+        and node.time >= selection.since_s
+    ]
+    named = [f"{node.node} as of {minute(node.time)}" for node in nodes[:_MOST_NAMED]]
+    named += ["others"] if len(nodes) > len(named) else []
+    records = units.counted(sum(node.waiting_jobs for node in nodes), "record")
+    advice = "`gpuenergy-slurm flush` delivers a node's records."
+    return [f"Still to be delivered: {records}, on {', '.join(named)}. {advice}"] if nodes else []
 
 
 def named_jobs(job_ids: Collection[int]) -> str:
@@ -193,27 +165,7 @@ def named_jobs(job_ids: Collection[int]) -> str:
     return f"{units.counted(len(ids), 'job')} ({named})"
 
 
-def overdue_notes(job_ids: Iterable[int]) -> list[str]:
-    """Return a note on jobs whose provisional records are no longer renewed, if there are any."""
-    if not (ids := set(job_ids)):
-        return []
-    return [
-        f"A node has stopped reporting on {named_jobs(ids)}. Until its "
-        "final record arrives, such a job counts in the present, though it may have ended earlier."
-    ]
-
-
 def scope(directory: Path, selection: Selection) -> str:
     """Say which jobs a report is about, for its heading."""
     own = "your own jobs only" if sees_only_own(directory) else ""
     return ", ".join(filter(None, [own, selection.describe()]))
-
-
-def _may_hold_back(node: NodeHealth, selection: Selection) -> bool:
-    """Return whether the records that wait on a node could be among the selected ones."""
-    return (
-        node.waiting_jobs > 0
-        and selection.admits_name("cluster", node.cluster)
-        and (node.oldest_waiting or 0) < selection.until_s
-        and node.time >= selection.since_s
-    )

@@ -1,73 +1,69 @@
 """Totals over any number of records, by any keys."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import date, datetime, time
 from itertools import product
+from typing import NamedTuple
 
 from gpuenergy_magic.cost import Factors
 
 from . import sacct
 from .audit import Audit
-from .consumption import GroupedTotals, GroupTotal, add_by_factors, lower_bound, overall
+from .consumption import GroupTotal, add_by_factors, lower_bound, overall
+from .parquet_files import quoted
 from .query import FIGURES, Records, Row, rounded
-from .selection import month
+from .selection import month, month_start_s
 
-_SLOT_S = 900
-"""Every time zone's midnight falls on a quarter of an hour."""
-_SLOT = f"floor(dated_s / {_SLOT_S})::BIGINT"
-_HALF_DAY = 43200 // _SLOT_S
-_WHOLE = "complete AND NOT lacks_records"
 _Names = tuple[str, ...]
 
 
-def totals(records: Records, by: Sequence[str], checked: Audit | None) -> GroupedTotals:
+class GroupedTotals(NamedTuple):
+    by: _Names
+    keys: _Names
+    """`by`, and the cluster if that is needed to tell nodes apart."""
+    groups: list[GroupTotal]
+    overall: GroupTotal
+
+
+def totals(records: Records, by: _Names, checked: Audit | None) -> GroupedTotals:
     """Add up the selected records. Only what an audit has checked can be complete."""
     # Two clusters can give nodes the same name.
-    keys = (*by, "cluster") if "node" in by and "cluster" not in by else tuple(by)
-    days = _fill_calendar(records)
+    keys = (*by, "cluster") if "node" in by and "cluster" not in by else by
     groups = _groups(records, keys)
     # A job can be in several groups, so the jobs are counted again.
-    (row,) = records.rows(f"SELECT {_counts(())} FROM (SELECT *, {_WHOLE} AS whole FROM selected)")
-    whole = replace(overall(groups), **row)
-    whole = lower_bound(whole) if whole.incomplete_jobs else whole
-    if overdue := records.overdue():
-        groups, whole = _with_overdue(groups, keys, overdue), lower_bound(whole)
+    (counts,) = records.rows(f"SELECT {_counts(())} FROM selected")
+    whole = replace(overall(groups), **counts)
+    if whole.incomplete_jobs or records.overdue:
+        groups, whole = _with_overdue(groups, keys, records.overdue), lower_bound(whole)
     if checked and (checked.findings or not checked.blind_spots):
         groups = _with_findings(groups, keys, checked)
         (whole,) = _with_findings([whole], (), checked)
-    unchecked = not checked or checked.blind_spots
-    if unchecked or records.skipped.losses or records.coverage.backlog:  # it could be anyone's
+    if not checked or checked.blind_spots or records.has_losses:  # it could be anyone's
         whole, *groups = map(lower_bound, (whole, *groups))
-    return GroupedTotals(tuple(by), keys, groups, whole, days, records.all_notes())
+    return GroupedTotals(by, keys, _in_order(groups, by, keys), whole)
 
 
-def _fill_calendar(records: Records) -> dict[date, tuple[float, float]]:
-    """Give the query each record's month and price period. Return energy and idle energy by day."""
-    records.run(
-        f"""CREATE OR REPLACE TABLE slots AS
-        SELECT {_SLOT} AS slot, sum(energy_j) AS j, coalesce(sum(idle_energy_j), 0) AS idle_j
-        FROM selected GROUP BY ALL"""
-    )
-    clusters = [row["cluster"] for row in records.rows("SELECT DISTINCT cluster FROM parts")]
-    changes_s = {at_s for name in clusters for at_s in records.prices.schedule(name).changes_s}
-    # The first and the last slot of each half of a day in UTC show every local day that is used.
-    ends = f"SELECT unnest([min(slot), max(slot)]) AS slot FROM slots GROUP BY slot // {_HALF_DAY}"
-    days = {date.fromtimestamp(row["slot"] * _SLOT_S) for row in records.rows(ends)}
-    periods = [
-        (at_s, date.fromtimestamp(at_s), max((t for t in changes_s if t <= at_s), default=0))
-        for at_s in changes_s | {datetime.combine(day, time()).timestamp() for day in days}
-    ]
-    records.fill("periods", {"since_s": "DOUBLE", "day": "DATE", "priced_s": "DOUBLE"}, periods)
-    records.run(
-        f"""CREATE OR REPLACE TABLE calendar AS SELECT *, strftime(day, '%Y-%m') AS month
-        FROM slots ASOF JOIN periods ON slot * {_SLOT_S} >= since_s"""
-    )
-    rows = records.rows(
-        "SELECT day, sum(j) AS j, sum(idle_j) AS idle_j FROM calendar WHERE j NOT NULL GROUP BY day"
-    )
-    return {row["day"]: (row["j"], row["idle_j"]) for row in rows}
+def _in_order(groups: list[GroupTotal], by: _Names, keys: _Names) -> list[GroupTotal]:
+    """Sort groups key by key: months by date, and all else with the largest first."""
+    energy_j: dict[_Names, float] = defaultdict(float)
+    for total in groups:
+        for depth in range(len(by)):
+            energy_j[total.names[: depth + 1]] += total.energy_j or 0
+
+    def place(total: GroupTotal) -> list[tuple[float, str]]:
+        return [
+            (0 if key == "month" else -energy_j[total.names[: depth + 1]], total.names[depth])
+            for depth, key in enumerate(keys)
+        ]
+
+    return sorted(groups, key=place)
+
+
+def _by_date(values: Mapping[float, object]) -> str:
+    """Return SQL for the value that begins last at or before a record's date."""
+    cases = (f"WHEN dated_s >= {t} THEN {quoted(values[t])}" for t in sorted(values, reverse=True))
+    return f"CASE {' '.join(cases)} END"
 
 
 def _counts(keys: Sequence[str]) -> str:
@@ -81,11 +77,17 @@ def _counts(keys: Sequence[str]) -> str:
 
 
 def _groups(records: Records, keys: Sequence[str]) -> list[GroupTotal]:
+    # DuckDB does not know our time zone, so it is told when each month and each price begins.
+    months, changes_s = {month(records.now_s)}, {0.0}
+    for row in records.rows("""SELECT DISTINCT cluster, floor("end" / 86400) AS day FROM parts"""):
+        months |= {month(row["day"] * 86400), month((row["day"] + 1) * 86400)}
+        changes_s.update(records.prices.changes_s(row["cluster"]))
     columns = ", ".join(f'"{key}"' for key in keys)
     names = f"[{columns}] AS names"
     # One node's total lacks nothing when another node's record is missing.
-    whole = "complete" if "node" in keys else _WHOLE
-    source = f"(SELECT *, {whole} AS whole FROM selected JOIN calendar ON slot = {_SLOT})"
+    source = f"""(SELECT * REPLACE ({"complete" if "node" in keys else "whole"} AS whole),
+        {_by_date({month_start_s(name): name for name in months})} AS month,
+        {_by_date({at_s: at_s for at_s in changes_s})}::DOUBLE AS priced_s FROM selected)"""
     priced: dict[_Names, list[tuple[Factors, float]]] = defaultdict(list)
     # A running job is priced once, in the period in which it ends.
     for row in records.rows(

@@ -155,6 +155,14 @@ def test_a_refund_is_of_what_was_charged(accounts, ran, run, bill, prices, words
     assert bill("2026-03") == []
 
 
+def test_a_refund_is_shown_to_the_cent(accounts, ran, run):
+    final = ran(record(), lost=True)
+    deliver(accounts, replace(final, complete=False, energy_j=247.9 * KWH))
+    run("invoice", "2026-01", "--acknowledge", "gone")
+    deliver(accounts, final)
+    assert run("invoice", "2026-02").stdout.count("-123.45 EUR") == 2
+
+
 def test_a_late_record_is_audited_too(accounts, ran, run):
     ran(record(8))
     late = ran(record(), lost=True)

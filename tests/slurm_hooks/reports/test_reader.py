@@ -11,7 +11,6 @@ import pytest
 
 from slurm_hooks.records.job_record import GpuRecord, Record
 from slurm_hooks.reports import record_files
-from slurm_hooks.reports import record_files as record_lines
 from tests.slurm_hooks.reports.records import KWH, deliver, line, record
 
 VIEWS = [("--job", 7), (), ("--by", "user", "--no-sacct")]
@@ -119,12 +118,13 @@ def test_one_job_costs_only_its_own_folder(accounts, run):
 def test_a_job_that_ends_during_the_report_is_not_missed(accounts):
     running = deliver(accounts, record(running=True))
     skipped = record_files.Skipped()
-    paths = record_files.record_folders(accounts, skipped, None, False)
-    assert next(paths) == [running]
+    folders = record_files.record_folders(accounts, skipped, None, False)
+    first = next(folders)
     final = deliver(accounts, record())
     running.unlink()
-    assert list(record_lines.briefs(running, skipped)) == []
-    assert (list(paths), skipped.count) == ([[final]], 0)
+    assert [path for _, _, path, _ in first.lines(skipped)] == [str(running)]
+    assert list(record_files.read_lines(first.files, skipped)) == []
+    assert ([folder.files for folder in folders], skipped.count) == ([[str(final)]], 0)
 
 
 def test_many_bad_lines_are_counted(accounts, run):
@@ -134,7 +134,7 @@ def test_many_bad_lines_are_counted(accounts, run):
 
 
 @pytest.mark.parametrize(
-    ("brief", "full"), [(record_lines.Brief, Record), (record_lines.BriefGpu, GpuRecord)]
+    ("brief", "full"), [(record_files.Brief, Record), (record_files.BriefGpu, GpuRecord)]
 )
 def test_the_quick_form_names_only_fields_of_the_record(brief, full):
     assert set(brief.__struct_fields__) <= {field.name for field in fields(full)}

@@ -3,7 +3,7 @@
 import json
 import random
 
-from slurm_hooks.reports import jobs
+from slurm_hooks.reports import job_lookup
 from tests.slurm_hooks.reports.records import deliver, line, record
 from tests.slurm_hooks.reports.test_totals import messy_records
 
@@ -17,7 +17,7 @@ def test_a_long_list_has_the_same_jobs_wherever_their_records_lie(accounts, repo
     with (accounts / "archive.jsonl").open("wb") as archive:
         for one in records:
             archive.write(line(one)) if rng.random() < 0.3 else deliver(accounts, one)
-    monkeypatch.setattr(jobs, "_MOST_WAITING", 7)
+    monkeypatch.setattr(job_lookup, "_JOBS_AT_ONCE", 7)
     assert sorted(report(), key=lambda job: job["start"]) == whole
 
 
@@ -31,7 +31,7 @@ def test_a_record_in_a_later_folder_than_its_own_is_never_doubled(accounts, run)
 
 
 def test_sacct_is_asked_no_more_once_it_has_failed(accounts, slurm, run, monkeypatch):
-    monkeypatch.setattr(jobs, "_MOST_WAITING", 1)
+    monkeypatch.setattr(job_lookup, "_JOBS_AT_ONCE", 1)
     deliver(accounts, record(7), record(10_007))
     slurm.set(down=True)
     assert run("report", "--csv").stderr.count("Connection refused") == 1
