@@ -108,7 +108,12 @@ class _Run:
             counting,
             caveat if result.uncertainty_j else "",
         )
-        return joined(compose([result], finding), self.carbon(), phrases.host_method(result))
+        host = (
+            f"Separately, {phrases.host_parts(result)} energy was {phrases.host_energy(result)} by "
+            "Linux's RAPL counters, for whole sockets and whatever ran on them."
+        )
+        has_host = result.host_energy_j is not None
+        return joined(compose([result], finding), self.carbon(), host if has_host else "")
 
     def _composition(self) -> str:
         if not self._counts:

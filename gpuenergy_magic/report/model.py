@@ -112,12 +112,18 @@ class Report:
     """True for a list, such as of jobs. Its long tables follow the plots, and `name` is `title`."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tables", list(filter(None, self.tables)))
+        for name in ("context", "notes", "tables", "footnotes"):
+            object.__setattr__(self, name, list(filter(None, getattr(self, name))))
 
     @property
     def name(self) -> str:
         """The text before the lead."""
         return self.title if self.listing else self.label
+
+    @property
+    def headline(self) -> str:
+        """The lead in plain text, after the name and the mark of a simulation."""
+        return ": ".join(filter(None, ["SIMULATED" * self.simulated, self.name, self.lead]))
 
 
 class Rows(NamedTuple):

@@ -1,14 +1,14 @@
 """Shortens several names at once, and keeps the words in which they differ."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 from .units import printable
 
 _WORD = re.compile(r"/?[^\s/,]{1,24}(?:[/,]\s*|\s+|$)|[^\W_]{1,16}[_.=-]?|.")
 """Names are cut only between words. A folder or `batch=8` is a word; a long word is split."""
+_Tree = dict[str, "_Tree"]
+"""Each word that can come next in a name, with the words that can follow it."""
 
 
 def shortened_apart(names: Iterable[str], length: int) -> dict[str, str]:
@@ -26,19 +26,16 @@ def shortened_apart(names: Iterable[str], length: int) -> dict[str, str]:
 
 def _forks(words: dict[str, list[str]]) -> dict[str, list[int]]:
     """Return, for each name, the places of the words where it first differs from another name."""
-    forks: dict[str, list[int]] = {name: [] for name in words}
-    groups = [list(words)] if len(words) > 1 else []
-    while groups:
-        group = groups.pop()
-        columns = zip(*(words[name] for name in group), strict=False)
-        place = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-        branches = defaultdict(list)
-        for name in group:
-            forks[name].append(min(place, len(words[name]) - 1))
-            if place < len(words[name]):
-                branches[words[name][place]].append(name)
-        groups += [branch for branch in branches.values() if len(branch) > 1]
-    return forks
+    tree: _Tree = {}
+    paths = {}
+    for name, own in words.items():
+        paths[name] = path = [tree]
+        for word in [*own, ""]:  # the empty word marks the name's end
+            path.append(path[-1].setdefault(word, {}))
+    return {
+        name: [min(place, len(words[name]) - 1) for place, node in enumerate(path) if len(node) > 1]
+        for name, path in paths.items()
+    }
 
 
 def _around(words: Sequence[str], forks: Sequence[int], length: int) -> str:

@@ -131,29 +131,10 @@ def mass(mass_g: float) -> str:
 
 
 def host_line(host: HostEnergy) -> str:
-    """Describe the CPU and DRAM energy. Return "" if it is unknown: `host_facts` says why."""
+    """Describe the CPU and DRAM energy, or return "" if it is unknown."""
     if host.host_energy_j is None:
         return ""
-    return f"{host_parts(host)}: {_host_energy(host)} besides. {host.host_coverage}"
-
-
-def host_facts(host: HostEnergy) -> list[str]:
-    """List the energy of each CPU and DRAM zone, or say why it is unknown."""
-    if host.host_energy_j is None:
-        reason = host.host_coverage
-        return [f"CPU and DRAM energy is unknown. {reason}"] if reason else []
-    zones = (f"{cpu.name} {units.energy(cpu.energy_j, None, cpu.complete)}" for cpu in host.cpus)
-    return [f"From RAPL: {', '.join(zones)}."]
-
-
-def host_method(host: HostEnergy) -> str:
-    """Describe the CPU and DRAM energy for a paper. Return "" if it is unknown."""
-    if host.host_energy_j is None:
-        return ""
-    return (
-        f"Separately, {host_parts(host)} energy was {_host_energy(host)} by Linux's RAPL "
-        "counters, for whole sockets and whatever ran on them."
-    )
+    return f"{host_parts(host)}: {host_energy(host)} besides. {host.host_coverage}"
 
 
 def host_parts(host: HostEnergy) -> str:
@@ -162,7 +143,7 @@ def host_parts(host: HostEnergy) -> str:
     return " and ".join(names)
 
 
-def _host_energy(host: HostEnergy) -> str:
+def host_energy(host: HostEnergy) -> str:
     return units.energy(host.host_energy_j, None, all(cpu.complete for cpu in host.cpus))
 
 

@@ -206,7 +206,11 @@ def _facts(result: Result) -> list[str]:
         name = name if gpu.nvml_index is None else f"{gpu.known_as} ({name})"
         alike.setdefault("; ".join([gpu.name, *_gpu_facts(gpu)]), []).append(name)
     facts += [f"{', '.join(names)}: {shared}." for shared, names in alike.items()]
-    facts += phrases.host_facts(result)
+    if result.host_energy_j is not None:
+        zones = (f"{z.name} {units.energy(z.energy_j, None, z.complete)}" for z in result.cpus)
+        facts.append(f"From RAPL: {', '.join(zones)}.")
+    elif result.host_coverage:
+        facts.append(f"CPU and DRAM energy is unknown. {result.host_coverage}")
     origin = {"Started": result.started_at, "host": result.host, "driver": result.driver_version}
     if known := [f"{name} {value}" for name, value in origin.items() if value]:
         facts.append(", ".join(known) + ".")

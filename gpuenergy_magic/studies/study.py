@@ -18,8 +18,8 @@ from ..measurement import Measurement, result_of
 from ..notices import Notice, WarningCode, from_stored
 from ..report import units
 from ..report.model import Report, Row, Rows
-from ..report.plots import Icicle, Plot
-from ..report.renderers import mime, plotly
+from ..report.plots import Plot
+from ..report.renderers import mime
 from ..results.result import PerUnit
 from ..system.clock import now_s
 from ..system.platforms import is_disabled
@@ -122,8 +122,6 @@ class Study(Saveable):
         bundles = [mime.summary(self._summary())]
         if in_notebook() and (plot := self._plot()):
             bundles.append(mime.picture(plot, f"Figure: {self._TITLE}"))
-            if isinstance(plot, Icicle):
-                bundles[-1]["application/vnd.plotly.v1+json"] = plotly.packed(plot)
         for bundle in bundles:
             publish(bundle)  # type: ignore[no-untyped-call, unused-ignore]
 

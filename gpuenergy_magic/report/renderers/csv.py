@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
+from types import SimpleNamespace
 
 from ..model import Rows, Value
 
@@ -14,16 +15,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 """These characters would control a terminal, or make other programs take the file for binary."""
 
 
-class _Echo:
-    """A file whose `write` returns the line, so that `csv.writer.writerow` returns it too."""
-
-    def write(self, line: str) -> str:
-        return line
-
-
 def render(rows: Rows) -> Iterator[str]:
     """Yield the header and the rows, a line at a time."""
-    writer = csv.writer(_Echo())
+    writer = csv.writer(SimpleNamespace(write=str))  # so that `writerow` returns the line
     for values in chain([rows.columns], rows.values):
         yield writer.writerow([_cell(value, rows.number_format) for value in values])
 

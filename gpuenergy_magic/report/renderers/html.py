@@ -113,8 +113,7 @@ def _banner(report: Report, name: str) -> str:
     name = f'<span style="opacity:0.7">{_escape(name)}:</span> ' if name else ""
     found = f'<b style="display:inline-block;max-width:100%">{_escape(report.lead)}</b>'
     lead = f'<span style="font-size:17px">{name}{found}</span>'
-    context = " · ".join(filter(None, report.context))
-    return f"<div>{badge}{lead}</div>{_lines([context], 'opacity:0.75')}"
+    return f"<div>{badge}{lead}</div>" + _lines([" · ".join(report.context)], "opacity:0.75")
 
 
 def _lines(sentences: Iterable[str], style: str = "") -> str:

@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from ..model import Report
-from ..plots import NEUTRAL_INK, Chart, Plot
+from ..plots import NEUTRAL_INK, Chart, Icicle, Plot
 from . import html, plotly, svg, text
 
 Bundle = dict[str, Any]
@@ -17,15 +17,15 @@ def summary(report: Report) -> Bundle:
 
 def picture(plot: Plot, description: str) -> Bundle:
     """Return a plot as SVG, and as an HTML image, which JupyterLab shrinks to fit."""
-    bundle = _svg(plot, description)
+    bundle = interactive(plot, description) if isinstance(plot, Icicle) else _svg(plot, description)
     source = f"data:image/svg+xml;base64,{b64encode(bundle['image/svg+xml'].encode()).decode()}"
     image = f'<img src="{source}" alt="{escape(description)}" style="max-width:100%">'
     return {**bundle, "text/html": image}
 
 
-def interactive(chart: Chart, description: str) -> Bundle:
+def interactive(plot: Chart | Icicle, description: str) -> Bundle:
     """Return a plotly figure, with an SVG picture for viewers that have no plotly."""
-    return {"application/vnd.plotly.v1+json": plotly.packed(chart), **_svg(chart, description)}
+    return {"application/vnd.plotly.v1+json": plotly.packed(plot), **_svg(plot, description)}
 
 
 def _svg(plot: Plot, description: str) -> Bundle:

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 import string
 import unicodedata
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from .. import units
 from ..model import Report, Table
 
-_ROWS_ON_A_PAGE = 35
+_LINES_ON_A_PAGE = 35
 """LaTeX cuts off a table that is longer than its page, so a long one is split."""
 _FONT_SIZES = (("small", 35, 24), ("footnotesize", 38, 17), ("scriptsize", 41, 10))
 """A size, the length of an article's line in its ems, and the fewest letters to wrap a cell at."""
@@ -71,20 +72,16 @@ def latex(report: Report) -> str:
     """Return the tables and the methods paragraph, for `\\input`. Warnings become comments."""
     blocks = ["\n".join(f"% Warning: {units.printable(text)}" for text in report.warnings)]
     caption, tables = _latex_text(_caption(report)), _tables(report)
+    opening = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}\medskip"]
     for table in tables:
-        rows = table.shown_rows()
-        for first in range(0, len(rows), _ROWS_ON_A_PAGE):
-            tabular = _tabular(table, [table.header, *rows[first : first + _ROWS_ON_A_PAGE]])
-            lines = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}\medskip"]
-            blocks.append("\n".join([*lines, *tabular, r"\end{table}"]))
+        blocks += ["\n".join([*opening, *page, r"\end{table}"]) for page in _tabulars(table)]
     blocks.append(_latex_text(report.methods) or ("" if tables else caption))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _caption(report: Report) -> str:
     """Every table has this, so that one which is pasted alone still says if it is simulated."""
-    lead = ": ".join(filter(None, ["SIMULATED" * report.simulated, report.name, report.lead]))
-    return " ".join([" · ".join(filter(None, [lead, *report.context])) + ".", *report.footnotes])
+    return " ".join([" · ".join([report.headline, *report.context]) + ".", *report.footnotes])
 
 
 def _tables(report: Report) -> list[Table]:
@@ -92,8 +89,9 @@ def _tables(report: Report) -> list[Table]:
     return tables or ([report.details.table] if report.details and report.details.table else [])
 
 
-def _tabular(table: Table, rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return the lines of a header and its rows. Long remarks get a line under their row."""
+def _tabulars(table: Table) -> list[list[str]]:
+    """Return the source lines of each page of a table. Long remarks go under their row."""
+    rows = [table.header, *table.shown_rows()]
     lengths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     if table.remarks and lengths[-1] > _LONG_REMARK:
         lengths.pop()
@@ -120,7 +118,10 @@ def _tabular(table: Table, rows: Sequence[Sequence[str]]) -> list[str]:
     header, *body = map(line, rows)
     style, rule = rf"\{size}\setlength{{\tabcolsep}}{{{_COLUMN_GAP_EM / 2}em}}", r"\hline"
     begin = rf"\begin{{tabular}}{{{columns}}}"
-    return [style, begin, rule, header, rule, *body, rule, r"\end{tabular}"]
+    lines_in_a_row = math.ceil(max(lengths) / letters) + (len(lengths) < len(table.header))
+    per_page = max(_LINES_ON_A_PAGE // lines_in_a_row, 1)
+    pages = (body[first : first + per_page] for first in range(0, len(body), per_page))
+    return [[style, begin, rule, header, rule, *page, rule, r"\end{tabular}"] for page in pages]
 
 
 def _fitting_size(lengths: list[int]) -> tuple[str, int]:

@@ -10,22 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import units
+from .. import plots, units
 from ..names import shortened_apart
-from ..plots import (
-    NEUTRAL_INK,
-    NO_POWER_COLOUR,
-    POWER_COLOURS,
-    PRINT_INK,
-    SIMULATED_COLOUR,
-    Band,
-    Chart,
-    Icicle,
-    IcicleBlock,
-    Line,
-    Panel,
-    power_colour,
-)
+from ..plots import NEUTRAL_INK, PRINT_INK, Band, Chart, Icicle, IcicleBlock, Line, Panel
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -184,17 +171,8 @@ def _band_names(chart: Chart) -> Json:
     names = np.full(len(x), "", object)
     for band in sorted(chart.bands):
         names[(x > band.start) & (x < band.end)] = _escape(band.name)
-    return {
-        "type": "scatter",
-        "mode": "lines",
-        "x": x,
-        "y": np.zeros(len(x)),
-        "text": names.tolist(),
-        "name": "",
-        "showlegend": False,
-        "hovertemplate": "<i>%{text}</i><extra></extra>",
-        "line": {"color": _CLEAR},
-    }
+    hover = {"text": names.tolist(), "hovertemplate": "<i>%{text}</i><extra></extra>"}
+    return _trace(Line(x, np.zeros(len(x)), colour=_CLEAR), "") | hover | {"showlegend": False}
 
 
 def _trace(line: Line, unit: str) -> Json:
@@ -258,19 +236,15 @@ def _annotations(chart: Chart) -> list[Json]:
         notes.append(above | {"x": band.start, "xanchor": "left"} | name)
     if chart.simulated:
         corner = {"xref": "paper", "x": 1, "xanchor": "right", "y": 0, "yshift": -_BOTTOM_PX}
-        stamp = {"text": "<b>SIMULATED</b>", "font": {"color": SIMULATED_COLOUR}}
+        stamp = {"text": "<b>SIMULATED</b>", "font": {"color": plots.SIMULATED_COLOUR}}
         notes.append(above | corner | stamp)
     return notes
 
 
 def _icicle_dict(plot: Icicle) -> Json:
     range_w, whole = plot.power_range_w(), plot.size
-    blocks, parents, labels = (
-        [IcicleBlock("step", whole, None, "", "", plot.blocks)],
-        [""],
-        ["step"],
-    )
-    remainders = []
+    blocks = [IcicleBlock("step", whole, None, "", "", plot.blocks)]
+    parents, labels, remainders = [""], ["step"], []
     for number, block in enumerate(blocks):  # the list grows as each block adds those inside it
         inside = [one for one in block.inside if one.size >= _LEAST_BLOCK_SHARE * whole]
         short = shortened_apart((one.name for one in inside), _LONGEST_BLOCK_NAME)
@@ -294,28 +268,25 @@ def _icicle_dict(plot: Icicle) -> Json:
         "hovertemplate": "%{hovertext}<br>%{text}<extra></extra>",
         "textfont": {"color": PRINT_INK, "size": 11},
         "marker": {
-            "colors": [power_colour(block.power_w, range_w) for block in blocks],
+            "colors": [plots.power_colour(block.power_w, range_w) for block in blocks],
             "line": {"color": "white", "width": 0.5},
         },
-        "root": {"color": NO_POWER_COLOUR},
+        "root": {"color": plots.NO_POWER_COLOUR},
         "leaf": {"opacity": 1},
         "sort": False,
         "maxdepth": 5,
     }
-    return {"data": [trace], "layout": _icicle_layout(plot, range_w)}
-
-
-def _icicle_layout(plot: Icicle, range_w: tuple[float, float]) -> Json:
     low, high = (units.quantity(power_w, "W") for power_w in range_w)
-    swatches = "".join(f'<span style="color:{stop}">█</span>' for stop in POWER_COLOURS)
+    swatches = "".join(f'<span style="color:{stop}">█</span>' for stop in plots.POWER_COLOURS)
     key = f"Height is energy. Mean power: {low} {swatches} {high}. Click a block to open it."
     if plot.simulated:
-        key = f'<span style="color:{SIMULATED_COLOUR}"><b>SIMULATED</b></span>  {key}'
+        key = f'<span style="color:{plots.SIMULATED_COLOUR}"><b>SIMULATED</b></span>  {key}'
     below = {"xref": "paper", "yref": "paper", "x": 0, "y": 0, "yanchor": "top"}
-    return _COMMON_LAYOUT | {
+    layout = _COMMON_LAYOUT | {
         "height": 600,
         "margin": {"l": 4, "r": 4, "t": 52, "b": 26},
         "uniformtext": {"minsize": 9, "mode": "hide"},
         "title": {"text": _escape(plot.title), "x": 0.005, "y": 0.97, "font": {"size": 13}},
         "annotations": [below | {"text": key, "showarrow": False}],
     }
+    return {"data": [trace], "layout": layout}

@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
 
 import numpy as np
 
@@ -98,12 +97,7 @@ class _Canvas:
         self.elements: list[str] = []
 
     def text(
-        self,
-        x_px: float,
-        y_px: float,
-        content: str,
-        anchor: Literal["start", "middle", "end"] = "start",
-        style: str = "",
+        self, x_px: float, y_px: float, content: str, anchor: str = "start", style: str = ""
     ) -> None:
         attributes = f'x="{x_px:g}" y="{y_px:g}" text-anchor="{anchor}" {style}'.rstrip()
         self.elements.append(f"<text {attributes}>{_escape(content)}</text>")
@@ -284,10 +278,8 @@ def _name_dot(
             inside = left > room[0] and top > room[1] and right < room[2] and bottom < room[3]
             if inside and not any(_overlap((left, top, right, bottom), box) for box in taken):
                 taken.append((left, top, right, bottom))
-                if left > x_px:
-                    canvas.text(left, bottom - 2, name)
-                else:
-                    canvas.text(right, bottom - 2, name, "end")
+                end_px, anchor = (left, "start") if left > x_px else (right, "end")
+                canvas.text(end_px, bottom - 2, name, anchor)
                 return
 
 

@@ -11,24 +11,17 @@ _LONGEST_NAME = 40
 
 def render(report: Report) -> str:
     """Return the report's lines, with no line break after the last."""
-    lines = _heading(report)
+    context = " · ".join(report.context)
+    lines = [report.headline, context] if context else [report.headline]
+    if not report.listing:
+        lines = [" · ".join(lines)]
     if report.lead_table:
         lines += _placed(report.lead_table, report)
-    lines += filter(None, report.notes)
+    lines += report.notes
     for table in report.tables:
         lines += _placed(table, report)
     lines += [f"Warning: {warning}" for warning in report.warnings]
-    lines += filter(None, report.footnotes)
-    return "\n".join(map(units.printable, lines)).rstrip()
-
-
-def _heading(report: Report) -> list[str]:
-    lead = f"{report.name}: {report.lead}" if report.name else report.lead
-    if report.simulated:
-        lead = f"SIMULATED: {lead}"
-    if not (context := " · ".join(filter(None, report.context))):
-        return [lead]
-    return [lead, context] if report.listing else [f"{lead} · {context}"]
+    return "\n".join(map(units.printable, [*lines, *report.footnotes])).rstrip()
 
 
 def _placed(table: Table, report: Report) -> list[str]:
