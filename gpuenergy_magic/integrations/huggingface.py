@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,7 +14,8 @@ from transformers.trainer_callback import CallbackHandler
 from ..devices.selection import GpuChoice
 from ..measurement import Measurement
 from ..recording.labelling import count
-from .training_run import UNMEASURED, TrainingRun, never_raises
+from .ranks import never_raises
+from .training_run import TrainingRun, carried_to
 
 __all__ = ["EnergyCallback"]
 
@@ -43,8 +45,8 @@ class EnergyCallback(TrainerCallback):  # type: ignore[misc]
     @never_raises()
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._tokens, self._state_id = _tokens_of_rank(args, state), id(state)
-        earlier = state.stateful_callbacks.get(_STATE_KEY) or UNMEASURED
-        self._run.start(earlier if state.global_step else {}, args.process_index, args.world_size)
+        earlier = carried_to(state.global_step, state.stateful_callbacks.get(_STATE_KEY))
+        self._run.start(earlier, args.process_index, args.world_size)
         self._go_before_the_loggers()
 
     def _go_before_the_loggers(self) -> None:
@@ -84,10 +86,15 @@ class EnergyCallback(TrainerCallback):  # type: ignore[misc]
     @never_raises()
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._run.stop()  # a pruned trial logs no summary
-        state.stateful_callbacks[_STATE_KEY] = self._run.for_checkpoint()
+        self._save_in(state)
+
+    def _save_in(self, state: Any) -> None:
+        figures = self._run.for_checkpoint()
+        state.stateful_callbacks[_STATE_KEY] = figures | {"step": state.global_step}
 
     @contextmanager
-    def _training(self, _trainer: Any) -> Iterator[None]:
+    def _training(self, trainer: Any) -> Iterator[None]:
+        _wrap_methods(type(trainer))
         try:
             yield
         finally:
@@ -105,7 +112,7 @@ class EnergyCallback(TrainerCallback):  # type: ignore[misc]
     def _saving(self, trainer: Any) -> Iterator[None]:
         with never_raises():
             if trainer.args.should_save and id(trainer.state) == self._state_id:
-                trainer.state.stateful_callbacks[_STATE_KEY] = self._run.for_checkpoint()
+                self._save_in(trainer.state)
         yield
 
 
@@ -115,10 +122,28 @@ def _tokens_of_rank(args: Any, state: Any) -> int:
     return each + int(args.process_index < left_over)
 
 
+_Around = Callable[[EnergyCallback, Any], AbstractContextManager[None]]
+# `Trainer` has no event for an error, for the start of an evaluation, or before a checkpoint.
+_WRAPPED: dict[str, _Around] = {
+    "train": EnergyCallback._training,
+    **dict.fromkeys(("evaluate", "evaluation_loop"), EnergyCallback._evaluating),
+    **dict.fromkeys(
+        ("_save_checkpoint", "_tune_save_checkpoint", "save_state"), EnergyCallback._saving
+    ),
+}
+
+
 @never_raises()
-def _wrap(name: str, around: Callable[[EnergyCallback, Any], AbstractContextManager[None]]) -> None:
-    """Run a method of `Trainer` inside `around`, for trainers that have an `EnergyCallback`."""
-    method = getattr(Trainer, name)
+def _wrap_methods(kind: type) -> None:
+    """Wrap the methods of `Trainer` or of a subclass, whose own may do more than `Trainer`'s."""
+    for owner, (name, around) in itertools.product(kind.__mro__, _WRAPPED.items()):
+        method = vars(owner).get(name)
+        if inspect.isfunction(method) and not hasattr(method, "measures_energy"):
+            setattr(owner, name, _wrapped(method, around))
+
+
+def _wrapped(method: Callable[..., Any], around: _Around) -> Callable[..., Any]:
+    """Return a method that runs inside `around`, for trainers that have an `EnergyCallback`."""
 
     @functools.wraps(method)
     def wrapped(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -128,12 +153,8 @@ def _wrap(name: str, around: Callable[[EnergyCallback, Any], AbstractContextMana
                     stack.enter_context(around(callback, trainer))
             return method(trainer, *arguments, **keywords)
 
-    setattr(Trainer, name, wrapped)
+    vars(wrapped)["measures_energy"] = True
+    return wrapped
 
 
-# `Trainer` has no event for an error, for the start of an evaluation, or before a checkpoint.
-_wrap("train", EnergyCallback._training)
-for _name in ("evaluate", "evaluation_loop"):  # a subclass may replace either
-    _wrap(_name, EnergyCallback._evaluating)
-for _name in ("_save_checkpoint", "_tune_save_checkpoint", "save_state"):
-    _wrap(_name, EnergyCallback._saving)
+_wrap_methods(Trainer)

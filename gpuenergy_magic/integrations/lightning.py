@@ -14,19 +14,22 @@ import torch
 from ..devices.selection import GpuChoice
 from ..loading import load
 from ..measurement import Measurement
-from .ranks import Figures
-from .training_run import UNMEASURED, TrainingRun, never_raises
+from .ranks import Figures, never_raises
+from .training_run import UNMEASURED, TrainingRun, carried_to
 
 # One framework is published under two names, whose classes do not mix.
 if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
-    from pytorch_lightning import Callback
+    from pytorch_lightning import callbacks
 else:
-    from lightning.pytorch import Callback
+    from lightning.pytorch import callbacks
 
 __all__ = ["EnergyCallback"]
 
+_ended = weakref.WeakKeyDictionary[Any, Figures]()
+"""For each trainer that is not fitting, the figures and the step at which its last `fit` ended."""
 
-class EnergyCallback(Callback):  # type: ignore[misc]
+
+class EnergyCallback(callbacks.Callback):  # type: ignore[misc]
     """Gives `gpu_energy_j` and `gpu_power_w` to the loggers during `fit()`, over all ranks.
 
     `gpus` and `log` are as for `measure`.
@@ -34,10 +37,7 @@ class EnergyCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, gpus: GpuChoice = None, *, log: str | os.PathLike[str] | None = None):
         self._run = TrainingRun(gpus, log)
-        self._earlier: Figures = {}
         self._may_resume = False
-        self._by_trainer: dict[int, Figures] = {}
-        """The figures at which each trainer's latest `fit` ended."""
         self._from_worker = _ResultFile()
 
     @property
@@ -46,14 +46,16 @@ class EnergyCallback(Callback):  # type: ignore[misc]
 
         In the process that started `ddp_spawn`, it is that of the first worker.
         """
-        if (measurement := self._from_worker.take()) is not None:
-            self._run.measurement = measurement
-        return self._run.measurement
+        return self._from_worker.get() or self._run.measurement
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._may_resume = stage == "fit"
-        # A second `fit` of one trainer goes on from the step that it had reached.
-        self._resume(self._by_trainer.get(id(trainer), UNMEASURED) if trainer.global_step else {})
+        if self._may_resume:  # a second `fit` goes on from the step that its trainer had reached
+            self._resume(carried_to(trainer.global_step, _ended.pop(trainer, None)))
+        # Lightning puts its tuners first, and they do all their work in `on_fit_start`.
+        tuners = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
+        if isinstance(trainer.callbacks[0], tuners):
+            trainer.callbacks = [self, *(one for one in trainer.callbacks if one is not self)]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         if checkpoint.get("global_step"):
@@ -65,7 +67,7 @@ class EnergyCallback(Callback):  # type: ignore[misc]
     def _resume(self, earlier: Figures) -> None:
         """Sharded strategies load their checkpoint after `on_fit_start`, and others before it."""
         if self._may_resume:
-            self._earlier = self._run.earlier = earlier
+            self._run.earlier = earlier
 
     def state_dict(self) -> Figures:
         # Lightning's tuners save and load during a `fit`, which must not add its energy again.
@@ -73,9 +75,15 @@ class EnergyCallback(Callback):  # type: ignore[misc]
         return self._run.for_checkpoint()
 
     @never_raises()
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        if trainer in _ended:  # `state_dict` gave the latest `fit`, which may be another fold's
+            figures = carried_to(trainer.global_step, _ended[trainer])
+            checkpoint["callbacks"][self.state_key] = figures
+
+    @never_raises()
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._run.start(self._earlier, trainer.global_rank, trainer.world_size)
-        self._from_worker.take()  # an earlier fit's
+        self._run.start(self._run.earlier, trainer.global_rank, trainer.world_size)
+        self._from_worker.clear()
 
     @never_raises()
     def on_train_batch_end(self, trainer: Any, *_arguments: Any, **_keywords: Any) -> None:
@@ -108,18 +116,25 @@ class EnergyCallback(Callback):  # type: ignore[misc]
         _log(trainer, self._run.finish().logged, max(_logger_step(trainer) - 1, 0))
 
     @never_raises()
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # A fit with nothing left to do has no `on_train_end`.
-        self._by_trainer[id(trainer)] = self._run.finish().saved
-        if trainer.local_rank == 0:
-            self._from_worker.put(self._run.measurement)
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # A fit with nothing left to do has no `on_train_end`, and a `Tuner`'s has no `on_fit_end`.
+        if stage == "fit":
+            _ended[trainer] = self._run.finish().saved | {"step": trainer.global_step}
+            if trainer.local_rank == 0:
+                self._from_worker.put(self._run.measurement)
 
     @never_raises()
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         was_fitting = self._run.running
         self._run.stop()
-        if was_fitting and trainer.world_size == 1:  # a failed job of several ranks cannot go on
-            self._by_trainer[id(trainer)] = self._run.for_checkpoint()
+        if trainer.state.fn == "fit":
+            self._from_worker.clear()
+        if was_fitting:
+            # Other ranks may still be at work, or may never answer.
+            totals = self._run.totals(timeout_s=0.0)
+            totals = totals if trainer.world_size == 1 else totals.incomplete()
+            _ended[trainer] = totals.saved | {"step": trainer.global_step}
+            _log(trainer, totals.logged, _logger_step(trainer))
 
 
 class _ResultFile:
@@ -128,6 +143,7 @@ class _ResultFile:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._path = Path(tempfile.gettempdir(), f"gpuenergy-fit-{secrets.token_hex(16)}.json")
+        self._measurement: Any = None
         weakref.finalize(self, _remove, self._path, self._pid)
 
     def put(self, measurement: Measurement | None) -> None:
@@ -135,12 +151,16 @@ class _ResultFile:
         if measurement is not None and parent is not None and parent.pid == self._pid:
             measurement.save(self._path)
 
-    def take(self) -> Any:
-        if os.getpid() != self._pid or not self._path.exists():
-            return None
-        measurement = load(self._path)
-        self._path.unlink()
-        return measurement
+    def get(self) -> Any:
+        if os.getpid() == self._pid and self._path.exists():
+            self._measurement = load(self._path)
+            self._path.unlink()
+        return self._measurement
+
+    def clear(self) -> None:
+        """Forget the measurement of an earlier `fit`."""
+        self._measurement = None
+        _remove(self._path, self._pid)
 
 
 def _remove(path: Path, owner_pid: int) -> None:

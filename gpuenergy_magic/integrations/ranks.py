@@ -1,11 +1,13 @@
-"""What one rank has measured, and the figures that the reports of all ranks add up to."""
+"""What one rank has measured, how that reaches the other ranks, and what it all adds up to."""
 
+import logging
 import math
 import os
 import socket
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,13 +15,36 @@ import numpy as np
 from ..measurement import Measurement, recording_of
 from ..results.combine import combine
 from ..results.counts import first_work
-from ..results.result import GpuResult, Result, Series, Work
+from ..results.result import GpuResult, Result, Series
 from ..results.usage import known_sum
 from ..system.clock import now_s, sleep, wall_s
 
-Figures = dict[str, float]
-"""What loggers get and checkpoints hold, such as `gpu_energy_j`. What is unknown is left out."""
-_NO_SERIES = Series(**dict.fromkeys(Series.__annotations__, np.empty(0)))
+Figures = dict[str, Any]
+"""What loggers get, such as `gpu_energy_j`. What is unknown is left out.
+
+A checkpoint holds them too, with the "unit" of `gpu_work`.
+"""
+Position = tuple[int, int]
+"""How far a rank has come: its step, and the number of evaluations since that step."""
+_Body = TypeVar("_Body")
+
+_NO_SERIES = Series.of_power(np.empty(0), np.empty(0))
+_POLL_S = 0.002
+
+
+@contextmanager
+def never_raises() -> Iterator[None]:
+    """Turn a failure of ours into a warning, so that training goes on. Also a decorator."""
+    try:
+        yield
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        _warn_once(f"failed, and training goes on without some figures. {problem}")
+
+
+@cache
+def _warn_once(sentence: str) -> None:
+    logging.getLogger("gpuenergy").warning("gpuenergy: EnergyCallback %s", sentence)
 
 
 class RankReport(msgspec.Struct, kw_only=True):
@@ -33,6 +58,8 @@ class RankReport(msgspec.Struct, kw_only=True):
     """The time from `duration_s` to the end of the latest step or evaluation, if that is later."""
     energies_j: dict[str, float] = {}
     powers_w: dict[str, float] = {}
+    later_uuids: set[str] = set()
+    """The GPUs that the rank has begun to use since it chose which to measure."""
     counts: dict[str, float] = {}
     complete: bool = False
     simulated: bool = False
@@ -44,11 +71,12 @@ class RankReport(msgspec.Struct, kw_only=True):
 
     def as_result(self, *, with_lag: bool) -> Result:
         """`with_lag` adds the time that the sensors have not shown yet, at the latest power."""
-        lag_s = self.lag_s if with_lag else 0.0
-        gpus = [
-            _board(uuid, energy_j + lag_s * self.powers_w.get(uuid, 0.0))
-            for uuid, energy_j in self.energies_j.items()
-        ]
+        lag_s, gpus = self.lag_s if with_lag else 0.0, []
+        for uuid, shown_j in self.energies_j.items():
+            used_j = shown_j + lag_s * self.powers_w.get(uuid, 0.0)
+            gpus.append(
+                GpuResult(uuid=uuid, name="", energy_j=used_j, complete=True, series=_NO_SERIES)
+            )
         return Result(
             id=self.id,
             host=self.host,
@@ -63,148 +91,134 @@ class RankReport(msgspec.Struct, kw_only=True):
         )
 
 
-def report_of(measurement: Measurement | None, worked_until_s: float) -> RankReport:
+def report_of(measurement: Measurement, worked_until_s: float) -> RankReport:
     """Return a measurement's figures so far, or its final figures once it has stopped."""
-    if measurement is None:
-        return RankReport()
     window = recording_of(measurement)
+    report = RankReport(id=window.id, host=socket.gethostname())
+    assert window.start_s is not None
+    report.started_unix_s = wall_s() - (now_s() - window.start_s)
     if window.end_s is not None:
-        gpus = measurement.gpus
-        return RankReport(
-            id=window.id,
-            host=measurement.host,
-            started_unix_s=measurement.started_unix_s,
-            duration_s=measurement.duration_s,
-            energies_j={gpu.uuid: float(gpu.energy_j) for gpu in gpus if gpu.energy_j is not None},
-            counts=measurement.counts,
-            complete=bool(measurement.complete),
-            simulated=measurement.simulated,
-        )
-    if window.start_s is None or (so_far := window.so_far()) is None:
-        return RankReport()
-    counts, elapsed_s = window.marks.counts(), now_s() - window.start_s
-    return RankReport(
-        id=window.id,
-        host=socket.gethostname(),
-        started_unix_s=wall_s() - elapsed_s,
-        duration_s=float(so_far.duration_s),
-        lag_s=max(float(worked_until_s - window.start_s - so_far.duration_s), 0.0),
-        energies_j=_known(so_far.energies_j),
-        powers_w=_known(so_far.powers_w),
-        counts=counts,
-        complete=bool(so_far.complete),
-        simulated=window.simulated,
-    )
+        report.duration_s, report.complete = measurement.duration_s, bool(measurement.complete)
+        report.energies_j = _known({gpu.uuid: gpu.energy_j for gpu in measurement.gpus})
+        report.counts, report.simulated = measurement.counts, measurement.simulated
+    elif so_far := window.so_far():
+        report.duration_s = float(so_far.duration_s)
+        report.complete = bool(so_far.complete and window.marks.complete)
+        report.energies_j, report.powers_w = _known(so_far.energies_j), _known(so_far.powers_w)
+        report.counts, report.simulated = window.marks.counts(), window.simulated
+        report.lag_s = max(float(worked_until_s - window.start_s) - report.duration_s, 0.0)
+    return report
 
 
-def add_up(reports: Sequence[RankReport], earlier: Figures, *, with_lag: bool) -> Figures:
+def _known(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {uuid: float(x) for uuid, x in values.items() if not (x is None or math.isnan(x))}
+
+
+def add_up(reports: Sequence[RankReport], earlier: Figures, *, for_checkpoint: bool) -> Figures:
     """Return the figures of all ranks together, on top of the `earlier` ones of a checkpoint."""
-    results = [report.as_result(with_lag=with_lag) for report in reports]
+    # A resumed run keeps its unit, whichever it counts first. Release 0.3.0 saved no unit.
+    unit = earlier.get("unit") or next((name for one in reports for name in one.counts), "units")
     if earlier:
-        unit = next((unit for report in reports for unit in report.counts), "units")
-        results.append(_before_resume(earlier, unit))
-    total = combine(results)
+        reports = [*reports, _before_resume(earlier, unit)]
+    total = combine(report.as_result(with_lag=for_checkpoint) for report in reports)
     if total.energy_j is None:
         return {}
+    measured = {uuid for report in reports for uuid in report.energies_j}
+    if missed := {uuid for report in reports for uuid in report.later_uuids} - measured:
+        _warn_once("misses a GPU that came into use after training began. Name it in gpus=.")
     powers_w = {(one.host, uuid): w for one in reports for uuid, w in one.powers_w.items()}
+    work = total.counts.get(unit) or None
     figures = {
         "gpu_energy_j": total.energy_j,
         "gpu_power_w": sum(powers_w.values()) if powers_w else None,
-        "gpu_work": total.work.count if total.work and total.work.count else None,
-        "gpu_energy_per_unit_j": total.energy_per_unit_j,
-        "gpu_complete": total.complete,
+        "gpu_work": work,
+        "gpu_energy_per_unit_j": work and total.energy_j / work,
+        "gpu_complete": total.complete and not missed,
         "gpu_simulated": total.simulated or None,
     }
-    return {name: float(value) for name, value in figures.items() if value is not None}
+    known = {name: float(value) for name, value in figures.items() if value is not None}
+    return known | {"unit": unit} if for_checkpoint and work else known
 
 
-def _before_resume(figures: Figures, unit: str) -> Result:
+def _before_resume(figures: Figures, unit: str) -> RankReport:
     """A checkpoint names no board and no time, so it overlaps nothing."""
-    energy_j, work = figures.get("gpu_energy_j"), figures.get("gpu_work")
-    return Result(
+    return RankReport(
         duration_s=1.0,
-        energy_j=energy_j,
-        gpus=[] if energy_j is None else [_board("before the resume", energy_j)],
-        work=Work(count=work, unit=unit) if work else None,
+        energies_j=_known({"before the resume": figures.get("gpu_energy_j")}),
+        counts=_known({unit: figures.get("gpu_work")}),
         complete=bool(figures.get("gpu_complete")),
         simulated=bool(figures.get("gpu_simulated")),
     )
 
 
-def _board(uuid: str, energy_j: float) -> GpuResult:
-    return GpuResult(uuid=uuid, name="", energy_j=energy_j, complete=True, series=_NO_SERIES)
-
-
-def _known(values: Mapping[str, float]) -> dict[str, float]:
-    return {uuid: float(value) for uuid, value in values.items() if not math.isnan(value)}
-
-
-# Messages between the ranks of a job, through the key-value store of PyTorch's process group.
-#
-# A collective would hang or crash training whenever one rank did not take part in it.
-
-
-Position = tuple[int, int]
-"""How far a rank has come: its step, and the number of evaluations since that step."""
-_POLL_S = 0.002
-
-
-class _Message(msgspec.Struct, array_like=True):
-    position: Position
-    body: msgspec.Raw
-
-
 class RankExchange:
-    """Holds the latest message of each sender, for one training run. Every wait has a limit."""
+    """Passes on the latest message of each sender, for one training run. Every wait has a limit.
 
-    def __init__(self, store: Any, rank: int) -> None:
+    It uses the key-value store of PyTorch's process group. A collective would hang or crash
+    training whenever one rank did not take part in it. With no store, nothing arrives.
+    """
+
+    def __init__(self, store: Any = None, rank: int = 0) -> None:
+        self.position: Position = (0, 0)
         self._store = store
-        # The store outlives a training run, and under torchrun a restart too.
-        prefix = f"gpuenergy/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._prefix = f"{prefix}/{store.add(f'{prefix}/runs/{rank}', 1)}"
         self._heard: set[str] = set()
         self._overdue: set[str] = set()
+        # The store outlives a training run, and under torchrun a restart too.
+        self._prefix = f"gpuenergy/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        if store is not None:
+            self._prefix += f"/{store.add(f'{self._prefix}/runs/{rank}', 1)}"
 
-    def send(self, sender: str, position: Position, body: object) -> None:
-        self._store.set(self._key(sender), msgspec.json.encode((position, body)))
+    def send(self, sender: str, body: object) -> None:
+        if self._store is not None:
+            with self._using_store():
+                self._store.set(self._key(sender), msgspec.json.encode((self.position, body)))
 
     def receive(
-        self, senders: Iterable[str], position: Position, timeout_s: float
-    ) -> tuple[list[msgspec.Raw], bool]:
-        """Return the senders' latest messages, and whether they have all reached `position`.
+        self, senders: Iterable[str], kind: type[_Body], timeout_s: float
+    ) -> tuple[list[_Body], bool]:
+        """Return the senders' latest messages, and whether they have all reached our position.
 
         A sender that missed a time limit is not waited for again until it has caught up.
         """
-        latest: dict[str, _Message] = {}
+        latest: dict[str, _Body] = {}
         behind, deadline_s = set(senders), now_s() + timeout_s
-        while True:
-            latest |= self._read(behind)
-            arrived = {name for name, message in latest.items() if message.position >= position}
-            behind -= arrived
+        while self._store is not None:
+            with self._using_store():
+                for name, message in self._read(behind):
+                    position, body = msgspec.json.decode(message, type=tuple[Position, msgspec.Raw])
+                    latest[name] = msgspec.json.decode(body, type=kind)
+                    if position >= self.position:
+                        behind.remove(name)
+                        self._overdue.discard(name)
             if behind <= self._overdue or now_s() >= deadline_s:
-                self._overdue = (self._overdue - arrived) | behind
-                return [latest[name].body for name in sorted(latest)], not behind
+                break
             sleep(_POLL_S)
+        self._overdue |= behind
+        return list(latest.values()), not behind
 
     def forgive_delays(self) -> None:
         """Wait again for senders that were late. Those that never sent anything stay overdue."""
         self._overdue -= self._heard
 
-    def _read(self, senders: set[str]) -> dict[str, _Message]:
+    def close(self) -> None:
+        self._store = None
+
+    def _read(self, senders: set[str]) -> Iterable[tuple[str, bytes]]:
         # Getting a key that does not exist would block.
         self._heard |= {one for one in senders - self._heard if self._store.check([self._key(one)])}
         names = sorted(senders & self._heard)
         values = self._store.multi_get([self._key(name) for name in names]) if names else []
-        messages = [msgspec.json.decode(bytes(value), type=_Message) for value in values]
-        return dict(zip(names, messages, strict=True))
+        return zip(names, map(bytes, values), strict=True)
 
     def _key(self, sender: str) -> str:
         return f"{self._prefix}/{sender}"
 
-
-def process_group_store() -> Any:
-    """Return the store of PyTorch's default process group, or None if there is no group."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
-        return None
-    return distributed.distributed_c10d._get_default_store()
+    @contextmanager
+    def _using_store(self) -> Iterator[None]:
+        """A store that has failed is not tried again, since each try may be slow."""
+        with never_raises():
+            try:
+                yield
+            except Exception:
+                self.close()
+                raise

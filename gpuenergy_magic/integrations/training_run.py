@@ -1,11 +1,8 @@
 """What the callbacks share: one measurement in each rank, added up over ranks and checkpoints."""
 
-import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +11,9 @@ import msgspec
 from ..devices.selection import GpuChoice, parse_choice
 from ..measurement import Measurement, measure
 from ..recording.labelling import label
+from ..recording.selected_gpus import select_gpus
 from ..system.clock import now_s, sleep
-from .ranks import (
-    Figures,
-    Position,
-    RankExchange,
-    RankReport,
-    add_up,
-    process_group_store,
-    report_of,
-)
+from .ranks import Figures, Position, RankExchange, RankReport, add_up, never_raises, report_of
 
 UNMEASURED: Figures = {"gpu_complete": 0.0}
 """Stands for steps that were trained without the callback."""
@@ -39,19 +29,15 @@ _FIRST_READING_S = 1.5
 """The slowest sensors show their first power within this time."""
 
 
-@contextmanager
-def never_raises() -> Iterator[None]:
-    """Turn a failure of ours into a warning, so that training goes on. Also a decorator."""
-    try:
-        yield
-    except Exception as error:
-        _warn_once(f"{type(error).__name__}: {error}")
+def carried_to(step: int, saved: Figures | None) -> Figures:
+    """Return the figures to carry on from at a step, given those that were saved with a "step".
 
-
-@cache
-def _warn_once(problem: str) -> None:
-    message = "gpuenergy: EnergyCallback failed, and training goes on without some figures. %s"
-    logging.getLogger("gpuenergy").warning(message, problem)
+    A trainer keeps old figures while it trains without the callback, and they are then too low.
+    """
+    figures = dict(saved or {})
+    if figures.pop("step", step) != step or not figures:
+        figures |= UNMEASURED
+    return figures if step else {}
 
 
 class Totals(msgspec.Struct):
@@ -80,9 +66,11 @@ class TrainingRun:
         self.running = False
         self.earlier: Figures = {}
         """What the checkpoint held that this run was resumed from."""
-        self._rank, self._ranks = 0, 1
-        self._exchange: RankExchange | None = None
-        self._position: Position = (0, 0)
+        self._rank, self._others = 0, list[str]()
+        self._exchange = RankExchange()
+        self._model_gpus: list[int] | None = None
+        """The GPUs that this rank chose to measure, if it is one of several and was given none."""
+        self._later_uuids: set[str] = set()
         self._worked_until_s = 0.0
         """When the latest step or evaluation ended. The GPU may have been idle since."""
         self._final: Totals | None = None
@@ -96,26 +84,26 @@ class TrainingRun:
 
     def start(self, earlier: Figures, rank: int = 0, ranks: int = 1) -> None:
         self.stop()
-        self.earlier, self._rank, self._ranks = earlier, rank, ranks
-        self.measurement = self._exchange = self._final = None
-        self._position, self.running = (0, 0), True
+        self.earlier, self.running = earlier, True
+        self._rank, self._others = rank, [str(other) for other in range(1, ranks)]
+        self.measurement = self._final = self._model_gpus = None
+        self._exchange, self._later_uuids = RankExchange(), set()
         with never_raises():
-            if ranks > 1 and (store := process_group_store()) is not None:
-                self._exchange = RankExchange(store, rank)
+            self._exchange = RankExchange(process_group_store() if ranks > 1 else None, rank)
         with never_raises():
             if self._log is not None:  # the trainer may not have made its folder yet
                 Path(self._log).expanduser().parent.mkdir(parents=True, exist_ok=True)
-            gpus = self._gpus or (_gpus_of_rank() if ranks > 1 else None)
-            self.measurement = measure(gpus, log=self._log).start()
+            self._model_gpus = _gpus_of_rank() if ranks > 1 and not self._gpus else None
+            self.measurement = measure(self._gpus or self._model_gpus, log=self._log).start()
         with never_raises():
             self._train_label.enter_context(label("train"))
         self._send_report()
 
     def reach_step(self, step: int) -> None:
-        self._reach(max(self._position, (step, 0)))
+        self._reach(max(self._exchange.position, (step, 0)))
 
     def _reach(self, position: Position) -> None:
-        self._position, self._worked_until_s = position, now_s()
+        self._exchange.position, self._worked_until_s = position, now_s()
         self._send_report()
 
     @never_raises()
@@ -131,7 +119,8 @@ class TrainingRun:
         if not self._evaluations:
             self._eval_label.close()
             if self.running:
-                self._reach((self._position[0], self._position[1] + 1))
+                step, evaluations = self._exchange.position
+                self._reach((step, evaluations + 1))
 
     def stop(self) -> None:
         """End this rank's measurement, without waiting for other ranks."""
@@ -144,24 +133,35 @@ class TrainingRun:
         """End a run that every rank completes, and return its final totals."""
         self.stop()
         if self._final is None:
-            self._position = _FINISHED
-            if self._exchange:
-                self._exchange.forgive_delays()
+            exchange = self._exchange
+            exchange.position = _FINISHED
+            exchange.forgive_delays()
             self._final = self.totals(_FINAL_WAIT_S)
-            self._leave()
+            # The store may live in rank 0, so that rank waits until the others have their totals.
+            exchange.position = _LEAVING
+            if self._rank:
+                self._send_report()
+            else:
+                exchange.receive(self._others, RankReport, _WAIT_S)
+            exchange.close()
         return self._final
 
     def totals(self, timeout_s: float = _WAIT_S) -> Totals:
         """Return the totals so far. A rank that is missing or late makes them incomplete."""
         if self._final is not None:
             return self._final
-        totals, own = Totals(self.earlier, self.earlier).incomplete(), self._send_report()
+        self._note_later_gpus()
+        own, exchange = self._send_report(), self._exchange
         with never_raises():
             if self._rank:
-                totals = self._totals_from_rank_0(timeout_s) or self._add([own]).incomplete()
-            else:
-                totals = self._totals_of_all(own, timeout_s)
-        return totals
+                received, arrived = exchange.receive(["totals"], Totals, timeout_s)
+                totals = received[0] if received else self._add([own])
+                return totals if arrived else totals.incomplete()
+            others, arrived = exchange.receive(self._others, RankReport, timeout_s)
+            totals = self._add([own, *others])
+            exchange.send("totals", totals := totals if arrived else totals.incomplete())
+            return totals
+        return Totals(saved=self.earlier).incomplete()
 
     def for_checkpoint(self) -> Figures:
         """Return the figures that a resumed run carries on from."""
@@ -171,64 +171,32 @@ class TrainingRun:
             sleep(0.05)
         return dict(self.totals().saved)
 
-    def _totals_of_all(self, own: RankReport, timeout_s: float) -> Totals:
-        bodies, arrived = self._receive(self._other_ranks(), timeout_s)
-        totals = self._add([own, *(msgspec.json.decode(body, type=RankReport) for body in bodies)])
-        totals = totals if arrived else totals.incomplete()
-        self._send("totals", totals)
-        return totals
-
-    def _totals_from_rank_0(self, timeout_s: float) -> Totals | None:
-        bodies, arrived = self._receive(["totals"], timeout_s)
-        if not bodies:
-            return None
-        totals = msgspec.json.decode(bodies[0], type=Totals)
-        return totals if arrived else totals.incomplete()
-
     def _add(self, reports: list[RankReport]) -> Totals:
-        logged = add_up(reports, self.earlier, with_lag=False)
-        return Totals(logged, add_up(reports, self.earlier, with_lag=True))
+        logged = add_up(reports, self.earlier, for_checkpoint=False)
+        return Totals(logged, add_up(reports, self.earlier, for_checkpoint=True))
 
-    def _leave(self) -> None:
-        """The store may live in rank 0, so that rank waits until the others have their totals."""
-        self._position = _LEAVING
-        if self._rank:
-            self._send_report()
-        else:
-            self._receive(self._other_ranks(), _WAIT_S)
-        self._exchange = None
-
-    def _other_ranks(self) -> list[str]:
-        return [str(rank) for rank in range(1, self._ranks)]
+    @never_raises()
+    def _note_later_gpus(self) -> None:
+        if self._model_gpus and (later := set(_gpus_of_rank() or ()) - set(self._model_gpus)):
+            self._later_uuids.update(board.uuid for board in select_gpus(sorted(later)).boards)
 
     def _send_report(self) -> RankReport:
         report = RankReport()
         with never_raises():
-            report = report_of(self.measurement, self._worked_until_s)
+            if self.measurement is not None:
+                report = report_of(self.measurement, self._worked_until_s)
+        report.later_uuids = self._later_uuids
         if self._rank:
-            self._send(str(self._rank), report)
+            self._exchange.send(str(self._rank), report)
         return report
 
-    def _send(self, sender: str, body: object) -> None:
-        with self._using_exchange():
-            if self._exchange:
-                self._exchange.send(sender, self._position, body)
 
-    def _receive(self, senders: list[str], timeout_s: float) -> tuple[list[msgspec.Raw], bool]:
-        with self._using_exchange():
-            if self._exchange:
-                return self._exchange.receive(senders, self._position, timeout_s)
-        return [], not senders
-
-    @contextmanager
-    def _using_exchange(self) -> Iterator[None]:
-        """A store that has failed is not tried again, since each try may be slow."""
-        with never_raises():
-            try:
-                yield
-            except RuntimeError:
-                self._exchange = None
-                raise
+def process_group_store() -> Any:
+    """Return the store of PyTorch's default process group, or None if there is no group."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    return distributed.distributed_c10d._get_default_store()
 
 
 def _gpus_of_rank() -> list[int] | None:

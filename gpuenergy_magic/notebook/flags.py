@@ -30,7 +30,7 @@ Given = dict[Option, list[str]]
 """The options on a line, each with its values as they were typed."""
 
 _FLAG = re.compile(r"(--[\w-]*|-\w?)(=?)(.*)", re.DOTALL)
-_NO_VALUE = re.compile(r"$|--?[a-z]|#\s|;")
+_NO_VALUE = re.compile(r"$|--|-[a-z]|#\s|;")
 """The end of the line, another flag, a comment, or a sweep's setup code."""
 _COUNT = re.compile(r"""["']?[-+.0-9${]""")
 """The start of a number or of a variable. Any other value of `--per` is a unit alone."""

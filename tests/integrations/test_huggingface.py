@@ -88,6 +88,15 @@ def test_a_checkpoint_of_release_0_3_0_resumes(hf, world, tmp_path):
     assert (metrics["gpu_work"], metrics["gpu_complete"]) == (8 * 16, 1)
 
 
+def test_steps_trained_without_the_callback_leave_a_lower_bound(hf, world, tmp_path):
+    hf.trainer(tmp_path, [hf.EnergyCallback()], max_steps=4, **CHECKPOINTS).train()
+    hf.trainer(tmp_path, [], **CHECKPOINTS).train(True)  # which copies the figures of step 4
+    energy = hf.EnergyCallback()
+    metrics = hf.trainer(tmp_path, [energy], max_steps=12).train(True).metrics
+    assert (metrics["gpu_work"], metrics["gpu_complete"]) == (8 * 16, 0)
+    assert metrics["gpu_energy_j"] > 1.9 * energy.measurement.energy_j
+
+
 def test_every_evaluation_is_booked_as_one(hf, world, tmp_path):
     energy, sets = hf.EnergyCallback(), {"a": hf.ROWS[:2], "b": hf.ROWS[:2]}
     options = {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": 8}
@@ -101,6 +110,20 @@ def test_every_evaluation_is_booked_as_one(hf, world, tmp_path):
     outer_s = durations_s(outer)
     assert (outer_s["train"], outer_s["eval"]) == (4.0, 6.0)
     assert outer_s["mine"] >= 1
+
+
+def test_what_a_subclass_adds_to_an_evaluation_is_booked_as_one(hf, world, tmp_path):
+    class Generates(hf.transformers.Trainer):
+        def evaluate(self, *arguments, **keywords):
+            metrics = super().evaluate(*arguments, **keywords)
+            ge.burn(1)
+            return metrics
+
+    energy = hf.EnergyCallback()
+    trainer = hf.trainer(tmp_path, [energy], eval_strategy="steps", eval_steps=8)
+    trainer.__class__ = Generates
+    trainer.train()
+    assert durations_s(energy.measurement) == {"train": 4.0, "eval": 3.0}
 
 
 def test_training_goes_on_when_our_code_fails(hf, world, tmp_path, monkeypatch, caplog):

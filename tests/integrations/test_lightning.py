@@ -58,6 +58,57 @@ def test_a_second_fit_of_one_trainer_carries_on(lit, world, tmp_path):
     assert final_of(trainer)["gpu_energy_j"] == pytest.approx(first_j + energy.measurement.energy_j)
 
 
+def test_a_checkpoint_of_an_earlier_fold_has_that_folds_energy(lit, world, tmp_path):
+    energy = lit.EnergyCallback()
+    best = lit.trainer(tmp_path, [energy])
+    best.fit(lit.Net(), lit.batches(4))
+    best_j = energy.measurement.energy_j
+    lit.trainer(tmp_path, [energy]).fit(lit.Net(), lit.batches(8))
+    best.save_checkpoint(tmp_path / "best.ckpt")
+    resumed = lit.trainer(tmp_path, [energy], max_epochs=2)
+    resumed.fit(lit.Net(), lit.batches(4), ckpt_path=tmp_path / "best.ckpt")
+    assert final_of(resumed)["gpu_energy_j"] == pytest.approx(best_j + energy.measurement.energy_j)
+
+
+@pytest.mark.parametrize("unmeasured_by", ["disabling", "removing"])
+def test_a_fit_that_was_not_measured_leaves_a_lower_bound(
+    lit, world, tmp_path, monkeypatch, unmeasured_by
+):
+    energy, net = lit.EnergyCallback(), lit.Net()
+    trainer = lit.trainer(tmp_path, [energy], max_epochs=0)
+
+    def fit_one_epoch():
+        trainer.fit_loop.max_epochs += 1
+        trainer.fit(net, lit.batches(4))
+
+    with monkeypatch.context() as unmeasured:
+        if unmeasured_by == "disabling":
+            unmeasured.setenv("GPUENERGY_DISABLE", "1")
+        else:
+            fit_one_epoch()
+            unmeasured.setattr(trainer, "callbacks", [])
+        fit_one_epoch()
+    fit_one_epoch()
+    assert final_of(trainer)["gpu_complete"] == 0
+
+
+def test_a_learning_rate_finder_is_measured(lit, world, tmp_path):
+    finder = lit.pl.callbacks.LearningRateFinder(num_training_steps=6, update_attr=False)
+    trainer = lit.trainer(tmp_path, [lit.EnergyCallback(log=tmp_path / "energy.log"), finder])
+    with ge.measure() as around:
+        trainer.fit(lit.Net(), lit.batches(8))
+    for found_j in (final_of(trainer)["gpu_energy_j"], ge.load(tmp_path / "energy.log").energy_j):
+        assert found_j == pytest.approx(around.energy_j, rel=0.01)
+
+
+def test_a_tuner_ends_its_measurement(lit, world, tmp_path):
+    energy = lit.EnergyCallback()
+    tuner = lit.pl.tuner.Tuner(lit.trainer(tmp_path, [energy]))
+    tuner.lr_find(lit.Net(), lit.batches(8), num_training=4, update_attr=False)
+    ge.burn(3)
+    assert round(energy.measurement.duration_s, 1) == 2.0
+
+
 def test_a_checkpoint_that_a_tuner_loads_is_not_added_again(lit, world, tmp_path):
     class Tuner(lit.pl.Callback):
         def on_fit_start(self, trainer, module):
@@ -93,8 +144,11 @@ def test_early_stopping_can_hold_an_energy_budget(lit, world, tmp_path, validate
 
 def test_an_error_ends_the_measurement_and_a_checkpoint_has_all_of_it(lit, true_j, tmp_path):
     energy = lit.EnergyCallback()
+    trainer = lit.trainer(tmp_path, [energy])
     with pytest.raises(ZeroDivisionError):
-        lit.trainer(tmp_path, [energy]).fit(lit.Net(error=ZeroDivisionError), lit.batches(8))
+        trainer.fit(lit.Net(error=ZeroDivisionError), lit.batches(8))
     ge.burn(3)
     assert round(energy.measurement.duration_s, 1) == 3.0
     assert energy.state_dict()["gpu_energy_j"] == true_j(energy.measurement)
+    assert trainer.callback_metrics["gpu_energy_j"].item() == true_j(energy.measurement)
+    assert final_of(trainer)["gpu_energy_j"] == true_j(energy.measurement)

@@ -124,11 +124,44 @@ def test_a_rank_measures_where_its_model_is(store, simulate, monkeypatch):
     assert [gpu.uuid for gpu in run.measurement.gpus] == [world.uuid(1)]
 
 
+@pytest.mark.parametrize(("later_gpu", "complete"), [(1, 1), (2, 0)])
+def test_a_board_that_a_rank_takes_up_later_is_missed_unless_another_has_it(
+    store, simulate, monkeypatch, caplog, later_gpu, complete
+):
+    simulate(Card(), Card(), Card())
+    in_use = {0}
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True, device_count=lambda: 3, memory_reserved=in_use.__contains__
+    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    first, second = started(0, None), started(1, 1)
+    in_use.add(later_gpu)
+    ge.burn(2, gpu=later_gpu)
+    for run in (second, first):
+        run.reach_step(1)
+    assert first.totals().logged["gpu_complete"] == complete
+    assert ("gpus=" in caplog.text) == (not complete)
+
+
 def test_a_rank_that_cannot_be_measured_trains_on(fake_time, world, tmp_path, caplog):
     run = TrainingRun(None, tmp_path)
     run.start({})
     assert (run.finish().logged, run.measurement) == ({}, None)
     assert str(tmp_path) in caplog.text
+
+
+def test_a_resumed_run_keeps_its_unit_whichever_it_counts_first(fake_time, world):
+    saved = {}
+    for counts in ({"samples": 2, "tokens": 1000}, {"tokens": 1000}, {"tokens": 9, "samples": 3}):
+        run = TrainingRun(None, None)
+        run.start(saved)
+        ge.burn(1)
+        for unit, amount in counts.items():
+            ge.count(amount, unit)
+        final, saved = run.finish().logged, run.for_checkpoint()
+    assert (final["gpu_work"], final["gpu_complete"]) == (5, 1)
+    assert final["gpu_energy_per_unit_j"] == final["gpu_energy_j"] / 5
+    assert all(isinstance(value, float) for value in final.values())
 
 
 def test_with_no_gpu_nothing_is_logged(fake_time):

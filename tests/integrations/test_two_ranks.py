@@ -69,3 +69,4 @@ def test_the_parent_of_ddp_spawn_gets_the_result(simulate, tmp_path):
     (parent,) = launch("spawn", tmp_path, [{}])
     assert (parent["gpu_work"], parent["gpu_complete"], parent["work"]) == (2 * 8 * 16, 1, 8 * 16)
     assert parent["gpu_energy_j"] == pytest.approx(2 * parent["own_j"], rel=0.25)
+    assert parent["forgotten_after_a_failure"]

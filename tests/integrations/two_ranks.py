@@ -6,6 +6,7 @@ Arguments: `ddp DIRECTORY`, once for each rank as under torchrun, or `spawn DIRE
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from gpuenergy_magic.measurement import recording_of
@@ -49,6 +50,7 @@ def under_torchrun(directory, rank):
 
 def spawned(directory):
     import pytorch_lightning  # noqa: F401  (the framework's other name)
+    import torch
 
     from tests.integrations import tiny_lightning as lit
 
@@ -56,7 +58,11 @@ def spawned(directory):
     trainer = lit.trainer(directory, [energy], devices=2, strategy="ddp_spawn")
     trainer.fit(lit.Net(0.1), lit.batches(16))
     metrics = {key: float(value) for key, value in trainer.callback_metrics.items()}
-    return metrics | {"own_j": energy.measurement.energy_j, "work": energy.measurement.work.count}
+    metrics |= {"own_j": energy.measurement.energy_j, "work": energy.measurement.work.count}
+    with suppress(torch.multiprocessing.ProcessRaisedException):
+        trainer = lit.trainer(directory, [energy], devices=2, strategy="ddp_spawn")
+        trainer.fit(lit.Net(0.01, error=ValueError), lit.batches(16))
+    return metrics | {"forgotten_after_a_failure": energy.measurement is None}
 
 
 if __name__ == "__mp_main__":

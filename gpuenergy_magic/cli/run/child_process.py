@@ -19,7 +19,7 @@ from typing import Any
 
 from ...system.platforms import MEASURABLE
 from ...system.redaction import redact_text
-from ..terminal import ClearError
+from ..terminal import ClearError, to_stderr
 
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _RELAYED = [signal.Signals[n] for n in (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM") if MEASURABLE]
@@ -90,7 +90,13 @@ class Runner:
                 return 128 + self.ended_by
             self._process = _spawn(words, environment)
         exit_code = self._process.wait()
+        self._leave_interrupted_line()
         return 128 - exit_code if exit_code < 0 else exit_code
+
+    def _leave_interrupted_line(self) -> None:
+        """Start a new line after the "^C" that a terminal has written."""
+        if self.ended_by == signal.SIGINT and os.isatty(2):
+            to_stderr("")
 
     @contextmanager
     def taking_signals(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import threading
 from contextlib import closing, suppress
 from importlib import import_module
@@ -18,7 +17,7 @@ from ...system import arguments
 from ...system.arguments import parse_percentage, parse_positive
 from ...system.platforms import is_disabled
 from ..options import GPUS_HELP, check_targets, gpus_option, json_option, option, save_option
-from ..terminal import ClearError, note, to_stderr
+from ..terminal import ClearError, note
 from .child_process import Runner, become, find_program, inherited_environment
 from .runs import MOST_RUNS, Runs
 
@@ -141,11 +140,9 @@ def _measure(plan: "RunOptions", runner: Runner, runs: Runs) -> int:
                 imports.join()
             if waits_for_idle and selected.profiles:
                 run.wait_for_idle()
-            if number := runner.ended_by:
+            if (number := runner.ended_by) is not None:
                 return 128 + number
             status = run.execute()
-            if runner.ended_by == signal.SIGINT and os.isatty(2):
-                to_stderr("")  # to leave the line on which the terminal wrote "^C"
             imports.join()
             runs.add(run.result(runs), status)
     return status
