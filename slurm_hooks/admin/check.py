@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import zoneinfo
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from gpuenergy_magic.cli.terminal import print_json
 from gpuenergy_magic.devices.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.report.units import printable
@@ -26,26 +27,16 @@ from ..node.readings import ask_driver, read_once
 from ..node.status import local_node, node_health, unreadable_state
 from ..records.accounting_dir import AccountingDir
 from ..site.config import CONFIG_NAME, Config, MeasuringConfig, load_config
-from ..site.gpu_mapping import explicit_map, resolve
+from ..site.gpu_mapping import resolve
 from ..site.job_request import node_name
 from ..site.safe_paths import mounts_above, require_trusted
-from ..site.slurm_conf import (
-    expand,
-    find_slurm_conf,
-    prolog_runs_on_every_node,
-    read_layout,
-    read_lines,
-    script_text,
-    scripts_named,
-    setting,
-)
-from .install import installed_config, require_known_names, try_writing
-from .privacy import privacy_problem, private_data
+from ..site.slurm_conf import GresLayout, SlurmConf, file_bytes
+from .install import PrivateData, installed_config, require_known_names, try_writing
 from .scripts import HOOKS, earlier_state_dir, files_run_by, leads_to, settings_in_force
 
 OK, NOTE, WARNING, PROBLEM = "ok", "note", "WARNING", "PROBLEM"
 """Only a problem makes `check` fail. A warning is about something that the site may want."""
-Findings = Iterator[tuple[str, str]]
+Findings = Iterable[tuple[str, str]]
 """What each part of the check yields: a level, and a sentence or two."""
 
 _ENOUGH_BYTES = 50 << 20
@@ -63,66 +54,66 @@ def check(place: Path | None, node: str | None, as_json: bool) -> None:
     With FILE, only validate that configuration, on any host. The exit status is 1 if there is a
     problem.
     """
-    findings, health = [], None
+    findings, health, slurm_conf = [], None, SlurmConf.of_host()
     try:
         if place and not place.is_dir() and (place.exists() or place.suffix == ".toml"):
-            config, node = load_config(place), node or node_name(os.environ)
-            parts = {"settings": lambda: _settings(config, place)}
+            parts = {"settings": _settings(load_config(place), place, slurm_conf)}
         else:
             path, config = installed_config(place)
             node = local_node(config, node)
-            parts = _parts(path.parent, config, node)
+            parts = _parts(path.parent, config, node, slurm_conf)
             with suppress(GpuEnergyError):  # a finding says why
                 health = node_health(config, node)
     except GpuEnergyError as error:
         if not as_json:
             raise
-        node = node or node_name(os.environ)
-        findings.append({"level": PROBLEM.lower(), "part": "hooks", "text": str(error)})
-    else:
-        for title, part in parts.items():
-            for level, text in _guarded(part):
-                findings.append({"level": level.lower(), "part": title, "text": printable(text)})
-                if not as_json:
-                    click.echo(f"{level:8}{title:9}{printable(text)}")
+        parts = {"hooks": [(PROBLEM, str(error))]}
+    for title, part in parts.items():
+        for level, text in _guarded(part):
+            findings.append({"level": level.lower(), "part": title, "text": printable(text)})
+            if not as_json:
+                click.echo(f"{level:8}{title:9}{printable(text)}")
     ok = all(finding["level"] != PROBLEM.lower() for finding in findings)
     if as_json:
+        node = node or node_name(os.environ.get("SLURMD_NODENAME"))
         answer = {"format": "gpuenergy-check", "version": 1, "node": node, "ok": ok}
-        text = msgspec.json.encode(answer | {"findings": findings, "health": health}).decode()
-        click.echo(msgspec.json.format(text))
+        print_json(answer | {"findings": findings, "health": msgspec.to_builtins(health)})
     sys.exit(0 if ok else 1)
 
 
-def _parts(hooks: Path, config: Config, node: str) -> dict[str, Callable[[], Findings]]:
-    slurm_conf = find_slurm_conf()
+def _parts(hooks: Path, config: Config, node: str, slurm_conf: SlurmConf) -> dict[str, Findings]:
+    """Return each part of the check by its title. A part runs when its findings are read."""
     return {
-        "hooks": lambda: _hooks(hooks, config),
-        "settings": lambda: _settings(config, hooks / CONFIG_NAME),
-        "GPUs": lambda: _gpus(config, node, slurm_conf),
-        "CPUs": lambda: _cpus(config, node),
-        "state": lambda: _state(config, node, hooks),
-        "backlog": lambda: _backlog(config, node),
-        "records": lambda: _records(config, hooks),
-        "Slurm": lambda: _slurm(slurm_conf, hooks, config, node),
+        "hooks": _hooks(hooks, config),
+        "settings": _settings(config, hooks / CONFIG_NAME, slurm_conf),
+        "GPUs": _gpus(config, node, GresLayout(slurm_conf, node)),
+        "CPUs": _cpus(config, node),
+        "state": _state(config, node, hooks),
+        "backlog": _backlog(config, node),
+        "records": _records(config, hooks),
+        "Slurm": _slurm(slurm_conf, hooks, config, node),
     }
 
 
-def _guarded(part: Callable[[], Findings]) -> Findings:
+def _guarded(part: Findings) -> Findings:
     try:
-        yield from part()
+        yield from part
     except (GpuEnergyError, OSError, subprocess.SubprocessError) as error:
         yield PROBLEM, str(error)
 
 
-def _settings(config: Config, path: Path) -> Findings:
+def _settings(config: Config, path: Path, slurm_conf: SlurmConf) -> Findings:
     if isinstance(config, MeasuringConfig):
         yield PROBLEM, f"Jobs are measured, but costs and mail may be wrong. {config.mistake}"
         return
     require_known_names(config.write_as, config.readers)
+    private = PrivateData(slurm_conf)
     if config.time_zone and config.time_zone not in zoneinfo.available_timezones():
         yield PROBLEM, f'time_zone "{config.time_zone}" is unknown. Give one like "Europe/Berlin".'
-    elif problem := privacy_problem(config, private_data(find_slurm_conf())):
+    elif problem := private.leak(config):
         yield PROBLEM, problem
+    elif warning := private.possible_leak(config):
+        yield WARNING, f"{path} is valid, but {warning}"
     else:
         yield OK, f"{path} is valid."
     if all(factors.price_per_kwh is None for factors in (config.factors, *config.rates)):
@@ -150,7 +141,7 @@ def _hooks(directory: Path, config: Config) -> Findings:
         yield PROBLEM, f"The hooks cannot start ({cause}). Run `gpuenergy-slurm install` again."
 
 
-def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
+def _gpus(config: Config, node: str, layout: GresLayout) -> Findings:
     simulate = config.simulation(node)
     backend = ask_driver(lambda: open_backend(simulate), config.time_limit_s)
     boards, refused = ask_driver(backend.inventory, config.time_limit_s)
@@ -161,9 +152,9 @@ def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
         yield PROBLEM, "NVML finds no GPU. Check that `nvidia-smi` lists them."
     found = ask_driver(lambda: read_once(backend, [b.uuid for b in boards]), config.time_limit_s)
     sources = {r.uuid: [r.source or "", "counter" if r.counters else ""] for r in found}
-    layout, explicit = read_layout(slurm_conf, node), explicit_map(config.gpu_map, node)
+    explicit = config.explicit_map(node)
     count = len(explicit or layout.files) or sum(len(board.mig_uuids) or 1 for board in boards)
-    for number in map(str, range(max(count, layout.offered_gpus))):
+    for number in map(str, range(max(count, layout.offered.total()))):
         gpus, missing = resolve([number], [], boards, layout, explicit)
         yield from ((PROBLEM, str(notice)) for notice in missing)
         for gpu in gpus:
@@ -174,10 +165,8 @@ def _gpus(config: Config, node: str, slurm_conf: str) -> Findings:
             elif gpu.ambiguity and read and layout.detector == "full" and not explicit:
                 yield NOTE, f"{text}. This Slurm names a job's GPUs by UUID, which then decides."
             elif gpu.ambiguity or not read:
-                yield (
-                    PROBLEM,
-                    f"{text}. {gpu.ambiguity or 'It reports no power. Try a newer driver.'}",
-                )
+                problem = gpu.ambiguity or "It reports no power. Try a newer driver."
+                yield PROBLEM, f"{text}. {problem}"
             else:
                 yield OK, f"{text}, read by {read}."
 
@@ -210,7 +199,7 @@ def _state(config: Config, node: str, hooks: Path) -> Findings:
     else:
         yield OK, f"{directory} is local, has room, and can be changed by root alone."
     yield from ((PROBLEM, problem) for problem in unreadable_state(directory / node))
-    if logged := script_text(directory / LOG_NAME).decode(errors="replace").splitlines():
+    if logged := file_bytes(directory / LOG_NAME).decode(errors="replace").splitlines():
         yield NOTE, f"The last line of {directory / LOG_NAME}: {logged[-1]}"
 
 
@@ -223,10 +212,8 @@ def _backlog(config: Config, node: str) -> Findings:
         since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(health.oldest_waiting))
         # An epilog may be delivering it at this moment.
         level = PROBLEM if health.time - health.oldest_waiting > config.time_limit_s else NOTE
-        yield (
-            level,
-            f"Jobs whose records wait here: {health.waiting_jobs}, since {since}. {advice}.",
-        )
+        waiting = f"Jobs whose records wait here: {health.waiting_jobs}, since {since}"
+        yield level, f"{waiting}. {advice}."
     for uuid in limits_left(config, node):
         yield PROBLEM, f"A job's power limit on {uuid} has not been put back. {advice}."
     if health.unsampled_jobs:
@@ -259,60 +246,59 @@ def _own_jobs(config: Config) -> tuple[str, str]:
     return OK, "Each user can read their own jobs."
 
 
-def _slurm(slurm_conf: str, hooks: Path, config: Config, node: str) -> Findings:
-    if not (lines := read_lines(Path(slurm_conf)) if slurm_conf else []):
+def _slurm(slurm_conf: SlurmConf, hooks: Path, config: Config, node: str) -> Findings:
+    path = slurm_conf.path
+    if not slurm_conf.lines:
         yield PROBLEM, "No slurm.conf could be read. Set SLURM_CONF to its path."
         return
-    if not any(node in expand(line.get("nodename", "")) for line in lines):
-        yield WARNING, f"{slurm_conf} has no node {node}. Unless it is a dynamic node, give --node."
+    if not slurm_conf.node(node):
+        yield WARNING, f"{path} has no node {node}. Unless it is a dynamic node, give --node."
     for hook in HOOKS:
-        own, scripts = hooks / hook, scripts_named(slurm_conf, hook)
+        own, scripts = hooks / hook, slurm_conf.scripts(hook)
         if leads_to(slurm_conf, hook, own):
             yield OK, f"{hook.title()} runs {own}."
         else:
             advice = f"Call it from {scripts[0]}" if scripts else f"Add {hook.title()}={own}"
-            yield PROBLEM, f"{slurm_conf} does not lead to {own}. {advice}."
+            yield PROBLEM, f"{path} does not lead to {own}. {advice}."
         if own in scripts and own != scripts[-1 if hook == "prolog" else 0]:
             place, name = ("last", "00") if hook == "prolog" else ("first", "zz")
             advice = f"Ours must run {place}: in a glob, name the link {name}-gpuenergy"
             yield PROBLEM, f"Jobs are charged for the site's other {hook} scripts. {advice}."
-        if sum(hook in line for line in lines) > 1:
+        if sum(hook in line for line in slurm_conf.lines) > 1:
             yield NOTE, f"Before Slurm 24.05, only the last {hook.title()}= line counts."
-        limit_s = setting(lines, f"{hook}timeout") or setting(lines, "prologepilogtimeout")
+        limit_s = slurm_conf[f"{hook}timeout"] or slurm_conf["prologepilogtimeout"]
         if limit_s.isdecimal() and 0 < int(limit_s) <= config.time_limit_s:
             advice = "Lower time_limit_s, or raise Slurm's timeout"
             yield PROBLEM, f"Slurm drains the node if the {hook} takes {limit_s} s. {advice}."
-    if prolog_runs_on_every_node(lines):
+    if slurm_conf.prolog_runs_on_every_node:
         yield OK, "PrologFlags runs the prolog on every allocated node."
     else:
-        advice = f"Add PrologFlags=Alloc to {slurm_conf}"
-        yield PROBLEM, f"A node with no step goes unmeasured. {advice}."
-    if "runinjob" in setting(lines, "prologflags").lower():
+        yield PROBLEM, f"A node with no step goes unmeasured. Add PrologFlags=Alloc to {path}."
+    if "runinjob" in slurm_conf.words("prologflags"):
         yield PROBLEM, "RunInJob kills the sampler, and may renumber the GPUs. Remove the flag."
-    flush, interval_s = hooks / "flush", setting(lines, "healthcheckinterval")
+    flush, interval_s = hooks / "flush", slurm_conf["healthcheckinterval"]
     if leads_to(slurm_conf, "healthcheckprogram", flush) and interval_s.strip("0"):
         yield OK, f"HealthCheckProgram runs {flush} every {interval_s} s."
     else:
         yield NOTE, f"Unless cron runs {flush}, a delayed record waits for the next GPU job."
-    if "slurmdbd" in setting(lines, "accountingstoragetype"):
+    if slurm_conf.has_slurmdbd:
         yield from _accounting(slurm_conf, config, node)
     else:
         yield NOTE, "Without slurmdbd, nothing can show that a total or an invoice is complete."
 
 
-def _accounting(slurm_conf: str, config: Config, node: str) -> Findings:
+def _accounting(slurm_conf: SlurmConf, config: Config, node: str) -> Findings:
     """Check that sacct will say which jobs had GPUs, as every audit and invoice needs."""
-    listed = setting(read_lines(Path(slurm_conf)), "accountingstoragetres").lower()
-    tracked = set(listed.split(","))
+    tracked = slurm_conf.words("accountingstoragetres")
     if "gres/gpu" not in tracked:
-        advice = f"Add gres/gpu to AccountingStorageTRES in {slurm_conf}, and restart slurmctld"
+        advice = "Add gres/gpu to AccountingStorageTRES in slurm.conf, and restart slurmctld"
         yield PROBLEM, f"sacct does not say which jobs had GPUs, so no audit can pass. {advice}."
         return
-    if read_layout(slurm_conf, node).divisible and not tracked & {"gres/shard", "gres/mps"}:
+    if GresLayout(slurm_conf, node).divisible and not tracked & {"gres/shard", "gres/mps"}:
         advice = "Add gres/shard or gres/mps to AccountingStorageTRES, and restart slurmctld"
         yield WARNING, f"A job with part of a GPU will fail the audit. {advice}."
     try:
-        in_force = settings_in_force(config, slurm_conf).get("AccountingStorageTRES", listed)
+        in_force = settings_in_force(config, slurm_conf).get("AccountingStorageTRES", "gres/gpu")
     except GpuEnergyError as error:
         yield WARNING, str(error)
         return

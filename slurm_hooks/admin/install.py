@@ -19,16 +19,20 @@ from ..node.state import local_nodes
 from ..node.state_files import JOB_FOLDERS, LIMIT, NOTE, PENDING
 from ..node.sweep import restart_samplers
 from ..records.accounting_dir import AccountingDir
+from ..reports import sacct
 from ..site.config import CONFIG_NAME, Config, keep_as_last_good, load_config, load_for_measuring
 from ..site.safe_paths import make_trusted, require_mounted
-from ..site.slurm_conf import MARK, find_hooks_dir, find_slurm_conf
-from .privacy import privacy_problem, private_data
+from ..site.slurm_conf import MARK, SlurmConf, find_hooks_dir
 from .scripts import SCRIPTS, earlier_state_dir, fill_template, write_scripts
 
 _DIRECTORY = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 HOOKS_DIR = click.argument("directory", metavar="[DIR]", required=False, type=_DIRECTORY)
 _LOCAL_AND_EMPTY = (Path("/srv"), Path("/opt"))
 """Distributions ship these folders empty, so being empty is no sign of a missing mount."""
+_IN_RECORDS = {"accounts", "all", "jobs", "usage", "users"}
+"""The values of PrivateData that hide something which a record tells."""
+_OPEN_TO_ALL = "every user can read every record"
+_SACCTMGR_TIMEOUT_S = 10.0
 
 _ADVICE = """\
 Add to slurm.conf, then restart slurmctld and run `scontrol reconfigure`:
@@ -84,9 +88,8 @@ def install(directory: Path, own_jobs: bool, **chosen: Path | str | None) -> Non
         raise click.UsageError("With --own-jobs, --readers is owner or a group.")
     os.umask(0o022)
     make_trusted(directory)
-    is_new = not path.exists()
-    private = private_data(find_slurm_conf())
-    if is_new and private and given.get("readers") != "everyone":
+    is_new, private = not path.exists(), PrivateData(SlurmConf.of_host())
+    if is_new and private.values and given.get("readers") != "everyone":
         own_jobs = True
     config = (_write_config if is_new else _keep_config)(path, given, own_jobs)
     earlier = earlier_state_dir(directory, config)
@@ -107,16 +110,45 @@ def install(directory: Path, own_jobs: bool, **chosen: Path | str | None) -> Non
     if problem := problem or try_writing(config, path):
         click.echo(f"Records will wait for {config.accounting_dir}: {problem}", err=True)
     click.echo(f"Wrote {', '.join(map(str, changed))}." if changed else "Nothing changed.")
-    if problem := privacy_problem(config, private):
+    if problem := private.leak(config) or private.possible_leak(config):
         click.echo(problem, err=True)
-    elif is_new and private:
-        click.echo(f"Slurm has PrivateData={private}, so users may read only their own jobs.")
+    elif is_new and (hidden := private.values):
+        click.echo(f"Slurm has PrivateData={hidden}, so users may read only their own jobs.")
     if restarted:
         click.echo(f"Running jobs whose samplers were restarted: {restarted}.")
     if config.simulate:
         click.echo(f'The hooks use SIMULATED GPUs ({config.simulate}): see "simulate" in {path}.')
     if changed:
         click.echo("\n" + _ADVICE.format(directory=directory))
+
+
+class PrivateData:
+    """Slurm's setting of that name. The records must be as private as Slurm's own."""
+
+    def __init__(self, slurm_conf: SlurmConf) -> None:
+        words, self._failure = slurm_conf.words("privatedata"), ""
+        if slurm_conf.has_slurmdbd:
+            # sacct obeys slurmdbd's own setting, whose file is often on another host.
+            words |= slurm_conf.beside("slurmdbd.conf").words("privatedata")
+            try:
+                shown = sacct.run(["sacctmgr", "show", "config"], _SACCTMGR_TIMEOUT_S).lower()
+                words.update(",".join(re.findall(r"(?m)^privatedata *= *(\S+)", shown)).split(","))
+            except GpuEnergyError as error:
+                self._failure = f"sacct's PrivateData is unknown ({error})"
+        self.values = ",".join(sorted(_IN_RECORDS & words))
+        """Those that concern the records."""
+
+    def leak(self, config: Config) -> str:
+        """Return how the records are less private than Slurm's, or "" if nothing shows that."""
+        if not (self.values and config.readers == "everyone"):
+            return ""
+        advice = 'Set readers = "owner" or a group, and own_jobs = true'
+        return f"Slurm has PrivateData={self.values}, but {_OPEN_TO_ALL}. {advice}."
+
+    def possible_leak(self, config: Config) -> str:
+        """Return a warning if the records are open to all, and slurmdbd did not tell its choice."""
+        is_open = config.readers == "everyone"
+        return f"{self._failure}, and {_OPEN_TO_ALL}." if self._failure and is_open else ""
 
 
 def installed_config(directory: Path | None) -> tuple[Path, Config]:

@@ -16,7 +16,7 @@ from ..node.status import node_health
 from ..node.sweep import FLUSH_S, flush_node
 from ..records.job_warnings import CutShort
 from ..site.config import Config
-from ..site.slurm_conf import MARK, find_slurm_conf, read_lines, script_text
+from ..site.slurm_conf import MARK, SlurmConf, file_bytes
 from .install import HOOKS_DIR, installed_config, try_writing
 from .scripts import SCRIPTS, leads_to, settings_in_force
 
@@ -67,7 +67,7 @@ def uninstall(directory: Path | None, force: bool) -> None:
     """
     path, config = installed_config(directory)
     scripts = [path.with_name(name) for name in SCRIPTS]
-    scripts = [script for script in scripts if MARK in script_text(script)]
+    scripts = [script for script in scripts if MARK in file_bytes(script)]
     if scripts and not force:
         _require_unused(scripts, config)
     os.umask(0o077)
@@ -89,8 +89,8 @@ def uninstall(directory: Path | None, force: bool) -> None:
 
 def _require_unused(scripts: list[Path], config: Config) -> None:
     """Raise if Slurm may still run the scripts, since it drains a node whose hook is missing."""
-    slurm_conf = find_slurm_conf()
-    if not (slurm_conf and read_lines(Path(slurm_conf))):
+    slurm_conf = SlurmConf.of_host()
+    if not slurm_conf.lines:
         raise GpuEnergyError("No slurm.conf could be read. Set SLURM_CONF, or give --force.")
     try:
         in_force = settings_in_force(config, slurm_conf)
@@ -100,8 +100,8 @@ def _require_unused(scripts: list[Path], config: Config) -> None:
         for key in _SETTINGS:
             if leads_to(slurm_conf, key.lower(), script):
                 raise GpuEnergyError(
-                    f"{key}= in {slurm_conf} still leads to {script}, and Slurm drains a node "
-                    "whose hook is missing. Take it out, and run `scontrol reconfigure`."
+                    f"{key}= in {slurm_conf.path} still leads to {script}, and Slurm drains a "
+                    "node whose hook is missing. Take it out, and run `scontrol reconfigure`."
                 )
         if str(script) in in_force.values():
             raise GpuEnergyError(f"Slurm still runs {script}. Run `scontrol reconfigure`.")

@@ -15,7 +15,7 @@ from gpuenergy_magic.system.files import replace_file
 from gpuenergy_magic.system.processes import python_command
 
 from ..site.config import Config, installed_state_dir
-from ..site.slurm_conf import MARK, script_text, scripts_named
+from ..site.slurm_conf import MARK, SlurmConf, file_bytes
 
 HOOKS = ("prolog", "epilog")
 SCRIPTS = {"prolog": "hook.sh", "epilog": "hook.sh", "flush": "flush.sh", "mail": "mail.sh"}
@@ -35,7 +35,7 @@ def write_scripts(config_path: Path, config: Config) -> list[Path]:
     changed = []
     for script in map(config_path.with_name, SCRIPTS):
         content = _script(script.name, config_path, config).encode()
-        if script_text(script) != content or script.stat().st_mode & 0o777 != 0o755:
+        if file_bytes(script) != content or script.stat().st_mode & 0o777 != 0o755:
             replace_file(script, [content], mode=0o755)
             changed.append(script)
     return changed
@@ -123,12 +123,12 @@ def _tree(top: Path) -> Iterator[Path]:
     return filter(Path.exists, (top, *top.rglob("*")))
 
 
-def settings_in_force(config: Config, slurm_conf: str) -> dict[str, str]:
+def settings_in_force(config: Config, slurm_conf: SlurmConf) -> dict[str, str]:
     """Return the running controller's settings by name, or none if we may not ask Slurm."""
     scontrol = os.path.join(os.path.dirname(config.squeue), "scontrol")
     if not (os.path.isabs(scontrol) and os.path.exists(scontrol)):
         return {}
-    command, environment = [scontrol, "show", "config"], {"SLURM_CONF": slurm_conf}
+    command, environment = [scontrol, "show", "config"], {"SLURM_CONF": slurm_conf.path}
     try:
         shown = subprocess.check_output(command, env=environment, timeout=20)
     except (OSError, subprocess.SubprocessError):
@@ -136,12 +136,12 @@ def settings_in_force(config: Config, slurm_conf: str) -> dict[str, str]:
     return dict(re.findall(r"(?m)^(\S+) *= *(\S*)", os.fsdecode(shown)))
 
 
-def leads_to(slurm_conf: str, key: str, own: Path) -> bool:
+def leads_to(slurm_conf: SlurmConf, key: str, own: Path) -> bool:
     """Return whether a setting such as `prolog` names our script `own`, or one that calls it.
 
     A script is taken to run the hook files that it names, and all in a folder such as prolog.d.
     """
-    paths = set(scripts_named(slurm_conf, key))
+    paths = set(slurm_conf.scripts(key))
     for _ in range(_MOST_SCRIPTS_BETWEEN):
         codes = {path: _code(path) for path in paths}
         if own in paths or any(str(own) in code for code in codes.values()):
@@ -154,7 +154,7 @@ def _code(path: Path) -> str:
     """Return a site's script without its comments, or "" for any other file."""
     if not (os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SCRIPT_BYTES):
         return ""
-    text = script_text(path)
+    text = file_bytes(path)
     return "" if MARK in text else os.fsdecode(re.sub(rb"(?m)(^|\s)#.*", b"", text))
 
 

@@ -14,9 +14,9 @@ from gpuenergy_magic.notices import Notice
 from gpuenergy_magic.system.clock import boot_id, now_s
 
 from ..records.job_warnings import BoardWarning, CutShort, JobWarning
-from ..site.gpu_mapping import HeldBoard, explicit_map, resolve
+from ..site.gpu_mapping import HeldBoard, resolve
 from ..site.job_request import asked_for_whole_gpus, running_jobs
-from ..site.slurm_conf import GresLayout, read_layout
+from ..site.slurm_conf import GresLayout, SlurmConf
 from .job_limits import put_back, set_limit, warn_of_inherited_limits
 from .readings import FOLD_LAG_S, append_samples, ask_driver, read_host, read_once
 from .state import Node
@@ -40,8 +40,8 @@ class Arrival(NamedTuple):
 def identify(node: Node, job: JobState) -> Arrival:
     """Find a job's boards and read them. It calls the driver, so it may hang."""
     request, backend = job.request, open_backend(job.simulate)
-    layout = read_layout(request.slurm_conf, node.name)
-    explicit = explicit_map(node.config.gpu_map, node.name)
+    layout = GresLayout(SlurmConf(request.slurm_conf), node.name)
+    explicit = node.config.explicit_map(node.name)
     boards, refused = backend.inventory()
     gpus, missing = resolve(request.numbers, request.visible, boards, layout, explicit)
     readings = read_once(backend, [gpu.uuid for gpu in gpus])

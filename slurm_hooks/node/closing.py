@@ -13,7 +13,7 @@ from gpuenergy_magic.notices import Notice
 from gpuenergy_magic.system.clock import boot_id, now_s
 
 from ..records.job_warnings import CutShort, JobWarning
-from ..site.slurm_conf import prolog_runs_on_every_node, read_lines
+from ..site.slurm_conf import SlurmConf
 from . import processes
 from .board_sharing import abandon, divide_again
 from .delivery import enqueue
@@ -56,8 +56,8 @@ def _why_no_prolog(node: Node, job: JobState) -> str:
         return f"It{rest}"
     if not os.statvfs(node.directory).f_bavail:
         return "The disk that holds state_dir is full."
-    lines = read_lines(Path(request.slurm_conf)) if request.slurm_conf else []
-    if lines and not prolog_runs_on_every_node(lines):
+    slurm_conf = SlurmConf(request.slurm_conf)
+    if slurm_conf.lines and not slurm_conf.prolog_runs_on_every_node:
         return "Without PrologFlags=Alloc, it runs only where a step does."
     return "It was killed or could not write, or Slurm never ran it. See syslog and slurmd's log."
 

@@ -21,7 +21,7 @@ from gpuenergy_magic.system.clock import now_s
 
 from ..records.job_warnings import CutShort
 from ..site.job_request import job_states
-from ..site.slurm_conf import read_layout
+from ..site.slurm_conf import GresLayout, SlurmConf
 from . import processes
 from .board_sharing import abandon, begin, divide_again, identify
 from .closing import close, close_without_state, follow_notes, reason_to_abandon
@@ -92,7 +92,7 @@ class JobSampler:
         self._meters: list[tuple[GuardedMeter | CpuMeter, BoardReadings]] = []
         self._writer: WriterProcess | None = None
         self._logged: set[str] = set()
-        self._layout = read_layout(job.request.slurm_conf, node.name)
+        self._layout = GresLayout(SlurmConf(job.request.slurm_conf), node.name)
         self._steps = StepWatch(node, self._layout.spool_dir)
         self._contexts: list[ContextWatch] = []
         self._unlisted = False

@@ -56,7 +56,7 @@ def node_names(state_dir: Path) -> list[str]:
     """Return the nodes that have anything in a state directory. Several slurmds may share one."""
     names = {path.parent.name for path in state_dir.glob(f"*/{PENDING_FOLDER}")}
     names |= {path.name.split(".", 2)[2] for path in NOTE.paths(state_dir, "*.*")}
-    return sorted({node_name({"SLURMD_NODENAME": name}) for name in names})
+    return sorted({node_name(name) for name in names})
 
 
 def local_nodes(config_path: Path) -> "list[Node]":

@@ -12,7 +12,7 @@ from gpuenergy_magic.system.clock import boot_id, wall_s
 from ..records.job_record import NodeHealth, Record
 from ..site.config import Config, MeasuringConfig
 from ..site.job_request import node_name
-from ..site.slurm_conf import find_slurm_conf, nodes_on_host, read_lines
+from ..site.slurm_conf import SlurmConf, host_name
 from . import state_files as files
 from .hook_log import LOG_NAME
 from .state import node_names
@@ -22,13 +22,11 @@ from .state_files import Delivery, JobState, StateFile
 def local_node(config: Config, given: str | None) -> str:
     """Return Slurm's name for this host: as given, from slurm.conf, or from the hooks' state."""
     if given := given or os.environ.get("SLURMD_NODENAME"):
-        return node_name({"SLURMD_NODENAME": given})
-    host, slurm_conf = node_name({}), find_slurm_conf()
-    names = nodes_on_host(read_lines(Path(slurm_conf)), host) if slurm_conf else []
-    names = names or node_names(Path(config.state_dir)) or [host]
+        return node_name(given)
+    names = SlurmConf.of_host().nodes_on(host_name()) or node_names(Path(config.state_dir))
     if len(set(names)) > 1:
         raise GpuEnergyError(f"This host has several nodes: {', '.join(names)}. Give --node.")
-    return node_name({"SLURMD_NODENAME": names[0]})
+    return node_name(names[0] if names else None)
 
 
 def running_records(config: Config, node: str) -> list[Record]:

@@ -6,7 +6,7 @@ from gpuenergy_magic.system.clock import now_s
 
 from ..records.job_warnings import CutShort
 from ..site.job_request import job_states
-from ..site.slurm_conf import find_slurm_conf, read_lines, setting
+from ..site.slurm_conf import SlurmConf
 from . import processes
 from .board_sharing import abandon
 from .closing import close, follow_notes, reason_to_abandon
@@ -104,9 +104,7 @@ def restart_samplers(node: Node) -> int:
 
 def flush_node(node: Node, deadline_s: float) -> bool:
     """Sweep a node, and return whether its records and health reached the accounting directory."""
-    cluster = node_health(node.config, node.name).cluster
-    if not cluster and (slurm_conf := find_slurm_conf()):
-        cluster = setting(read_lines(Path(slurm_conf)), "clustername").lower()
+    cluster = node_health(node.config, node.name).cluster or SlurmConf.of_host().cluster
     # The rest of the time is for delivering, which is quick unless the share is stalled.
     sweep(node, cluster, 0.8 * (deadline_s - now_s()))
     return deliver(node, cluster, min(max(deadline_s - now_s(), 1.0), node.config.time_limit_s))

@@ -20,7 +20,7 @@ from gpuenergy_magic.system.files import replace_file
 from gpuenergy_magic.system.input_limits import read_toml, within_nesting_limit
 
 from .safe_paths import require_trusted
-from .slurm_conf import script_text
+from .slurm_conf import expand, file_bytes
 
 CONFIG_NAME = "gpuenergy.toml"
 LAST_GOOD_NAME = "last-good.toml"
@@ -81,6 +81,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         configured = "" if self.simulate in (0, "0") else str(self.simulate)
         return (simulation_setting() or configured).replace("{node}", node)
 
+    def explicit_map(self, node: str) -> list[str | int] | None:
+        """Return the node's entry in `[gpu_map]`, if it has one."""
+        listed = (entries for nodes, entries in self.gpu_map.items() if node in expand(nodes))
+        return next(listed, self.gpu_map.get("default"))
+
 
 class MeasuringConfig(Config, frozen=True, kw_only=True):
     """The settings with which measuring goes on while the configuration has a mistake."""
@@ -135,13 +140,13 @@ def keep_as_last_good(path: Path, config: Config) -> None:
     copy = Path(config.state_dir, LAST_GOOD_NAME)
     with suppress(GpuEnergyError, OSError):
         # The file is loaded again, since someone may be editing it.
-        if (text := path.read_bytes()) != script_text(copy) and load_config(path) == config:
+        if (text := path.read_bytes()) != file_bytes(copy) and load_config(path) == config:
             replace_file(copy, [text], mode=0o644, durable=True)
 
 
 def installed_state_dir(hooks: Path) -> Path | None:
     """Return the state directory that the installed scripts name."""
-    script = script_text(hooks / "epilog")
+    script = file_bytes(hooks / "epilog")
     line = re.search(rb"(?m)^hook=.* first_state_dir=(.+) libraries=", script)
     return Path(*shlex.split(os.fsdecode(line[1]))) if line else None
 

@@ -1,7 +1,7 @@
 """From Slurm's GPU numbers to boards. A number is a position in the node's list of GPUs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,16 +10,20 @@ from gpuenergy_magic.devices.protocol import Board
 from gpuenergy_magic.devices.selection import allowed_boards, board_with_uuid
 from gpuenergy_magic.notices import Notice, WarningCode
 
-from .slurm_conf import GresLayout, expand
+from .slurm_conf import GresLayout
 
+Method = Literal["map", "uuid", "nvml", "minor", "assumed"]
 _ADVICE = "Use AutoDetect=nvml in gres.conf, or give a gpu_map."
 _NAME_THEM = "Name their files in gres.conf, or give a gpu_map."
+_NO_FILES = f"The driver does not give this node's device files, which set the order. {_ADVICE}"
+_BUILD_DECIDES = f"Under AutoDetect=full the order depends on how Slurm was built. {_ADVICE}"
+_MAY_REORDER = "Slurm has only some GPUs of a type, and may reorder them. Give a gpu_map."
 
 
 class GpuOrder(NamedTuple):
-    boards: list[Board | None]
+    boards: Sequence[Board | None]
     """The board at each position."""
-    method: Literal["nvml", "minor", "assumed"]
+    method: Method
     ambiguity: str = ""
 
 
@@ -35,49 +39,40 @@ def gpu_order(boards: Sequence[Board], layout: GresLayout) -> GpuOrder:
         files, ambiguity = _configured_files(layout)
         return GpuOrder([_board_of(file, boards) for file in files], "minor", ambiguity)
     if any(board.mig_uuids for board in boards):
-        places: list[Board | None] = []
-        for board in boards:
-            places += [board] * (len(board.mig_uuids) or 1)
+        places = [board for board in boards for _ in range(len(board.mig_uuids) or 1)]
         ambiguity = "MIG shifts Slurm's numbers, so this board was inferred. Give a gpu_map."
         return GpuOrder(places, "assumed", ambiguity)
     if not layout.detector:
         ambiguity = f"No gres.conf describes this node, so NVML's order was assumed. {_ADVICE}"
         return GpuOrder(nvml_order, "assumed", ambiguity)
-    if layout.detector == "nvml" and layout.offered_gpus == len(nvml_order):
+    if layout.detector == "nvml" and layout.offered.total() == len(nvml_order):
         return GpuOrder(nvml_order, "nvml")
     chosen, ambiguity = _detected_boards(boards, layout)
     by_bus = sorted(chosen, key=lambda board: board.index)
     by_file = sorted(chosen, key=lambda board: board.minor or 0)
     if layout.detector != "nvml" and any(board.minor is None for board in chosen):
-        ambiguity = (
-            f"The driver does not give this node's device files, which set the order. {_ADVICE}"
-        )
+        ambiguity = _NO_FILES
     elif layout.detector == "full" and by_bus != by_file:
-        ambiguity = (
-            ambiguity
-            or f"Under AutoDetect=full the order depends on how Slurm was built. {_ADVICE}"
-        )
+        ambiguity = ambiguity or _BUILD_DECIDES
     if layout.detector == "nvidia":
-        return GpuOrder([*by_file], "minor", ambiguity)
+        return GpuOrder(by_file, "minor", ambiguity)
     # Slurm gives a type to the first boards that fit. If gres.conf names another, that goes last.
     kinds = [kind for kind in layout.offered if kind]
     surplus = any(sum(_is_a(kind, b) for b in boards) > layout.offered[kind] for kind in kinds)
     if layout.files and surplus and (len(kinds) > 1 or by_bus != by_file):
-        ambiguity = (
-            ambiguity or "Slurm has only some GPUs of a type, and may reorder them. Give a gpu_map."
-        )
-    return GpuOrder([*by_bus], "nvml", ambiguity)
+        ambiguity = ambiguity or _MAY_REORDER
+    return GpuOrder(by_bus, "nvml", ambiguity)
 
 
 def _configured_files(layout: GresLayout) -> tuple[list[str], str]:
     """Return gres.conf's files, with types in slurm.conf's order, and any ambiguity."""
     listed = [file for _, file in layout.files]
     if "" in layout.offered:
-        return listed[: layout.offered_gpus], ""
+        return listed[: layout.offered.total()], ""
     ordered = []
     for wanted, count in layout.offered.items():
         ordered += [file for kind, file in layout.files if kind == wanted][:count]
-    if ordered and len(ordered) == layout.offered_gpus:
+    if ordered and len(ordered) == layout.offered.total():
         return ordered, ""
     if len({kind for kind, _ in layout.files}) == 1 and len(layout.offered) < 2:
         return listed, ""
@@ -116,10 +111,6 @@ def _board_of(file: str, boards: Sequence[Board]) -> Board | None:
     return next((board for board in boards if minor and board.minor == int(minor[1])), None)
 
 
-Method = Literal["map", "uuid", "nvml", "minor", "assumed"]
-GpuMap = Mapping[str, Sequence[str | int]]
-
-
 class MappingWarning(WarningCode):
     NO_SUCH_BOARD = "Slurm's GPU {name} matches no board, so its energy is unknown. {advice}"
     BOARD_MAPPED_TWICE = (
@@ -127,7 +118,7 @@ class MappingWarning(WarningCode):
     )
 
 
-class HeldBoard(msgspec.Struct, kw_only=True):
+class HeldBoard(msgspec.Struct):
     """A board that a job holds."""
 
     uuid: str
@@ -164,15 +155,12 @@ def resolve(
         advice = "Correct the gpu_map." if method == "map" else _ADVICE
         if board is None:
             missing.append(MappingWarning.NO_SUCH_BOARD(name=name, advice=advice))
-            continue
-        if method == "map" and board.uuid in held and not board.mig_uuids:
+        elif method == "map" and board.uuid in held and not board.mig_uuids:
             missing.append(MappingWarning.BOARD_MAPPED_TWICE(name=name, advice=advice))
-            continue
-        mig = bool(board.mig_uuids)
-        found = HeldBoard(
-            uuid=board.uuid, name=board.name, method=method, ambiguity=ambiguity, mig=mig
-        )
-        held.setdefault(board.uuid, found).slots.append(name if name.startswith("MIG-") else number)
+        else:
+            found = HeldBoard(board.uuid, board.name, method, ambiguity, mig=bool(board.mig_uuids))
+            slot = name if name.startswith("MIG-") else number
+            held.setdefault(board.uuid, found).slots.append(slot)
     gpus = list(held.values())
     if not layout.confined:
         _compare_with_cuda(gpus, numbers, boards)
@@ -180,12 +168,6 @@ def resolve(
         for gpu in gpus:
             gpu.ambiguity = ""  # the job has every board, so their order does not matter
     return gpus, missing
-
-
-def explicit_map(gpu_map: GpuMap, node: str) -> Sequence[str | int] | None:
-    """Return the node's entry in `[gpu_map]`, if it has one."""
-    listed = (entries for nodes, entries in gpu_map.items() if node in expand(nodes))
-    return next(listed, gpu_map.get("default"))
 
 
 def _find(

@@ -12,7 +12,7 @@ import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
 
-from .slurm_conf import expand
+from .slurm_conf import expand, host_name
 
 _LIMIT_WORD = re.compile(r"(?<![^\s,;])gpuenergy:limit\b[^\s,;]*", re.ASCII)
 _LIMIT = re.compile(r"gpuenergy:limit=([0-9]{1,5})W?")
@@ -45,8 +45,9 @@ class JobRequest(msgspec.Struct, frozen=True, kw_only=True):
     """The power limit that its comment asks for."""
 
 
-def node_name(environment: Mapping[str, str]) -> str:
-    name = environment.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+def node_name(given: str | None) -> str:
+    """Return a node's name, by default this host's. Raise if it is not safe in a path."""
+    name = given or host_name()
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise GpuEnergyError(f"{name!r} is not a node's name.")
     return name
@@ -66,10 +67,10 @@ def read_request(environment: Mapping[str, str]) -> JobRequest:
     job_id = number("SLURM_JOB_ID")
     if job_id is None:
         raise GpuEnergyError(f"SLURM_JOB_ID is {text('SLURM_JOB_ID')!r}, not a job's number.")
-    visible = entries("CUDA_VISIBLE_DEVICES")
+    node, visible = node_name(environment.get("SLURMD_NODENAME")), entries("CUDA_VISIBLE_DEVICES")
     return JobRequest(
         cluster=text("SLURM_CLUSTER_NAME"),
-        node=node_name(environment),
+        node=node,
         node_count=number("SLURM_JOB_NUM_NODES"),
         job_id=job_id,
         het_job_id=number("SLURM_HET_JOB_ID"),
@@ -82,20 +83,18 @@ def read_request(environment: Mapping[str, str]) -> JobRequest:
         visible=visible,
         partial=bool(text("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") or text("SLURM_SHARDS_ON_NODE")),
         slurm_conf=text("SLURM_CONF"),
-        cpus=_cpus_here(environment),
+        cpus=_cpus_on(node, environment),
         exclusive=text("SLURM_JOB_EXCLUSIVE").upper() == "NODE",
         limit_w=_asked_limit_w(environment.get("SLURM_JOB_COMMENT", "")),
     )
 
 
-def _cpus_here(environment: Mapping[str, str]) -> int | None:
-    """Return this node's entry in a list of CPU counts such as `64(x2),32`."""
+def _cpus_on(node: str, environment: Mapping[str, str]) -> int | None:
+    """Return a node's entry in a list of CPU counts such as `64(x2),32`."""
     runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", environment.get("SLURM_JOB_CPUS_PER_NODE", ""))
     counts = [int(cpus) for cpus, times in runs for _ in range(int(times or 1))]
-    if len(set(counts)) < 2:
-        return counts[0] if counts else None
     nodes = expand(environment.get("SLURM_NODELIST", ""))
-    return dict(zip(nodes, counts, strict=False)).get(node_name(environment), min(counts))
+    return dict(zip(nodes, counts, strict=False)).get(node, min(counts, default=None))
 
 
 def _asked_limit_w(comment: str) -> int | Literal["unclear"] | None:

@@ -121,6 +121,20 @@ def test_install_follows_private_data(site, file):
     assert "every user can read" in site.cli("install", site.hooks, env=environment).stderr
 
 
+def test_a_private_setting_of_slurmdbd_is_never_missed_in_silence(site):
+    lines = f"AccountingStorageType=accounting_storage/slurmdbd\nProlog={site.hooks}/prolog"
+    site.describe("AutoDetect=nvml", more=lines)
+    site.answer_as_slurm()
+    environment = {"SLURM_CONF": str(site.root / "slurm.conf"), "PATH": str(site.hooks)}
+    assert "PrivateData is unknown" in site.cli("install", site.hooks, env=environment).stderr
+    assert "PrivateData is unknown" in site.cli("check", site.config, env=environment).stdout
+    sacctmgr = site.root / "sacctmgr"  # beside squeue, but not on PATH, as under cron
+    sacctmgr.write_text("#!/bin/sh\necho 'PrivateData   = events,jobs'")
+    sacctmgr.chmod(0o755)
+    checked = site.cli("check", site.config, env=environment)
+    assert (checked.returncode, "PrivateData=jobs, but" in checked.stdout) == (1, True)
+
+
 @pytest.mark.parametrize(("tres", "named"), [("", 1), ("gres/gpu:h100", 1), ("gres/gpu,bb/x", 0)])
 def test_check_wants_slurm_to_account_for_gpus(site, monkeypatch, tres, named):
     monkeypatch.setenv("PATH", str(site.root))

@@ -13,7 +13,7 @@ import pytest
 
 from gpuenergy_magic.devices.protocol import Board
 from slurm_hooks.site.gpu_mapping import gpu_order
-from slurm_hooks.site.slurm_conf import expand, read_layout
+from slurm_hooks.site.slurm_conf import GresLayout, SlurmConf, expand
 from tests.slurm_hooks.cluster.slurm_versions import VERSIONS, slurm_environment
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
@@ -112,7 +112,7 @@ def test_the_order_is_slurms_or_is_doubtful(tmp_path, environment, case):
         with (tmp_path / "gres.conf").open("a") as gres_conf:
             gres_conf.write(f"AutoDetect={detector}\n")
     boards = [Board(f"nvidia{m}", name, "", i, m, []) for i, (name, m) in enumerate(cards)]
-    order = gpu_order(boards, read_layout(variables["SLURM_CONF"], "n1"))
+    order = gpu_order(boards, GresLayout(SlurmConf(variables["SLURM_CONF"]), "n1"))
     assert bool(order.ambiguity) == (case in DOUBTFUL)
     if not order.ambiguity:
         assert [board.uuid for board in order.boards] == list(expand(",".join(listed)))

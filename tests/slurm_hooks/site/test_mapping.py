@@ -1,8 +1,9 @@
 import pytest
 
 from gpuenergy_magic.devices.protocol import Board
-from slurm_hooks.site.gpu_mapping import explicit_map, resolve
-from slurm_hooks.site.slurm_conf import expand, read_layout
+from slurm_hooks.site.config import Config
+from slurm_hooks.site.gpu_mapping import resolve
+from slurm_hooks.site.slurm_conf import GresLayout, SlurmConf, expand
 
 # NVML's order is not that of the minor numbers.
 BOARDS = [Board(f"GPU-{i}a", "H100", f"0000:0{i}", i, m, [], i) for i, m in enumerate([2, 0, 7, 5])]
@@ -14,7 +15,7 @@ def layout(tmp_path):
     def read(gres, cgroup="ConstrainDevices=yes", slurm="NodeName=n1 Gres=gpu:4"):
         for name, text in (("gres", gres), ("cgroup", cgroup), ("slurm", slurm)):
             (tmp_path / f"{name}.conf").write_text(text)
-        return read_layout(str(tmp_path / "slurm.conf"), "n1")
+        return GresLayout(SlurmConf(str(tmp_path / "slurm.conf")), "n1")
 
     return read
 
@@ -132,7 +133,9 @@ def test_mig_instances_give_their_board_once_and_shift_the_numbers(layout):
 
 
 def test_an_explicit_map_wins_but_a_contradiction_is_flagged(layout):
-    explicit = explicit_map({"default": [0], "m1,n[1-3]": ["GPU-2a", 3]}, "n1")
+    gpu_map = {"default": [0], "m1,n[1-3]": ["GPU-2a", 3]}
+    config = Config(version=1, state_dir="/", accounting_dir="/", gpu_map=gpu_map)
+    explicit = config.explicit_map("n1")
     assert found(layout(""), "0,1,2", "GPU-1a 1 2", explicit=explicit) == [
         ("GPU-2a", "map", True),
         ("GPU-3a", "map", False),
