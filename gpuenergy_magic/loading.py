@@ -18,7 +18,7 @@ from .formats.logs import json_lines, monitors, program_output
 from .formats.logs.inputs import LoadOptions, LogRows
 from .formats.logs.log_result import log_result
 from .formats.requests_file import add_requests
-from .formats.selection import apply_selection, read_windows
+from .formats.selection import read_windows, with_gpus, with_windows
 from .formats.text_file import Progress, TextFile, open_text
 from .measurement import Measurement
 from .profiler.profile_comparison import ProfileComparison
@@ -123,7 +123,7 @@ def read_file(
         raise GpuEnergyError(
             f"{path} was saved by gpuenergy and is corrected already. Leave out {flag}."
         )
-    return apply_selection(found, windows, str(path), options.gpus)
+    return with_windows(with_gpus(found, options.gpus, str(path)), windows, str(path))
 
 
 def _read(text: TextFile, options: LoadOptions) -> Result | AnyStudy | LogRows:

@@ -15,7 +15,6 @@ from ..arrays import Floats
 from ..errors import GpuEnergyError
 from ..notices import from_stored
 from ..report import units
-from ..results.combine import Combination
 from ..results.counts import with_totals
 from ..results.cpu_energy import CpuResult
 from ..results.gpu_summary import GpuSummary
@@ -25,7 +24,7 @@ from ..results.summary import add_gpus
 from ..results.usage import known_sum
 from ..system.stored import check_version, version_of
 from .run_log import FORMAT, MANY_LABELS, STATUS, VERSION, Heading, RunLogWarning, Step, WorkTotal
-from .selection import apply_selection
+from .selection import joined, with_windows
 from .text_file import TextFile
 
 _HEADING = re.compile(rf'\s*\{{.*"format": ?"{FORMAT}"')
@@ -158,11 +157,7 @@ def read(text: TextFile) -> Result | None:
     lines = Lines()
     lines.add(text)
     attempts = lines.attempts(text.name)
-    combination = Combination(attempts)
-    result = combination.result()
-    if len(attempts) > 1 and result.by_label:
-        phases = apply_selection(result, combination.spans(), text.name).phases
-        result = replace(result, phases=phases)
+    result = joined(attempts)
     notices, code = result.notices, RunLogWarning.LOG_UNFINISHED.code
     if len(attempts) > 1 and (unfinished := sum(code in one.warning_codes for one in attempts)):
         notice = RunLogWarning.LOG_UNFINISHED(which=f"{unfinished} of {len(attempts)} attempts")
@@ -196,7 +191,7 @@ def _attempt(heading: Heading, steps: _Steps) -> Result:
         cpus=[replace(cpu, complete=cpu.complete and heading.ended) for cpu in cpus],
         host_energy_j=known_sum(cpu.energy_j for cpu in cpus),
     )
-    result = apply_selection(result, spans, "the log")
+    result = with_windows(result, spans, "the log")
     if heading.by_label:
         result = replace(result, by_label=msgspec.convert(heading.by_label, dict[str, LabelUsage]))
     elif not heading.ended:  # any label may have run again in the seconds that are missing

@@ -12,8 +12,11 @@ from ..arrays import Floats
 from ..devices.selection import GpuChoice, parse_choice
 from ..errors import GpuEnergyError
 from ..estimate.step_fit import FitOptions
-from ..results.counts import with_label_counts
+from ..notices import WarningCode
+from ..results.combine import Combination
 from ..results.gpu_summary import GpuSummary, figures_of, summarise_gpu, summarise_series
+from ..results.overlaps import SAME_MOMENT_S
+from ..results.parts import CombinedPart
 from ..results.phases import MOST_DETAILED, PhaseLayout, Spans, spans_of
 from ..results.result import GpuResult, Result
 from ..results.summary import add_gpus
@@ -26,6 +29,14 @@ from .text_file import open_text
 Windows = str | os.PathLike[str] | Iterable[tuple[float, float] | tuple[float, float, str]]
 _EDGES = ("start_s", "end_s")
 _ROUNDING_S = 1e-3
+_OF_WORK = (
+    *("work", "counts", "nested_work", "requests"),
+    *("unit_costs", "busy_power_w", "busy_uncertainty_w"),
+)
+
+
+class SelectionWarning(WarningCode):
+    WORK_LEFT_OUT = "The work is left out, since GPUs that were not chosen may have done some."
 
 
 def read_windows(windows: Windows) -> list[Span]:
@@ -100,46 +111,91 @@ def chosen_places(
     return sorted(places)
 
 
-def apply_selection(
-    result: Result, windows: list[Span], name: str, choice: GpuChoice = None
-) -> Result:
-    """Return the result with only the chosen GPUs, and with any `windows` as its phases.
-
-    Each GPU's figures for the whole measurement stay as they were saved.
-    """
-    places = chosen_places(choice, [(None, gpu.uuid) for gpu in result.gpus], name)
-    all_gpus = len(places) == len(result.gpus)
-    if all_gpus and not windows:
+def with_gpus(result: Result, choice: GpuChoice, name: str) -> Result:
+    """Return the result with only the chosen GPUs. Their figures stay as they were saved."""
+    indices = [None if gpu.nvml_index is None else str(gpu.nvml_index) for gpu in result.gpus]
+    if None in indices or len(set(indices)) < len(indices):  # as with several hosts
+        indices = [None] * len(indices)
+    uuids = [gpu.uuid for gpu in result.gpus]
+    places = chosen_places(choice, list(zip(indices, uuids, strict=True)), name)
+    if len(places) == len(uuids):
         return result
-    gpus = [result.gpus[place] for place in places]
-    spans = fit_windows(windows, result.duration_s, name) if windows else spans_of(result.phases)
-    profiles = [gpu.profile for gpu in gpus] if all(gpu.trace for gpu in gpus) else []
-    layout = PhaseLayout(result.duration_s, spans, profiles)
-    if windows or layout.loops or len(spans) > MOST_DETAILED:
-        summaries = [_recomputed(gpu, layout.windows_s) for gpu in gpus]
+    chosen = {uuids[place] for place in places}
+    given = [one for one in result.attempts or [result] if chosen & _uuids(one)]
+    parts = [_only(one, chosen) if _uuids(one) - chosen else one for one in given]
+    if any(one.counts and _uuids(one) - chosen for one in given):
+        parts = list(map(_without_work, parts))
+    coverage = f"Counted {len(places)} of the file's {len(uuids)} GPUs, as chosen."
+    return replace(joined(parts) if result.attempts else parts[0], coverage=coverage)
+
+
+def _uuids(result: Result) -> set[str]:
+    return {gpu.uuid for gpu in result.gpus}
+
+
+def _only(result: Result, uuids: set[str]) -> Result:
+    """Return one measurement's figures for some of its GPUs."""
+    gpus, spans = [gpu for gpu in result.gpus if gpu.uuid in uuids], spans_of(result.phases)
+    layout = _layout(gpus, result.duration_s, spans)
+    if layout.loops or len(spans) > MOST_DETAILED:
+        fresh = add_gpus([_recomputed(gpu, layout.windows_s) for gpu in gpus], layout)
     else:
-        summaries = [_as_saved(gpu, result) for gpu in gpus]
-    fresh = add_gpus(summaries, layout)
+        fresh = add_gpus([_as_saved(gpu, result) for gpu in gpus], layout)
+    figures = {name: getattr(fresh, name) for name in (*ADDING, "phases", "by_label", "gpus")}
+    return replace(result, **figures, active=None)
+
+
+def _without_work(result: Result) -> Result:
+    """Remove the work and all that follows from it, since other GPUs may have done some of it."""
+    labels = {name: replace(one, work=None, counts={}) for name, one in result.by_label.items()}
+    notices = [*result.notices, SelectionWarning.WORK_LEFT_OUT()]
+    blank = Result(duration_s=0.0)
+    unknown = {name: getattr(blank, name) for name in _OF_WORK}
+    return replace(result, **unknown, by_label=labels, notices=notices)
+
+
+def with_windows(result: Result, windows: list[Span], name: str) -> Result:
+    """Return the result with any `windows` as its phases. The whole's figures stay as they are."""
     if not windows:
-        counts = ((label, one.counts) for label, one in result.by_label.items())
-        unit = result.work.unit if result.work else None
-        fresh = replace(fresh, by_label=with_label_counts(fresh.by_label, counts, unit))
-    if all_gpus:
-        new_notices = [one for one in fresh.notices if one.code not in result.warning_codes]
-        notices = [*result.notices, *new_notices]
-        return replace(result, phases=fresh.phases, by_label=fresh.by_label, notices=notices)
-    # A total adds up the attempts, so they must lose the other GPUs too.
-    uuids, attempts = {gpu.uuid for gpu in gpus}, []
-    for attempt in result.attempts:
-        if own := [place for place, gpu in enumerate(attempt.gpus) if gpu.uuid in uuids]:
-            attempts.append(apply_selection(attempt, [], name, own))
+        return result
+    layout = _layout(result.gpus, result.duration_s, fit_windows(windows, result.duration_s, name))
+    fresh = add_gpus([_recomputed(gpu, layout.windows_s) for gpu in result.gpus], layout)
+    notices = [one for one in fresh.notices if one.code not in result.warning_codes]
     return replace(
-        result,
-        attempts=attempts,
-        **{name: getattr(fresh, name) for name in (*ADDING, "phases", "by_label", "gpus")},
-        active=None,
-        coverage=f"Counted {len(places)} of the file's {len(result.gpus)} GPUs, as chosen.",
+        result, phases=fresh.phases, by_label=fresh.by_label, notices=result.notices + notices
     )
+
+
+def joined(attempts: list[Result]) -> Result:
+    """Return the sum of some attempts, with their labels as its phases."""
+    combination = Combination(attempts)
+    result = combination.result()
+    if len(attempts) < 2 or not result.by_label:
+        return result
+    phases = with_windows(result, spans_in_sum(combination.parts), "the sum").phases
+    return replace(result, phases=phases)
+
+
+def spans_in_sum(parts: Iterable[CombinedPart]) -> list[Span]:
+    """Return the labels along the parts' shared clock. Where parts overlap, the earlier wins."""
+    spans: list[Span] = []
+    for part in parts:
+        own = spans_of(part.result.phases) or [Span("", 0.0, part.result.duration_s)]
+        for label, start_s, end_s in own:
+            start_s, end_s = part.offset_s + start_s, part.offset_s + end_s
+            last = spans[-1] if spans else Span("", 0.0, 0.0)
+            if end_s <= last.end_s:
+                continue
+            if spans and label == last.label and start_s < last.end_s - SAME_MOMENT_S:
+                spans[-1] = last._replace(end_s=end_s)
+            else:
+                spans.append(Span(label, max(start_s, last.end_s), end_s))
+    return spans
+
+
+def _layout(gpus: list[GpuResult], duration_s: float, spans: Spans) -> PhaseLayout:
+    profiles = [gpu.profile for gpu in gpus] if all(gpu.trace for gpu in gpus) else []
+    return PhaseLayout(duration_s, spans, profiles)
 
 
 def _as_saved(gpu: GpuResult, result: Result) -> GpuSummary:

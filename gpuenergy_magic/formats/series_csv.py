@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from itertools import compress, pairwise, product
+from itertools import compress, pairwise
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..results.result import SAME_TIME_S, GpuResult, Result, Series
 from ..results.summary import add_gpus
 from ..results.trace import Span
 from .cells import NamedTable, find_named_table
-from .selection import with_profile
+from .selection import spans_in_sum, with_profile
 from .tables import import_pandas
 from .text_file import TextFile
 
@@ -111,14 +111,9 @@ def _spans_on(result: Result, gpu: GpuResult) -> Spans:
     """Return the phases on one GPU. In a sum, attempts on other GPUs may have run meanwhile."""
     if all(gpu.uuid in {one.uuid for one in attempt.gpus} for attempt in result.attempts):
         return spans_of(result.phases)
-    spans = []
-    for part in Combination(result.attempts).parts:
-        if gpu.uuid in {one.uuid for one in part.result.gpus}:
-            own = spans_of(part.result.phases) or [Span("", 0.0, part.result.duration_s)]
-            spans += [
-                Span(label, part.offset_s + a_s, part.offset_s + b_s) for label, a_s, b_s in own
-            ]
-    return Spans.of(spans)
+    parts = Combination(result.attempts).parts
+    own = (part for part in parts if any(one.uuid == gpu.uuid for one in part.result.gpus))
+    return Spans.of(spans_in_sum(own))
 
 
 def _origins_unix_s(result: Result, time_s: Floats) -> Floats:
@@ -148,9 +143,11 @@ def read(text: TextFile) -> Result | None:
         text.notices.append(ExportWarning.EXPORT_GAP())
     if result.share_group:
         text.notices += from_stored([_SHARE_ESTIMATE], ["share_estimate"])
-    if attempts := _attempts(gpus, result):
-        result = replace(result, by_label=Combination(attempts, keep_readings=False).by_label())
-    return replace(result, notices=text.notices, attempts=attempts)
+    result = replace(result, notices=text.notices)
+    if not (attempts := _attempts(gpus, result)):
+        return result
+    by_label = Combination(attempts, keep_readings=False).by_label()
+    return replace(result, attempts=attempts, by_label=by_label)
 
 
 def _checked_columns(table: NamedTable, text: TextFile) -> Columns:
@@ -253,34 +250,34 @@ def _phases(gpu: Columns) -> list[Span]:
 
 
 def _attempts(gpus: list[Columns], whole: Result) -> list[Result]:
-    """Split the export of a sum at its waits, and between GPUs that had different phases."""
-    time_s, origins_s = np.hstack([[gpu["time_s"], gpu["started_unix_s"]] for gpu in gpus])
-    order = np.argsort(time_s)
-    time_s, origins_s = time_s[order], np.nan_to_num(origins_s[order])
-    firsts = np.flatnonzero(abs(np.diff(origins_s, prepend=np.inf)) > _LEAST_WAIT_S)
+    """Return the attempts in the export of a sum. The GPUs of one have equal times and labels."""
     groups = defaultdict(list)
-    for gpu in gpus:
-        groups[tuple(phase.label for phase in _phases(gpu))].append(gpu)
-    if len(firsts) < 2 and len(groups) < 2:
+    for start_s, piece in (found for gpu in gpus for found in _measured_periods(gpu)):
+        labels = tuple(phase.label for phase in _phases(piece))
+        groups[start_s, float(piece["time_s"][-1]), labels].append(piece)
+    if len(groups) < 2:
         return []
-    attempts: list[Result] = []
-    periods = zip(origins_s[firsts], pairwise([*time_s[firsts], time_s[-1]]), strict=True)
-    for (origin_s, (start_s, end_s)), group in product(periods, groups.values()):
-        pieces = [_between(gpu, start_s, end_s) for gpu in group]
-        if pieces := [piece for piece in pieces if len(piece["time_s"]) > 1]:
-            attempt = replace(
-                _result(pieces, end_s - start_s),
-                id=whole.id and f"{whole.id}:{len(attempts)}",
-                started_unix_s=float(origin_s + start_s) if origin_s > 0 else None,
-            )
-            attempts.append(attempt)
-    return attempts
+    attempts = [
+        _result(pieces, duration_s) for (_, duration_s, _), pieces in sorted(groups.items())
+    ]
+    return [
+        replace(attempt, id=whole.id and f"{whole.id}:{number}", notices=whole.notices)
+        for number, attempt in enumerate(attempts)
+    ]
 
 
-def _between(gpu: Columns, start_s: float, end_s: float) -> Columns:
-    """Return the rows from `start_s` to `end_s`, with their times counted from `start_s`."""
-    time_s = gpu["time_s"]
-    rows = slice(time_s.searchsorted(start_s), time_s.searchsorted(end_s, "right"))
-    piece = {name: column[rows] for name, column in gpu.items()}
-    uncertainty_j = piece["uncertainty_j"] * (end_s - start_s) / (time_s[-1] or 1)
-    return piece | {"time_s": piece["time_s"] - start_s, "uncertainty_j": uncertainty_j}
+def _measured_periods(gpu: Columns) -> Iterator[tuple[float, Columns]]:
+    """Split a GPU's rows at each wait. Yield each period's start, and rows that count from it."""
+    time_s, in_phase = gpu["time_s"], gpu["phase"] != ""
+    measured = in_phase | np.isfinite(gpu["corrected_w"]) | ~in_phase.any()
+    waits = abs(np.diff(np.nan_to_num(gpu["started_unix_s"]))) > _LEAST_WAIT_S
+    changes = np.flatnonzero(waits | np.diff(measured)) + 1
+    for first, last in pairwise([0, *changes, len(time_s) - 1]):
+        if measured[first] and last > first:
+            piece = {name: column[first : last + 1] for name, column in gpu.items()}
+            start_s = float(time_s[first])
+            share = (time_s[last] - start_s) / (np.diff(time_s) @ measured[:-1])
+            piece["time_s"] = piece["time_s"] - start_s
+            piece["started_unix_s"] = piece["started_unix_s"] + start_s
+            piece["uncertainty_j"] = piece["uncertainty_j"] * share
+            yield start_s, piece
