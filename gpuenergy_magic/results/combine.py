@@ -302,12 +302,13 @@ def _outside_old_runs(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
 
 
 def _joined_cpus(parts: Sequence[CombinedPart], name_hosts: bool) -> list[CpuResult]:
-    """Add up each CPU and DRAM zone over the parts."""
+    """Add up each CPU and DRAM zone over the parts. If a part has none, all are incomplete."""
     zones: dict[str, CpuResult] = {}
+    all_read = all(part.result.cpus for part in parts)
     for part in parts:
         for cpu, coverage in zip(part.result.cpus, part.cpus, strict=True):
             name = f"{part.result.host} {cpu.name}" if name_hosts else cpu.name
-            earlier = zones.get(name) or CpuResult(name=name, kind=cpu.kind, complete=True)
+            earlier = zones.get(name) or CpuResult(name=name, kind=cpu.kind, complete=all_read)
             energy_j = known_sum([earlier.energy_j, coverage.kept_j if coverage else None])
             zones[name] = replace(
                 earlier, energy_j=energy_j, complete=earlier.complete and cpu.complete

@@ -176,7 +176,7 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         **energy_figures(estimate.energy_j, estimate.known_s, idle),
         **status_figures(trace.status, estimate.windows_s),
         "uncertainty_j": estimate.uncertainty_j,
-        "complete": 1.0 * ((missing_s < NEGLIGIBLE_S) & estimate.has_energy),
+        "complete": ((missing_s < NEGLIGIBLE_S) & estimate.has_energy).astype(float),
         "uncorrected_energy_j": estimate.uncorrected_j,
         "peak_power_w": peak_w,
     }

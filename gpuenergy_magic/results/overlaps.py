@@ -18,8 +18,6 @@ Interval = tuple[float, float]
 SAME_MOMENT_S = 0.002
 """Some starts are saved to the millisecond, so results that follow each other seem to overlap."""
 _MAX_POINTS = 1000
-_STEADY_S = 0.5
-"""Power is taken as steady within a step of a series that is no longer than this."""
 
 
 @dataclass(eq=False, slots=True)
@@ -96,14 +94,14 @@ class DeviceCoverage:
             after = int(np.searchsorted(self.time_s, cut_s).clip(1, len(self.time_s) - 1))
             yield self.time_s[after - 1], cut_s, self.time_s[after]
 
-    def cut_uncertainty_j(self, peak_w: float) -> float:
-        """Return how far `kept_j` may be off because an interval was cut inside a long step.
+    def cut_uncertainty_j(self, peak_w: float, steady_s: float) -> float:
+        """Return how far `kept_j` may be off because of cuts inside steps longer than `steady_s`.
 
         The shorter side of the cut may have had no power at all, or the peak power.
         """
         total_j = 0.0
         for before_s, cut_s, after_s in self._cut_steps():
-            if after_s - before_s > _STEADY_S:
+            if after_s - before_s > steady_s:
                 sides_j = abs(np.diff(self.until_j([before_s, cut_s, after_s])))
                 most_j = min(peak_w * min(cut_s - before_s, after_s - cut_s), sides_j.sum())
                 total_j += float(max(sides_j.min(), most_j - sides_j.min()))

@@ -29,6 +29,9 @@ _FEW_PHASES = 32
 """An outline keeps up to this many phases even if it is not cut, since a later sum may cut it."""
 _ROUNDING_SHARE = 1e-3
 """Rounding may make the labels differ from the whole by this share of the energy."""
+_STEADY_S = 0.5
+"""Power is taken as steady in a step of a series that is no longer than this, unless the series is
+an outline. An outline has only means, and says so with an `is_reading` of 0 throughout."""
 _EXACT_START_S = 1e-4
 """The slack of a start that is known to the microsecond. A run log rounds durations to this."""
 
@@ -72,11 +75,12 @@ class PartGpu:
     gpu: GpuResult
     coverage: DeviceCoverage | None
     """None if the GPU's energy is unknown."""
+    steady_s: float
 
     @property
     def cut_uncertainty_j(self) -> float:
         peak_w = self.gpu.peak_power_w or 0.0
-        return self.coverage.cut_uncertainty_j(peak_w) if self.coverage else 0.0
+        return self.coverage.cut_uncertainty_j(peak_w, self.steady_s) if self.coverage else 0.0
 
     @property
     def kept(self) -> Energy:
@@ -130,7 +134,8 @@ class CombinedPart:
             device = DeviceId(gpu.uuid, None if is_unique else result.host, result.simulated)
             time_s, power_w = gpu.series.time_s, gpu.series.corrected_w
             coverage = DeviceCoverage.of_power(gpu, duration_s, time_s, power_w, exact_s)
-            self.boards.append(PartGpu(device, gpu, coverage))
+            steady_s = 0.0 if (gpu.series.is_reading == 0).all() else _STEADY_S
+            self.boards.append(PartGpu(device, gpu, coverage, steady_s))
         if not (keep_readings or self._is_small):
             for board in self.boards:
                 board.gpu = replace(board.gpu, series=_NO_SERIES, trace=None)
@@ -242,7 +247,7 @@ class CombinedPart:
         for place, board in enumerate(self.boards):
             if board.coverage:
                 time_s, power_w = board.coverage.outline(spans.windows_s.ravel() + self.offset_s)
-                series = Series.of_power(time_s - self.offset_s, power_w)
+                series = Series.of_power(time_s - self.offset_s, power_w, is_reading=0 * time_s)
                 gpus[place] = replace(board.gpu, series=series, trace=None)
         for place, coverage in enumerate(self.cpus):
             if coverage:
@@ -310,7 +315,7 @@ def _distinct(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
     for part in parts:
         key = part.result.id or _fingerprint(part)
         copies[ids.get(key, key)].append(part)
-    kept = []
+    kept = set()
     for own in copies.values():
         least_s = max(part.result.duration_s for part in own) - SAME_MOMENT_S
         latest = [part for part in own if part.result.duration_s >= least_s]
@@ -323,9 +328,10 @@ def _distinct(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
             if place == 0 or uuids - seen:
                 if most_work.counts and not part.result.counts:  # a CSV export has no work
                     part.result = _with_work_of(part.result, most_work)
-                kept.append(part)
+                kept.add(part)
                 seen |= uuids
-    return kept
+    # The order settles ties. It stays, so that a saved total is cut in the same places again.
+    return [part for part in parts if part in kept]
 
 
 def _work_done(result: Result) -> float:

@@ -11,6 +11,7 @@ import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.measurement import result_of
 from gpuenergy_magic.results.combine import combine
+from gpuenergy_magic.results.cpu_energy import CpuResult
 from gpuenergy_magic.results.usage import Energy
 from gpuenergy_magic.system import clock
 from tests.studies.test_total import SAMPLES, rank, steady
@@ -233,6 +234,13 @@ def test_a_label_that_an_outer_measurement_hides_is_incomplete(fake_time, simula
         assert (total.energy_j, total.complete) == (pytest.approx(outer.energy_j), True)
         assert (total.by_label["train"].complete, total.warning_codes) == (False, ["labels_hidden"])
     assert (ge.total(trials).by_label["train"].complete, ge.total(trials).warnings) == (True, [])
+
+
+def test_the_cpus_energy_is_a_lower_bound_if_a_part_lacks_it():
+    cpu = CpuResult(name="package-0", kind="package", energy_j=50.0, complete=True)
+    read = [steady(start_s, 1, cpus=[cpu], host_energy_j=50.0) for start_s in (0, 5)]
+    assert "CPU: 100 J besides" in repr(ge.total(read))
+    assert "CPU: at least 100 J besides" in repr(ge.total(*read, steady(10, 1)))
 
 
 def request(name, start_s, duration_s, power_w):

@@ -89,10 +89,11 @@ def test_a_long_series_is_thinned_without_losing_energy():
     assert abs(total.energy_j - power_w.sum() * STEP_S) < total.uncertainty_j
 
 
-def test_cutting_into_a_saved_total_widens_the_interval():
-    coarse = ge.total(rank(1, [100] * 4 + [700] * 4))
-    total = ge.total(rank(0, [100] * 8), coarse)
-    assert abs(total.energy_j - 900) <= total.uncertainty_j
+@pytest.mark.parametrize("steps", [4, 1])
+def test_cutting_into_a_saved_total_widens_the_interval(steps):
+    coarse = ge.total(rank(steps * STEP_S, [100] * steps + [700] * steps))
+    total = ge.total(rank(0, [100] * 2 * steps), coarse)
+    assert abs(total.energy_j - 225 * steps) <= total.uncertainty_j
 
 
 def test_a_board_is_its_uuid_whatever_its_host_is_called():
