@@ -18,6 +18,9 @@ Interval = tuple[float, float]
 SAME_MOMENT_S = 0.002
 """Some starts are saved to the millisecond, so results that follow each other seem to overlap."""
 _MAX_POINTS = 1000
+_STEADY_S = 0.5
+"""Power is taken as steady in a step of a series that is no longer than this, unless the series is
+an outline. An outline has only means, and says so with an `is_reading` of 0 throughout."""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,26 +34,30 @@ class DeviceCoverage:
     """The intervals that have readings."""
     kept_s: list[Interval]
     """The intervals that count: all of `known_s`, until `count_once` removes the overlaps."""
+    peak_w: float
+    steady_s: float
+    """The longest step within which the power is known to be steady."""
     slack_s: float = SAME_MOMENT_S
     """How far rounding may have moved the result's start. A shorter overlap is ignored."""
 
     @classmethod
-    def of_power(
-        cls,
-        whole: GpuResult | CpuResult,
-        duration_s: float,
-        time_s: Floats,
-        power_w: Floats,
-        exact_s: Floats,
+    def of(
+        cls, whole: GpuResult | CpuResult, duration_s: float, exact_s: Floats
     ) -> "DeviceCoverage | None":
-        """Spread an energy over time by a series of powers, or evenly if the series has none.
+        """Spread a device's energy over time by its series, or evenly if the series has no power.
 
         A long series is thinned, but stays exact at the times in `exact_s`. Returns None if the
         energy is unknown.
         """
         if whole.energy_j is None:
             return None
-        steps_j = power_w[:-1] * np.diff(time_s)
+        if isinstance(whole, GpuResult):
+            time_s, peak_w = whole.series.time_s, whole.peak_power_w or 0.0
+            steps_j = whole.series.corrected_w[:-1] * np.diff(time_s)
+            steady_s = 0.0 if (whole.series.is_reading == 0).all() else _STEADY_S
+        else:  # a CPU's energy has no interval to widen
+            time_s, steps_j = np.array(whole.time_s), np.diff(whole.used_j)
+            peak_w, steady_s = 0.0, np.inf
         known = np.isfinite(steps_j)
         used_j = running_total(np.fmax(np.where(known, steps_j, 0.0), 0.0))
         edges_s = np.array([0.0, duration_s])
@@ -63,7 +70,8 @@ class DeviceCoverage:
             nodes_s = np.unique(np.concatenate([even_s, edges_s, exact_s]))
             time_s, used_j = nodes_s, np.interp(nodes_s, time_s, used_j)
         known_s = [(start_s, end_s) for start_s, end_s in edges_s.reshape(-1, 2).tolist()]
-        return cls(time_s, used_j * (whole.energy_j / used_j[-1]), known_s, known_s)
+        used_j = used_j * (whole.energy_j / used_j[-1])
+        return cls(time_s, used_j, known_s, known_s, peak_w, steady_s)
 
     def shift(self, offset_s: float) -> None:
         """Move the times from the result's own clock to the clock that all the results share."""
@@ -89,28 +97,32 @@ class DeviceCoverage:
         return length_before(self.until_j(np.ravel(self.kept_s)), self.until_j(times_s))
 
     def _cut_steps(self) -> Iterator[tuple[float, float, float]]:
-        """Yield each time at which an interval was cut, between the series' times around it."""
+        """Yield each time at which an interval was cut, between the nearest known energies.
+
+        Those are at the ends of the series' step, or at the cut itself if the step is steady.
+        """
         for cut_s in set(np.ravel(self.kept_s)) - set(np.ravel(self.known_s)):
             after = int(np.searchsorted(self.time_s, cut_s).clip(1, len(self.time_s) - 1))
-            yield self.time_s[after - 1], cut_s, self.time_s[after]
+            before_s, after_s = self.time_s[after - 1 : after + 1]
+            is_steady = after_s - before_s <= self.steady_s
+            yield (cut_s, cut_s, cut_s) if is_steady else (before_s, cut_s, after_s)
 
-    def cut_uncertainty_j(self, peak_w: float, steady_s: float) -> float:
-        """Return how far `kept_j` may be off because of cuts inside steps longer than `steady_s`.
+    @property
+    def cut_uncertainty_j(self) -> float:
+        """How far `kept_j` may be off because an interval was cut inside a step.
 
         The shorter side of the cut may have had no power at all, or the peak power.
         """
         total_j = 0.0
         for before_s, cut_s, after_s in self._cut_steps():
-            if after_s - before_s > steady_s:
-                sides_j = abs(np.diff(self.until_j([before_s, cut_s, after_s])))
-                most_j = min(peak_w * min(cut_s - before_s, after_s - cut_s), sides_j.sum())
-                total_j += float(max(sides_j.min(), most_j - sides_j.min()))
+            sides_j = abs(np.diff(self.until_j([before_s, cut_s, after_s])))
+            most_j = min(self.peak_w * min(cut_s - before_s, after_s - cut_s), sides_j.sum())
+            total_j += float(max(sides_j.min(), most_j - sides_j.min()))
         return total_j
 
     def outline(self, exact_s: Floats) -> tuple[Floats, Floats]:
         """Return the fewest times that give the same sum and interval, and the power after each."""
         edges_s = [time_s for interval in self.known_s for time_s in interval]
-        # A time at the cut itself would claim that the energy up to the cut is known.
         for before_s, _, after_s in self._cut_steps():
             edges_s += [before_s, after_s]
         time_s = np.array(sorted({self.time_s[0], *edges_s, *exact_s, self.time_s[-1]}))

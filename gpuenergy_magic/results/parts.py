@@ -29,9 +29,6 @@ _FEW_PHASES = 32
 """An outline keeps up to this many phases even if it is not cut, since a later sum may cut it."""
 _ROUNDING_SHARE = 1e-3
 """Rounding may make the labels differ from the whole by this share of the energy."""
-_STEADY_S = 0.5
-"""Power is taken as steady in a step of a series that is no longer than this, unless the series is
-an outline. An outline has only means, and says so with an `is_reading` of 0 throughout."""
 _EXACT_START_S = 1e-4
 """The slack of a start that is known to the microsecond. A run log rounds durations to this."""
 
@@ -75,12 +72,6 @@ class PartGpu:
     gpu: GpuResult
     coverage: DeviceCoverage | None
     """None if the GPU's energy is unknown."""
-    steady_s: float
-
-    @property
-    def cut_uncertainty_j(self) -> float:
-        peak_w = self.gpu.peak_power_w or 0.0
-        return self.coverage.cut_uncertainty_j(peak_w, self.steady_s) if self.coverage else 0.0
 
     @property
     def kept(self) -> Energy:
@@ -93,7 +84,7 @@ class PartGpu:
         if kept_j and gpu.uncertainty_j is not None:
             # The piece takes its share of the variance, as a window of a saved series does.
             half_j = gpu.uncertainty_j * math.sqrt(kept_j / coverage.used_j[-1])
-            half_j += self.cut_uncertainty_j
+            half_j += coverage.cut_uncertainty_j
         return Energy(energy_j=kept_j, uncertainty_j=half_j, complete=gpu.complete)
 
 
@@ -122,20 +113,13 @@ class CombinedPart:
         self._is_small = self.group is not None and rows <= _FEW_PHASES
         self.result = result
         duration_s, exact_s = result.duration_s, self.spans.windows_s.ravel()
-        self.cpus: list[DeviceCoverage | None] = []
-        for cpu in result.cpus:
-            time_s = np.array(cpu.time_s)
-            power_w = np.append(np.diff(cpu.used_j) / np.diff(time_s).clip(min=1e-9), np.nan)
-            self.cpus.append(DeviceCoverage.of_power(cpu, duration_s, time_s, power_w, exact_s))
+        self.cpus = [DeviceCoverage.of(cpu, duration_s, exact_s) for cpu in result.cpus]
         self.boards: list[PartGpu] = []
         for gpu in result.gpus:
             # Every simulated host has the same UUIDs, so a simulated GPU also needs its host.
             is_unique = _is_uuid(gpu.uuid) and not result.simulated
             device = DeviceId(gpu.uuid, None if is_unique else result.host, result.simulated)
-            time_s, power_w = gpu.series.time_s, gpu.series.corrected_w
-            coverage = DeviceCoverage.of_power(gpu, duration_s, time_s, power_w, exact_s)
-            steady_s = 0.0 if (gpu.series.is_reading == 0).all() else _STEADY_S
-            self.boards.append(PartGpu(device, gpu, coverage, steady_s))
+            self.boards.append(PartGpu(device, gpu, DeviceCoverage.of(gpu, duration_s, exact_s)))
         if not (keep_readings or self._is_small):
             for board in self.boards:
                 board.gpu = replace(board.gpu, series=_NO_SERIES, trace=None)
@@ -204,12 +188,13 @@ class CombinedPart:
         # The fractions come from a coarse series, so scale them until the labels add up again.
         labels_overlap = unlabelled_j < -_ROUNDING_SHARE * whole_j
         scale = kept_j / sum_j if sum_j and not labels_overlap else 1.0
+        cuts_j = sum(one.coverage.cut_uncertainty_j for one in self.boards if one.coverage)
         for name, usage in labels.items():
             fraction = fractions[name] * scale
             energy_j = usage.energy_j and usage.energy_j * fraction
             half_j = usage.uncertainty_j and usage.uncertainty_j * math.sqrt(fraction)
             if energy_j and half_j is not None:
-                half_j += sum(board.cut_uncertainty_j for board in self.boards)
+                half_j += cuts_j
                 if name not in timed and len(labels) > 1:  # it may lie on either side of the cut
                     half_j += min(max(energy_j, kept_j - energy_j), whole_j - kept_j)
             labels[name] = replace(

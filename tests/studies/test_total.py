@@ -96,6 +96,14 @@ def test_cutting_into_a_saved_total_widens_the_interval(steps):
     assert abs(total.energy_j - 225 * steps) <= total.uncertainty_j
 
 
+def test_a_cut_between_readings_is_as_exact_in_the_saved_total():
+    total = ge.total(rank(0, [100] * 8), rank(1.1, [100] * 3 + [700] * 5))
+    again = ge.total(total)
+    assert (again.energy_j, again.uncertainty_j) == pytest.approx(
+        (total.energy_j, total.uncertainty_j), abs=1e-3
+    )
+
+
 def test_a_board_is_its_uuid_whatever_its_host_is_called():
     total = ge.total(steady(0, 10, host="container-a"), steady(0, 10, host="container-b"))
     assert (total.energy_j, total.gpu_time_s) == (1000, 10)
