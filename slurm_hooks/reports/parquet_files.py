@@ -119,7 +119,7 @@ def write_files(
             lines = folder.lines(skipped)
             briefs = (line[0] for line in lines if job_ids is None or line[0].job_id in job_ids)
             with target.with_suffix(".jsonl").open("wb") as file:
-                while some := list(islice(briefs, 1000)):
+                while some := list(islice(briefs, 100)):
                     file.write(encode(some))
             kept = cached if skipped.count == faults else None  # a fault is named every time
             conversions.append(converter.submit(_convert, database, folder, target, kept))
@@ -138,7 +138,9 @@ def _convert(
     source = target.with_suffix(".jsonl")
     rows = _ROWS.format(files=path_list([source]), columns=_COLUMNS, folder=folder_key(folder.path))
     with database.cursor() as cursor:
-        cursor.execute(f"COPY ({rows}) TO {quoted(target)} (FORMAT parquet)")
+        cursor.execute(
+            f"COPY ({rows}) TO {quoted(target)} (FORMAT parquet, COMPRESSION uncompressed)"
+        )
     source.unlink()
     if cached:
         with suppress(OSError):

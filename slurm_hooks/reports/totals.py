@@ -71,7 +71,7 @@ def _counts(keys: Sequence[str]) -> str:
     once = "true" if "model" in keys else "part = 1"
     return ", ".join(
         f"""count(*) FILTER ({which} AND job_size = 1 AND {once})
-            + count(DISTINCT job) FILTER ({which} AND job_size > 1) AS {name}"""
+            + count(DISTINCT CASE WHEN {which} AND job_size > 1 THEN job END) AS {name}"""
         for name, which in (("jobs", "true"), ("incomplete_jobs", "NOT whole"))
     )
 
