@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from msgspec import structs
-
 from ..cost import Factors, UsedFactors
 from ..results.usage import HasEnergy, Usage
 from . import units
@@ -20,8 +18,6 @@ if TYPE_CHECKING:  # commands that start quickly use this module, and these impo
 GAIN_NOTE = "The sensor's gain error, typically about 5%, comes on top."
 INTERVAL_NOTE = f"± is a 95% interval for timing and sampling. {GAIN_NOTE}"
 _NOTABLE_THROTTLING_SHARE = 0.01
-_LEAST_COST = 0.005
-_LEAST_CO2_G = 0.5
 _SENSOR_MODELS = {
     "lag": "a first-order lag of {}",
     "average": "a moving mean over {}",
@@ -95,28 +91,25 @@ def cost_line(result: _HasFactors) -> str:
     """Describe cost and carbon by the result's own factors. Tiny amounts are left out."""
     if (factors := result.factors) is None:
         return ""
-    energy_j, unset = result.energy_j or 0.0, dict[str, None]()
-    if (factors.cost(energy_j) or 0) < _LEAST_COST:
-        unset["price_per_kwh"] = None
-    if (factors.co2_g(energy_j) or 0) < _LEAST_CO2_G:
-        unset["co2_g_per_kwh"] = None
-    figures = cost_and_carbon(result, structs.replace(factors, **unset))
+    figures = cost_and_carbon(result, factors, least_cost=0.005, least_co2_g=0.5)
     if not factors.note:
         return figures
     return f"{figures or 'Cost and carbon are left out'}. {units.printable(factors.note)}"
 
 
-def cost_and_carbon(result: HasEnergy, factors: Factors) -> str:
+def cost_and_carbon(
+    result: HasEnergy, factors: Factors, least_cost: float = 0.0, least_co2_g: float = 0.0
+) -> str:
     """Write cost and carbon with their factors, or "" if the energy or all factors are unknown."""
     if (energy_j := result.energy_j) is None:
         return ""
     bound = units.at_least(result.complete)
     currency = f" {units.printable(factors.currency)}".rstrip()
     parts = []
-    if (cost := factors.cost(energy_j)) is not None:
+    if (cost := factors.cost(energy_j)) is not None and cost >= least_cost:
         amount = f"{cost:.2f}" if cost >= 0.1 else units.significant(cost, 2)
         parts.append(f"cost {bound}{amount}{currency} at {factors.price_per_kwh:g}{currency}/kWh")
-    if (co2_g := factors.co2_g(energy_j)) is not None:
+    if (co2_g := factors.co2_g(energy_j)) is not None and co2_g >= least_co2_g:
         parts.append(f"{bound}{mass(co2_g)} CO₂e at {factors.co2_g_per_kwh:g} g/kWh")
     if not parts:
         return ""

@@ -4,6 +4,7 @@ import colorsys
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -194,18 +195,18 @@ class Icicle(NamedTuple):
     def size(self) -> float:
         return sum(block.size for block in self.blocks)
 
+    def levels(self) -> Iterator[Sequence[IcicleBlock]]:
+        """Yield the outermost blocks, then all the blocks directly inside those, and so on."""
+        blocks = self.blocks
+        while blocks:
+            yield blocks
+            blocks = [inner for block in blocks for inner in block.inside]
+
     def power_range_w(self) -> tuple[float, float]:
         """Return the powers at the two ends of the colour scale."""
-        least_size = _NOTABLE_SHARE * self.size
-        notable = (block for block in _every_block(self.blocks) if block.size >= least_size)
-        powers_w = [block.power_w for block in notable if block.power_w]
+        least, blocks = _NOTABLE_SHARE * self.size, chain(*self.levels())
+        powers_w = [block.power_w for block in blocks if block.power_w and block.size >= least]
         return min(powers_w, default=0.0), max(powers_w, default=0.0)
-
-
-def _every_block(blocks: Sequence[IcicleBlock]) -> Iterator[IcicleBlock]:
-    for block in blocks:
-        yield block
-        yield from _every_block(block.inside)
 
 
 Plot = Chart | Scatter | Bars | Icicle

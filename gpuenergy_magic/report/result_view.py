@@ -1,13 +1,14 @@
 """Fills the report model for one measurement. Studies reuse its table of labels."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from statistics import median
 
 from ..estimate.unit_costs import UnitCost
 from ..notices import short_id
+from ..results.combine import joined_label
 from ..results.result import GpuResult, LabelUsage, Result
-from ..results.usage import add_energies
 from ..system.redaction import redact_command
 from . import phrases, units
 from .model import Cells, Details, Report, Table
@@ -26,6 +27,10 @@ _MEMORY_UNCERTAINTY = 0.05
 """The memory's energy is rounded as if it were known to this share of itself."""
 _LEAST_THROTTLE_SHARE_S = 0.6
 """A shorter measurement has too few status readings to say for how long it was throttled."""
+_REPEAT_ADVICE = (
+    "Too short for this sensor to measure well. Repeat it: add --precision 1% to %%gpuenergy or "
+    "--repeat N to `gpuenergy run`, or use ge.repeat()."
+)
 _IDLE_SEEN = {
     "before": "just before the start",
     "during": "during the measurement",
@@ -46,7 +51,7 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
     notes += [*throttling, phrases.cost_line(result), result.coverage, phrases.host_line(result)]
     most = _PHASE_ROWS_IN_FULL if in_full else _PHASE_ROWS
     labels = label_table(result.by_label, result.energy_j, result.duration_s, most)
-    gpus = _gpu_table(result)
+    gpus, advice = _gpu_table(result), label_advice(result.by_label, result.duration_s)
     details = Details(None if several_gpus else gpus, _facts(result), in_full)
     has_sensor = "only_buffer" not in result.warning_codes  # or else its gain is anyone's guess
     return Report(
@@ -55,7 +60,7 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
         lead=phrases.energy_and_time(result),
         context=[_power(result), _above_idle(result), phrases.hardware(result.gpus)],
         lead_table=_unit_table(result) if len(result.counts) > 1 else None,
-        notes=[*notes, _advice(result)],
+        notes=[*notes, _REPEAT_ADVICE if _is_too_short(result) else advice],
         warnings=result.warnings,
         tables=[labels, gpus] if several_gpus else [labels],
         details=details if result.gpus else None,
@@ -152,15 +157,6 @@ def _active(result: Result) -> str:
     energy = _rounded(active.energy_j, result)
     duration = units.duration(active.duration_s)
     return f"Active (above {threshold}) for {duration}, using {energy}."
-
-
-def _advice(result: Result) -> str:
-    if _is_too_short(result):
-        return (
-            "Too short for this sensor to measure well. Repeat it: add --precision 1% to "
-            "%%gpuenergy or --repeat N to `gpuenergy run`, or use ge.repeat()."
-        )
-    return label_advice(result.by_label, result.duration_s)
 
 
 def _is_too_short(result: Result) -> bool:
@@ -275,21 +271,9 @@ def label_table(
     rest = [labels.pop(label) for label in (ranked[most - 1 :] if len(ranked) > most else ())]
     rows = [_label_row(label or "(unnamed)", usage, energy_j) for label, usage in labels.items()]
     if rest:
-        rows.append(_label_row(f"{len(rest):,} other labels", _add_labels(rest), energy_j))
+        others = replace(joined_label(rest, sum(one.duration_s for one in rest)), count=1)
+        rows.append(_label_row(f"{len(rest):,} other labels", others, energy_j))
     return Table.of(rows)
-
-
-def _add_labels(labels: Sequence[LabelUsage]) -> LabelUsage:
-    energy, duration_s = add_energies(labels), sum(one.duration_s for one in labels)
-    peaks_w = [one.peak_power_w for one in labels if one.peak_power_w is not None]
-    known = energy.complete and duration_s
-    return LabelUsage(
-        **vars(energy),
-        count=1,
-        duration_s=duration_s,
-        mean_power_w=(energy.energy_j or 0.0) / duration_s if known else None,
-        peak_power_w=max(peaks_w) if len(peaks_w) == len(labels) else None,
-    )
 
 
 def _label_row(name: str, usage: LabelUsage, whole_j: float | None) -> Cells:

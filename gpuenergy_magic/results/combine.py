@@ -262,10 +262,10 @@ def _add_labels(parts: Sequence[CombinedPart]) -> dict[str, LabelUsage]:
             usages[name].append(usage)
         for name, period in part.periods(labels):
             periods[name].append(period)
-    return {name: _joined_label(own, covered_time_s(periods[name])) for name, own in usages.items()}
+    return {name: joined_label(own, covered_time_s(periods[name])) for name, own in usages.items()}
 
 
-def _joined_label(usages: Sequence[LabelUsage], duration_s: float) -> LabelUsage:
+def joined_label(usages: Sequence[LabelUsage], duration_s: float) -> LabelUsage:
     """Add up one label's figures. It has no peak if it ran in several measurements at once."""
     energy = add_energies(usages)
     kept = [one for one in usages if one.energy_j != 0] or usages  # those not wholly cut away

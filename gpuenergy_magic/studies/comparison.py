@@ -277,7 +277,7 @@ def _as_repeat(result: object, name: str) -> Repeated:
 def typical_curve(repeated: Repeated) -> tuple[Floats, Floats]:
     """Return the times and powers of one execution, from the run that is nearest the mean."""
     mean_j = (repeated.energy_j or 0.0) * repeated.number
-    known = [run for run in runs_of(repeated) if run.energy_j is not None]
+    known = [run for run in runs_of(repeated) if run.energy_j is not None and run.duration_s]
     typical = min(known, key=lambda run: abs((run.energy_j or 0.0) - mean_j))
     return one_execution(typical, repeated.number)
 

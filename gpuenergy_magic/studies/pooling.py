@@ -182,7 +182,7 @@ def notices_of_runs(runs: Sequence[Result], pooled: PooledRuns, number: int) -> 
     if left_out := len(runs) - len(pooled.used):
         notices.append(StudyWarning.RUNS_LEFT_OUT(left_out=left_out, runs=len(runs)))
     first_s, *others_s = (run.duration_s for run in pooled.used)
-    if len(others_s) > 1 and first_s > _SLOW_FIRST_RUN_RATIO * max(others_s):
+    if len(others_s) > 1 and first_s > _SLOW_FIRST_RUN_RATIO * max(others_s) > 0:
         notices.append(StudyWarning.SLOW_FIRST_RUN(ratio=first_s / fmean(others_s)))
     elif drift := _drift_notice(pooled):
         notices.append(drift)

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,6 +107,13 @@ def test_long_names_that_start_alike_have_a_curve_each_and_stay_whole(repeated, 
     assert re.findall(r"(fp32|bf16)</text>", (tmp_path / "c.svg").read_text()) == ["fp32", "bf16"]
     assert re.match(r".{,48}bf16 used 44% less energy than .{,48}fp32", repr(comparison))
     assert [entry.name for entry in comparison.entries] == names
+
+
+def test_runs_that_took_no_time_can_be_pooled_and_drawn(run, repeated, tmp_path):
+    instant = replace(run(0.0), duration_s=0.0)
+    uneven = ge.Repeated.from_runs([run(9), instant, instant])
+    ge.compare(uneven, repeated(3)).save(tmp_path / "c.svg")
+    assert "nan" not in (tmp_path / "c.svg").read_text()
 
 
 def test_the_ratios_come_first(repeated):

@@ -141,6 +141,14 @@ def test_a_wide_latex_table_shrinks_and_wraps_and_a_narrow_one_does_not(repeated
     assert r"\multicolumn{8}{l}{\quad 82\% estimated: custom operator} \\" in profile
 
 
+def test_a_latex_table_is_split_by_its_lines_so_that_no_row_is_cut_off(repeated, tmp_path):
+    def pages(name):
+        points = [Point(name=f"{name}{n}", values={}, result=repeated(9 + n)) for n in range(30)]
+        return saved(sweep_of(points), tmp_path / "s.tex").count(r"\begin{tabular}")
+
+    assert (pages("short"), pages("long " * 12) > 1) == (1, True)
+
+
 def test_labels_become_keys_and_columns(run):
     def labelled(train_j):
         usage = LabelUsage(count=1, duration_s=0.5, energy_j=train_j, complete=True)

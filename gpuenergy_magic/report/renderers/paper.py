@@ -6,6 +6,7 @@ import math
 import re
 import string
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 
 from .. import units
@@ -95,7 +96,7 @@ def _tabulars(table: Table) -> list[list[str]]:
     lengths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     if table.remarks and lengths[-1] > _LONG_REMARK:
         lengths.pop()
-    size, letters = _fitting_size(lengths)
+    kept, (size, letters) = len(lengths), _fitting_size(lengths)
 
     def cell(place: int, text: str) -> str:
         if lengths[place] <= letters:
@@ -105,23 +106,23 @@ def _tabulars(table: Table) -> list[list[str]]:
         return side + r"\allowbreak{}".join(map(_latex_text, pieces))
 
     def line(row: Sequence[str]) -> str:
-        text = " & ".join(cell(place, row[place]) for place in range(len(lengths)))
+        text = " & ".join(cell(place, row[place]) for place in range(kept))
         text += r" \tabularnewline" if lengths[-1] > letters else r" \\"  # \raggedleft changes \\
-        if remark := "".join(row[len(lengths) :]):
-            text += rf" \multicolumn{{{len(lengths)}}}{{l}}{{\quad {_latex_text(remark)}}} \\"
+        if remark := "".join(row[kept:]):
+            text += rf" \multicolumn{{{kept}}}{{l}}{{\quad {_latex_text(remark)}}} \\"
         return text
 
     columns = ""
     for place, length in enumerate(lengths):
         side = "r" if table.holds_figures(place) else "l"
         columns += side if length <= letters else f"p{{{_LETTER_EM * letters}em}}"
-    header, *body = map(line, rows)
+    pages, line_count = defaultdict(list), 0
+    for row in rows[1:]:
+        line_count += math.ceil(max(map(len, row[:kept])) / letters) + any(row[kept:])
+        pages[max(line_count - 1, 0) // _LINES_ON_A_PAGE].append(line(row))
     style, rule = rf"\{size}\setlength{{\tabcolsep}}{{{_COLUMN_GAP_EM / 2}em}}", r"\hline"
-    begin = rf"\begin{{tabular}}{{{columns}}}"
-    lines_in_a_row = math.ceil(max(lengths) / letters) + (len(lengths) < len(table.header))
-    per_page = max(_LINES_ON_A_PAGE // lines_in_a_row, 1)
-    pages = (body[first : first + per_page] for first in range(0, len(body), per_page))
-    return [[style, begin, rule, header, rule, *page, rule, r"\end{tabular}"] for page in pages]
+    top = [style, rf"\begin{{tabular}}{{{columns}}}", rule, line(table.header), rule]
+    return [[*top, *page, rule, r"\end{tabular}"] for page in pages.values()]
 
 
 def _fitting_size(lengths: list[int]) -> tuple[str, int]:

@@ -331,7 +331,7 @@ def _draw_upright_bars(canvas: _Canvas, plot: Bars, longest: float) -> int:
 def _draw_icicle(canvas: _Canvas, plot: Icicle) -> int:
     top_px, bottom_px, line_px = 22, 462, 13
     range_w = plot.power_range_w()
-    columns = min(_depth(plot.blocks), 4)
+    columns = min(len(list(plot.levels())), 4)
     column_px = canvas.width_px / columns
     characters = int((column_px - 8) / 5.6)
 
@@ -361,7 +361,3 @@ def _draw_icicle(canvas: _Canvas, plot: Icicle) -> int:
         canvas.rect(250 + 10 * step, bottom_px + 8, 10, 12, plots.power_colour(power_w, range_w))
     canvas.text(376, bottom_px + 18, high)
     return bottom_px + 26
-
-
-def _depth(blocks: Sequence[IcicleBlock]) -> int:
-    return max((1 + _depth(block.inside) for block in blocks), default=0)
