@@ -17,6 +17,7 @@ from ..report.model import Rows, Value
 from ..report.renderers.csv import unguard
 from ..results.combine import Combination
 from ..results.gpu_summary import GpuSummary, first_row, summarise_series
+from ..results.parts import parts_of
 from ..results.phases import PhaseLayout, Spans, spans_of
 from ..results.result import SAME_TIME_S, GpuResult, Result, Series
 from ..results.summary import add_gpus
@@ -111,7 +112,7 @@ def _spans_on(result: Result, gpu: GpuResult) -> Spans:
     """Return the phases on one GPU. In a sum, attempts on other GPUs may have run meanwhile."""
     if all(gpu.uuid in {one.uuid for one in attempt.gpus} for attempt in result.attempts):
         return spans_of(result.phases)
-    parts = Combination(result.attempts).parts
+    parts, _ = parts_of(result.attempts, keep_readings=True)
     own = (part for part in parts if any(one.uuid == gpu.uuid for one in part.result.gpus))
     return Spans.of(spans_in_sum(own))
 
@@ -123,7 +124,7 @@ def _origins_unix_s(result: Result, time_s: Floats) -> Floats:
     """
     if len(result.attempts) < 2:
         return np.full(len(time_s), result.started_unix_s, float)
-    parts = Combination(result.attempts, keep_readings=False).parts
+    parts, _ = parts_of(result.attempts, keep_readings=False)
     offsets_s = np.array([part.offset_s for part in parts])
     origins_s: Floats = np.array([part.start_s for part in parts], float) - offsets_s
     places: Indices = np.searchsorted(offsets_s, time_s + _LEAST_WAIT_S, "right") - 1
@@ -146,7 +147,7 @@ def read(text: TextFile) -> Result | None:
     result = replace(result, notices=text.notices)
     if not (attempts := _attempts(gpus, result)):
         return result
-    by_label = Combination(attempts, keep_readings=False).by_label()
+    by_label = Combination(attempts, keep_readings=False).by_label
     return replace(result, attempts=attempts, by_label=by_label)
 
 

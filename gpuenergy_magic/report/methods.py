@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from ..cost import J_PER_KWH, Factors
-from ..results.combine import Combination
 from ..results.overlaps import SAME_MOMENT_S
-from ..results.parts import CombinedPart, gpu_time_s
+from ..results.parts import CombinedPart, gpu_time_s, parts_of
 from ..results.result import GpuResult, Result
 from ..results.usage import LEAD, TAIL, known_sum
 from ..version import __version__
@@ -78,7 +77,7 @@ class _Run:
     def __init__(self, result: Result, is_total: bool) -> None:
         self._result, self._factors = result, result.factors or Factors()
         self._energy_j, self._bound = result.energy_j or 0.0, units.at_least(result.complete)
-        self._parts = parts = Combination([result], keep_readings=False).parts
+        self._parts = parts = parts_of([result], keep_readings=False)[0]
         self._gpu_hours = units.significant(gpu_time_s(parts) / 3600)
         # A command may hold many ranks, and the requests of a server are no ranks at all.
         self._is_job = not (is_total or any(part.result.command for part in parts))

@@ -20,10 +20,9 @@ from .cpu_energy import CpuResult, host_energy
 from .gpu_summary import GpuSummary
 from .overlaps import SAME_MOMENT_S, covered_time_s, energy_curve, length_before, union
 from .parts import CombinedPart, DeviceId, PartGpu, boards_of, parts_of
-from .phases import PhaseLayout, spans_of
+from .phases import PhaseLayout
 from .result import SAME_TIME_S, GpuResult, LabelUsage, NestedWork, Result, Series
 from .summary import add_gpus
-from .trace import Span
 from .usage import ADDING, add_energies, add_over_time, known_sum
 
 T = TypeVar("T")
@@ -61,7 +60,7 @@ def combine(results: Iterable[Result]) -> Result:
 
 
 class Combination:
-    """Decides how much of each result counts. `parts` are in the order that they began."""
+    """Some results as `parts`, in the order that they began, with their work and their labels."""
 
     def __init__(self, results: Iterable[Result], *, keep_readings: bool = True) -> None:
         self.parts, self.notices = parts_of(results, keep_readings)
@@ -77,12 +76,9 @@ class Combination:
         """The work that figures are per."""
         if unit is not None:
             self._check_work(counting)
-        self._labels = with_label_counts(_add_labels(self.parts), label_counts, unit)
+        self.by_label = with_label_counts(_add_labels(self.parts), label_counts, unit)
+        """A label's duration is the time in which any part had the label."""
         self._check_labels()
-
-    def by_label(self) -> dict[str, LabelUsage]:
-        """Return each label's figures. Its duration is the time in which any part had the label."""
-        return self._labels
 
     def part_notices(self) -> Iterator[tuple[CombinedPart, Notice]]:
         """Yield the parts' own warnings, except those about an overlap that has been removed."""
@@ -121,12 +117,12 @@ class Combination:
         cut = (part.outline() for part in self.parts if part.is_cut and part.result.by_label)
         hidden = []
         for name, alone in _add_labels(parts_of(cut, keep_readings=True)[0]).items():
-            usage = self._labels[name]
+            usage = self.by_label[name]
             least_j = (alone.energy_j or 0.0) - (alone.uncertainty_j or 0.0)
             most_j = (usage.energy_j or 0.0) + (usage.uncertainty_j or 0.0)
             if name and most_j < (1 - _HIDDEN_SHARE) * least_j:
                 hidden.append(f'"{name}"')
-                self._labels[name] = replace(usage, complete=False, mean_power_w=None)
+                self.by_label[name] = replace(usage, complete=False, mean_power_w=None)
         if hidden:
             self.notices.append(CombineWarning.LABELS_HIDDEN(labels=_listed(hidden)))
 
@@ -137,22 +133,6 @@ class Combination:
             if part.kept.energy_j and part.result.factors:
                 energies_j[part.result.factors] += part.kept.energy_j
         return _mean_factors(energies_j)
-
-    def spans(self) -> list[Span]:
-        """Return the labels along the shared clock. Where parts overlap, the earlier part wins."""
-        spans: list[Span] = []
-        for part in self.parts:
-            own = spans_of(part.result.phases) or [Span("", 0.0, part.result.duration_s)]
-            for label, start_s, end_s in own:
-                start_s, end_s = part.offset_s + start_s, part.offset_s + end_s
-                last = spans[-1] if spans else Span("", 0.0, 0.0)
-                if end_s <= last.end_s:
-                    continue
-                if spans and label == last.label and start_s < last.end_s - SAME_MOMENT_S:
-                    spans[-1] = last._replace(end_s=end_s)
-                else:
-                    spans.append(Span(label, max(start_s, last.end_s), end_s))
-        return spans
 
     def result(self) -> Result:
         """Return the sum as one result. Its time leaves out the waits in which no part ran."""
@@ -188,7 +168,7 @@ class Combination:
             driver_version=" and ".join(drivers) or None,
             work=self.work,
             counts=self.counts,
-            by_label=self.by_label(),
+            by_label=self.by_label,
             factors=self.factors() or last.factors,
             command=last.command,
             exit_status=last.exit_status,

@@ -192,7 +192,7 @@ def total_of(results: Iterable[Result], label: str) -> Total:
         started_at=parts[0].result.started_at,
         work=combination.work,
         counts=combination.counts,
-        by_label=combination.by_label(),
+        by_label=combination.by_label,
         factors=combination.factors() or today,
         hosts=hosts,
         parts=[Measurement(part.outline()) for part in parts],
