@@ -6,7 +6,6 @@ An interval is the time between two reads of the counter.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,21 +80,17 @@ class CounterComparison:
         seen &= (np.diff(counter.epoch) == 0) & (self._sampled_j > 0) & (len(log.time_s) > 1)
         seen &= counter.time_s[:-1] >= log.time_s[0] - COUNTER_TICK_S
         seen &= counter.time_s[1:] <= log.time_s[-1] + tick_s
+        self._utilization_pct = np.full(len(seen), np.nan)  # It matters only if power is missed.
+        if self.misses_power and len(seen):
+            spans_s = np.column_stack([counter.time_s[:-1], counter.time_s[1:] + _STALE_S])
+            self._utilization_pct = self.status.means("utilization_pct", spans_s)
+        self.missed_pauses = (self._utilization_pct > 0) & (self._utilization_pct < FULL_PCT)
+        """Which intervals had work and pauses, of which the sensor may have seen only one."""
         # A restart that has since passed the old value shows as a few intervals far too low.
         low = seen & (self._counted_j < self._sampled_j / 2 - self.slack_j) & ~self.missed_pauses
         restarts = (self._counted_j < 0) | (low & (low.sum() < _RESTART_SHARE * seen.sum()))
         self._restarted = bool(restarts.any())
         self._usable: Flags = seen & ~restarts
-
-    @cached_property
-    def missed_pauses(self) -> Flags:
-        """Which intervals had work and pauses, of which the sensor may have seen only one."""
-        read_s = self.counter.time_s
-        if not self.misses_power or len(read_s) < 2:
-            return np.zeros(len(self._counted_j), bool)
-        spans_s = np.column_stack([read_s[:-1], read_s[1:] + _STALE_S])
-        utilization_pct = self.status.means("utilization_pct", spans_s)
-        return (utilization_pct > 0) & (utilization_pct < FULL_PCT)
 
     @property
     def is_held(self) -> bool:
@@ -129,7 +124,7 @@ class CounterComparison:
         steady = swing_w < _STEADY_SHARE * level_w[1:] + _STEADY_W
         # After the window's end, utilisation that shows pauses is only out of date.
         steady &= ~self.missed_pauses | (read_s[:-1] > end_s + COUNTER_TICK_S)
-        scale = self._scale(self._usable & steady, level_w)
+        scale = self._scale(self._usable & steady, level_w, gain_of(earlier))
 
         # A counter that adds up the sensor's readings is off by its ticks and our polling alone.
         gain = gain_of(earlier + scale)
@@ -173,7 +168,7 @@ class CounterComparison:
         allowed_j += (gain.error + _TICK_ERROR) * counted_j.mean()
         return bool(np.sqrt((errors_j**2).mean(axis=1)).min() < allowed_j)
 
-    def _scale(self, steady: Flags, level_w: Floats) -> CounterEvidence:
+    def _scale(self, steady: Flags, level_w: Floats, known: Gain | None) -> CounterEvidence:
         """Return what the steady intervals show of the scale. `level_w` is at each read."""
         apart_s = np.diff(self.counter.time_s)
         ticks_s = np.round(apart_s / COUNTER_TICK_S) * COUNTER_TICK_S
@@ -189,6 +184,11 @@ class CounterComparison:
         steady = steady & ~(brief & (off_by_tick | lost_by_read)) & (not self.loses_at_reads)
         variance_j2 = (_TICK_ERROR * level_w[1:]) ** 2 * COUNTER_TICK_S * apart_s
         variance_j2 += np.where(brief, 0.0, tick_variance_j2(apart_s, level_w[:-1], level_w[1:]))
+        if known:
+            # A burst that both the sensor and utilisation missed would look like a higher scale.
+            most_j = sampled_j * known.ratio * (1 + known.error + AGREEMENT)
+            more = self._counted_j > most_j + _CLEAR_DEVIATIONS * np.sqrt(variance_j2)
+            steady &= ~(more & (self._utilization_pct == 0))
         counted_j, sampled_j = self._counted_j[steady], sampled_j[steady]
         weights = sampled_j**2 / variance_j2[steady]
         return CounterEvidence(float(weights @ (counted_j / sampled_j)), float(weights.sum()))

@@ -200,12 +200,18 @@ def how_busy(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s:
     start_s, end_s = window_s
     power_w = log.power_w[max(int(np.searchsorted(log.time_s, start_s)) - 1, 0) :]
     noise_w = _NOISE_DEVIATIONS * np.sqrt(noise_w2(log.power_w).min()) if len(power_w) > 2 else 0
-    moved = np.ptp(power_w) > max(_STEADY_W, _STEADY_SHARE * power_w.min(), noise_w)
+    lowest_w = power_w.min()
+    raised = np.sum(power_w > lowest_w + max(_STEADY_W, _STEADY_SHARE * lowest_w, noise_w))
     utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
     rows = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)
-    steady = not moved and log.time_s[-1] >= end_s + profile.mean_lag_s
+    steady = not raised and log.time_s[-1] >= end_s + profile.mean_lag_s
     if utilization_pct[rows].any():
-        return "hidden" if steady and utilization_pct[rows].mean() < _BUSY_PCT else "busy"
+        # If work did not fill the window, a lone high reading may show only an end of that work.
+        span_s = np.array([[start_s, end_s + 2 * _UTILIZATION_S]])
+        busy_s = status.means("utilization_pct", span_s)[0] / 100 * np.ptp(span_s)
+        glimpsed = raised == 1 and busy_s < end_s - start_s - _UTILIZATION_S
+        unseen = steady and utilization_pct[rows].mean() < _BUSY_PCT
+        return "hidden" if glimpsed or unseen else "busy"
     if not (steady and rows.any()):
         return "unknown"
     # Only utilisation tells of a burst that a part-time sensor missed, and it does so late.

@@ -50,7 +50,7 @@ _MOVED_VARIANCES = 30.0  # Readings moved if their squared swing is this many ti
 _MAX_RESPONSE_ERROR = 0.4  # As a share of the response. Cards of one generation differ by less.
 
 Busy = Literal["idle", "hidden", "busy", "unknown"]
-"""What utilisation says of a window. "hidden" is a little work that changed no reading."""
+"""What utilisation says of a window. "hidden" is a little work that one reading or none shows."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ..estimate.step_fit import MAX_BLOCKS, ranges_to_keep_s
 from ..sensors.counter import CounterLog
 from ..sensors.power_log import DEFAULT_MAX_POINTS, PowerReducer
 from ..sensors.profile import SensorProfile
-from ..sensors.readings import REPEATING_READINGS, measured_period_s
+from ..sensors.readings import measured_period_s, repeat_interval_s
 
 _MODULE_CHIPS = ("GH200", "GB200", "GB300")
 """On Grace Hopper and Grace Blackwell the counter is reported to include the CPU."""
@@ -123,6 +123,7 @@ class _ChannelBuilder:
 
     source: Source
     profile: SensorProfile
+    poll_s: float
     reducer: PowerReducer
     windows_s: Floats | None
     max_blocks: int
@@ -132,24 +133,26 @@ class _ChannelBuilder:
 
     def __post_init__(self) -> None:
         self._recent = np.empty((2, 0))
+        self._reduced_as: tuple[SensorProfile, bool] | None = None
         self._reduce_as(self.profile)
 
     def _reduce_as(self, profile: SensorProfile) -> None:
-        self._reduced_as, keep_s = profile, None
-        if self.windows_s is not None:
-            keep_s = ranges_to_keep_s(profile, self.windows_s, self.max_blocks)
-        repeats = self.source != "buffer" or (
-            profile.period_s > REPEATING_READINGS * self.profile.period_s
-        )
-        self.reducer.set_period(profile.period_s if repeats else None, keep_s)
+        """Tell the reducer the sensor's period, and whether the readings repeat its updates."""
+        poll_s: float | None = self.poll_s
+        if self.source == "buffer":  # Only its own stamps show how often a buffer is filled.
+            poll_s = repeat_interval_s(self._recent[0], profile.period_s)
+        if (profile, bool(poll_s)) != self._reduced_as:
+            self._reduced_as, keep_s = (profile, bool(poll_s)), None
+            if self.windows_s is not None:
+                keep_s = ranges_to_keep_s(profile, self.windows_s, self.max_blocks)
+            self.reducer.set_period(poll_s or self.poll_s, poll_s and profile.period_s, keep_s)
 
     def add(self, time_s: Floats, power_w: Floats) -> None:
         recent = np.hstack([self._recent, [time_s, power_w]])
         self._recent = recent[:, -_PERIOD_ROWS:].copy()
         expected_s = np.inf if self.source == "buffer" else self.profile.period_s
         self.period_s = measured_period_s(recent[0], recent[1], expected_s) or self.period_s
-        if (profile := self.profile.with_period(self.period_s)) != self._reduced_as:
-            self._reduce_as(profile)
+        self._reduce_as(self.profile.with_period(self.period_s))
         self.reducer.add(time_s, power_w)
 
     def build(self) -> Channel:
@@ -194,7 +197,7 @@ class TraceBuilder:
         """Declare a source of power, best first. `poll_s` is the time between its readings."""
         reducer = PowerReducer(interval_s=poll_s, max_points=self._max_points)
         self._channels[source] = _ChannelBuilder(
-            source, profile, reducer, self._windows_s, self._max_blocks
+            source, profile, poll_s, reducer, self._windows_s, self._max_blocks
         )
 
     def add_power(self, source: Source, time_s: Floats, power_w: Floats) -> None:

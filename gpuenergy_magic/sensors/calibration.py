@@ -23,9 +23,9 @@ from .power_log import PowerReducer
 from .profile import PART_TIME_SHARE, SensorProfile
 from .profile_store import ProfileFile, Rule, choose_profile, file_name
 from .readings import (
-    REPEATING_READINGS,
     Readings,
     measured_period_s,
+    repeat_interval_s,
     step_response,
     update_period_s,
 )
@@ -153,8 +153,7 @@ def _updates(recording: SensorRecording, source: Source) -> Readings:
     rows = np.array(recording.sources[source]).reshape(-1, 3)
     rows = rows[rows[:, 0] < recording.trials[0].start_s - QUIET_S]
     time_s, _, power_w = rows.T
-    period_s = measured_period_s(time_s, power_w) if source == "buffer" else None
-    if period_s and period_s > REPEATING_READINGS * np.median(np.diff(time_s)):
+    if source == "buffer" and repeat_interval_s(time_s, measured_period_s(time_s, power_w)):
         rows = np.array(new_values(zip(time_s, power_w, strict=True)))
     return Readings(*rows.T)
 

@@ -108,19 +108,19 @@ class PowerReducer:
         keep_s: Floats | None = None,
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
-        self._interval_s, self._max_points = interval_s, max_points
-        self.set_period(update_s, keep_s)
+        self.set_period(interval_s, update_s, keep_s)
+        self._max_points = max_points
         self._stride = 1  # One update in this many is kept.
         self._older: list[Floats] = []  # The table in batches, without the newest update.
         self._newest = np.empty((_PINNED + 1, 0))
         self._last_poll = (0.0, 0.0, 0.0)  # time_s, power_w, logged_j
         self._changed_s = self._last_step_w = 0.0
 
-    def set_period(self, update_s: float | None, keep_s: Floats | None) -> None:
-        """Change the sensor's period, and the ranges that follow from it, for later readings."""
-        self._gap_s = max(MIN_GAP_S, _GAP_INTERVALS * max(self._interval_s, update_s or 0))
+    def set_period(self, interval_s: float, update_s: float | None, keep_s: Floats | None) -> None:
+        """Change the timing, and the ranges that follow from it, for later readings."""
+        self._gap_s = max(MIN_GAP_S, _GAP_INTERVALS * max(interval_s, update_s or 0))
         self._update_s = update_s
-        self._jitter_s = min(self._interval_s, update_s or 0) / 12**0.5
+        self._jitter_s = min(interval_s, update_s or 0) / 12**0.5
         self._keep_s = np.empty((0, 2)) if keep_s is None else keep_s
 
     def add(self, time_s: Floats, power_w: Floats) -> None:

@@ -33,7 +33,7 @@ _LATE_PERIODS = 0.15  # An update may come this far from its time.
 _LEAST_SINGLE_SHARE = 0.3  # There is a period if this share of the spans are one period long...
 _LEAST_REGULAR_SHARE = 0.85  # ...and this share are a whole number of periods long.
 _LONGEST_PERIOD_S = 1.2  # Values that last longer show a steady load, and not a period.
-REPEATING_READINGS = 1.8  # A log with this many readings for each update holds repeats.
+_REPEATING_READINGS = 1.8  # A log with this many readings for each update holds repeats.
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,17 @@ def measured_period_s(time_s: Floats, power_w: Floats, polled_s: float = np.inf)
     return max(round(period_s, 3), 1e-3) if period_s < _LONGEST_PERIOD_S else None
 
 
+def repeat_interval_s(time_s: Floats, period_s: float | None) -> float | None:
+    """Return the time between readings, if they hold each update of a sensor several times."""
+    if len(time_s) < 2 or period_s is None:
+        return None
+    interval_s = float(np.median(np.diff(time_s)))
+    return interval_s if period_s >= _REPEATING_READINGS * interval_s else None
+
+
 def as_updates(log: PowerLog, profile: SensorProfile) -> PowerLog:
     """Return a log that holds each update once. A buffer may be filled more often than that."""
-    if log.thinned or len(log.time_s) < 2:
-        return log
-    interval_s = float(np.median(np.diff(log.time_s)))
-    if profile.period_s < REPEATING_READINGS * interval_s:
+    if log.thinned or not (interval_s := repeat_interval_s(log.time_s, profile.period_s)):
         return log
     reducer = PowerReducer(interval_s=interval_s, update_s=profile.period_s)
     reducer.add(log.time_s, log.power_w)

@@ -1,6 +1,7 @@
 """Cards whose sensor is refreshed seldom, whose counter loses energy, or with only a buffer."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,17 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card, Sensor
+from gpuenergy_magic.estimate.counter_comparison import CounterComparison, gain_of
+from gpuenergy_magic.estimate.status_log import COLUMNS, StatusLog
+from gpuenergy_magic.estimate.step_fit import FitOptions
+from gpuenergy_magic.results.gpu_summary import correct_trace
 from gpuenergy_magic.results.trace import TraceBuilder
+from gpuenergy_magic.sensors.counter import CounterLog
+from gpuenergy_magic.sensors.evidence import CounterEvidence
 from gpuenergy_magic.sensors.profile_store import choose_profile
 from gpuenergy_magic.sensors.readings import measured_period_s
 from gpuenergy_magic.system.clock import now_s, sleep
+from tests.estimate.synthetic import Rig
 from tests.slurm_hooks.fast_rig import FastRig
 
 TRACES = Path(__file__).parents[3] / "shared" / "traces"
@@ -179,3 +187,39 @@ def test_a_log_that_is_polled_too_seldom_to_show_its_period():
     m = ge.load(folder / "log.csv", windows=folder / "windows.csv", gpu_name="RTX 3080 Ti")
     for phase in m.phases:
         assert abs(phase.energy_j - 350 * phase.duration_s) <= phase.uncertainty_j
+
+
+@pytest.mark.parametrize("max_points", [50, 20_000], ids=["thinned", "whole"])
+def test_a_buffer_that_repeats_a_known_sensor_gives_the_same_figure_in_a_long_run(max_points):
+    rig, windows_s = Rig("t4", "buffer", [(20, 20.5, 1)], until_s=25), np.array([[20, 20.5]])
+    stamps_s = np.arange(0.11, 25, 0.02)
+    builder = TraceBuilder("", "", windows_s=windows_s, max_points=max_points)
+    known = replace(choose_profile("T4", "average", "580"), provenance="learnt")
+    builder.open_channel("buffer", known, known.period_s)
+    builder.add_power("buffer", stamps_s, rig.power_w[np.searchsorted(rig.time_s, stamps_s) - 1])
+    estimate = correct_trace(builder.build(), windows_s, FitOptions()).estimate
+    assert estimate.energy_j[0] == pytest.approx(rig.true_j(20, 20.5), rel=0.01)
+
+
+def test_a_burst_that_only_the_counter_saw_does_not_change_its_scale():
+    rig, read_s = Rig("a100", "average", until_s=2), np.array([1.0, 1.2])
+    counter = CounterLog(read_s, np.array([1000, 1000 + 0.2 * 60 + 20]), np.zeros(2))
+    idle = StatusLog(np.zeros(1), np.zeros((1, len(COLUMNS))))
+    earlier = CounterEvidence(scale_sum=3e4, scale_weight=3e4)
+    new = CounterComparison(rig.log(), rig.profile, True, counter, idle).evidence(earlier, 1.05)
+    assert gain_of(earlier + new) == gain_of(earlier)
+
+
+def test_a_burst_that_one_reading_caught_the_end_of_is_inside_the_interval(simulate, fake_time):
+    world = simulate(Card("rtx4070", changes={"counter": "absent"}))
+    for number in range(6):
+        burst(world, 1 + number / 7)
+    for seen_s in (0.01, 0.02):  # The sensor watches the last 0.1 s of each 0.5 s.
+        sleep(3 - now_s() % 0.5)
+        with ge.measure() as m:
+            start_s = now_s()
+            sleep(0.1)
+            ge.burn(0.3 + seen_s)
+            sleep(1)
+        true_j = world.true_energy_j(0, start_s, start_s + m.duration_s)
+        assert 0.3 * true_j < true_j - m.energy_j < m.uncertainty_j
