@@ -14,14 +14,13 @@ from pathlib import Path
 import msgspec
 
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.notices import to_stored
 from gpuenergy_magic.system.files import replace_file
 
 from ..site.config import Config, MeasuringConfig, Site, site_name
 from ..site.safe_paths import open_folder, require_mounted
 from . import job_record
 from .job_record import USERS, NodeHealth, Record, health_path, own_dir, record_path, running_path
-from .job_warnings import CutShort, JobWarning, coded_notices
+from .job_warnings import CutShort, JobWarning, coded_notices, with_notices
 
 _ACL = "system.posix_acl_access"
 # The tags of an ACL's entries, and its version, from linux/posix_acl.h and posix_acl_xattr.h.
@@ -171,7 +170,8 @@ class AccountingDir:
         """
         if unless_known and (provisional := self._closed_provisional(record)):
             record, unless_known = provisional, False
-        line = _line(_with_codes(record))
+        # Release 0.1.0 stored no warning codes, and its records may still be waiting.
+        line = _line(replace(with_notices(record), gpus=list(map(with_notices, record.gpus))))
         wanted = not (unless_known and self._knows_attempt(record))
         for top in self._places(record):
             tail = self._tail(path := record_path(top, record))
@@ -211,9 +211,8 @@ class AccountingDir:
         unreadable = [one for one in own if one.code == JobWarning.STATE_UNREADABLE.code]
         for old in _records_of(record.job_id, self._tail(running_path(_HERE, record))):
             if old.id == record.id or (old.uid == record.uid and old.start < record.start):
-                earlier = coded_notices(old.warnings, old.warning_codes)
-                stored = to_stored([*earlier, CutShort.STATE_LOST(), *unreadable])
-                return replace(old, running=False, **stored)
+                final = replace(old, running=False)
+                return with_notices(final, CutShort.STATE_LOST(), *unreadable)
         return None
 
     def _knows_attempt(self, record: Record) -> bool:
@@ -275,18 +274,8 @@ def _is_same_attempt(old: Record, new: Record) -> bool:
     if new.attempt != old.attempt + 1:
         return new.attempt == old.attempt
     # It is a requeue's if no other attempt has had time to run, or if the old one had no epilog.
-    codes = {notice.code for notice in coded_notices(old.warnings, old.warning_codes)}
-    return new.end - old.end < _REQUEUE_DELAY_S or bool(codes & _CUT_SHORT_CODES)
-
-
-def _with_codes(record: Record) -> Record:
-    """Return the record with a code for each warning. Release 0.1.0 stored none."""
-    gpus = [
-        replace(gpu, **to_stored(coded_notices(gpu.warnings, gpu.warning_codes)))
-        for gpu in record.gpus
-    ]
-    stored = to_stored(coded_notices(record.warnings, record.warning_codes))
-    return replace(record, gpus=gpus, **stored)
+    was_cut_short = not _CUT_SHORT_CODES.isdisjoint(with_notices(old).warning_codes)
+    return new.end - old.end < _REQUEUE_DELAY_S or was_cut_short
 
 
 def _line(value: object) -> bytes:

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from gpuenergy_magic.notices import UNCODED, Notice, WarningCode, from_stored
+from gpuenergy_magic.notices import UNCODED, Notice, WarningCode, from_stored, to_stored
 
+from .job_record import GpuRecord, Record
+
+_Part = TypeVar("_Part", Record, GpuRecord)
 _UNTIL_THEN = "The record ends when the job was last known to run."
 
 
@@ -81,8 +85,6 @@ class CutShort(WarningCode):
 
 # Release 0.1.0 stored warnings without codes, so this table finds the codes from its wording.
 # It never changes. Nothing else may look at the wording of a warning.
-
-
 CODE_BY_OPENING = {
     # Why a job was cut short, which tells whether a later epilog is its own.
     "The job is over, but its epilog never came.": "no_epilog",
@@ -117,6 +119,11 @@ def coded_notices(warnings: Sequence[str], warning_codes: Sequence[str] = ()) ->
         replace(notice, code=_code_of(str(notice))) if notice.code == UNCODED else notice
         for notice in from_stored(warnings, warning_codes)
     ]
+
+
+def with_notices(part: _Part, *more: Notice) -> _Part:
+    """Return a record, or one of its GPUs, with more warnings and with a code for every one."""
+    return replace(part, **to_stored([*coded_notices(part.warnings, part.warning_codes), *more]))
 
 
 def _code_of(sentence: str) -> str:

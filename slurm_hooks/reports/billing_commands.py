@@ -13,7 +13,6 @@ import click
 
 from gpuenergy_magic.cli.terminal import note
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.notices import to_stored
 from gpuenergy_magic.report import units
 from gpuenergy_magic.report.renderers.text import render
 from gpuenergy_magic.system.clock import wall_s
@@ -27,7 +26,7 @@ from ..records.job_record import (
     published_health,
     running_path,
 )
-from ..records.job_warnings import CutShort, coded_notices
+from ..records.job_warnings import CutShort, with_notices
 from . import ledger, options
 from .consumption import site_zone
 from .export_rows import local_iso
@@ -119,10 +118,9 @@ def _new_invoice(
     # Invoices meet exactly, even if the time zone has changed since.
     since_s = read(closed[-1]).end_s if follows else month_start_s(name)
     until_s = read(closed[0]).start_s if precedes else month_start_s(month_after(name))
-    known = {*closed, *closings}
-    lost = [one for one in months(min(known), max(known)) if one not in closed] if known else []
-    first = min([name, *known]) if follows or not closed else name
-    first_s = month_start_s(first) if first != name and first in lost else since_s
+    ever = sorted({*closed, *closings})
+    lost = [one for one in months(ever[0], ever[-1]) if one not in closed] if ever else []
+    first_s = month_start_s(lost[0]) if lost and lost[0] < name else since_s
     selection = Selection(since_s=since_s, until_s=until_s, states=states)
     with open_records(directory, selection) as records:
         bill, problems = make_invoice(records, name, map(read, closed if follows else ()), first_s)
@@ -184,5 +182,4 @@ def close(node: str, cluster: tuple[str, ...], directory: Path) -> None:
 
 
 def _ended(record: Record) -> Record:
-    notices = [*coded_notices(record.warnings, record.warning_codes), CutShort.NODE_CLOSED()]
-    return replace(record, running=False, complete=False, **to_stored(notices))
+    return with_notices(replace(record, running=False, complete=False), CutShort.NODE_CLOSED())

@@ -1,8 +1,8 @@
 """`gpuenergy-slurm report`."""
 
-import math
 import sys
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,8 @@ _NOTHING_READ = "No job was found, but some records are missing or could not be 
     "count them. The status is 1 if there are any, or if sacct cannot tell.",
 )
 @options.acknowledge_option
-@options.date_option(
-    "--since", "since_s", unset=-math.inf, help="Jobs that ended from this day on."
-)
-@options.date_option("--until", "until_s", unset=math.inf, help="Up to and including this day.")
+@options.date_option("--since", "since_s", unset=-inf, help="Jobs that ended from this day on.")
+@options.date_option("--until", "until_s", unset=inf, help="Up to and including this day.")
 @options.selecting
 @options.state_option
 @options.writing

@@ -82,12 +82,12 @@ def make_invoice(
             charges.append(_charge(row, rate, owed))
             billed += [] if owed.left_out else [row]
     problems += _record_problems(records, name, billed)
-    used = [list(factors)[rate] for rate in {one.rate for one in charges if not one.left_out}]
+    used = {one.rate for one in charges if not one.left_out}
     if records.prices.has_mistake:
         problems.append(Problem("Nothing can be priced until the configuration is corrected."))
     elif records.prices.differ_from_nodes:
         problems.append(Problem("This host and the nodes must have the same prices."))
-    elif any(one.price_per_kwh is None for one in used):
+    elif any(one.price_per_kwh is None and rate in used for one, rate in factors.items()):
         problems.append(Problem("Some energy has no price. Set price_per_kwh in gpuenergy.toml."))
     if records.now_s < until_s:
         problems.append(Problem("The month has not ended."))

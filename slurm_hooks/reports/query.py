@@ -137,9 +137,8 @@ def open_records(
             records.select(every_kind=is_lookup)
             yield records
     except duckdb.Error as error:
-        raise GpuEnergyError(
-            f"The records could not be added up: {error}\nTry --no-cache, or another TMPDIR."
-        ) from None
+        advice = f"Remove {cache}, or try another TMPDIR." if cache else "Try another TMPDIR."
+        raise GpuEnergyError(f"The records could not be added up: {error}\n{advice}") from None
     except RuntimeError as error:  # DuckDB passes on a Ctrl-C as this
         raise KeyboardInterrupt() if "interrupted" in str(error) else error from None
 
@@ -178,9 +177,8 @@ class Records:
         files = write_files(folders, self.skipped, job_ids, self._database, self._scratch, cache)
         self._folders = {folder_key(folder.path): folder for folder in files.values()}
         self.fill("slurm", SLURM_COLUMNS, [])
-        self._database.execute(
-            _JOBS.format(files=path_list(files), gap_s=REUSE_GAP_S, now_s=self.now_s)
-        )
+        sql = _JOBS.format(files=path_list(files), gap_s=REUSE_GAP_S, now_s=self.now_s)
+        self._database.execute(sql)
 
     def select(self, *, every_kind: bool) -> None:
         """Define the views. Unless `every_kind`, simulated records yield to any real ones."""

@@ -1,7 +1,7 @@
-"""What a list of jobs, or totals, puts into each format, and their plots."""
+"""The views of jobs and of totals, with their plots."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, timedelta
 from functools import partial
 
@@ -74,11 +74,11 @@ def power_chart(job: Job, steps: Sequence[JobStep] = ()) -> Chart | None:
         bands.append(Band(begun_s / unit_s, elapsed_s / unit_s, f"attempt {attempt}", colour))
     if not each:
         return None
-    partial = len(each) < sum(len(r.gpus) or 1 for r in job.records) or job.lacks_records
+    has_gaps = len(each) < sum(len(r.gpus) or 1 for r in job.records) or job.lacks_records
     panels = []
     if len(each) > len(sums):
         title = "Whole boards" if job.shared else "All GPUs"
-        panels.append(Panel(f"{title}, at least" if partial else title, "W", sums))
+        panels.append(Panel(f"{title}, at least" if has_gaps else title, "W", sums))
     if len(colours) <= len(COLOURS) or not panels:
         known = [line for line in limits if not np.isnan(line.y).all()]
         panels.append(Panel("Whole board" if job.shared else "Each GPU", "W", [*each, *known]))
@@ -149,18 +149,17 @@ def _ranking(named: Sequence[tuple[str, Consumption]]) -> tuple[str, list[Bar]]:
 
 def _calendar(ends: Iterable[_End], complete: bool) -> tuple[str, list[Bar]]:
     """Return a title and, if there are several days, a bar for each day or month."""
-    dated = [
-        (date.fromtimestamp(at_s), j, idle_j or 0) for at_s, j, idle_j in ends if j is not None
-    ]
-    if len(days := {day for day, _, _ in dated}) < 2:
+    days: dict[date, Floats] = defaultdict(lambda: np.zeros(2))
+    for end_s, energy_j, idle_j in ends:
+        if energy_j is not None:
+            days[date.fromtimestamp(end_s)] += energy_j, idle_j or 0
+    if len(days) < 2:
         return "", []
     first, count = min(days), (max(days) - min(days)).days + 1
-    period, length = (
-        ("day", len("2026-01-31")) if count <= _MOST_DAYS else ("month", len("2026-01"))
-    )
-    sums_j = {str(first + timedelta(offset))[:length]: np.zeros(2) for offset in range(count)}
-    for day, *both_j in dated:
-        sums_j[str(day)[:length]] += both_j
+    period, pattern = ("day", "%Y-%m-%d") if count <= _MOST_DAYS else ("month", "%Y-%m")
+    sums_j: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
+    for day in (first + timedelta(offset) for offset in range(count)):
+        sums_j[day.strftime(pattern)] += days.get(day, 0)
     unit, size_j = units.energy_unit(max(energy_j for energy_j, _ in sums_j.values()))
     bars = [Bar(name, j / size_j, part=idle_j / size_j) for name, (j, idle_j) in sums_j.items()]
     scale = unit if complete else f"at least, {unit}"
@@ -183,11 +182,8 @@ def jobs_view(found: Listing, scope: str) -> View:
     """Return the view of a list of jobs, of one job, or of its steps."""
     jobs, steps = found.jobs, found.steps.shown if found.steps else []
 
-    def rows() -> Iterator[Fields]:
-        for step in steps:
-            yield pick(STEP_COLUMNS, step, jobs[0], jobs[0].last, **times(step.start_s, step.end_s))
-        if not steps:
-            yield from map(export_rows.job_row, jobs)
+    def step_row(step: JobStep) -> Fields:
+        return pick(STEP_COLUMNS, step, jobs[0], jobs[0].last, **times(step.start_s, step.end_s))
 
     def plots() -> list[Plot]:
         if found.single:
@@ -195,7 +191,10 @@ def jobs_view(found: Listing, scope: str) -> View:
         named = [(f"{job.label} {job.name or job.last.user}", job) for job in jobs]
         return _bars(named, ((j.end_s, j.energy_j, j.idle_energy_j) for j in jobs), found.overall)
 
-    return View(STEP_COLUMNS if steps else JOB_COLUMNS, rows, partial(summary, found, scope), plots)
+    report = partial(summary, found, scope)
+    if steps:
+        return View(STEP_COLUMNS, lambda: map(step_row, steps), report, plots)
+    return View(JOB_COLUMNS, lambda: map(export_rows.job_row, jobs), report, plots)
 
 
 def totals_view(found: GroupedTotals, records: Records, scope: str) -> View:

@@ -126,6 +126,14 @@ def test_the_cache_follows_the_files_and_hides_no_fault(accounts, report, run, c
     assert all("line 3" in run("report", "--by", "user").stderr for _ in range(2))
 
 
+def test_a_damaged_cache_is_named(accounts, report, run, cached):
+    deliver(accounts, record())
+    report("--by", "user")
+    (entry,) = cached()
+    entry.write_bytes(b"damaged")
+    assert f"Remove {entry.parent}" in run("report", "--by", "user", status=1).stderr
+
+
 def test_a_cache_that_others_can_write_is_not_used(accounts, report, cached):
     deliver(accounts, record())
     report("--by", "user")
