@@ -1,3 +1,4 @@
+import grp
 import os
 
 import pytest
@@ -41,3 +42,10 @@ def test_a_provisional_record_is_never_written_through_a_link(tmp_path, writer, 
     (path,) = (tmp_path / "running").iterdir()
     assert (path.read_bytes(), path.lstat().st_mode & 0o777) == (line(provisional), 0o600)
     assert other.read_text() == "kept"
+
+
+def test_a_provisional_record_belongs_to_the_readers_group(tmp_path, writer):
+    group = grp.getgrgid(os.getegid() if os.geteuid() else 1)  # root can use a group not its own
+    writer(readers=group.gr_name).publish_running(record(running=True))
+    status = (tmp_path / "running/7.lab.n1.jsonl").stat()
+    assert (status.st_gid, status.st_mode & 0o777) == (group.gr_gid, 0o640)
