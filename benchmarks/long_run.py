@@ -19,8 +19,7 @@ def peak_mb():
 
 def sample(directory, duration_s):
     from gpuenergy_magic.devices.simulated.cards import Card
-    from gpuenergy_magic.system.clock import use_clock
-    from tests.fake_time import FakeClock
+    from tests.fake_time import FakeClock, use_clock
     from tests.sampler.offline import Offline
 
     with use_clock(clock := FakeClock()):

@@ -6,6 +6,7 @@ import threading
 import weakref
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 from gpuenergy_magic.devices.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.devices.hangs import DriverThread
@@ -18,7 +19,7 @@ from gpuenergy_magic.sampler.client import CHECK_S, Sampler, use_sampler
 from gpuenergy_magic.sampler.scheduler import Scheduler
 from gpuenergy_magic.sampler.spool import Spool
 from gpuenergy_magic.system import clock as program_clock
-from gpuenergy_magic.system.clock import Clock, now_s, use_clock
+from gpuenergy_magic.system.clock import Clock, now_s
 
 _LEAST_STEP_S = 1e-6
 
@@ -216,6 +217,11 @@ def end_measurements():
         left_open.stop()
     shared_recording.forget_pool()
     edges.forget_edges()
+
+
+def use_clock(clock):
+    """Have this process tell time by another clock, during a `with` block."""
+    return mock.patch.object(program_clock, "_clock", clock)
 
 
 @contextmanager

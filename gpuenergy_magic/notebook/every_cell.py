@@ -13,7 +13,6 @@ from typing import Any
 from IPython.core.error import InputRejected
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
-from ..devices.selection import GpuChoice, parse_choice
 from ..measurement import Measurement, recording_of
 from ..recording.recording import Recording
 from ..report import phrases, units
@@ -23,6 +22,7 @@ from ..studies.session import Ledger, supports_a_mean
 from ..system.platforms import is_disabled
 from ..system.redaction import redact_text
 from . import cell_output
+from .flags import Flags, usage_errors
 from .interrupts import interrupts_fail_the_cell
 
 _NEGLIGIBLE_WAIT = 0.05
@@ -42,92 +42,58 @@ def _footer(result: Result) -> str:
     return units.printable(f"{name}: {' · '.join(parts)}")
 
 
-class NotebookFooters:
-    """Footers in a notebook. Each is a placeholder that is replaced once its figure is known."""
+class Footers:
+    """Writes each cell's footer once its figure is known, which may be during a later cell.
+
+    In a notebook it replaces a placeholder. In a terminal it goes above the prompt.
+    """
 
     def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
         # Kept, since %%capture in a later cell swaps the shell's for one that hides outputs.
         self._publisher: Any = shell.display_pub
-        self._kernel: Any = getattr(shell, "kernel", None)
-        self._to_resend: deque[tuple[str, str]] = deque(maxlen=1000)
-        """Footers that a batch runner may have missed, because no cell was running."""
-
-    def _in_batch(self) -> bool:
-        """Whether a runner such as papermill, which listens only during a cell, is in charge.
-
-        Such runners forbid input, which is how they are known.
-        """
-        return not getattr(self._kernel, "_allow_stdin", True)
+        self._waiting: deque[Callable[[], object]] = deque(maxlen=1000)
+        """The writes that `flush` will make."""
+        self._lock = threading.RLock()
+        self._cell_runs = False
 
     def reserve(self, recording: Recording) -> Callable[[Result], None]:
-        """Show a placeholder, and return the function that replaces it with the footer."""
-        key = uuid.uuid4().hex
-        duration = units.duration(recording.duration_s)
+        """Return the function that writes the footer of the cell that has just ended."""
+        if not hasattr(self._shell, "kernel"):
+            return self._print
+        key, duration = uuid.uuid4().hex, units.duration(recording.duration_s)
         self._publish(key, f"GPU: energy not yet settled, in {duration}", update=False)
-        return partial(self._fill, key, self._in_batch())
-
-    def _fill(self, key: str, in_batch: bool, result: Result) -> None:
-        self._publish(key, text := _footer(result), update=True)
-        if in_batch:
-            self._to_resend.append((key, text))
-
-    def worth_waiting_for(self, recording: Recording) -> bool:
-        """Whether to hold a cell until its footer is ready.
-
-        A batch runner would miss the footer of the last cell, so long cells wait for theirs.
-        """
-        settling_s = max(recording.settling_s, 0.1)
-        return self._in_batch() and settling_s < _NEGLIGIBLE_WAIT * recording.duration_s
-
-    def cell_began(self) -> None:
-        pass
-
-    def flush(self) -> None:
-        while self._to_resend:
-            self._publish(*self._to_resend.popleft(), update=True)
-
-    cell_ended = flush
-
-    def _publish(self, key: str, text: str, *, update: bool) -> None:
-        bundle = {"text/plain": text, "text/html": html.footer(text)}
-        self._publisher.publish(bundle, transient={"display_id": key}, update=update)
-
-
-class TerminalFooters:
-    """Footers above a terminal's prompt. They wait while a cell runs, to stay out of its output."""
-
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._lines: deque[str] = deque()
-        self._lock = threading.Lock()
-        self._busy = False
-
-    def reserve(self, recording: Recording) -> Callable[[Result], None]:
-        return self._fill
-
-    def _fill(self, result: Result) -> None:
-        self._lines.append(f"{result.label.partition(']')[0]}] {_footer(result)}")
-        with self._lock:
-            if not self._busy:
-                self._write()
-
-    def worth_waiting_for(self, recording: Recording) -> bool:
-        return False
+        return partial(self._replace, key, cell_output.in_batch(self._shell))
 
     def cell_began(self) -> None:
         with self._lock:
-            self._busy = True
+            self._cell_runs = True
 
     def cell_ended(self) -> None:
-        self._busy = False
+        self._cell_runs = False
         self.flush()
 
     def flush(self) -> None:
         with self._lock:
-            self._write()
+            while self._waiting:
+                self._waiting.popleft()()
 
-    def _write(self) -> None:
-        while self._lines:
-            sys.stdout.write(f"{self._lines.popleft()}\n")
+    def _print(self, result: Result) -> None:
+        line = f"{result.label.partition(']')[0]}] {_footer(result)}\n"
+        self._waiting.append(lambda: sys.stdout.write(line))
+        with self._lock:
+            if not self._cell_runs:  # or it would land in the middle of that cell's output
+                self.flush()
+
+    def _replace(self, key: str, in_batch: bool, result: Result) -> None:
+        write = partial(self._publish, key, _footer(result), update=True)
+        write()
+        if in_batch:  # such a runner listens only while a cell runs
+            self._waiting.append(write)
+
+    def _publish(self, key: str, text: str, *, update: bool) -> None:
+        bundle = {"text/plain": text, "text/html": html.footer(text)}
+        self._publisher.publish(bundle, transient={"display_id": key}, update=update)
 
 
 _OWN_SUMMARY = re.compile(r"\s*(%%gpuenergy(_sweep|_profile)?\b|%gpuenergy\b.*\s*\Z)")
@@ -140,45 +106,41 @@ class EveryCell:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self.ledger = Ledger()
-        self._footers = (NotebookFooters if hasattr(shell, "kernel") else TerminalFooters)(shell)
-        self._gpus: GpuChoice = None
-        self._sync = self._show_footers = True
-        self._switched_on = self._listening = False
+        self._footers = Footers(shell)
+        self._flags: Flags | None = None
+        """The flags of `on`, or None while the session is off."""
         self._cell: tuple[ExecutionInfo, Recording] | None = None
+        self.listen()
 
-    def switch_on(self, gpus: GpuChoice, *, sync: bool, quiet: bool) -> str | None:
-        """Start measuring every cell. If nothing can be measured, stay off and return why."""
-        choice = parse_choice(gpus)
-        trial = Recording(choice, sync=False)
-        trial.start()
-        trial.stop()
-        if trial.failure:
-            return None if is_disabled() else trial.failure
-        trial.result()  # the first result imports much, which would otherwise delay a cell
-        self._gpus, self._sync, self._show_footers = choice, sync, not quiet
-        self._switched_on = True
-        self.resume()
-        return None
+    def listen(self) -> None:
+        self._shell.events.register("pre_run_cell", self._before)
+        self._shell.events.register("post_run_cell", self._after)
+
+    def stop_listening(self) -> None:
+        """Measure nothing until `listen`, as when the extension is reloaded."""
+        self._shell.events.unregister("pre_run_cell", self._before)
+        self._shell.events.unregister("post_run_cell", self._after)
+        self._pause()
+
+    def switch_on(self, flags: Flags) -> None:
+        """Start measuring every cell. If nothing can be measured, stay off and say why."""
+        with usage_errors():
+            trial = Recording(flags.gpus, sync=False)
+            trial.start()
+            trial.stop()
+        if not trial.failure:
+            trial.result()  # the first result imports much, which would otherwise delay a cell
+            self._flags = flags
+        elif not is_disabled():
+            cell_output.complain(f"cells will not be measured. {trial.failure}")
 
     def switch_off(self) -> None:
-        self._switched_on = False
-        self.suspend()
+        self._pause()
+        self._flags = None
 
-    def resume(self) -> None:
-        """Start listening to the shell, unless the user has switched the session off."""
-        if self._switched_on and not self._listening:
-            self._listening = True
-            for event, handler in self._handlers().items():
-                self._shell.events.register(event, handler)
-
-    def suspend(self) -> None:
-        """Stop listening to the shell until `resume`, as when the extension is reloaded."""
-        if self._listening:
-            self._listening = False
-            for event, handler in self._handlers().items():
-                self._shell.events.unregister(event, handler)
-            self._end_cell()
-            self.ledger.pause()
+    def _pause(self) -> None:
+        self._end_cell()
+        self.ledger.pause()
         self.catch_up()
 
     def reset(self) -> None:
@@ -190,26 +152,21 @@ class EveryCell:
         self.ledger.wait()
         self._footers.flush()
 
-    def _handlers(self) -> dict[str, Callable[[Any], None]]:
-        return {"pre_run_cell": self._before, "post_run_cell": self._after}
-
     def _before(self, info: ExecutionInfo) -> None:
         source = info.raw_cell or ""
         # A cell that is run from within a cell, as %%capture does, is part of the outer one.
-        if self._cell is not None or not _SESSION_LINE.sub("", source).strip():
+        if self._flags is None or self._cell or not _SESSION_LINE.sub("", source).strip():
             return
-        name = f"[{self._number(info)}] {_first_line(source)}"
-        recording = Recording(self._gpus, label=name, sync=self._sync)
+        # The cell's number. IPython releases advance `execution_count` differently.
+        number = len(self._shell.user_ns.get("_ih", ())) if info.store_history else " "
+        name = f"[{number}] {_first_line(source)}"
+        recording = Recording(self._flags.gpus, label=name, sync=self._flags.sync)
         self._footers.cell_began()
         try:
             recording.start()
             self._cell = info, recording
         except KeyboardInterrupt:  # IPython would swallow it, and run the cell
             self._shell.ast_transformers.append(_RejectOneCell(self._shell))
-
-    def _number(self, info: ExecutionInfo) -> int | str:
-        """Return the cell's number. IPython releases advance `execution_count` differently."""
-        return len(self._shell.user_ns.get("_ih", ())) if info.store_history else " "
 
     def _after(self, outcome: Any) -> None:
         # An interrupted cell has no result object, or a new one, so sources are compared.
@@ -218,7 +175,7 @@ class EveryCell:
                 self._end_cell()
 
     def _end_cell(self) -> None:
-        if self._cell is None:
+        if self._cell is None or self._flags is None:
             return
         (info, recording), self._cell = self._cell, None
         try:
@@ -228,9 +185,11 @@ class EveryCell:
             if _OWN_SUMMARY.match(info.raw_cell or ""):
                 self.ledger.add(recording, inner=self._magics_recording(recording))
             else:
-                fill = self._footers.reserve(recording) if self._show_footers else None
+                fill = None if self._flags.quiet else self._footers.reserve(recording)
                 self.ledger.add(recording, fill)
-        if fill and self._footers.worth_waiting_for(recording):
+        # A batch runner would miss the footer of the last cell, so long cells wait for theirs.
+        is_long = max(recording.settling_s, 0.1) < _NEGLIGIBLE_WAIT * recording.duration_s
+        if fill and is_long and cell_output.in_batch(self._shell):
             self.ledger.wait()
         self._footers.cell_ended()
 

@@ -16,13 +16,12 @@ from IPython.core.magic import (
 )
 
 from . import cell_output, flags
-from .cell_output import deliver, usage_errors
+from .cell_output import deliver
 from .measured_cell import CellHooks, MeasuredCell
-from .statement import Statement, call_with_short_traceback
+from .statement import Statement, run_study
 
 _SESSION = "gpuenergy_every_cell"
 """A key of `shell.meta`, where a session outlasts %reload_ext."""
-_REPEAT_OPTIONS = ("number", "runs", "precision", "budget_s", "gpus", "label", "sync", "quiet")
 
 
 @magics_class
@@ -56,36 +55,29 @@ class GpuEnergyMagics(Magics):
         __tracebackhide__ = True
         shell = self.shell
         variables = {**shell.user_ns, **(local_ns or {})}
-        with usage_errors():
-            if cell is None:
-                given, source = flags.MEASURE.split(line)
-                chosen = flags.MEASURE.parse(given, variables)
-            else:
-                chosen, source = flags.MEASURE.read_flags(line, variables), f"\n{cell}"
+        if cell is None:
+            given, source = flags.MEASURE.split(line)
+            chosen = flags.MEASURE.parse(given, variables)
+        else:
+            chosen, source = flags.MEASURE.read_flags(line, variables), f"\n{cell}"
         if not source:
             raise UsageError("%gpuenergy needs a statement. For a whole cell, use %%gpuenergy.")
         statement = Statement(shell, source, local_ns)
-        if chosen.repeats:
-            self._repeat(chosen, statement)
-            return None
-        measured = MeasuredCell(shell, chosen)
-        try:
-            return statement.run()
-        finally:
-            measured.finish()
-
-    gpuenergy.__doc__ = f"{inspect.getdoc(gpuenergy)}\n\n{flags.MEASURE.format_help()}"
-
-    def _repeat(self, chosen: flags.Flags, statement: Statement) -> None:
-        __tracebackhide__ = True
+        if not chosen.repeats:
+            measured = MeasuredCell(shell, chosen)
+            try:
+                return statement.run()
+            finally:
+                measured.finish()
         from ..studies.repeat import repeat
 
-        options = chosen.keywords(*_REPEAT_OPTIONS, "per", "power_limit_w")
-        with usage_errors():
-            repeated = call_with_short_traceback(repeat, statement.run, **options)
-        deliver(self.shell, chosen, repeated)
+        repeated = run_study(repeat, statement.run, **chosen.keywords_of(repeat))
+        deliver(shell, chosen, repeated)
         if repeated.stopped == "interrupt":
             raise KeyboardInterrupt
+        return None
+
+    gpuenergy.__doc__ = f"{inspect.getdoc(gpuenergy)}\n\n{flags.MEASURE.format_help()}"
 
     @no_var_expand
     @line_magic
@@ -98,10 +90,9 @@ class GpuEnergyMagics(Magics):
         """
         from ..studies.comparison import compare_named
 
-        with usage_errors():
-            chosen, names = flags.COMPARE.read(line, self.shell.user_ns)
-            results = [(name, flags.evaluate(name, self.shell)) for name in names]
-            deliver(self.shell, chosen, comparison := compare_named(results, chosen.per))
+        chosen, names = flags.COMPARE.read(line, self.shell.user_ns)
+        results = [(name, flags.evaluate(name, self.shell)) for name in names]
+        deliver(self.shell, chosen, comparison := run_study(compare_named, results, chosen.per))
         if inspect.isroutine(results[0][1]) and comparison[0].result.stopped == "interrupt":
             raise KeyboardInterrupt
 
@@ -124,24 +115,17 @@ class GpuEnergyMagics(Magics):
         from ..studies.sweep import sweep
 
         shell = self.shell
-        with usage_errors():
-            chosen, over, setup_source, per = flags.read_sweep(line, shell)
-            body, setup = Statement(shell, f"\n{cell}"), Statement(shell, setup_source)
-            held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
-            limits_w = over.pop("power_limits_w", held_w)
+        chosen, over, setup_source, per = flags.read_sweep(line, shell)
+        body, setup = Statement(shell, f"\n{cell}"), Statement(shell, setup_source)
+        held_w = None if chosen.power_limit_w is None else [chosen.power_limit_w]
 
-            def prepare(**values: object) -> None:
-                shell.user_ns.update(values)
-                setup.run()
+        def prepare(**values: object) -> None:
+            shell.user_ns.update(values)
+            setup.run()
 
-            swept = sweep(
-                lambda **_values: body.run(),
-                over,
-                power_limits_w=limits_w,
-                setup=prepare,
-                per=per or chosen.per,
-                **chosen.keywords(*_REPEAT_OPTIONS),
-            )
+        options = chosen.keywords_of(sweep) | {"per": per or chosen.per, "setup": prepare}
+        limits_w = over.pop("power_limits_w", held_w)
+        swept = run_study(sweep, lambda **_: body.run(), over, power_limits_w=limits_w, **options)
         deliver(shell, chosen, swept)
         if swept.interrupted:
             raise KeyboardInterrupt
@@ -167,22 +151,21 @@ class GpuEnergyMagics(Magics):
         from ..profiler.profile import profile
 
         shell = self.shell
-        with usage_errors():
-            chosen, models = flags.PROFILE.read(line, shell.user_ns)
-            if chosen.model is not None:
-                models.insert(0, chosen.model)
-            if len(models) > 1:
-                raise UsageError(
-                    f"%%gpuenergy_profile takes one model, not {' '.join(models)!r}. The code goes "
-                    "on the lines below."
-                )
-            model = flags.evaluate(models[0], shell) if models else None
-            gpu = int(chosen.gpus) if chosen.gpus and chosen.gpus.isdecimal() else chosen.gpus
-            if isinstance(gpu, str):
-                raise UsageError(f"A profile is of one GPU, given as a CUDA ordinal, not {gpu!r}.")
-            step = Statement(shell, f"\n{cell}").run
-            options = chosen.keywords("number", "runs", "budget_s", "label", "quiet")
-            found = call_with_short_traceback(profile, step, model, gpu=gpu, **options)
+        chosen, models = flags.PROFILE.read(line, shell.user_ns)
+        if chosen.model is not None:
+            models.insert(0, chosen.model)
+        if len(models) > 1:
+            raise UsageError(
+                f"%%gpuenergy_profile takes one model, not {' '.join(models)!r}. The code goes on "
+                "the lines below."
+            )
+        if (gpus := chosen.gpus) is not None and not gpus.isdecimal():
+            raise UsageError(f"A profile is of one GPU, given as a CUDA ordinal, not {gpus!r}.")
+        options = chosen.keywords_of(profile) | {
+            "model": flags.evaluate(models[0], shell) if models else None,
+            "gpu": int(gpus) if gpus else None,
+        }
+        found = run_study(profile, Statement(shell, f"\n{cell}").run, **options)
         deliver(shell, chosen, found)
         if found.interrupted:
             raise KeyboardInterrupt
@@ -200,25 +183,23 @@ class GpuEnergyMagics(Magics):
         from .every_cell import EveryCell
 
         shell = self.shell
+        chosen, action = flags.SESSION.read(line, shell.user_ns)
+        if action != ["on"] and (chosen.gpus is not None or not chosen.sync):
+            raise UsageError("--gpus and --no-sync go only with `%gpuenergy_session on`.")
         session = shell.meta[_SESSION] = shell.meta.get(_SESSION) or EveryCell(shell)
-        with usage_errors():
-            chosen, action = flags.SESSION.read(line, shell.user_ns)
-            if action != ["on"] and (chosen.gpus is not None or not chosen.sync):
-                raise UsageError("--gpus and --no-sync go only with `%gpuenergy_session on`.")
-            if action in (["report"], []):
-                session.catch_up()
-                deliver(shell, chosen, session.ledger.report())
-            elif chosen.save or chosen.variable or action not in (["on"], ["off"], ["reset"]):
-                raise UsageError(
-                    "%gpuenergy_session takes on, off, reset or report. "
-                    "-v and --save go with report."
-                )
-            elif action == ["off"]:
-                session.switch_off()
-            elif action == ["reset"]:
-                session.reset()
-            elif failure := session.switch_on(chosen.gpus, sync=chosen.sync, quiet=chosen.quiet):
-                cell_output.complain(f"cells will not be measured. {failure}")
+        if action in (["report"], []):
+            session.catch_up()
+            deliver(shell, chosen, session.ledger.report())
+        elif chosen.save or chosen.variable or action not in (["on"], ["off"], ["reset"]):
+            raise UsageError(
+                "%gpuenergy_session takes on, off, reset or report. -v and --save go with report."
+            )
+        elif action == ["on"]:
+            session.switch_on(chosen)
+        elif action == ["off"]:
+            session.switch_off()
+        else:
+            session.reset()
 
     @no_var_expand
     @line_magic
@@ -227,8 +208,7 @@ class GpuEnergyMagics(Magics):
 
         %gpuenergy_last [-v NAME] [-q] [--save FILE]
         """
-        with usage_errors():
-            chosen = flags.LAST.read_flags(line, self.shell.user_ns)
+        chosen = flags.LAST.read_flags(line, self.shell.user_ns)
         if (outcome := cell_output.last(self.shell)) is None:
             raise UsageError("Nothing has been measured by a magic since the kernel started.")
         deliver(self.shell, chosen, outcome)
@@ -248,7 +228,7 @@ class GpuEnergyMagics(Magics):
 
         chosen = flags.MONITOR.read_flags(line, {**self.shell.user_ns, **(local_ns or {})})
         if not chosen.stop:
-            with usage_errors():
+            with flags.usage_errors():
                 monitor(chosen.gpus)
         elif chosen.gpus is None:
             stop_running()
@@ -263,7 +243,7 @@ def load(shell: InteractiveShell) -> None:
     shell.register_magics(magics)
     magics.hooks.install()
     if session := shell.meta.get(_SESSION):
-        session.resume()
+        session.listen()
 
 
 def unload(shell: InteractiveShell) -> None:
@@ -276,7 +256,7 @@ def unload(shell: InteractiveShell) -> None:
     from .monitor import stop_running
 
     if session := shell.meta.get(_SESSION):
-        session.suspend()
+        session.stop_listening()
     stop_running()
     magics.hooks.remove()
     for kind, table in magics.magics.items():

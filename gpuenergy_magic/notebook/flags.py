@@ -5,13 +5,14 @@ and is kept exactly as typed: a statement, results to compare, a model, or the v
 """
 
 import ast
+import inspect
 import io
 import keyword
 import os
 import re
 import shlex
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -42,6 +43,15 @@ _VALUES_END = re.compile(r"(?<=[^,\s])\s+(?![\s,])|\s*;|\s*$")
 """A sweep's values may end at a space with no comma beside it, a semicolon, or the line's end."""
 
 
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """Turn our errors into `UsageError`, which IPython shows as one line, failing the cell."""
+    try:
+        yield
+    except GpuEnergyError as error:
+        raise UsageError(str(error)) from None
+
+
 @dataclass
 class Flags:
     """The flags of all the magics. Those that a magic does not take keep their defaults."""
@@ -67,9 +77,10 @@ class Flags:
     repeats: bool = False
     """Whether one of `REPEATS` was given."""
 
-    def keywords(self, *names: str) -> dict[str, Any]:
-        """Return some flags as keyword arguments, for the function that does the work."""
-        return {name: getattr(self, name) for name in names}
+    def keywords_of(self, function: Callable[..., object]) -> dict[str, Any]:
+        """Return the flags that the function which does the work takes, under the same names."""
+        names = inspect.signature(function).parameters
+        return {name: value for name, value in vars(self).items() if name in names}
 
 
 class MagicParser:
@@ -123,7 +134,8 @@ class MagicParser:
 
             single = self is MEASURE and not flags.repeats
             suffixes = saving.MEASUREMENT_SUFFIXES if single else saving.SUFFIXES
-            saving.check_target(flags.save, suffixes)
+            with usage_errors():
+                saving.check_target(flags.save, suffixes)
         return flags
 
     def read(self, line: str, variables: Variables) -> tuple[Flags, list[str]]:

@@ -17,7 +17,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from ..system.platforms import is_disabled
 from . import cell_output
-from .flags import MEASURE, REPEATS, Flags
+from .flags import MEASURE, REPEATS, Flags, usage_errors
 from .interrupts import fail_last_cell, interrupts_delayed, interrupts_fail_the_cell
 
 
@@ -28,16 +28,12 @@ class MeasuredCell:
         from ..recording.recording import Recording
 
         self._shell, self._flags, self._live = shell, flags, None
-        with cell_output.usage_errors():
-            self._recording = recording = Recording(
-                flags.gpus,
-                label=flags.label,
-                sync=flags.sync,
-                power_limit_w=flags.power_limit_w,
-                metrics=flags.metrics,
-            )
-            if flags.per:
-                count, unit = (0.0, flags.per) if isinstance(flags.per, str) else flags.per
+        options = flags.keywords_of(Recording)
+        per = options.pop("per")
+        with usage_errors():
+            self._recording = recording = Recording(**options)
+            if per:
+                count, unit = (0.0, per) if isinstance(per, str) else per
                 recording.marks.count_for_whole(count, unit)
             if not (recording.failure or flags.quiet) and cell_output.can_show_widgets(shell):
                 from .live_plot import LivePlot
@@ -63,20 +59,17 @@ class MeasuredCell:
         """Stop measuring, and then store, show and save the result."""
         from ..measurement import Measurement
 
-        shell, flags, recording = self._shell, self._flags, self._recording
-        measurement = Measurement(recording)
-        cell_output.store(shell, flags, measurement)
+        flags, recording = self._flags, self._recording
         try:
             self.stop()
-            # A quiet cell does not wait for the sensor.
-            result = None if flags.quiet else recording.result()
+            if not flags.quiet:  # a quiet cell does not wait for the sensor
+                recording.result()
         finally:
             self._close_live()
-        if recording.failure and not is_disabled():
-            cell_output.complain(f"nothing was measured. {recording.failure}")
-        elif result is not None:
-            cell_output.show(shell, result, raw=flags.raw)
-        cell_output.save(flags, measurement)
+            if recording.failure and not is_disabled():
+                cell_output.complain(f"nothing was measured. {recording.failure}")
+                flags.quiet = True
+            cell_output.deliver(self._shell, flags, Measurement(recording))
 
     def _close_live(self) -> None:
         if self._live:
@@ -103,6 +96,8 @@ class CellHooks:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._open: list[_OpenCell] = []
+        self._show_traceback: Callable[..., None] = shell.showtraceback
+        """The shell's own method, which is replaced while a cell is measured."""
         self._events: dict[str, Callable[..., None]] = {
             "post_execute": self._code_ended,
             "post_run_cell": self._cell_ended,
@@ -152,20 +147,23 @@ class CellHooks:
         # Under %%timeit the line runs in every loop, and one measurement covers them all.
         if any(one.execution is execution and one.line == line for one in self._open):
             return
-        with cell_output.usage_errors():
-            flags = MEASURE.read_flags(line, shell.user_ns)
+        flags = MEASURE.read_flags(line, shell.user_ns)
         self._open.append(_OpenCell(execution, line, MeasuredCell(shell, flags)))
-        if not isinstance(shell.showtraceback, _BeforeTraceback):
-            shell.showtraceback = _BeforeTraceback(self, shell)  # type: ignore[method-assign]
+        if shell.showtraceback != self._before_traceback:
+            self._show_traceback = shell.showtraceback
+            vars(shell)["showtraceback"] = self._before_traceback
 
-    def stop_failed(self) -> None:
-        """Stop measuring the cells that have raised an error."""
-        for one in self._open:
-            has_ended = one.execution is self._shell.last_execution_result
-            if has_ended and sys.exc_info()[0] is KeyboardInterrupt:  # in someone else's callback
-                fail_last_cell(self._shell)
-            if one.execution is not None and one.execution.error_in_exec is not None:
-                one.measured.stop()
+    def _before_traceback(self, *arguments: Any, **keywords: Any) -> None:
+        """Stop measuring the cells that have failed. Formatting can take longer than the cell."""
+        try:
+            for one in self._open:
+                has_ended = one.execution is self._shell.last_execution_result
+                if has_ended and sys.exc_info()[0] is KeyboardInterrupt:  # in another's callback
+                    fail_last_cell(self._shell)
+                if one.execution is not None and one.execution.error_in_exec is not None:
+                    one.measured.stop()
+        finally:
+            self._show_traceback(*arguments, **keywords)
 
     def _code_ended(self) -> None:
         with interrupts_fail_the_cell(self._shell):
@@ -173,8 +171,8 @@ class CellHooks:
             ended = [one for one in self._open if one.execution is last]
             for one in reversed(ended):
                 one.measured.stop()
-            # A silent execution has no later event.
-            self._finish([one for one in ended if _is_silent(one.execution)])
+            if last and last.info and last.info.silent:  # such an execution has no later event
+                self._finish(ended)
 
     def _cell_ended(self, result: ExecutionResult | None) -> None:
         with interrupts_fail_the_cell(self._shell):
@@ -182,8 +180,8 @@ class CellHooks:
 
     def _finish(self, ended: list[_OpenCell]) -> None:
         self._open = [one for one in self._open if one not in ended]
-        if not self._open and isinstance(wrapper := self._shell.showtraceback, _BeforeTraceback):
-            wrapper.remove()
+        if not self._open and self._shell.showtraceback == self._before_traceback:
+            vars(self._shell)["showtraceback"] = self._show_traceback
         for one in reversed(ended):
             one.measured.finish()
 
@@ -199,10 +197,6 @@ def _call(line: str) -> str:
     return f"get_ipython().{_ENTRY}({line!r})\n"
 
 
-def _is_silent(execution: ExecutionResult | None) -> bool:
-    return bool(execution and execution.info and execution.info.silent)
-
-
 def _is_same_cell(begun: ExecutionResult | None, ended: ExecutionResult | None) -> bool:
     """Whether the cell that ended is the one that began.
 
@@ -211,19 +205,3 @@ def _is_same_cell(begun: ExecutionResult | None, ended: ExecutionResult | None) 
     if begun and begun.info and ended and ended.info:
         return bool(begun.info.raw_cell == ended.info.raw_cell)
     return True
-
-
-class _BeforeTraceback:
-    """Wraps `showtraceback` to stop measuring first: formatting can take longer than the cell."""
-
-    def __init__(self, hooks: CellHooks, shell: InteractiveShell) -> None:
-        self._hooks, self._shell, self._show = hooks, shell, shell.showtraceback
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            self._hooks.stop_failed()
-        finally:
-            self._show(*arguments, **keywords)
-
-    def remove(self) -> None:
-        self._shell.showtraceback = self._show  # type: ignore[method-assign]

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from .flags import usage_errors
+
 _Outcome = TypeVar("_Outcome")
 _ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
 
@@ -69,11 +71,12 @@ def _scopes_in_a_function(
     return (global_ns if declared else {**global_ns, **local_ns}), local_ns
 
 
-def call_with_short_traceback(study: Callable[..., _Outcome], *args: Any, **kw: Any) -> _Outcome:
+def run_study(study: Callable[..., _Outcome], *args: Any, **kw: Any) -> _Outcome:
     """Call a function that runs a `Statement`. An error's traceback starts at the user's code."""
     __tracebackhide__ = True
     try:
-        return study(*args, **kw)
+        with usage_errors():
+            return study(*args, **kw)
     except BaseException as error:
         link = error.__traceback__
         while link and link.tb_frame.f_code is not Statement.run.__code__:

@@ -1,11 +1,10 @@
-"""The time base that every process on a host shares. Tests can replace it with `use_clock`."""
+"""The time base that every process on a host shares. Tests replace `_clock` by a fake one."""
 
 import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 
 
@@ -53,17 +52,6 @@ def wait(done: threading.Lock, timeout_s: float) -> bool:
 def next_multiple_s(time_s: float, interval_s: float) -> float:
     """Return the next multiple of an interval. Reads at such times share their wake-ups."""
     return (math.floor(time_s / interval_s + 1e-6) + 1) * interval_s
-
-
-@contextmanager
-def use_clock(clock: Clock) -> Iterator[None]:
-    """Have this process tell time by another clock for a while."""
-    global _clock
-    earlier, _clock = _clock, clock
-    try:
-        yield
-    finally:
-        _clock = earlier
 
 
 @cache

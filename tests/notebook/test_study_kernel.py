@@ -13,8 +13,7 @@ FAKE_TIME = f"""
 import sys
 sys.path.insert(0, {str(ROOT / "tests")!r})  # IPython 7 has a package called tests
 from gpuenergy_magic.sampler.client import use_sampler
-from gpuenergy_magic.system.clock import use_clock
-from fake_time import FakeClock, LocalSampler
+from fake_time import FakeClock, LocalSampler, use_clock
 fake = FakeClock()
 (sampling := use_sampler(lambda simulate: LocalSampler(simulate, fake))).__enter__()
 (faking := use_clock(fake)).__enter__()
@@ -33,7 +32,8 @@ def test_the_study_runs_on_the_simulated_gpu_and_says_so(world, tmp_path):
     assert "STAND-IN" in outputs[0]
     assert all("SIMULATED" in text for text in outputs[1:])
     assert not any("not yet settled" in text for text in outputs)
-    assert "Least energy" in "".join(outputs)
+    for shown in ("than tf32", "Least energy", "Choose precision=", "| bf16 |", r"\begin{tabular}"):
+        assert shown in "".join(outputs)
 
 
 def test_the_saved_study_is_from_a_real_card():

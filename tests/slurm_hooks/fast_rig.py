@@ -8,7 +8,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
-from gpuenergy_magic.system.clock import now_s, sleep, use_clock, wall_s
+from gpuenergy_magic.system.clock import now_s, sleep, wall_s
 from gpuenergy_magic.system.files import lock
 from slurm_hooks.admin import check as checking
 from slurm_hooks.cli import main
@@ -16,7 +16,7 @@ from slurm_hooks.node import processes
 from slurm_hooks.node.job_sampler import JobSampler
 from slurm_hooks.node.script_entry import run_hook
 from slurm_hooks.node.state import Node
-from tests.fake_time import FakeClock
+from tests.fake_time import FakeClock, use_clock
 from tests.slurm_hooks.rig import Rig
 
 _UNUSED_PID = 1 << 23  # above any that Linux gives out
