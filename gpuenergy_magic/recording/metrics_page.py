@@ -1,6 +1,7 @@
 """Reading a server's counters from its Prometheus page."""
 
 import base64
+import hashlib
 import http.client
 import math
 import re
@@ -35,6 +36,7 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
+_THIS_HOST = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|::1?")
 _ENTRY = re.compile(r"(?:\{.*?\}|[^,])+")
 _UNIT_AND_COUNTER = re.compile(r"(?:([^={]+)=)?([A-Za-z_:][\w:]*)(\{.*\})?")
 
@@ -65,6 +67,10 @@ class MetricsPage:
         self.counters = list(map(_counter, _ENTRY.findall(unquote(parts.fragment) or _KNOWN)))
         """Each unit, with the name and the labels that its counters have."""
         self.identity = self.address, self._target, parts.fragment
+        host = socket.gethostname() if _THIS_HOST.fullmatch(self._host) else self._host
+        page = repr((host, self.port, parts.path, self.counters))  # a query may hold a secret
+        self.id = f"server:{hashlib.sha256(page.encode()).hexdigest()[:16]}"
+        """The same in each process that reads these counters."""
         self._headers = {"Accept": "text/plain"}
         if parts.username is not None:
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()

@@ -149,9 +149,10 @@ class Server:
                 cause = "counts a request's tokens at its end" if at_end else "was slow to answer"
                 self._warn(ServerWarning.SERVER_COUNTS_LATE, cause=cause)
                 self._marks.timeline = None
-        # Earlier recordings of the same page count this work too, and a total must know that.
+        # Other recordings of the same page count this work too, and a total must know that.
         others = [one for one in _following[:] if one._page.identity == self._page.identity]
-        also_in = tuple(one._id for one in takewhile(lambda one: one is not self, others))
+        earlier_ids = (one._id for one in takewhile(lambda one: one is not self, others))
+        also_in = (self._page.id, *earlier_ids)
         for unit in dict(self._page.counters):
             if unit in gains:
                 self._marks.count(gains[unit], unit, also_in)

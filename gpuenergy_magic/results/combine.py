@@ -47,6 +47,10 @@ class CombineWarning(WarningCode):
         "Measurements that overlap counted work, and the counts were added. That is right for "
         "ranks. If one was nested in another, leave it out."
     )
+    SERVER_COUNTED_TWICE = (
+        "The work is unknown, since several processes counted one server's metrics at the same "
+        "time. Give metrics to only one of them."
+    )
     LABELS_HIDDEN = (
         "Measurements gave different labels to one GPU at the same time. That energy went to the "
         "label of the one that began first, and not to {labels}. To see those labels in full, "
@@ -67,6 +71,9 @@ class Combination:
         """`notices` has the warnings about adding up, without those of the parts."""
         self.label = _common(part.result.label for part in self.parts) or ""
         counting = _outside_old_runs(self.parts)
+        if _repeat_a_server(counting):
+            counting = []
+            self.notices.append(CombineWarning.SERVER_COUNTED_TWICE())
         # Parts with one id are different GPUs of one measurement.
         counted = {part.result.id or part: part.result for part in counting if part.result.counts}
         added, label_counts = _without_nested_work(counted)
@@ -279,6 +286,19 @@ def _outside_old_runs(parts: Sequence[CombinedPart]) -> list[CombinedPart]:
         return any(start_s <= part.start_s <= end_s for start_s, end_s in periods)
 
     return [part for part in parts if not is_inside(part)]
+
+
+def _repeat_a_server(parts: Sequence[CombinedPart]) -> bool:
+    """Whether two parts counted one server's page at the same time, and neither knew of that."""
+    readers: defaultdict[str, list[CombinedPart]] = defaultdict(list)
+    for part in parts:
+        ids = {one for work in part.result.nested_work for one in work.also_in}
+        for server in (one for one in ids if one.startswith("server:")):
+            still_open = [one for one in readers[server] if one.end_s > part.offset_s]
+            if any(one.result.id not in {*ids, part.result.id} for one in still_open):
+                return True
+            readers[server] = [*still_open, part]
+    return False
 
 
 def _joined_cpus(parts: Sequence[CombinedPart], name_hosts: bool) -> list[CpuResult]:

@@ -140,7 +140,8 @@ class NestedWork(Work):
 
     label: str
     also_in: list[str]
-    """The ids of those measurements, in ancestor processes or begun earlier in this process."""
+    """The ids of those measurements, in ancestor processes or begun earlier in this process.
+    Work from a server's metrics also has an id for that server, which begins with "server:"."""
 
 
 def per_unit_j(energy_j: float | None, work: Work | None) -> float | None:

@@ -102,6 +102,26 @@ def test_nested_measurements_of_one_server_count_its_work_once(site):
     assert ge.total(inner, outer).counts == {"input tokens": 60, "output tokens": 6}
 
 
+def test_two_processes_that_read_one_server_at_once_have_no_total_of_work(site, tmp_path):
+    def in_other_process(name, meanwhile):
+        code = f"import gpuenergy_magic as ge\nwith ge.measure(metrics={site.url!r}, log={name!r}):"
+        command = [sys.executable, "-c", code + " print(flush=True); input()"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+            process.stdout.readline()
+            site.answer = meanwhile
+            process.communicate(b"\n")
+        return tmp_path / name
+
+    with ge.measure(metrics=site.url) as m:
+        during = in_other_process("during.log", page(510, 51))
+    after = in_other_process("after.log", page(530, 53))
+    twice = ge.total(m, during)
+    assert (twice.counts, twice.energy_per_unit_j) == ({}, None)
+    assert "server_counted_twice" in twice.warning_codes
+    assert ge.total(m, after).counts == {"input tokens": 60, "output tokens": 6}
+
+
 def test_the_server_is_left_alone_when_measuring_is_disabled(site, monkeypatch):
     monkeypatch.setenv("GPUENERGY_DISABLE", "1")
     with ge.measure(metrics=site.url) as m:
