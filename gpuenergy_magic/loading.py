@@ -14,7 +14,7 @@ from .devices.protocol import Source
 from .devices.selection import GpuChoice
 from .errors import GpuEnergyError
 from .formats import measurement_json, run_log_reader, series_csv
-from .formats.logs import json_lines, monitors, program_output
+from .formats.logs import program_output, records
 from .formats.logs.inputs import LoadOptions, LogRows
 from .formats.logs.log_result import log_result
 from .formats.requests_file import add_requests
@@ -129,12 +129,12 @@ def read_file(
 def _read(text: TextFile, options: LoadOptions) -> Result | AnyStudy | LogRows:
     if logged := run_log_reader.read(text):
         return logged
+    if re.search(r'"format"\s*:\s*"gpuenergy-', text.start[:200]):
+        return _decode(text.whole(), text.name)
     # A program's own output may begin with anything, a brace included.
-    if readings := program_output.read_tagged_lines(text):
-        return readings
-    if readings := json_lines.read(text, options) or monitors.read(text, options):
-        return readings
-    # Another tool's table may begin with a line of JSON that describes the run.
+    if rows := program_output.read_tagged_lines(text) or records.read(text, options):
+        return rows
+    # This is our own JSON with sorted keys, unless it only describes the table that follows.
     has_preamble = re.match(r'\{(?!.*"format").*\}\n+[^\s{]', text.start[:10_000])
     if text.start.lstrip().startswith("{") and not has_preamble:
         return _decode(text.whole(), text.name)

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from itertools import compress, pairwise
+from itertools import chain, compress, pairwise
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Floats, Indices
 from ..devices.protocol import Source
 from ..errors import GpuEnergyError
 from ..notices import WarningCode, from_stored
@@ -17,7 +16,7 @@ from ..report.model import Rows, Value
 from ..report.renderers.csv import unguard
 from ..results.combine import Combination
 from ..results.gpu_summary import GpuSummary, first_row, summarise_series
-from ..results.parts import parts_of
+from ..results.parts import CombinedPart, parts_of
 from ..results.phases import PhaseLayout, Spans, spans_of
 from ..results.result import SAME_TIME_S, GpuResult, Result, Series
 from ..results.summary import add_gpus
@@ -59,11 +58,10 @@ class ExportWarning(WarningCode):
 
 def series_rows(result: Result) -> Rows:
     """Return the rows of the CSV export."""
-    rows = (row for gpu in result.gpus for row in _rows(_columns(result, gpu)))
-    return Rows(COLUMNS, rows, ".15g")
+    return Rows(COLUMNS, chain.from_iterable(map(_rounded_rows, _gpu_columns(result))), ".15g")
 
 
-def _rows(columns: Columns) -> Iterator[tuple[Value, ...]]:
+def _rounded_rows(columns: Columns) -> Iterator[tuple[Value, ...]]:
     for name in _NUMERIC:
         is_exact = name in ("time_s", "uncertainty_j", "started_unix_s")
         columns[name] = columns[name].round(7 if is_exact else 3)
@@ -72,15 +70,23 @@ def _rows(columns: Columns) -> Iterator[tuple[Value, ...]]:
 
 def data_frame(result: Result) -> "pd.DataFrame":
     pandas = import_pandas()
-    frames = [pandas.DataFrame(_columns(result, gpu)) for gpu in result.gpus]
+    frames = list(map(pandas.DataFrame, _gpu_columns(result)))
     frame: pd.DataFrame = pandas.concat(frames or [pandas.DataFrame(columns=COLUMNS)])
     return frame.reset_index(drop=True).drop(columns="format").astype({"phase": "Int64"})
 
 
-def _columns(result: Result, gpu: GpuResult) -> Columns:
-    spans, series = _spans_on(result, gpu), gpu.series
-    if len(result.attempts) > 1 and len(series.time_s):
-        # A sum may have no row where a phase begins.
+def _gpu_columns(result: Result) -> Iterator[Columns]:
+    parts = parts_of(result.attempts, keep_readings=True)[0] if len(result.attempts) > 1 else []
+    for gpu in result.gpus:
+        own = [part for part in parts if any(one.uuid == gpu.uuid for one in part.result.gpus)]
+        # In a sum, attempts on other GPUs may have run meanwhile, with other labels.
+        spans = spans_of(result.phases) if own == parts else Spans.of(spans_in_sum(own))
+        yield _columns(result, gpu, spans, parts)
+
+
+def _columns(result: Result, gpu: GpuResult, spans: Spans, parts: list[CombinedPart]) -> Columns:
+    series = gpu.series
+    if parts and len(series.time_s):  # a sum may have no row where a phase begins
         series = series.split_at(spans.windows_s.round(7).ravel())
     time_s = series.time_s
     phase, label = np.full(len(time_s), np.nan), np.full(len(time_s), "", object)
@@ -94,8 +100,12 @@ def _columns(result: Result, gpu: GpuResult) -> Columns:
     only_total_incomplete = not result.complete and all(one.complete for one in result.gpus)
     texts = {"gpu_uuid": gpu.uuid, "gpu_name": gpu.name, "source": gpu.source or ""}
     texts |= {name: getattr(result, name) or "" for name in ("id", "share_group", "host")}
+    # The times of a sum leave out the waits between its attempts, so their origin rises at each.
+    origins_s = [part.start_s and part.start_s - part.offset_s for part in parts]
+    origins_s = origins_s or [result.started_unix_s]
+    places = np.searchsorted([part.offset_s for part in parts[1:]], time_s + _LEAST_WAIT_S, "right")
     columns = {
-        "started_unix_s": _origins_unix_s(result, time_s),
+        "started_unix_s": np.array(origins_s, float)[places],
         **series.columns(),
         "phase": phase,
         "label": label,
@@ -106,29 +116,6 @@ def _columns(result: Result, gpu: GpuResult) -> Columns:
         "format": np.full(len(time_s), FORMAT, object),
     }
     return {name: columns[name] for name in COLUMNS}
-
-
-def _spans_on(result: Result, gpu: GpuResult) -> Spans:
-    """Return the phases on one GPU. In a sum, attempts on other GPUs may have run meanwhile."""
-    if all(gpu.uuid in {one.uuid for one in attempt.gpus} for attempt in result.attempts):
-        return spans_of(result.phases)
-    parts, _ = parts_of(result.attempts, keep_readings=True)
-    own = (part for part in parts if any(one.uuid == gpu.uuid for one in part.result.gpus))
-    return Spans.of(spans_in_sum(own))
-
-
-def _origins_unix_s(result: Result, time_s: Floats) -> Floats:
-    """Return what to add to each time to get Unix time, or NaN if that is unknown.
-
-    The times of a sum leave out the waits between its attempts, so the value rises at each wait.
-    """
-    if len(result.attempts) < 2:
-        return np.full(len(time_s), result.started_unix_s, float)
-    parts, _ = parts_of(result.attempts, keep_readings=False)
-    offsets_s = np.array([part.offset_s for part in parts])
-    origins_s: Floats = np.array([part.start_s for part in parts], float) - offsets_s
-    places: Indices = np.searchsorted(offsets_s, time_s + _LEAST_WAIT_S, "right") - 1
-    return origins_s[places]
 
 
 def read(text: TextFile) -> Result | None:

@@ -3,7 +3,9 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone, tzinfo
 from numbers import Integral, Real
 from typing import get_args
 
@@ -89,22 +91,37 @@ class GpuRows:
 
 
 @dataclass
+class LogClock:
+    """What a log's times say of themselves."""
+
+    tick_s: float = np.inf
+    """The finest step that the stamps can show, or infinity where they are plain numbers."""
+    started_at: str | None = None
+    origin_unix_s: float | None = None
+    """The Unix time at which the rows' times are 0. Stamps with no zone are taken as local."""
+
+    def set_start(self, unix_s: float, zone: tzinfo | None, time_s: float = 0.0) -> None:
+        """Note the date of the first row, whose own time is `time_s`."""
+        start = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=unix_s)
+        start = start.astimezone(zone) if zone else start.replace(tzinfo=None)
+        self.started_at = start.isoformat(timespec="seconds")
+        with suppress(ValueError, OverflowError, OSError):
+            self.origin_unix_s = start.timestamp() - float(time_s)
+
+
+@dataclass
 class LogRows:
     """A log as it was read, before its times are repaired and its power is corrected."""
 
     name: str
     """The file's name, for messages."""
-    gpus: list[GpuRows] = field(default_factory=list)
-    tick_s: float = np.inf
-    """The finest step that the stamps can show, or infinity where they are plain numbers."""
-    started_at: str | None = None
-    origin_unix_s: float | None = None
-    """The Unix time at which the rows' times are 0."""
+    gpus: list[GpuRows]
+    clock: LogClock
+    notices: list[Notice]
     host: str | None = None
     highest_true_w: float = 0.0
     """The highest value in a K20Power file's third column."""
     simulated: bool = False
-    notices: list[Notice] = field(default_factory=list)
 
 
 class LogWarning(WarningCode):

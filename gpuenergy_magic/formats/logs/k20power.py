@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arrays import Floats, running_total
+from ...devices.possible import MOST_NODE_POWER_W
 from ...estimate.correction import Correction
 from ...estimate.power_estimate import estimate_from_series
 from ...report.units import printable
@@ -108,8 +109,14 @@ def with_notes(log: LogRows, head: list[str]) -> LogRows:
     )
 
 
-def by_formula(time_s: Floats, power_w: Floats, limit_w: float | None, log: LogRows) -> TraceRows:
-    """Return rows whose true power is each reading plus the time constant times the slope."""
+def by_formula(
+    time_s: Floats, power_w: Floats, limit_w: float | None, log: LogRows
+) -> TraceRows | None:
+    """Add the time constant times the slope to each usable reading, if there are at least two."""
+    usable = (power_w > 0) & (power_w <= MOST_NODE_POWER_W) & (np.diff(time_s, prepend=-1) > 0)
+    if usable.sum() < 2:
+        return None
+    time_s, power_w = time_s[usable], power_w[usable]
     true_w = power_w.copy()
     true_w[1:-1] += PROFILE.response_s * (power_w[2:] - power_w[:-2]) / (time_s[2:] - time_s[:-2])
     # A `.trace` file does not record the power limit, but its third column never passes it.

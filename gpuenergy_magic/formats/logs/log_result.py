@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ...arrays import Z95, Floats
+from ...arrays import Z95, Floats, Indices
 from ...devices.possible import HIGHEST, LOWEST, MOST_NODE_POWER_W, MOST_POWER_W
 from ...devices.protocol import LimitState, Source
 from ...errors import GpuEnergyError
@@ -18,7 +18,7 @@ from ...notices import Notice
 from ...report.units import printable
 from ...results.gpu_summary import GpuSummary, GpuWarning, correct_trace, summary_of
 from ...results.phases import PhaseLayout
-from ...results.result import GpuResult, Result
+from ...results.result import Result
 from ...results.summary import add_gpus
 from ...results.trace import Span, Trace, TraceBuilder
 from ...sensors.profile import SensorProfile
@@ -34,7 +34,7 @@ from ..selection import chosen_places, fit_windows
 from . import k20power
 from .columns import POWER_ROLES
 from .inputs import GpuRows, LoadOptions, LogRows, LogWarning
-from .times import RepairedTimes, repair_timestamps, usual_interval_s
+from .times import repair_timestamps, usual_interval_s
 
 _UNKNOWN_GPU = "Unknown GPU"
 _SPARSE_S = 2.5
@@ -63,11 +63,11 @@ def log_result(log: LogRows, options: LoadOptions, windows: list[Span]) -> Resul
     layout = PhaseLayout(duration_s, fit_windows(windows, duration_s, log.name), profiles)
     result = add_gpus([gpu.summary(layout.windows_s, by_formula) for gpu in gpus], layout)
     if by_formula:
-        tables = map(_LoggedGpu.formula_rows, gpus, result.gpus)
-        result = replace(result, active=k20power.formula_active([one for one in tables if one]))
+        tables = [gpu.formula_rows for gpu in gpus if gpu.formula_rows]
+        result = replace(result, active=k20power.formula_active(tables))
     if (interval_s := usual_interval_s(gpus[0].time_s)) >= _SPARSE_S:
         log.notices.append(LogWarning.SPARSE_LOG(interval_s=interval_s))
-    origin_s = log.origin_unix_s
+    origin_s = log.clock.origin_unix_s
     coverage = f"Counted {len(gpus)} of the log's {len(log.gpus)} GPUs, as chosen."
     return replace(
         result,
@@ -76,7 +76,7 @@ def log_result(log: LogRows, options: LoadOptions, windows: list[Span]) -> Resul
         coverage=coverage if len(gpus) < len(log.gpus) else "",
         simulated=log.simulated or any(gpu.name.startswith("Simulated") for gpu in gpus),
         host=log.host,
-        started_at=log.started_at,
+        started_at=log.clock.started_at,
         started_unix_s=None if origin_s is None or options.sets_times else origin_s + start_s,
         driver_version=log.gpus[0].facts.get("driver"),
     )
@@ -95,18 +95,20 @@ class _LoggedGpu:
 
     def __init__(self, log: LogRows, place: int, options: LoadOptions) -> None:
         rows, facts = log.gpus[place], log.gpus[place].facts
-        self.time_s, self._order, self._notices = _times(rows, log, options)
+        self._notices: list[Notice] = []
+        self.time_s, self._order = _times(rows, log, options, self._notices)
         self._rows, self._log = rows, log
-        self._coarse_stamps = 0.1 <= log.tick_s <= 1
+        self.formula_rows: k20power.TraceRows | None = None
+        self._coarse_stamps = 0.1 <= log.clock.tick_s <= 1
         self.name = self._choose_name(facts.get("name"), options)
         self.columns: list[_PowerColumn] = []
         """The column that is probably best comes first."""
-        for role, source in _power_roles(rows, options.source, log.name):
+        for source, role in _power_roles(rows, options.source, log.name).items():
             power_w = rows.column(role, release=True)[self._order]
             notices = _mark_missing(power_w)
             profile = _profile(self.name, source, facts.get("driver"), options, notices)
             if self._coarse_stamps:  # both the first stamp and any other may be off by a tick
-                timing_s = float(np.hypot(profile.timing_error_s, log.tick_s / np.sqrt(6)))
+                timing_s = float(np.hypot(profile.timing_error_s, log.clock.tick_s / np.sqrt(6)))
                 profile = replace(profile, timing_error_s=min(timing_s, 10.0))
             self.columns.append(_PowerColumn(power_w, source, profile, notices))
         index = facts.get("index", "")
@@ -133,30 +135,22 @@ class _LoggedGpu:
         if self._coarse_stamps:
             # The log's duration is uncertain, and so is the energy of even a steady load.
             estimate = correction.estimate
-            error_s = min(self._log.tick_s, usual_interval_s(self.time_s))
+            error_s = min(self._log.clock.tick_s, usual_interval_s(self.time_s))
             share = Z95 * error_s / np.sqrt(6) / np.ptp(windows_s[0]) * estimate.is_whole
             error_j = np.hypot(estimate.systematic_j, share * np.nan_to_num(estimate.energy_j))
             correction = replace(correction, estimate=replace(estimate, systematic_j=error_j))
         summary = summary_of(trace, correction)
         # The column's own warning says why it has no readings.
         others = [one for one in summary.notices if one.code != GpuWarning.NO_READINGS.code]
-        notices = [*self._notices, *self._column(summary.gpu.source).notices, *others]
-        if by_formula and (table := self.formula_rows(summary.gpu)):
-            summary = k20power.formula_summary(table, trace, correction, summary.gpu.series)
-        return replace(summary, notices=notices)
-
-    def formula_rows(self, gpu: GpuResult) -> k20power.TraceRows | None:
-        """Apply K20Power's formula to the usable readings. Return None if there are under two."""
-        power_w = self._column(gpu.source).power_w
-        usable = (power_w > 0) & (power_w <= MOST_NODE_POWER_W)
-        usable[1:] &= self.time_s[1:] > self.time_s[:-1]
-        if usable.sum() < 2:
-            return None
-        limit_w = gpu.power_limit_w.start
-        return k20power.by_formula(self.time_s[usable], power_w[usable], limit_w, self._log)
-
-    def _column(self, source: str | None) -> _PowerColumn:
-        return next((one for one in self.columns if one.source == source), self.columns[0])
+        used = (one for one in self.columns if one.source == summary.gpu.source)
+        column = next(used, self.columns[0])
+        if by_formula:
+            limit_w = summary.gpu.power_limit_w.start
+            self.formula_rows = k20power.by_formula(self.time_s, column.power_w, limit_w, self._log)
+        if self.formula_rows:
+            series = summary.gpu.series
+            summary = k20power.formula_summary(self.formula_rows, trace, correction, series)
+        return replace(summary, notices=[*self._notices, *column.notices, *others])
 
     def _trace(self, windows_s: Floats) -> Trace:
         builder = TraceBuilder(
@@ -207,33 +201,34 @@ class _LoggedGpu:
         builder.add_status(self.time_s[firsts], table.round(3))
 
 
-def _power_roles(gpu: GpuRows, wanted: Source | None, name: str) -> list[tuple[str, Source]]:
-    """Return the role and the source of each column of power to use, best first."""
+def _power_roles(gpu: GpuRows, wanted: Source | None, name: str) -> dict[Source, str]:
+    """Return the role of the column to use for each source of power, best first."""
     roles = [role for role in POWER_ROLES if role in gpu.pieces]
     counts = {role: sum(int((w > 0).sum()) for _, w in gpu.pieces[role]) for role in roles}
     if wanted is None:
-        # A column that is often missing is not used.
-        full = [role for role in counts if counts[role] >= 0.95 * max(counts.values())]
-        if full[0] != "instant":
-            return [(full[0], "average")]
-        averages: list[tuple[str, Source]] = [(role, "average") for role in full[1:2]]
-        return [("instant", "instant"), *averages]
+        sources: dict[Source, str] = {}
+        for role in roles:
+            if counts[role] >= 0.95 * max(counts.values()):  # else it is missing too often
+                sources.setdefault("instant" if role == "instant" else "average", role)
+        return sources
     if counts.get(wanted) or "power" in counts:
-        return [(wanted if counts.get(wanted) else "power", wanted)]
+        return {wanted: wanted if counts.get(wanted) else "power"}
     raise GpuEnergyError(f"{name} has no readings of the source {wanted}. Leave out --source.")
 
 
-def _times(gpu: GpuRows, log: LogRows, options: LoadOptions) -> RepairedTimes:
+def _times(
+    gpu: GpuRows, log: LogRows, options: LoadOptions, notices: list[Notice]
+) -> tuple[Floats, Indices | slice]:
     if options.sets_times:
         interval_s = options.interval_s or (options.duration_s or 0) / max(gpu.count - 1, 1)
-        return RepairedTimes(np.arange(gpu.count, dtype=float) * interval_s, slice(None), [])
+        return np.arange(gpu.count, dtype=float) * interval_s, slice(None)
     time_s = gpu.column("time", release=True)
     if np.isnan(time_s).any():
         raise GpuEnergyError(
             f"{log.name} has no times. Give the seconds between readings with --interval "
             "(dmon's default is 1), or from the first to the last with --duration."
         )
-    return repair_timestamps(time_s, log.tick_s, log.name)
+    return repair_timestamps(time_s, log.clock.tick_s, log.name, notices)
 
 
 def _mark_missing(power_w: Floats) -> list[Notice]:

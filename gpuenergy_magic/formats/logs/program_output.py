@@ -5,7 +5,7 @@ A screen is nvidia-smi's plain table, or the output of `nvidia-smi -q`.
 
 import re
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
+from datetime import timezone
 from itertools import chain, islice
 
 import numpy as np
@@ -18,8 +18,9 @@ from ..text_file import HEAD_LINES, TextFile
 from . import k20power
 from .columns import POWER_ROLES
 from .header import find_layout
-from .inputs import GpuRows, LoadOptions, LogRows, LogWarning
-from .table import Record, read_records, read_table
+from .inputs import GpuRows, LoadOptions, LogClock, LogRows, LogWarning
+from .records import Record, read_records
+from .table import read_table
 
 _MAX_SCREEN_WIDTH = 200
 _LONGEST_WAIT_S = 10
@@ -192,10 +193,8 @@ def read_tagged_lines(text: TextFile) -> LogRows | None:
             gpu.add(power | {"sm_clock_mhz": clocks_mhz[latest]})
     if origin_us is None:
         raise GpuEnergyError(f"{text.name} has clock (C:) lines and no power (W:) lines.")
-    start = datetime.fromtimestamp(origin_us / 1e6, timezone.utc).isoformat(timespec="seconds")
-    return LogRows(
-        text.name, [gpu], started_at=start, origin_unix_s=origin_us / 1e6, notices=text.notices
-    )
+    (clock := LogClock()).set_start(origin_us / 1e6, timezone.utc)
+    return LogRows(text.name, [gpu], clock, text.notices)
 
 
 def _tagged(tag: str, piece: str) -> Floats:

@@ -1,9 +1,8 @@
 """Reading the rows of any log that is a table, once its layout is known."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import chain, islice
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from ...devices.possible import LEAST_LIMIT_W
 from ...errors import GpuEnergyError
 from ...estimate.status_log import COLUMNS
 from ...notices import Notice
-from ...system.input_limits import check_columns
 from ..cells import TIME_UNITS, decimal_mark, number_sql, quoted, select, split_line
 from ..text_file import HEAD_LINES, TextFile
 from .columns import IDENTITY_ROLES, POWER_ROLES, ROLES, LogColumn, TableLayout
@@ -21,10 +19,6 @@ from .inputs import MAX_GPUS, GpuRows, LoadOptions, LogRows, LogWarning
 from .interleaving import refuse_mixed_gpus, refuse_other_parts
 from .times import StampReader, could_be_milliseconds, seem_milliseconds, usual_interval_s
 
-Record = dict[str, str]
-"""One row's cells, by column name."""
-
-_RECORDS_PER_PIECE = 100_000
 _LONGEST_INTERVAL_S = 7200
 _HEADER_WORDS = re.compile(r"power|pwr|watt|time|gpu", re.IGNORECASE)
 _REASON_BITS = {"power_throttled": 0x84, "thermal_throttled": 0x60}
@@ -48,30 +42,6 @@ def read_table(
         while piece:
             piece = reader.add_until_new_header(piece)
     return reader.finish(text)
-
-
-def read_records(text: TextFile, records: Iterator[Record], options: LoadOptions) -> LogRows:
-    """Read records as the rows of a table. The first records decide its columns."""
-    first = list(islice(records, HEAD_LINES))
-    keys, layout = layout_of_records(first, text.name, options)
-    lines = ("\t".join(one.get(key, "") for key in keys) + "\n" for one in chain(first, records))
-    pieces = iter(lambda: "".join(islice(lines, _RECORDS_PER_PIECE)), "")
-    return read_table(text, layout, pieces, options)
-
-
-def layout_of_records(
-    records: list[Record], name: str, options: LoadOptions, title: Callable[[str], str] = str
-) -> tuple[list[str], TableLayout]:
-    """Return the records' keys, and a layout with a column for each key, named by `title`."""
-    if not (keys := list({key: None for record in records for key in record})):
-        raise GpuEnergyError(f"{name} has a header and no readings.")
-    check_columns(len(keys))
-    names = options.all_columns or list(map(title, keys))
-    if len(names) != len(keys):
-        raise GpuEnergyError(f"{name} has {len(keys)} keys, and --columns names {len(names)}.")
-    sample = ["\t".join(record.get(key, "") for key in keys) for record in records]
-    layout = TableLayout(tuple(names), "\t", ",".join(names)).with_sample(sample)
-    return keys, resolve_columns(layout, name, options)
 
 
 class _TableReader:
@@ -221,14 +191,7 @@ class _TableReader:
             text.notices += self._check_time_unit(gpus[0])
         for gpu in gpus if self._options.gpu_count is None else ():
             refuse_mixed_gpus(gpu, self._name, stamps.tick_s, self._options.source)
-        return LogRows(
-            self._name,
-            gpus,
-            stamps.tick_s,
-            stamps.started_at,
-            stamps.origin_unix_s,
-            notices=text.notices,
-        )
+        return LogRows(self._name, gpus, stamps, text.notices)
 
     def _check_time_unit(self, gpu: GpuRows) -> list[Notice]:
         """Refuse times with no unit that cannot be seconds, and warn of those that may not be."""

@@ -2,8 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone, tzinfo
-from typing import NamedTuple
+from datetime import datetime, timezone, tzinfo
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ...arrays import Floats, Indices, running_total
 from ...errors import GpuEnergyError
 from ...notices import Notice
 from ..cells import TIME_UNITS, number_sql, quoted
-from .inputs import LogWarning
+from .inputs import LogClock, LogWarning
 
 STAMP = re.compile(
     r"(?i)^[\s'\[]*([\w\s,./-]{0,30}?)[\sT_,]*(\d\d?:(?:\d\d?:\d\d?|\d\d))"
@@ -36,18 +35,14 @@ _MIN_INTERVAL_S = 0.004
 """No sensor updates this often. Sorted times that lie closer are durations of steps."""
 
 
-class StampReader:
+class StampReader(LogClock):
     """Reads a column of times, piece by piece, as seconds that continue past midnight."""
 
     def __init__(self, sample: list[str]) -> None:
         stamps = [stamp for stamp in map(STAMP.match, sample) if stamp]
         decimals = max((len(stamp[3] or "") for stamp in stamps), default=0)
         has_seconds = any(stamp[2].count(":") == 2 for stamp in stamps)
-        self.started_at: str | None = None
-        self.origin_unix_s: float | None = None
-        """The Unix time at which `seconds` gives 0. Stamps with no zone are taken as local."""
-        self.tick_s: float = np.inf
-        """The finest step that the stamps' layout can show. Infinity if they are numbers."""
+        super().__init__()
         if stamps:
             self.tick_s = 10.0**-decimals if has_seconds or decimals else 60
         self._iso = all(_ISO.fullmatch(stamp[0]) for stamp in stamps)
@@ -107,7 +102,7 @@ class StampReader:
         if self._last_us is None:
             self._last_us = first_us = times_us[:, :1]
             if self.dated and np.nanmin(first_us) == np.nanmax(first_us):
-                self._set_start(np.nanmin(first_us) / 1e6, self._zone)
+                self.set_start(np.nanmin(first_us) / 1e6, self._zone)
         steps_us = np.diff(times_us, prepend=self._last_us)
         # Of the two orders of a date, the one that makes the shorter step is right.
         swapped = (np.abs(steps_us[-1]) < np.abs(steps_us[0])) | np.isnan(steps_us[0])
@@ -132,25 +127,10 @@ class StampReader:
             self.unit_assumed = not (self._scale or days or unix)
             self._scale = self._scale or (unix[0] if unix else _DAY_S if days else 1.0)
             if self._scale == _DAY_S:
-                self._set_start((first - 2) * _DAY_S - _1900_TO_1970_S, None, first * _DAY_S)
+                self.set_start((first - 2) * _DAY_S - _1900_TO_1970_S, None, first * _DAY_S)
             elif 1e9 < first * self._scale < 4e9:
-                self._set_start(first * self._scale, timezone.utc, first * self._scale)
+                self.set_start(first * self._scale, timezone.utc, first * self._scale)
         return values * self._scale
-
-    def _set_start(self, unix_s: float, zone: tzinfo | None, time_s: float = 0.0) -> None:
-        start = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=unix_s)
-        start = start.astimezone(zone) if zone else start.replace(tzinfo=None)
-        self.started_at = start.isoformat(timespec="seconds")
-        with suppress(ValueError, OverflowError, OSError):
-            self.origin_unix_s = start.timestamp() - float(time_s)
-
-
-class RepairedTimes(NamedTuple):
-    time_s: Floats
-    """These never decrease."""
-    order: Indices | slice
-    """The log's rows in the order of `time_s`."""
-    notices: list[Notice]
 
 
 def usual_interval_s(time_s: Floats) -> float:
@@ -185,10 +165,11 @@ def could_be_milliseconds(time_s: Floats, power_w: Floats) -> bool:
     return usual_interval_s(time_s) > 0.5 or bool(is_held and np.ptp(time_s) > 500)
 
 
-def repair_timestamps(time_s: Floats, tick_s: float, name: str) -> RepairedTimes:
-    """Put times in order. `tick_s` is the finest step of the stamps, or infinity if unknown."""
+def repair_timestamps(
+    time_s: Floats, tick_s: float, name: str, notices: list[Notice]
+) -> tuple[Floats, Indices | slice]:
+    """Return times that never decrease, and the rows in their order. Warnings go to `notices`."""
     order: Indices | slice = slice(None)
-    notices: list[Notice] = []
     back, forward = np.sum(time_s[1:] < time_s[:-1]), np.sum(time_s[1:] > time_s[:-1])
     if back > 9 * forward:  # newest row first
         order = slice(None, None, -1)
@@ -212,7 +193,7 @@ def repair_timestamps(time_s: Floats, tick_s: float, name: str) -> RepairedTimes
     steps_s = np.diff(time_s)
     if (np.abs(steps_s - _HOUR_S) < min(3 * usual_interval_s(time_s), 60)).any():
         notices.append(LogWarning.HOUR_SKIPPED())
-    return RepairedTimes(time_s, order, notices)
+    return time_s, order
 
 
 def _spread(time_s: Floats, tick_s: float, name: str, notices: list[Notice]) -> Floats:
