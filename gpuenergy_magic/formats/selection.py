@@ -14,6 +14,7 @@ from ..errors import GpuEnergyError
 from ..estimate.step_fit import FitOptions
 from ..notices import WarningCode
 from ..results.combine import Combination
+from ..results.counts import with_label_counts
 from ..results.gpu_summary import GpuSummary, figures_of, summarise_gpu, summarise_series
 from ..results.overlaps import SAME_MOMENT_S
 from ..results.parts import CombinedPart
@@ -29,14 +30,13 @@ from .text_file import open_text
 Windows = str | os.PathLike[str] | Iterable[tuple[float, float] | tuple[float, float, str]]
 _EDGES = ("start_s", "end_s")
 _ROUNDING_S = 1e-3
-_OF_WORK = (
-    *("work", "counts", "nested_work", "requests"),
-    *("unit_costs", "busy_power_w", "busy_uncertainty_w"),
-)
 
 
 class SelectionWarning(WarningCode):
-    WORK_LEFT_OUT = "The work is left out, since GPUs that were not chosen may have done some."
+    WORK_OF_MORE_GPUS = (
+        "The work was counted over {count} GPUs. The energy for each unit is right only if the "
+        "chosen ones did all of it."
+    )
 
 
 def read_windows(windows: Windows) -> list[Span]:
@@ -121,37 +121,30 @@ def with_gpus(result: Result, choice: GpuChoice, name: str) -> Result:
     if len(places) == len(uuids):
         return result
     chosen = {uuids[place] for place in places}
-    given = [one for one in result.attempts or [result] if chosen & _uuids(one)]
-    parts = [_only(one, chosen) if _uuids(one) - chosen else one for one in given]
-    if any(one.counts and _uuids(one) - chosen for one in given):
-        parts = list(map(_without_work, parts))
+    parts = [part for one in result.attempts or [result] if (part := _only(one, chosen))]
     coverage = f"Counted {len(places)} of the file's {len(uuids)} GPUs, as chosen."
     return replace(joined(parts) if result.attempts else parts[0], coverage=coverage)
 
 
-def _uuids(result: Result) -> set[str]:
-    return {gpu.uuid for gpu in result.gpus}
-
-
-def _only(result: Result, uuids: set[str]) -> Result:
-    """Return one measurement's figures for some of its GPUs."""
+def _only(result: Result, uuids: set[str]) -> Result | None:
+    """Return one measurement's figures for some GPUs, or None if it has none of them."""
     gpus, spans = [gpu for gpu in result.gpus if gpu.uuid in uuids], spans_of(result.phases)
+    if len(gpus) in (0, len(result.gpus)):
+        return result if gpus else None
     layout = _layout(gpus, result.duration_s, spans)
     if layout.loops or len(spans) > MOST_DETAILED:
         fresh = add_gpus([_recomputed(gpu, layout.windows_s) for gpu in gpus], layout)
     else:
         fresh = add_gpus([_as_saved(gpu, result) for gpu in gpus], layout)
-    figures = {name: getattr(fresh, name) for name in (*ADDING, "phases", "by_label", "gpus")}
-    return replace(result, **figures, active=None)
-
-
-def _without_work(result: Result) -> Result:
-    """Remove the work and all that follows from it, since other GPUs may have done some of it."""
-    labels = {name: replace(one, work=None, counts={}) for name, one in result.by_label.items()}
-    notices = [*result.notices, SelectionWarning.WORK_LEFT_OUT()]
-    blank = Result(duration_s=0.0)
-    unknown = {name: getattr(blank, name) for name in _OF_WORK}
-    return replace(result, **unknown, by_label=labels, notices=notices)
+    counts = ((label, one.counts) for label, one in result.by_label.items())
+    warning = SelectionWarning.WORK_OF_MORE_GPUS(count=len(result.gpus))
+    return replace(
+        result,
+        **{name: getattr(fresh, name) for name in (*ADDING, "phases", "gpus")},
+        by_label=with_label_counts(fresh.by_label, counts, next(iter(result.counts), None)),
+        notices=[*result.notices, warning] if result.counts else result.notices,
+        active=None,
+    )
 
 
 def with_windows(result: Result, windows: list[Span], name: str) -> Result:

@@ -54,7 +54,7 @@ def test_a_chosen_gpu_has_its_own_ranks_work_and_labels(ranks, gpu):
 
 
 @pytest.mark.parametrize("name", ["e.log", "m.json"])
-def test_work_that_other_gpus_shared_is_unknown(fake_time, simulate, tmp_path, name):
+def test_one_measurement_keeps_its_work_and_warns(fake_time, simulate, tmp_path, name):
     simulate(Card(), Card())
     with ge.measure("all", log=tmp_path / "e.log") as m:
         ge.label("train")
@@ -63,6 +63,6 @@ def test_work_that_other_gpus_shared_is_unknown(fake_time, simulate, tmp_path, n
     m.save(tmp_path / "m.json")
     chosen = ge.load(tmp_path / name, gpus=0)
     for result in (chosen, ge.total(chosen), chosen.by_label["train"]):
-        assert (result.counts, result.energy_per_unit_j) == ({}, None)
-    assert (chosen.energy_j, chosen.warning_codes) == (m.gpus[0].energy_j, ["work_left_out"])
-    assert ge.load(tmp_path / name, gpus=[0, 1]).work == m.work
+        assert result.work == m.work
+    assert (chosen.energy_j, chosen.warning_codes) == (m.gpus[0].energy_j, ["work_of_more_gpus"])
+    assert ge.load(tmp_path / name, gpus=[0, 1]).warnings == []

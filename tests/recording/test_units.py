@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -11,7 +10,7 @@ import gpuenergy_magic as ge
 from gpuenergy_magic.cli import total
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.errors import GpuEnergyError
-from gpuenergy_magic.measurement import recording_of, result_of
+from gpuenergy_magic.measurement import recording_of
 from gpuenergy_magic.notebook.flags import MEASURE
 from gpuenergy_magic.recording.count_timeline import CountTimeline
 from gpuenergy_magic.recording.marks import MOST_UNITS
@@ -95,9 +94,9 @@ def test_a_total_is_per_a_unit_that_all_parts_count(fake_time, world):
 def test_a_total_takes_the_work_from_a_copy_with_fewer_gpus(fake_time, simulate, tmp_path):
     simulate(Card(), Card())
     m = measured(gpus="all")
+    m.save(tmp_path / "m.json")
     m.save(tmp_path / "m.csv")
-    one_gpu = ge.Measurement(replace(result_of(m), gpus=m.gpus[:1]))
-    added = ge.total(one_gpu, tmp_path / "m.csv")
+    added = ge.total(ge.load(tmp_path / "m.json", gpus=0), tmp_path / "m.csv")
     assert (added.counts, added.by_label["reply"].counts) == (BOTH, {"out": 8})
 
 

@@ -162,9 +162,7 @@ def test_copies_that_hold_different_gpus_complete_each_other(fake_time, simulate
         train(1)
     m.save(path := tmp_path / "m.json")
     total = ge.total(ge.load(path, gpus=0), ge.load(path, gpus=1))
-    assert (total.energy_j, total.work) == (pytest.approx(m.energy_j), None)
-    assert "work_left_out" in total.warning_codes
-    assert ge.total(total, path).work == m.work
+    assert (total.energy_j, total.work) == (pytest.approx(m.energy_j), m.work)
 
 
 @pytest.mark.parametrize("name", ["m.json", "e.log", "e.csv"])
@@ -184,8 +182,7 @@ def test_no_gpu_is_lost_with_a_copy(fake_time, simulate, tmp_path, name, choices
     copies = [ge.load(log, gpus=first), *(ge.load(tmp_path / name, gpus=own) for own in others)]
     for total in (ge.total(copies), ge.total(copies[::-1]), ge.total(ge.total(copies), copies[0])):
         assert total.energy_j == pytest.approx(whole.energy_j, rel=1e-3)
-    assert ge.total(copies).work is None
-    assert ge.total(*copies, log).work.count == 10
+    assert ge.total(copies).work.count == (10 if 0 in first or name != "e.csv" else 5)
 
 
 def test_a_complete_copy_does_not_hide_a_gpu_that_has_a_gap():
