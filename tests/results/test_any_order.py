@@ -49,7 +49,7 @@ def measurement(number, periods, powers_w, labels):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_each_moment_and_each_unit_counts_once(seed, tmp_path):
+def test_each_moment_and_each_unit_counts_once(seed):
     random = np.random.default_rng(seed)
     true_w, labels = random.uniform(70, 700, (BOARDS, STEPS)), random.choice([*"abc"], 10).repeat(4)
     periods = sorted(sorted(random.choice(STEPS + 1, 2, replace=False).tolist()) for _ in range(5))
@@ -61,10 +61,9 @@ def test_each_moment_and_each_unit_counts_once(seed, tmp_path):
             power_w[first + 1 :][random.random(STEPS - first - 1) < 0.05] = np.nan
             seen[board, first:stop] |= ~np.isnan(power_w[first:stop])
         worked[first:stop] = True
-        whole = measurement(number, periods, powers_w, labels.tolist())
-        whole.save(path := tmp_path / f"{number}.json")
-        choices = ([0, 1], [1, 2]) if len(powers_w) == BOARDS else (None, [0])
-        inputs += [ge.load(path, gpus=gpus) for gpus in choices]
+        for chosen in (slice(2), slice(-2, None)):  # two copies, which may have different boards
+            own_w = dict(list(powers_w.items())[chosen])
+            inputs.append(measurement(number, periods, own_w, labels.tolist()))
     inputs = [inputs[place] for place in random.permutation(len(inputs))]
     true_j, flat, half = true_w * seen * STEP_S, ge.total(inputs), ge.total(inputs[:5])
     in_halves = ge.total(half, ge.total(inputs[5:]))
