@@ -16,6 +16,17 @@ def between(times_s: Floats, start_s: float, end_s: float) -> slice:
     return slice(*np.searchsorted(times_s, (start_s, end_s)))
 
 
+def rows_at(times_s: Floats, at_s: Floats | float) -> Indices:
+    """Return the last row of sorted times that is not after each of `at_s`, or else row 0."""
+    rows: Indices = np.maximum(np.searchsorted(times_s, at_s, "right") - 1, 0)
+    return rows
+
+
+def runs_of(flags: Flags) -> Indices:
+    """Return a row of (first, stop) for each run of true flags."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
 def running_total(values: Floats, start: float = 0.0) -> Floats:
     """Return the sum before each value, and then the sum of all: one more than `values`."""
     totals = np.empty(len(values) + 1)
@@ -23,6 +34,11 @@ def running_total(values: Floats, start: float = 0.0) -> Floats:
     np.cumsum(values, out=totals[1:])
     totals += start
     return totals
+
+
+def integral_at(nodes_s: Floats, values: Floats, at_s: Floats) -> Floats:
+    """Return the integral, up to some times, of values that each hold between two nodes."""
+    return np.interp(at_s, nodes_s, running_total(values * np.diff(nodes_s)))
 
 
 def places_in_runs(counts: Indices) -> Indices:

@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Z95, Flags, Floats, between, range_maxima, range_swings, running_total
+from ..arrays import (
+    Z95,
+    Flags,
+    Floats,
+    between,
+    integral_at,
+    range_maxima,
+    range_swings,
+    rows_at,
+    runs_of,
+)
 from ..devices.protocol import COUNTER_TICK_S, FULL_PCT, READ_LOSS_S
 from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
 from ..sensors.evidence import CounterEvidence
@@ -73,7 +83,7 @@ class CounterComparison:
         log, profile, counter = self.log, self.profile, self.counter
         self._counted_j = np.diff(counter.energy_j)
         self._sampled_j = np.diff(log.total_at(log.area_j, counter.counted_s))
-        tick_s = max(COUNTER_TICK_S, profile.period_s)
+        self._tick_s = tick_s = max(COUNTER_TICK_S, profile.period_s)
         self.slack_j = (tick_s + 2 * profile.mean_lag_s) * float(log.peak_w.max())
         """How far the two may differ only because we do not know when the counter ticked."""
         seen = np.diff(np.interp(counter.counted_s, log.time_s, log.missing_s)) == 0
@@ -116,7 +126,7 @@ class CounterComparison:
         """Return what these intervals show of the counter. `earlier` helps to judge its scale."""
         log, read_s = self.log, self.counter.time_s
         # The readings that show the tick before each read.
-        first = (np.searchsorted(log.time_s, read_s - COUNTER_TICK_S, "right") - 1).clip(min=0)
+        first = rows_at(log.time_s, read_s - COUNTER_TICK_S)
         stop = np.searchsorted(log.time_s, read_s + self.profile.memory_s) + 1
         stop = stop.clip(max=len(log.time_s))
         level_w = np.interp(read_s, log.time_s, log.power_w)
@@ -131,9 +141,7 @@ class CounterComparison:
         changing = self._usable & ~steady
         if gain is None or not changing.any():
             return scale
-        until = np.maximum(np.searchsorted(log.time_s, read_s, "right"), first + 1)
-        tick_s = max(COUNTER_TICK_S, self.profile.period_s)
-        behind_j = range_maxima(log.power_w, first, until) * tick_s
+        behind_j = range_maxima(log.power_w, first, rows_at(log.time_s, read_s) + 1) * self._tick_s
         polling_j2 = np.diff(np.interp(read_s, log.time_s, log.sampling_j2)) * self._polling_share
         allowed_j = np.maximum(behind_j[:-1], behind_j[1:]) + gain.error * self._sampled_j
         allowed_j += _CLEAR_DEVIATIONS * np.sqrt(polling_j2)
@@ -149,20 +157,18 @@ class CounterComparison:
         if self.log.thinned or self._polling_share > _MOST_POLLING_SHARE:
             return []
         single = np.abs(np.diff(self.counter.time_s) - COUNTER_TICK_S) < _ALIGNED_S
-        bounds = np.flatnonzero(np.diff(single & self._usable, prepend=False, append=False))
-        runs = [slice(*pair) for pair in bounds.reshape(-1, 2) if np.ptp(pair) >= _LEAST_RUN]
+        runs = [slice(*run) for run in runs_of(single & self._usable) if np.ptp(run) >= _LEAST_RUN]
         # An interval with no rise means that the reads came at the very moment of the ticks.
         return [run for run in runs if self._counted_j[run].all()]
 
     def _is_sum_of_readings(self, run: slice, gain: Gain) -> bool:
         """Return whether each tick of a run could be a sum of the readings, all equally late."""
         log, read_s = self.log, self.counter.time_s[run.start : run.stop + 1]
-        held_j = running_total(log.power_w[:-1] * np.diff(log.time_s))
         ticks_s = read_s[0] + COUNTER_TICK_S * np.arange(len(read_s)) - _AGES_S[:, None]
         if ticks_s.min() < log.time_s[0] or ticks_s.max() > log.time_s[-1]:
             return True
         counted_j = self._counted_j[run] / gain.ratio
-        errors_j = np.diff(np.interp(ticks_s, log.time_s, held_j)) - counted_j
+        errors_j = np.diff(integral_at(log.time_s, log.power_w[:-1], ticks_s)) - counted_j
         rows = between(log.time_s, ticks_s.min() - self.profile.period_s, read_s[-1])
         allowed_j = _RUN_ERROR_S * np.ptp(log.power_w[rows])
         allowed_j += (gain.error + _TICK_ERROR) * counted_j.mean()

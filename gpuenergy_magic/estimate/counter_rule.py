@@ -13,7 +13,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..arrays import Z95, Floats, between, range_swings, running_total
+from ..arrays import (
+    Z95,
+    Floats,
+    between,
+    integral_at,
+    range_swings,
+    rows_at,
+    runs_of,
+)
 from ..devices.protocol import COUNTER_LAG_S, COUNTER_TICK_S
 from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
 from ..sensors.evidence import CounterEvidence
@@ -237,8 +245,7 @@ def bridge_gaps(
 
     `lag_s` is the mean lag of the sensor behind the log.
     """
-    bounds = np.diff(np.isnan(estimate.corrected_w), prepend=False, append=False)
-    for gap_s in estimate.nodes_s[np.flatnonzero(bounds)].reshape(-1, 2):
+    for gap_s in estimate.nodes_s[runs_of(np.isnan(estimate.corrected_w))]:
         reads = _reads_across(counter, *gap_s)
         if reads and (power_w := _gap_power_w(log, counter, reads, gap_s, lag_s)) is not None:
             estimate = _filled(estimate, log, gap_s, counter.counted_s[reads], power_w)
@@ -253,7 +260,7 @@ def _reads_across(counter: CounterLog, start_s: float, end_s: float) -> list[int
     reach_s = np.clip(_REACH_SHARE * np.ptp(read_s), _LEAST_REACH_S, _MOST_REACH_S)
     if read_s[0] > start_s + reach_s or read_s[-1] < end_s - reach_s:
         return []
-    first = max(int(np.searchsorted(read_s, start_s + COUNTER_TICK_S, "right")) - 1, 0)
+    first = int(rows_at(read_s, start_s + COUNTER_TICK_S))
     last = min(max(int(np.searchsorted(read_s, end_s)), first + 1), len(read_s) - 1)
     if first >= last or not counter.unbroken(first, last):
         return []
@@ -308,7 +315,7 @@ def _filled(
     estimate = estimate.split_at(bounds_s)
     pieces = between(estimate.nodes_s, bounds_s[0], bounds_s[-1])
     corrected_w = estimate.corrected_w.copy()
-    corrected_w[pieces] = power_w[np.searchsorted(bounds_s, estimate.nodes_s[pieces], "right") - 1]
+    corrected_w[pieces] = power_w[rows_at(bounds_s, estimate.nodes_s[pieces])]
 
     # The counter says nothing of how energy divides between two of its reads.
     highest_w = max(float(power_w.max()), float(log.peak_w.max(initial=0)))
@@ -316,7 +323,7 @@ def _filled(
     after = np.searchsorted(known_at_s, edges_s).clip(1, len(known_at_s) - 1)
     away_s = np.minimum(abs(edges_s - known_at_s[after - 1]), abs(edges_s - known_at_s[after]))
     edges_j2 = highest_w**2 * ((away_s / 2) ** 2 + COUNTER_TICK_S**2 / 12).sum(axis=1)
-    inside_j = np.diff(np.interp(edges_s, bounds_s, running_total(power_w * np.diff(bounds_s))))
+    inside_j = np.diff(integral_at(bounds_s, power_w, edges_s))
     return replace(
         estimate,
         corrected_w=corrected_w,

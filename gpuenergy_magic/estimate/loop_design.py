@@ -5,6 +5,7 @@ A loop is a run of phases whose labels repeat. A kind is a label, or several tha
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -40,6 +41,10 @@ class Loops:
     kinds: Indices  # Each phase's kind, from 0. Phases of one kind are taken to draw alike.
     usual_s: Floats  # Each kind's median duration.
     firsts: Indices  # The first phase of each loop.
+
+    @cached_property
+    def lengths_s(self) -> Floats:
+        return self.windows_s[:, 1] - self.windows_s[:, 0]
 
     @property
     def extents_s(self) -> Floats:
@@ -89,21 +94,20 @@ class Parts:
         """
         start_s, end_s = self._loops.windows_s[phases].T
         count, length_s = self.counts(phases), end_s - start_s
+        work_s = np.minimum(length_s, self._usual_s[self._groups[phases]])
         if self._overruns:
-            work_s = np.minimum(length_s, self._usual_s[self._groups[phases]])
-            at_s: Floats = np.where(place == count, end_s, start_s + work_s * place / (count - 1))
-            return at_s
+            return np.where(place == count, end_s, start_s + work_s * place / (count - 1))
         from_edge = np.minimum(place, count - place)
-        even_s = np.minimum(length_s, self._usual_s[self._groups[phases]]) * from_edge / count
-        near_s = np.minimum(even_s, self._finest_s * _PART_GROWTH**from_edge / 2)
+        near_s = np.minimum(
+            work_s * from_edge / count, self._finest_s * _PART_GROWTH**from_edge / 2
+        )
         inside_s = np.where(2 * place == count, length_s / 2, near_s)
-        cut_s: Floats = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
-        return cut_s
+        return np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
 
 
 def _prompt(loops: Loops) -> tuple[Indices, Floats, Indices]:
     """As `_grouped`, with one group for each kind, and the length of its work."""
-    lengths_s, kinds = np.diff(loops.windows_s)[:, 0], np.arange(len(loops.usual_s))
+    lengths_s, kinds = loops.lengths_s, np.arange(len(loops.usual_s))
     work_s = [np.quantile(lengths_s[loops.kinds == kind], _PROMPT_QUANTILE) for kind in kinds]
     return loops.kinds, np.array(work_s), kinds
 
@@ -117,7 +121,7 @@ def _grouped(loops: Loops) -> tuple[Indices, Floats, Indices]:
     kinds: list[int] = []
     for kind in range(len(loops.usual_s)):
         phases = np.flatnonzero(loops.kinds == kind)
-        lengths_s = np.diff(loops.windows_s[phases])[:, 0]
+        lengths_s = loops.lengths_s[phases]
         bounds_s = np.quantile(lengths_s, _GROUP_QUANTILES)
         alike = np.ptp(bounds_s) < _UNCUT_S or len(phases) < _LEAST_GROUPED
         ranks = np.zeros(len(phases)) if alike else np.searchsorted(bounds_s, lengths_s)

@@ -99,10 +99,9 @@ def divide_loops(
     floors_w, ceilings_w = _bounds_w(log, loops, mean_w, idle_w or 0.0, max(ceiling_w, range_w))
     fit = replace(fit, power_w=_within_bounds_w(fit, parts, floors_w, ceilings_w))
     energy_j, parts_s = _modelled(fit, loops, parts)
-    durations_s = loops.windows_s[:, 1] - loops.windows_s[:, 0]
-    energy_j *= known_s / np.maximum(durations_s, 1e-12)
+    energy_j *= known_s / np.maximum(loops.lengths_s, 1e-12)
     energy_j = _adding_up_j(energy_j, floors_w[loops.kinds] * known_s, loops, loops_j)
-    energy_j[(known_s <= 0) & (durations_s > 0)] = np.nan
+    energy_j[(known_s <= 0) & (loops.lengths_s > 0)] = np.nan
 
     # Weights that turn the parts' powers into each kind's mean power, and into the loops' mean.
     to_kinds = parts.of_kinds * (parts_s + 1e-12)
@@ -176,15 +175,11 @@ def _adding_up_j(energy_j: Floats, floors_j: Floats, loops: Loops, loops_j: Floa
     above_j, kinds = np.maximum(energy_j - floors_j, 0), loops.kinds
     kinds_j = np.maximum(np.bincount(kinds, energy_j - floors_j), 0)
     above_j = above_j * (kinds_j / (np.bincount(kinds, above_j) + 1e-12))[kinds] + 1e-9 * energy_j
-    loop_of_phase = np.searchsorted(loops.firsts, np.arange(len(kinds)), "right") - 1
+    loop = np.repeat(np.arange(len(loops_j)), np.diff(loops.firsts, append=len(kinds)))
     # A loop whose own mean is under the floors has them lowered.
-    floors_j = (
-        floors_j
-        * np.minimum(loops_j / (np.bincount(loop_of_phase, floors_j) + 1e-12), 1)[loop_of_phase]
-    )
-    left_j = np.maximum(loops_j - np.bincount(loop_of_phase, floors_j), 0)
-    scales = left_j / (np.bincount(loop_of_phase, above_j) + 1e-30)
-    lifted_j: Floats = floors_j + above_j * scales[loop_of_phase]
+    floors_j = floors_j * np.minimum(loops_j / (np.bincount(loop, floors_j) + 1e-12), 1)[loop]
+    left_j = np.maximum(loops_j - np.bincount(loop, floors_j), 0)
+    lifted_j: Floats = floors_j + above_j * (left_j / (np.bincount(loop, above_j) + 1e-30))[loop]
     return lifted_j
 
 
@@ -209,7 +204,7 @@ def _edge_error_w(loops: Loops, kinds_w: Floats) -> Floats:
     steps_w = np.abs(np.diff(kinds_w[loops.kinds]))
     both_edges_w = np.append(0, steps_w) + np.append(steps_w, 0)
     errors_j = np.bincount(loops.kinds, both_edges_w) * _EDGE_S / 2**0.5
-    durations_s = np.bincount(loops.kinds, loops.windows_s[:, 1] - loops.windows_s[:, 0])
+    durations_s = np.bincount(loops.kinds, loops.lengths_s)
     error_w: Floats = np.minimum(errors_j / (durations_s + 1e-9), np.ptp(kinds_w))
     return error_w
 
@@ -272,17 +267,12 @@ class _LeastSquares:
         return self._average(best, noise, _chances(logs), _chances(cautious), powers_w)
 
     def _average(
-        self,
-        best: SensorProfile,
-        noise: _Noise,
-        chances: Floats,
-        cautious: Floats,
-        powers_w: Floats,
+        self, best: SensorProfile, noise: _Noise, chances: Floats, cautious: Floats, fits_w: Floats
     ) -> _LoopFit:
         """Average the grid's fits by `chances`, and find their spread by the `cautious` chances."""
         design, readings, by_spread = self._design, self._design.readings, chances.sum(axis=0)
-        power_w = np.tensordot(chances, powers_w, 2)
-        apart_w = (powers_w - power_w).reshape(chances.size, -1)
+        power_w = np.tensordot(chances, fits_w, 2)
+        apart_w = (fits_w - power_w).reshape(chances.size, -1)
         matrix = design.matrix(best)
         whitened = self._whiten(matrix, noise)
         offsets_s = (np.arange(len(matrix)) * _GOLDEN % 1 - 0.5) * best.period_s

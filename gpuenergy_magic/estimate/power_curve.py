@@ -65,7 +65,6 @@ class PowerCurve:
         self.variance_j2 = np.diff(np.interp(lagged_s, log.time_s, log.sampling_j2))
         self.peak_w = log.peak_w[np.searchsorted(log.time_s, lagged_s[1:]).clip(max=last_row)]
         self.peak_w[np.isin(self.nodes_s[1:], edges_s) | (not log.thinned)] = np.nan
-        self.known: Flags = np.ones(len(self.spans_s), bool)
 
         # For each edge, at first as if it were not fitted:
         reach_s = profile.settle_s + 2 * profile.timing_error_s
@@ -94,9 +93,7 @@ class PowerCurve:
     def _blocks(self) -> list[FitBlock]:
         """Return the blocks to fit: all for a slow sensor, else those with more than cuts."""
         everywhere = self._profile.slow and not self._log.thinned
-        blocks = plan_blocks(
-            self._profile, self._edges_s, everywhere=everywhere, max_blocks=self._options.max_blocks
-        )
+        blocks = plan_blocks(self._profile, self._edges_s, self._options.max_blocks, everywhere)
         if everywhere or not self._options.cuts_s:
             return blocks
         return [block for block in blocks if not self._is_cut[self._edges_in(block)].all()]
@@ -166,9 +163,8 @@ class PowerCurve:
             self._impossible.append(lacking_j + unexplained_j > _IMPOSSIBLE_SHARE * kept_j.sum())
         self.peak_w[pieces] = np.nan
         whole_j2 = float(fit.variance_j2(weights_s[-1:])[0])
-        self.variance_j2[pieces] = (
-            (whole_j2 + unexplained_j**2) * self.spans_s[pieces] / (block.end_s - block.start_s)
-        )
+        shares = self.spans_s[pieces] / (block.end_s - block.start_s)
+        self.variance_j2[pieces] = (whole_j2 + unexplained_j**2) * shares
         return whole_j2
 
     def _smooth_spikes(self, first: int, last: int, highest_w: float) -> None:
@@ -252,7 +248,7 @@ class PowerCurve:
         pieces = between(self.nodes_s[:-1], start_s, end_s)
         spans_s = self.spans_s[pieces]
         if len(spans_s):
-            self.known[pieces] = False
+            self.energy_j[pieces] = self.peak_w[pieces] = np.nan
             # The power just before and after the gap is uncertain too.
             error_j = float(self._log.peak_w.max()) * self._profile.settle_s / 2
             self.variance_j2[pieces] = error_j**2 * spans_s / spans_s.sum()
@@ -273,12 +269,8 @@ class PowerCurve:
     def edge_variance_j2(self) -> Floats:
         """Return each window's variance from its edges, which adds to that of its pieces."""
         start, end = self._window_edges.T
-        after_j2, before_j2, timing_j2 = (
-            np.where(self._is_cut, 0.0, edges_j2)
-            for edges_j2 in (self._after_j2, self._before_j2, self._timing_j2)
-        )
+        of_edges_j2 = [self._after_j2, self._before_j2, self._timing_j2]
+        after_j2, before_j2, timing_j2 = np.where(self._is_cut, 0.0, of_edges_j2)
         apart_j2 = after_j2[start] + before_j2[end]
         fitted_j2 = np.where(np.isnan(self._within_j2), apart_j2, self._within_j2)
-        variance_j2: Floats = fitted_j2 + timing_j2[start] + timing_j2[end]
-        variance_j2[start == end] = 0.0
-        return variance_j2
+        return np.where(start == end, 0.0, fitted_j2 + timing_j2[start] + timing_j2[end])

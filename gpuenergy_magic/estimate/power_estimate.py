@@ -13,6 +13,7 @@ from ..arrays import (
     Indices,
     places_in_runs,
     range_maxima,
+    rows_at,
     running_total,
     swings_near,
 )
@@ -135,7 +136,7 @@ class Estimate:
     def split_at(self, times_s: Floats) -> "Estimate":
         """Return the same estimate with more nodes."""
         nodes_s = np.unique(np.append(self.nodes_s, times_s.clip(*self.nodes_s[[0, -1]])))
-        pieces = np.searchsorted(self.nodes_s, nodes_s[:-1], "right") - 1
+        pieces = rows_at(self.nodes_s, nodes_s[:-1])
         return replace(
             self,
             nodes_s=nodes_s,
@@ -162,18 +163,13 @@ def estimate_from_series(
     if len(time_s) < 2:
         return unknown
     nodes_s = unknown.nodes_s
-    rows = np.searchsorted(time_s, nodes_s[:-1], "right") - 1
-    covered = (rows >= 0) & (rows < len(time_s) - 1)
-    estimate = replace(
-        unknown,
-        raw_w=np.interp(nodes_s, time_s, raw_w),
-        corrected_w=np.where(covered, corrected_w[rows], np.nan),
-    )
+    covered = (nodes_s[:-1] >= time_s[0]) & (nodes_s[:-1] < time_s[-1])
+    pieces_w = np.where(covered, corrected_w[rows_at(time_s, nodes_s[:-1])], np.nan)
+    estimate = replace(unknown, raw_w=np.interp(nodes_s, time_s, raw_w), corrected_w=pieces_w)
     raw_j = np.nan_to_num(estimate.raw_w[1:] + estimate.raw_w[:-1]) / 2 * estimate.spans_s
     has_raw = estimate.has_energy & np.isfinite(raw_w).any()
-    estimate = replace(
-        estimate, uncorrected_j=np.where(has_raw, estimate.sum_over_windows(raw_j), np.nan)
-    )
+    uncorrected_j = np.where(has_raw, estimate.sum_over_windows(raw_j), np.nan)
+    estimate = replace(estimate, uncorrected_j=uncorrected_j)
     if profile is None:
         return replace(estimate, variance_j2=np.full(len(windows_s), np.nan))
 
@@ -186,9 +182,5 @@ def estimate_from_series(
     edges_j = np.nan_to_num(swings_near(time_s, corrected_w, edges_s, profile.settle_s) * error_s)
     edges_j[np.isin(edges_s, windows_s[0])] = 0.0
     share = np.diff(windows_s)[:, 0] / np.diff(windows_s[0])
-    edges_j2 = (edges_j.reshape(-1, 2) ** 2).sum(axis=1)
-    return replace(
-        estimate,
-        blurred_s=profile.settle_s,
-        variance_j2=(whole_uncertainty_j / Z95) ** 2 * share + edges_j2,
-    )
+    variance_j2 = (whole_uncertainty_j / Z95) ** 2 * share + (edges_j.reshape(-1, 2) ** 2).sum(1)
+    return replace(estimate, blurred_s=profile.settle_s, variance_j2=variance_j2)

@@ -5,7 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from ..arrays import SHORTEST_MEAN_S, Floats, Indices, range_maxima, running_total
+from ..arrays import (
+    SHORTEST_MEAN_S,
+    Floats,
+    Indices,
+    integral_at,
+    range_maxima,
+    rows_at,
+)
 from ..devices.protocol import BOARD_COLUMNS, Status
 from ..sensors.power_log import PowerLog
 from ..sensors.profile import SensorProfile
@@ -58,17 +65,18 @@ class StatusLog:
     def empty(cls) -> "StatusLog":
         return cls(np.empty(0), np.empty((0, len(COLUMNS))))
 
+    def column(self, name: str) -> Floats:
+        return self.values[:, COLUMNS.index(name)]
+
     def at(self, column: str, times_s: Floats) -> Floats:
         """Return a column's value at each time. The first row holds for earlier times too."""
         if not len(self.time_s):
             return np.full(np.shape(times_s), np.nan)
-        rows = (np.searchsorted(self.time_s, times_s, "right") - 1).clip(min=0)
-        values: Floats = self.values[rows, COLUMNS.index(column)]
-        return values
+        return self.column(column)[rows_at(self.time_s, times_s)]
 
     def means(self, column: str, windows_s: Floats) -> Floats:
         """Return a column's mean over the part of each window in which it is known."""
-        values = self.values[:, COLUMNS.index(column)]
+        values = self.column(column)
         sums = self._integrals(np.nan_to_num(values), windows_s)
         known_s = self._integrals(1.0 * ~np.isnan(values), windows_s)
         brief = known_s < SHORTEST_MEAN_S
@@ -83,12 +91,11 @@ class StatusLog:
             return np.zeros(len(windows_s))
         time_s = np.append(self.time_s, max(self.time_s[-1], windows_s.max()) + 1)
         time_s[0] = min(time_s[0], windows_s.min())
-        return np.diff(np.interp(windows_s, time_s, running_total(values * np.diff(time_s))))[:, 0]
+        return np.diff(integral_at(time_s, values, windows_s))[:, 0]
 
     def peaks(self, column: str, windows_s: Floats) -> Floats:
-        first = (np.searchsorted(self.time_s, windows_s[:, 0], "right") - 1).clip(min=0)
         stop = np.searchsorted(self.time_s, windows_s[:, 1], "right")
-        return range_maxima(self.values[:, COLUMNS.index(column)], first, stop)
+        return range_maxima(self.column(column), rows_at(self.time_s, windows_s[:, 0]), stop)
 
 
 def merge_status_rows(log: StatusLog, firsts: Indices) -> StatusLog:
@@ -202,7 +209,7 @@ def how_busy(log: PowerLog, status: StatusLog, profile: SensorProfile, window_s:
     noise_w = _NOISE_DEVIATIONS * np.sqrt(noise_w2(log.power_w).min()) if len(power_w) > 2 else 0
     lowest_w = power_w.min()
     raised = np.sum(power_w > lowest_w + max(_STEADY_W, _STEADY_SHARE * lowest_w, noise_w))
-    utilization_pct = status.values[:, COLUMNS.index("utilization_pct")]
+    utilization_pct = status.column("utilization_pct")
     rows = (status.time_s >= start_s - _UTILIZATION_S) & ~np.isnan(utilization_pct)
     steady = not raised and log.time_s[-1] >= end_s + profile.mean_lag_s
     if utilization_pct[rows].any():

@@ -90,7 +90,7 @@ class FitBlock:
 
 
 def plan_blocks(
-    profile: SensorProfile, edges_s: Floats, *, everywhere: bool, max_blocks: int
+    profile: SensorProfile, edges_s: Floats, max_blocks: int, everywhere: bool = False
 ) -> list[FitBlock]:
     """Return blocks around sorted edges or, with `everywhere`, from the first edge to the last.
 
@@ -126,7 +126,7 @@ def ranges_to_keep_s(
 ) -> Floats:
     """Return the ranges in which a `PowerReducer` must keep every reading for these windows."""
     edges_s = np.unique(windows_s)
-    blocks = plan_blocks(profile, edges_s, everywhere=False, max_blocks=max_blocks)
+    blocks = plan_blocks(profile, edges_s, max_blocks)
     fitted_s = np.reshape([block.read_span_s for block in blocks], (-1, 2))
     lagged_s = edges_s + profile.mean_lag_s
     plain_s = np.column_stack([lagged_s - profile.period_s, lagged_s + profile.period_s])

@@ -6,7 +6,7 @@ then goes to the requests in proportion to their work in it, so a request that w
 
 import numpy as np
 
-from ..arrays import Floats, range_maxima, running_total, sums_by
+from ..arrays import Floats, integral_at, range_maxima, running_total, sums_by
 
 Periods = Floats
 """Three rows: starts, ends, and the amount of work that was done between them."""
@@ -49,8 +49,7 @@ def without_waiting(work: Periods, pace_s: float) -> Periods:
 def running_work(work: Periods, times_s: Floats) -> Floats:
     """Return the work that was done up to each of some times."""
     edges_s = np.union1d(work[:2], times_s)
-    rates = _sum_over(edges_s, work, _rates(work))
-    return np.interp(times_s, edges_s, running_total(rates * np.diff(edges_s)))
+    return integral_at(edges_s, _sum_over(edges_s, work, _rates(work)), times_s)
 
 
 def _rates(work: Periods) -> Floats:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arrays import Floats
+from ..arrays import Floats, rows_at
 from .model_grid import infer_sensor_model
 from .power_log import PowerLog
 from .profile import LONGEST_MEAN_S, SensorProfile
@@ -65,8 +65,7 @@ def _from_the_samples(profile: SensorProfile) -> SensorProfile:
 
 def too_slow_for_range(profile: SensorProfile, log: PowerLog) -> bool:
     """Return whether the readings cross most of their range in far less than the response time."""
-    soon_s = log.time_s + _LEAP_RESPONSES * profile.response_s
-    soon_w = log.power_w[np.searchsorted(log.time_s, soon_s, "right") - 1]
+    soon_w = log.power_w[rows_at(log.time_s, log.time_s + _LEAP_RESPONSES * profile.response_s)]
     return bool(np.abs(soon_w - log.power_w).max() > _LEAP_SHARE * np.ptp(log.power_w))
 
 

@@ -162,9 +162,8 @@ def _misfits(step: SeenStep) -> Floats:
     responses -= (responses @ weights / weights.sum())[..., None]
     power_w = power_w - power_w @ weights / weights.sum()
     weighted = responses * weights
-    precision = (
-        weighted @ responses.swapaxes(-1, -2) + np.eye(len(step.edges_s)) / PLAUSIBLE_STEP_W**2
-    )
+    precision = weighted @ responses.swapaxes(-1, -2)
+    precision += np.eye(len(step.edges_s)) / PLAUSIBLE_STEP_W**2
     projected = weighted @ power_w
     heights_w = np.linalg.solve(precision, projected[..., None])[..., 0]
     misfit: Floats = power_w**2 @ weights - (heights_w * projected).sum(axis=-1)
@@ -246,14 +245,13 @@ def _mean_model(
     lags_s = np.clip(_WINDOWS_S, window_s / 2, 2 * window_s)[:, None] / 2 + _DELAYS_S
     variance_s2 = float((posterior * (lags_s - lag_s) ** 2).sum())
     timing_s = math.sqrt(variance_s2 + _LOAD_EDGE_S**2 + (_GRID_TIMING_SHARE * window_s) ** 2)
+    timing_s = max(timing_s, _LEAST_TIMING_JITTERS * update_jitter_s(start.period_s))
     profile = replace(
         start,
         kind=kind,
         response_s=round(window_s / 2 if kind == "lag" else window_s, 4),
         delay_s=round(max(lag_s - window_s / 2, EARLIEST_S), 4) + 0.0,  # Never -0.0.
-        timing_error_s=round(
-            max(timing_s, _LEAST_TIMING_JITTERS * update_jitter_s(start.period_s)), 4
-        ),
+        timing_error_s=round(timing_s, 4),
         cautious=False,
     )
     return profile, spread
