@@ -15,8 +15,7 @@ from .simulated.simulated_device import SimulatedBackend
 from .simulated.world import World
 
 _BUFFER_BYTES = 256 << 20
-_CYCLE_S = 0.004
-"""Below full load, work and rest take turns about this often."""
+_CYCLE_S = 0.004  # Below full load, work and rest take turns about this often.
 _SLOW_LIMITER_S = 2.0
 """After a rest, a simulated card with a slow limiter keeps its full clock for this long."""
 

@@ -43,8 +43,7 @@ class Backend(ABC):
     """A connection to a driver, real or simulated. Its methods raise `MeterError`."""
 
     simulated: bool
-    times_closed = 0
-    """A `Device` that was opened before the last close must be opened again."""
+    times_closed = 0  # A `Device` that was opened before the last close must be opened again.
 
     @abstractmethod
     def open(self) -> None:

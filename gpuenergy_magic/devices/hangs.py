@@ -13,10 +13,8 @@ T = TypeVar("T")
 PATIENCE_S = 0.1
 """How long one GPU may keep the others waiting. An H100's slowest read takes 24 ms."""
 HUNG = "The driver hangs on this GPU. Check `nvidia-smi` and the kernel log."
-_OPENING_S = 3.0
-"""Without persistence mode, opening a healthy GPU can take a second or two."""
-_WHOLE_DRIVER_S = 15.0
-"""How long to wait while no GPU at all has answered."""
+_OPENING_S = 3.0  # Without persistence mode, opening a healthy GPU can take a second or two.
+_WHOLE_DRIVER_S = 15.0  # How long to wait while no GPU at all has answered.
 
 
 class DriverThread(threading.Thread):

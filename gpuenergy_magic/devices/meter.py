@@ -26,37 +26,27 @@ from .protocol import (
 )
 from .sample_buffer import SampleBuffer, StandIns
 
-_RETRY_S = 1.0
-"""A GPU that is lost or hung is tried again at least this often."""
-_FIND_SOURCES_S = 5.0
-"""A source that did not work is tried again this often."""
-_SLOWEST_COUNTER_READ_S = 0.5
-"""A read of the counter that takes longer than this cannot be dated."""
-_SPARING_READS_S = 1.0
-"""A counter that loses energy at each read is read no more often than this."""
-_MOST_TESTED_TICKS = 3
-"""Two reads that are at most this many ticks apart show what a read loses."""
-_SAME_LOSS_S = 0.003
-"""Two tests in a row must agree this well."""
-_STEADY_SHARE = 0.05
-"""A test counts only if the power at its two reads is the same to this share."""
-_PROBE_TICKS = 8
-"""A probe of the counter reads it at this many ticks in a row."""
+_RETRY_S = 1.0  # A GPU that is lost or hung is tried again at least this often.
+_FIND_SOURCES_S = 5.0  # A source that did not work is tried again this often.
+_SLOWEST_COUNTER_READ_S = 0.5  # A read of the counter that takes longer than this cannot be dated.
+_SPARING_READS_S = 1.0  # A counter that loses energy at each read is read no more often than this.
+_MOST_TESTED_TICKS = 3  # Two reads that are at most this many ticks apart show what a read loses.
+_SAME_LOSS_S = 0.003  # Two tests in a row must agree this well.
+_STEADY_SHARE = 0.05  # A test counts only if the power at its two reads is the same to this share.
+_PROBE_TICKS = 8  # A probe of the counter reads it at this many ticks in a row.
 _PROBE_AFTER_BUSY_S = 1.3
 """A probe waits until well into the work, since reads disturb the samples at the work's start."""
 _BETWEEN_PROBES_S = 4.3
 _POLLED_LAG_S: dict[Source, float] = {"instant": 0.1, "average": 0.55}
 """How late a polled value is on average, on the slowest cards: half its window and its period."""
-_HUNG_AFTER_S = 2.0
-"""A shorter stall loses none of the driver's buffer, which holds 2.4 s."""
+_HUNG_AFTER_S = 2.0  # A shorter stall loses none of the driver's buffer, which holds 2.4 s.
 
 
 class _ReadLoss:
     """Finds out whether a counter loses energy at each read, from reads that are close together."""
 
     def __init__(self) -> None:
-        self.found: bool | None = None
-        """None until two tests agree."""
+        self.found: bool | None = None  # None until two tests agree.
         self.pauses = False
         """The latest utilisation shows work with pauses, whose power no reading tells."""
         self._read, self._lost_s = (-1.0, 0.0, 0.0), math.inf
@@ -87,8 +77,7 @@ class Meter:
         """Its sources of power, best first. More may turn up. With none, the counter may serve."""
         self._device: Device | None = None
         self._times_closed = backend.times_closed
-        self._retry_s: float | None = None
-        """When to try again, while the GPU is lost."""
+        self._retry_s: float | None = None  # When to try again, while the GPU is lost.
         self._due_s: dict[Reading, float] = {"power": 0.0, "status": 0.0, "counter": 0.0}
         self._find_sources_due_s = 0.0
         self._limit: LimitState | None = None
@@ -101,8 +90,7 @@ class Meter:
         self._epoch, self._has_counter = -1, False
         self._counter_read_s: float | None = None
         self._read_loss = _ReadLoss()
-        self._planned_s: list[float] = []
-        """The times of extra reads of the counter, in order."""
+        self._planned_s: list[float] = []  # The times of extra reads of the counter, in order.
         self._probes_left, self._next_probe_s = 0, 0.0
 
     @property

@@ -13,16 +13,13 @@ MOST_POWER_W = 3000.0
 """More than any board draws. The highest power limit that we know of is 1400 W."""
 MOST_OVERSHOOT = 2.0
 """No board draws this multiple of its limit. We have seen 968 W under a limit of 700 W."""
-MOST_NODE_POWER_W = 10_000.0
-"""For a log that names no GPU, and so may be of a whole node."""
+MOST_NODE_POWER_W = 10_000.0  # For a log that names no GPU, and so may be of a whole node.
 MOST_CPU_POWER_W = 1000.0
 """Twice the rating of the largest processors. A counter that rises faster has restarted."""
 PLAUSIBLE_OVERSHOOT = 1.5
 """The multiple of its limit that a board may have drawn unseen: a little over 968 W in 700 W."""
-PLAUSIBLE_POWER_W = 2000.0
-"""What a board whose limit is unknown may have drawn unseen."""
-PLAUSIBLE_STEP_W = 1500.0
-"""No board's power steps by much more than this."""
+PLAUSIBLE_POWER_W = 2000.0  # What a board whose limit is unknown may have drawn unseen.
+PLAUSIBLE_STEP_W = 1500.0  # No board's power steps by much more than this.
 LEAST_LIMIT_W = 5.0
 _MOST_CLOCK_MHZ = 50_000.0
 

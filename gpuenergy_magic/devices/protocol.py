@@ -10,14 +10,11 @@ from typing import Literal, NamedTuple, Protocol
 
 from ..errors import GpuEnergyError
 
-COUNTER_TICK_S = 0.1
-"""An energy counter rises in steps this far apart, as measured on an H100."""
-COUNTER_LAG_S = 0.02
-"""The counter integrates a signal that is about this late: 16 ms on an H100."""
+COUNTER_TICK_S = 0.1  # An energy counter rises in steps this far apart, as measured on an H100.
+COUNTER_LAG_S = 0.02  # The counter integrates a signal that is about this late: 16 ms on an H100.
 SLOWEST_REFRESH_S = 0.5
 """From driver 570, GeForce and workstation cards refresh their polled power only this often."""
-FULL_PCT = 97.0
-"""Work with at least this utilisation had no pauses."""
+FULL_PCT = 97.0  # Work with at least this utilisation had no pauses.
 READ_LOSS_S = (0.006, 0.025)
 """Some counters lose this much time's energy at each read: 13 ms on an RTX 3080 Ti."""
 
@@ -29,8 +26,7 @@ Reading = Literal["power", "status", "counter"]
 class MeterError(GpuEnergyError):
     """A device or its driver failed."""
 
-    denied = False
-    """Whether it failed for lack of permission."""
+    denied = False  # Whether it failed for lack of permission.
 
 
 @dataclass(frozen=True)
@@ -43,14 +39,12 @@ class Board:
     index: int
     minor: int | None
     mig_uuids: Sequence[str]
-    cuda_rank: int = 0
-    """Its CUDA ordinal in the default order, if every GPU were visible."""
+    cuda_rank: int = 0  # Its CUDA ordinal in the default order, if every GPU were visible.
 
 
 class Inventory(NamedTuple):
     boards: list[Board]
-    refused: list[str]
-    """A message for each GPU that the driver counts but would not open."""
+    refused: list[str]  # A message for each GPU that the driver counts but would not open.
 
 
 class Status(NamedTuple):
@@ -130,11 +124,9 @@ ZoneKind = Literal["package", "dram"]
 class Zone:
     """A part of the host that has an energy counter. No two of a meter's zones overlap."""
 
-    name: str
-    """Such as "package-0" or "package-0/dram". It is the zone's identity on its host."""
+    name: str  # Such as "package-0" or "package-0/dram". It is the zone's identity on its host.
     kind: ZoneKind
-    range_j: float
-    """The value at which the counter wraps to zero. 0 if that is not known."""
+    range_j: float  # The value at which the counter wraps to zero. 0 if that is not known.
 
 
 class CpuSink(Protocol):

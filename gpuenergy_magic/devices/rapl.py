@@ -34,10 +34,8 @@ class CpuMeter:
 
     def __init__(self, root: str, interval_s: float) -> None:
         self.zones: list[Zone] = []
-        self.left_out: dict[str, str] = {}
-        """Why each of the host's other zones is not counted."""
-        self.problem = ""
-        """A sentence on why some or all zones cannot be read, or else empty."""
+        self.left_out: dict[str, str] = {}  # Why each of the host's other zones is not counted.
+        self.problem = ""  # A sentence on why some or all zones cannot be read, or else empty.
         self._counters: dict[Zone, str] = {}
         self._interval_s, self._due_s = interval_s, -math.inf
         for control_type in _CONTROL_TYPES:

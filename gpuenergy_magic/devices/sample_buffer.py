@@ -7,41 +7,34 @@ from itertools import pairwise
 from ..system import clock
 from .device import Device
 
-Sample = tuple[float, float]
-"""A time, and the power in watts."""
+Sample = tuple[float, float]  # A time, and the power in watts.
 
 _CLOCK_STEP_S = 0.05
 """If the wall clock moves this far against ours between two drains, it has been set."""
-_SLOWEST_PERIOD_S = 0.12
-"""A buffer that is filled more slowly is no better than polling."""
+_SLOWEST_PERIOD_S = 0.12  # A buffer that is filled more slowly is no better than polling.
 _MAX_SKEW_S = 1.0
 """Stamps that are further from the host's clock mean that the buffer is not being filled."""
 _NEWEST_AGE_S = (-0.005, 0.06)
 """The range of the newest sample's age, if the driver's stamps follow the host's clock."""
 _SKEW_POLL_S = 0.003
-_SKEW_PERIODS = 3
-"""To measure the skew, we wait this many of the buffer's periods for new samples."""
+_SKEW_PERIODS = 3  # To measure the skew, we wait this many of the buffer's periods for new samples.
 _OLDEST_S = 60.0
 
 _SILENT_S = 0.15
 """No buffer that we use leaves this long between two samples while it is being filled."""
-_IDLE_PERIOD_S = 1.2
-"""A little over the second between an idle card's samples."""
+_IDLE_PERIOD_S = 1.2  # A little over the second between an idle card's samples.
 _FILL_PERIOD_S = 0.02
-_APART_S = 0.005
-"""A polled reading that is closer than this to a real sample is not used."""
+_APART_S = 0.005  # A polled reading that is closer than this to a real sample is not used.
 _POLL_AFTER_SILENCE_S = 60.0
 _STEADY_SHARE = 0.2
-_STEADY_W = 5.0
-"""Power is steady if it moves by less than `_STEADY_SHARE` of itself plus this."""
+_STEADY_W = 5.0  # Power is steady if it moves by less than `_STEADY_SHARE` of itself plus this.
 
 
 class SampleBuffer:
     """Reads one GPU's buffer, and gives each sample once, in order and on our clock."""
 
     def __init__(self) -> None:
-        self.skew_s = 0.0
-        """How far the driver's stamps are moved to match the host's clock."""
+        self.skew_s = 0.0  # How far the driver's stamps are moved to match the host's clock.
         self._newest_s, self._newest_us = -math.inf, 0
         self._wall_offset_s = clock.wall_s() - clock.now_s()
 
@@ -117,11 +110,9 @@ class StandIns:
     def __init__(self) -> None:
         self.wanted_until_s = -math.inf
         """Until when power should be polled, since the buffer has fallen silent."""
-        self.silent_s = -math.inf
-        """When the latest such silence ended."""
+        self.silent_s = -math.inf  # When the latest such silence ended.
         self.polled: deque[Sample] = deque()
-        self._sampled_s = -math.inf
-        """The time of the newest real sample."""
+        self._sampled_s = -math.inf  # The time of the newest real sample.
         self._last: Sample = (-math.inf, 0.0)
 
     def fill(self, samples: list[Sample], drained_s: float) -> tuple[list[Sample], Sample | None]:

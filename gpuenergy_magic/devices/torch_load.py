@@ -21,8 +21,7 @@ _MEMORY_LEVEL = 0.3
 class OperatorLoad(NamedTuple):
     name: str
     duration_s: float = 0.0
-    full_load_s: float = 0.0
-    """The time in which the full load would use as much energy."""
+    full_load_s: float = 0.0  # The time in which the full load would use as much energy.
 
 
 def load_of(operator: Any, args: Any, kwargs: Any, result: Any) -> OperatorLoad:

@@ -28,8 +28,7 @@ class UnitCost:
     """What one more unit adds to the energy of a GPU that is busy already. None is unknown."""
 
     energy_j: float | None = None
-    uncertainty_j: float | None = None
-    """Half of the 95% interval."""
+    uncertainty_j: float | None = None  # Half of the 95% interval.
 
 
 def busy_steps(time_s: Floats, power_w: Floats, counted_s: Floats) -> Flags:

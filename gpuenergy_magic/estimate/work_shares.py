@@ -8,15 +8,12 @@ import numpy as np
 
 from ..arrays import Floats, integral_at, range_maxima, running_total, sums_by
 
-Periods = Floats
-"""Three rows: starts, ends, and the amount of work that was done between them."""
+Periods = Floats  # Three rows: starts, ends, and the amount of work that was done between them.
 
-SAME_STEP_S = 0.002
-"""Counts that are this close together come from one step of the server."""
+SAME_STEP_S = 0.002  # Counts that are this close together come from one step of the server.
 PROMPT_WEIGHT = 0.25
 """A prompt's token against one of the answer. Fits on an H200 gave about 8 mJ and 30 mJ."""
-_QUICKEST = 0.1
-"""The share of the requests that are taken not to have waited."""
+_QUICKEST = 0.1  # The share of the requests that are taken not to have waited.
 _SAME_BATCH = 0.02
 """Periods are of one batch if their ends differ by less than this share of their length."""
 _LEAST_RATE = 1e-9

@@ -44,8 +44,7 @@ class Learnt(msgspec.Struct, frozen=True, kw_only=True):
     counter_judged: bool = False
     """The counter has shown that it sees what the samples miss, or has had many chances to."""
     counter: CounterEvidence = CounterEvidence()
-    verdicts: list[bool] = []
-    """Whether each of the latest steps contradicted the profile."""
+    verdicts: list[bool] = []  # Whether each of the latest steps contradicted the profile.
     steps: list[SeenStep] = []  # Oldest first.
 
     @property

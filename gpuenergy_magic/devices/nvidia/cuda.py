@@ -22,8 +22,7 @@ _ANCHOR_AGE_S = 1.0
 _ANCHOR_WAIT_S = 0.0003
 """An anchor takes some 10 µs, unless the driver has put our stream behind another."""
 _FIRST_ANCHOR_WAIT_S = 1.0
-_MOST_PENDING = 2048
-"""More than CUDA's queue of launches holds."""
+_MOST_PENDING = 2048  # More than CUDA's queue of launches holds.
 
 Reached = Callable[[float], None]
 """A function that is given the time at which the GPU reached an event."""

@@ -66,8 +66,7 @@ _GRAPHICS_CLOCK, _SM_CLOCK, _MEMORY_CLOCK = 0, 1, 2
 _CORRECTED, _UNCORRECTED = 0, 1
 _SINCE_LOAD, _LIFETIME = 0, 1
 
-Read = Callable[[Any], Any]
-"""A function that takes what we want out of the binding's answer."""
+Read = Callable[[Any], Any]  # A function that takes what we want out of the binding's answer.
 
 _known_indices: dict[str, int] = {}
 """The index at which each UUID was last seen. It is checked before use."""

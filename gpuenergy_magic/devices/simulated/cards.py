@@ -17,8 +17,7 @@ class Sensor(NamedTuple):
     period_s: float
     response_s: float
     delay_s: float = 0.0
-    stamp_s: float | None = None
-    """The time between a buffer's samples, if it repeats each update."""
+    stamp_s: float | None = None  # The time between a buffer's samples, if it repeats each update.
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,8 @@ class Model:
     instant: Sensor | None = None
     buffer: Sensor | None = None
     counter: Counter = "true"
-    module_w: float = 0.0
-    """Power of the rest of the module, which only the counter sees."""
-    memory_share: float = 0.0
-    """The share of the power that the card reports as its memory's."""
+    module_w: float = 0.0  # Power of the rest of the module, which only the counter sees.
+    memory_share: float = 0.0  # The share of the power that the card reports as its memory's.
 
 
 _QUARTER_TIME = Sensor("mean", 0.101, 0.025)
@@ -89,10 +86,8 @@ class Card:
     cuda_rank: int | None = None
     mig_instances: int = 0
     noise_w: float = 0.3
-    unsupported: Sequence[str] = ()
-    """NVML getters that answer "not supported", such as "Samples"."""
-    missing: Sequence[str] = ()
-    """NVML getters that the driver lacks."""
+    unsupported: Sequence[str] = ()  # NVML getters that answer "not supported", such as "Samples".
+    missing: Sequence[str] = ()  # NVML getters that the driver lacks.
     refuses_handle: bool = False
     refuses_limit: bool = False
     changes: Mapping[str, Any] = field(default_factory=dict)
@@ -102,13 +97,11 @@ class Card:
     read_loss_s: float = 0.0
     """Each read of the counter loses the energy of this much time. Only its reader sees that."""
     stamp_offset_s: float = 0.0
-    bad_stamps: bool = False
-    """The buffer also holds zero and repeated stamps."""
+    bad_stamps: bool = False  # The buffer also holds zero and repeated stamps.
     slow_when_idle: Sequence[float] = ()
     """(rise_s, fall_s). The buffer gets only one sample a second while the card is idle. It speeds
     up rise_s after a load begins, and slows down fall_s after the load ends."""
-    pid_offset: int = 0
-    """Added to process ids, as the host's differ from a container's."""
+    pid_offset: int = 0  # Added to process ids, as the host's differ from a container's.
 
     def built(self) -> Model:
         """Return its model, with its changes applied."""

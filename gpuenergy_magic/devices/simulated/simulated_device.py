@@ -22,10 +22,8 @@ _FAULT_ERRORS: dict[Fault, int] = {
     "reload": nvml.DRIVER_NOT_LOADED,
     "lost": nvml.GPU_IS_LOST,
 }
-_BUFFER_SAMPLES = 119
-"""As many as an H100 keeps."""
-_UTILIZATION_S = 0.2
-"""An H100 gives the busy share of each such period."""
+_BUFFER_SAMPLES = 119  # As many as an H100 keeps.
+_UTILIZATION_S = 0.2  # An H100 gives the busy share of each such period.
 _HEAT = Sensor("mean", period_s=1.0, response_s=20.0)
 """Temperature follows the recent mean of power."""
 
