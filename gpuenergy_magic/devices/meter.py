@@ -210,13 +210,12 @@ class Meter:
             if self.source == "buffer":
                 self._drain(device, sink)
         until_s = max(self._poll_until_s, self._stand_ins.wanted_until_s)
-        if self._polled is None or (step_s >= until_s and not self._polls_always):
-            return min([*due_s.values(), *self._planned_s[:1]])
-        if step_s >= self._poll_due_s:
+        polled = self._polled if self._polls_always or step_s < until_s else None
+        if polled and step_s >= self._poll_due_s:
             poll_s = pace.poll_s if self._has_counter else pace.poll_without_counter_s
             self._poll_due_s = next_multiple_s(step_s, poll_s)
-            self._poll(self._polled, device, sink)
-        return min(*due_s.values(), *self._planned_s[:1], self._poll_due_s)
+            self._poll(polled, device, sink)
+        return min(*due_s.values(), *self._planned_s[:1], self._poll_due_s if polled else math.inf)
 
     def _read_counter(self, device: Device, sink: Sink) -> None:
         first, before_s = self._counter_read_s is None, now_s()

@@ -13,15 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..arrays import (
-    Z95,
-    Floats,
-    between,
-    integral_at,
-    range_swings,
-    rows_at,
-    runs_of,
-)
+from ..arrays import Z95, Floats, between, integral_at, range_swings, rows_at, runs_of
 from ..devices.protocol import COUNTER_LAG_S, COUNTER_TICK_S
 from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
 from ..sensors.evidence import CounterEvidence

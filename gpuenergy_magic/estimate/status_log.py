@@ -5,14 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..arrays import (
-    SHORTEST_MEAN_S,
-    Floats,
-    Indices,
-    integral_at,
-    range_maxima,
-    rows_at,
-)
+from ..arrays import SHORTEST_MEAN_S, Floats, Indices, integral_at, range_maxima, rows_at
 from ..devices.protocol import BOARD_COLUMNS, Status
 from ..sensors.power_log import PowerLog
 from ..sensors.profile import SensorProfile

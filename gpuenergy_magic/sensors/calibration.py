@@ -22,13 +22,7 @@ from .model_grid import infer_sensor_model
 from .power_log import PowerReducer
 from .profile import PART_TIME_SHARE, SensorProfile
 from .profile_store import ProfileFile, Rule, choose_profile, file_name
-from .readings import (
-    Readings,
-    measured_period_s,
-    repeat_interval_s,
-    step_response,
-    update_period_s,
-)
+from .readings import Readings, measured_period_s, repeat_interval_s, step_response, update_period_s
 from .steps import find_steps
 
 _BUSY_PCT = 10  # A card with a higher utilisation is not free.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -33,7 +33,8 @@ class Learnt(msgspec.Struct, frozen=True, kw_only=True):
     gpu: str
     driver: str
     source: Source
-    period_s: float | None = None  # The time between updates, as readings last showed it.
+    period_s: Annotated[float, msgspec.Meta(ge=1e-4, le=60)] | None = None
+    """The time between updates, as readings last showed it."""
     profile: SensorProfile | None = None
     candidates: list[SensorProfile] = msgspec.field(default_factory=list, name="rivals")
     """The other models that the steps have not ruled out."""

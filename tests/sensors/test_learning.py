@@ -151,13 +151,19 @@ def test_a_damaged_file_is_learnt_again(simulate, content):
     assert json.loads(path.read_text())["settled"]
 
 
-def test_a_file_with_a_damaged_step_is_learnt_again(simulate):
+@pytest.mark.parametrize(
+    "damage",
+    [lambda file: file["steps"][0]["power_w"].pop(), lambda file: file.update(period_s=-1)],
+    ids=["step", "period"],
+)
+def test_a_file_with_an_impossible_value_is_learnt_again(simulate, damage):
     world = simulate(card(QUICK))
     teach(world, 1)
     stored = json.loads((path := next(learnt_directory().glob("*buffer.json"))).read_text())
-    stored["steps"][0]["power_w"].pop()
+    damage(stored)
     path.write_text(json.dumps(stored))
     as_a_new_process()
+    assert recall(NAME, DRIVER, "buffer").profile is None
     assert teach(world).kind == "lag"
 
 
