@@ -21,6 +21,7 @@ from ..errors import GpuEnergyError
 from ..notices import short_id
 from ..system import files
 from ..system.clock import boot_id, now_s, sleep
+from ..system.stored import UNDECODABLE
 
 # Not under a home or /tmp: every user must see it, and no variable or other user may redirect root.
 SYSTEM_DIRECTORY = Path("/var/lib/gpuenergy/limits")
@@ -31,6 +32,20 @@ NEEDS_ROOT = (
 _LOCK_TIMEOUT_S = 15.0
 _READ_BACK_S = 0.5
 """How long to wait for the enforced limit to follow the requested one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A request to set the limits of some GPUs."""
+
+    limits_w: Mapping[str, float]
+    """The new limit for each UUID."""
+    pid: int
+    enclosing: list[str] = field(default_factory=list)
+    """The ids of the changes that this one is nested in."""
+    change_id: str = field(default_factory=lambda: os.urandom(8).hex())
+    job_folder: str = ""
+    """Given if a Slurm job owns the change, which then outlives this process."""
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -110,8 +125,11 @@ class Journal:
         """A message for each file that the last `read` could not decode. Such files are kept."""
         self._held: dict[Path, tuple[Entry, IO[bytes]]] = {}
 
-    def read(self) -> list[JournalFile]:
-        """Return this boot's entries, oldest first. A restart has reset every limit."""
+    def read(self, uuids: Collection[str] | None = None) -> list[JournalFile]:
+        """Return this boot's entries for some GPUs, or else for all, oldest first.
+
+        Those of other boots do not count, since a restart has reset every limit.
+        """
         found = [JournalFile(entry, path, True) for path, (entry, _) in self._held.items()]
         self.refused = []
         with suppress(OSError):
@@ -119,6 +137,7 @@ class Journal:
                 # Opening and closing one of our own files would drop our lock on it.
                 others = set(self.directory.glob("*.json")) - set(self._held)
                 found += filter(None, map(self._read_entry, sorted(others)))
+        found = [one for one in found if uuids is None or one.entry.uuid in uuids]
         return sorted(found, key=lambda one: one.entry.time_s)
 
     def may_hold(self, change_id: str) -> bool:
@@ -137,7 +156,7 @@ class Journal:
                     return JournalFile(entry, path, alive)
         except OSError:
             pass  # just removed
-        except (msgspec.DecodeError, ValueError) as error:
+        except UNDECODABLE as error:
             self.refused.append(
                 f"The journal entry {path} is damaged or from a newer release ({error}). It was "
                 "kept, but a power limit that it records cannot be restored by this release."
@@ -178,10 +197,21 @@ class Journal:
                 f"A change of limit cannot be journalled in {self.directory}: {error.strerror}."
             ) from None
 
-    def add(self, entry: Entry) -> None:
-        """Write an entry, and keep a process's entry locked until `remove` or this process ends."""
+    def add(self, change: Change, uuid: str, earlier_w: float) -> None:
+        """Write one GPU's entry. A process's stays locked until `remove` or this process ends."""
         import fcntl
 
+        entry = Entry(
+            change_id=change.change_id,
+            uuid=uuid,
+            limit_w=round(change.limits_w[uuid], 3),
+            earlier_w=earlier_w,
+            simulated=self.simulated,
+            pid=change.pid,
+            boot_id=boot_id(),
+            time_s=now_s(),
+            job_folder=change.job_folder,
+        )
         # Lock it while it is still private, so that no reader can lock it first. Unlike `flock`,
         # this kind of lock takes permission to write, so other users cannot fake it.
         path = self.directory / f"{os.urandom(8).hex()}.json"
@@ -232,20 +262,6 @@ def _write_locked(file: IO[bytes]) -> bool:
     return False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Change:
-    """A request to set the limits of some GPUs."""
-
-    limits_w: Mapping[str, float]
-    """The new limit for each UUID."""
-    pid: int
-    enclosing: list[str] = field(default_factory=list)
-    """The ids of the changes that this one is nested in."""
-    change_id: str = field(default_factory=lambda: os.urandom(8).hex())
-    job_folder: str = ""
-    """Given if a Slurm job owns the change, which then outlives this process."""
-
-
 class LimitSetter:
     """Sets limits and puts them back. Each change is journalled first, and read back after."""
 
@@ -261,14 +277,10 @@ class LimitSetter:
         for uuid, limit_w in change.limits_w.items():
             self._check(uuid, limit_w)  # first, as this error is more useful than "use sudo"
         with self.journal.locked():
-            found = [one for one in self.journal.read() if one.entry.uuid in change.limits_w]
-            _refuse_overlap(change, found, keep)
+            _refuse_overlap(change, self.journal.read(change.limits_w), keep)
             before_w = {uuid: self._check(uuid, watts) for uuid, watts in change.limits_w.items()}
-            left_overs = [self._prune(found, uuid, watts) for uuid, watts in before_w.items()]
             try:
-                for uuid, limit_w in change.limits_w.items():
-                    self.journal.add(self._entry(change, uuid, before_w[uuid]))
-                    self.set(uuid, limit_w)
+                left_overs = [self._apply(change, uuid, watts) for uuid, watts in before_w.items()]
             except BaseException as error:
                 problems = self._undo(change.change_id, change.limits_w, failed=True)
                 if isinstance(error, GpuEnergyError):
@@ -276,7 +288,7 @@ class LimitSetter:
                     raise GpuEnergyError(f"{error} {outcome}") from None
                 raise
             if keep:
-                self.journal.remove(o for o in self.journal.read() if o.entry.uuid in before_w)
+                self.journal.remove(self.journal.read(before_w))
         return [left for left in left_overs if left is not None]
 
     def undo(self, change_id: str, uuids: Collection[str]) -> list[str]:
@@ -289,21 +301,18 @@ class LimitSetter:
 
     def restore(self, uuids: Collection[str]) -> list[LeftOver]:
         """Undo the limits that dead measurements left on these GPUs, and return them."""
-        if not any(one.entry.uuid in uuids and not one.alive for one in self.journal.read()):
-            return []
         restored = []
-        with self.journal.locked():
-            found = self.journal.read()
-            for uuid in uuids:
-                of_gpu = [one for one in found if one.entry.uuid == uuid]
-                if all(one.alive for one in of_gpu):
-                    continue
-                if holders := [one.entry for one in of_gpu if one.alive]:
+        for uuid in uuids:
+            if all(one.alive for one in self.journal.read([uuid])):
+                continue  # this needs no lock, and so no root
+            with self.journal.locked():
+                found = self.journal.read([uuid])
+                if holders := [one.entry for one in found if one.alive]:
                     raise GpuEnergyError(f"{_in_use(holders[-1])} Restore it once that has ended.")
-                if left := left_over(of_gpu, uuid, self.backend.limit_state(uuid).requested_w):
+                if left := left_over(found, uuid, self.backend.limit_state(uuid).requested_w):
                     self.set(uuid, left.earlier_w)
                     restored.append(left)
-                self.journal.remove(of_gpu)
+                self.journal.remove(found)
         return restored
 
     def _check(self, uuid: str, limit_w: float) -> float:
@@ -319,36 +328,23 @@ class LimitSetter:
             )
         return state.requested_w
 
-    def _prune(self, found: list[JournalFile], uuid: str, requested_w: float) -> LeftOver | None:
-        """Drop a GPU's entries if they are outdated. Return the limit that dead owners left."""
-        of_gpu = [one for one in found if one.entry.uuid == uuid]
-        left = left_over(of_gpu, uuid, requested_w)
-        in_use = left is not None or any(one.alive for one in of_gpu)
-        if not in_use or _changed_by_others(of_gpu, requested_w):
-            self.journal.remove(of_gpu)
+    def _apply(self, change: Change, uuid: str, before_w: float) -> LeftOver | None:
+        """Journal and set one GPU's limit. Return the limit that dead owners had left on it."""
+        found = self.journal.read([uuid])
+        left, holders = left_over(found, uuid, before_w), [one.entry for one in found if one.alive]
+        if not (left or holders) or _changed_by_others(found, before_w):
+            self.journal.remove(found)  # they are outdated
+            holders = []
+        self.journal.add(change, uuid, holders[0].earlier_w if holders else before_w)
+        self.set(uuid, change.limits_w[uuid])
         return left
-
-    def _entry(self, change: Change, uuid: str, before_w: float) -> Entry:
-        found = self.journal.read()
-        earlier_w = [one.entry.earlier_w for one in found if one.alive and one.entry.uuid == uuid]
-        return Entry(
-            change_id=change.change_id,
-            uuid=uuid,
-            limit_w=round(change.limits_w[uuid], 3),
-            earlier_w=earlier_w[0] if earlier_w else before_w,
-            simulated=self.backend.simulated,
-            pid=change.pid,
-            boot_id=boot_id(),
-            time_s=now_s(),
-            job_folder=change.job_folder,
-        )
 
     def _undo(self, change_id: str, uuids: Collection[str], *, failed: bool = False) -> list[str]:
         """Give each GPU the limit of its newest other owner, or else its earlier limit.
 
         failed: the change has just failed, so even a limit that nobody asked for is its doing.
         """
-        found, problems = [one for one in self.journal.read() if one.entry.uuid in uuids], []
+        found, problems = self.journal.read(uuids), []
         for undone in (one for one in found if one.entry.change_id == change_id):
             uuid = undone.entry.uuid
             of_gpu = [one for one in found if one.entry.uuid == uuid]

@@ -74,10 +74,13 @@ def _apply(node: Node, job: JobState, gpus: list[HeldBoard], limit_w: float) -> 
         if earlier_w is not None and limit_w > earlier_w:  # it may be a rack's power cap
             cap = f"{short_id(gpu.uuid)} is limited to {earlier_w:g} W"
             raise GpuEnergyError(f"{cap}, and a job may only lower that.")
-    limits_w, folder = {gpu.uuid: limit_w for gpu in gpus}, str(node.folder(job))
-    limits.apply(Change(limits_w=limits_w, pid=os.getpid(), change_id=job.name, job_folder=folder))
+    limits.apply(_change(node.folder(job), {gpu.uuid: limit_w for gpu in gpus}))
     for gpu in gpus:
         gpu.job_limit_w = limit_w
+
+
+def _change(folder: Path, limits_w: dict[str, float]) -> Change:
+    return Change(limits_w=limits_w, pid=os.getpid(), change_id=folder.name, job_folder=str(folder))
 
 
 def warn_of_inherited_limits(node: Node, job: JobState, readings: list[BoardReadings]) -> None:
@@ -101,11 +104,7 @@ def put_back(
     limits_w, deadline_s = {}, now_s() + node.timeout_s / 2
     simulate = current.simulate if current else node.config.simulation(node.name)
     try:
-        _move_released_files(node)
-        journal = Journal(simulate)
-        journal.read()
-        if current and (journal.refused or not journal.directory.exists()):
-            _write_lost_entries(node, current)
+        _repair_journal(node, current)
     except (GpuEnergyError, OSError) as error:
         node.log(f"The journal of power limits cannot be used. {error}")
     for entry in (one.entry for one in _job_entries(simulate, node.name)):
@@ -153,40 +152,29 @@ def _job_entries(simulate: str, node_name: str) -> list[JournalFile]:
     return []
 
 
-def _move_released_files(node: Node) -> None:
+def _repair_journal(node: Node, job: JobState | None) -> None:
+    """Add the limits that release 0.3.0 stored and, if the journal was damaged, a job's own."""
     for path in LIMIT.paths(node.directory):
         if held := node.read(path, LIMIT.decode):
             if held.boot == boot_id():  # or else a restart has reset every limit
                 folder = node.directory / held.job
                 _write_entry(held.simulate, folder, path.stem, held.limit_w, held.earlier_w)
             path.unlink()
-
-
-def _write_lost_entries(node: Node, job: JobState) -> None:
-    """Repair a journal that was damaged or removed, from the job's own state."""
-    for gpu in job.gpus:
-        if gpu.job_limit_w and gpu.limit_before_w and job.boot == boot_id():
-            folder = node.folder(job)
-            _write_entry(job.simulate, folder, gpu.uuid, gpu.job_limit_w, gpu.limit_before_w)
+    if job is None or job.boot != boot_id():
+        return
+    (journal := Journal(job.simulate)).read()
+    if journal.refused or not journal.directory.exists():
+        for gpu in job.gpus:
+            if (limit_w := gpu.job_limit_w) and gpu.limit_before_w:
+                _write_entry(job.simulate, node.folder(job), gpu.uuid, limit_w, gpu.limit_before_w)
 
 
 def _write_entry(simulate: str, folder: Path, uuid: str, limit_w: float, earlier_w: float) -> None:
     """Journal a limit that a job has already, unless the journal knows of it."""
-    entry = Entry(
-        change_id=folder.name,
-        uuid=uuid,
-        limit_w=limit_w,
-        earlier_w=earlier_w,
-        simulated=bool(simulate),
-        pid=os.getpid(),
-        boot_id=boot_id(),
-        time_s=now_s(),
-        job_folder=str(folder),
-    )
     journal = Journal(simulate)
     with journal.locked():
-        if (folder.name, uuid) not in {(o.entry.change_id, o.entry.uuid) for o in journal.read()}:
-            journal.add(entry)
+        if all(one.entry.change_id != folder.name for one in journal.read([uuid])):
+            journal.add(_change(folder, {uuid: limit_w}), uuid, earlier_w)
 
 
 def restore_limits(
