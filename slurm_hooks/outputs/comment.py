@@ -8,11 +8,10 @@ is written. A comment that would not come through unchanged is always left alone
 import math
 import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import click
 
@@ -36,11 +35,11 @@ _OURS = re.compile(r"(?<!\S)gpuenergy:\S*")
 _SURVIVES = re.compile(r"""[^"'\\]*""")
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     job: str
-    result: Literal["written", "current", "waiting", "left alone", "failed"]
+    result: Literal["to be written", "written", "current", "waiting", "left alone", "failed"]
     detail: str = ""
+    """The reason, or the comment to write."""
 
 
 def summary(job: Job) -> str:
@@ -54,19 +53,17 @@ def summary(job: Job) -> str:
 
 def copy_totals(jobs: Sequence[Job], *, dry_run: bool, append: bool) -> Iterator[Outcome]:
     keeps_case = _keeps_case() if jobs else False
-    clusters = defaultdict(list)
-    for job in jobs:
-        clusters[job.last.cluster].append(job)
-    for own in clusters.values():
+    for cluster in dict.fromkeys(job.last.cluster for job in jobs):
+        own = [job for job in jobs if job.last.cluster == cluster]
         for first in range(0, len(own), _JOBS_AT_ONCE):
-            batch = own[first : first + _JOBS_AT_ONCE]
-            rows = _rows(batch)
+            rows = _rows(batch := own[first : first + _JOBS_AT_ONCE])
             for job in batch:
-                outcome = _copy(job, rows, keeps_case, dry_run=True, append=append)
-                if (
-                    outcome.result == "written" and not dry_run
-                ):  # another tool may have written since
-                    outcome = _copy(job, _rows([job]), keeps_case, dry_run=False, append=append)
+                outcome = _decide(job, rows, keeps_case, append)
+                if outcome.result == "to be written" and not dry_run:
+                    # Another tool may have written since the whole batch was read.
+                    outcome = _decide(job, _rows([job]), keeps_case, append)
+                    if outcome.result == "to be written":
+                        outcome = _write(cluster, outcome.job, outcome.detail)
                 yield outcome
 
 
@@ -80,7 +77,7 @@ def _keeps_case() -> bool:
     return version is not None and (int(version[1]), int(version[2])) > _LAST_LOWER_CASING
 
 
-def _copy(job: Job, rows: RowsByJob, keeps_case: bool, *, dry_run: bool, append: bool) -> Outcome:
+def _decide(job: Job, rows: RowsByJob, keeps_case: bool, append: bool) -> Outcome:
     row = row_of(job, rows)
     if row is None:
         return Outcome(job.label, "waiting", "sacct does not have it")
@@ -101,12 +98,7 @@ def _copy(job: Job, rows: RowsByJob, keeps_case: bool, *, dry_run: bool, append:
         return Outcome(row.slurm_id, "left alone", reason)
     if new != ours and not append:
         return Outcome(row.slurm_id, "left alone", "it has another tool's text. See --append")
-    try:
-        if not dry_run:
-            _write(row, new)
-    except GpuEnergyError as error:
-        return Outcome(row.slurm_id, "failed", str(error))
-    return Outcome(row.slurm_id, "written", new)
+    return Outcome(row.slurm_id, "to be written", new)
 
 
 def _why_unsafe(comment: str, keeps_case: bool) -> str:
@@ -119,11 +111,15 @@ def _why_unsafe(comment: str, keeps_case: bool) -> str:
     return ""
 
 
-def _write(row: sacct.Row, comment: str) -> None:
+def _write(cluster: str, slurm_id: str, comment: str) -> Outcome:
     # A plain number that is also an array's or het job's id would name all of its parts.
-    where = [f"cluster={row.cluster}", f"jobid={row.slurm_id}"]
+    where = [f"cluster={cluster.lower()}", f"jobid={slurm_id}"]
     command = ["sacctmgr", "--immediate", "modify", "job", "where", *where]
-    sacct.run([*command, "set", f"AdminComment={comment}"], _LIMIT_S)
+    try:
+        sacct.run([*command, "set", f"AdminComment={comment}"], _LIMIT_S)
+    except GpuEnergyError as error:
+        return Outcome(slurm_id, "failed", str(error))
+    return Outcome(slurm_id, "written", comment)
 
 
 @click.command()
@@ -164,11 +160,10 @@ def comment(
     for text in listing.notes:
         note(printable(text))
     counts: Counter[str] = Counter()
-    for outcome in copy_totals(listing.jobs, dry_run=dry_run, append=append):
-        result = "to be written" if dry_run and outcome.result == "written" else outcome.result
+    for job, result, detail in copy_totals(listing.jobs, dry_run=dry_run, append=append):
         counts[result] += 1
-        if outcome.result not in ("current", "waiting") or ids:
-            click.echo(printable(f"{outcome.job}: {result}: {outcome.detail}".removesuffix(": ")))
+        if result not in ("current", "waiting") or ids:
+            click.echo(printable(f"{job}: {result}: {detail}".removesuffix(": ")))
     click.echo(", ".join(f"{count} {result}" for result, count in counts.items()) or "No jobs")
     if counts["failed"]:
         raise ClearError("sacctmgr refused some jobs. It needs a Slurm administrator's rights.")

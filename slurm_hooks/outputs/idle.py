@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +17,22 @@ from gpuenergy_magic.results.usage import known_sum
 
 from ..records.job_record import STALE_S, GpuRecord, Record
 from ..reports import export_rows
-from ..reports.export_rows import VERSION, Fields, iso
+from ..reports.export_rows import Fields, iso, pick
 from ..reports.job_lookup import SacctNames
 from ..reports.job_tables import job_cells
 from ..reports.jobs import Job, selected_jobs
 from ..reports.options import directory_option, selecting
 from ..reports.query import open_records
 from ..reports.selection import OWN_ONLY, Selection, minute, scope
+
+_NOTE = "Wasted is what these GPUs have used since then, while their utilisation read 0."
+_COLUMNS = (
+    *("job_id", "slurm_id", "name", "cluster", "user", "account", "partition", "nodes"),
+    *("gpu_count", "all_idle", "idle_since", "idle_s", "idle_energy_j", "complete"),
+    *("shared", "mapping_doubtful", "simulated", "gpus", "version"),
+)
+_UNITS_S = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
+_PART = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(_UNITS_S)}) ?")
 
 
 class IdleGpu(NamedTuple):
@@ -34,86 +42,58 @@ class IdleGpu(NamedTuple):
     energy_j: float | None
 
 
-@dataclass(frozen=True)
 class IdleJob:
-    job: Job
-    gpus: list[IdleGpu]
+    """A job, and those of its GPUs that are idle. There is at least one."""
 
-    @property
-    def since_s(self) -> float:
-        """When the last of these GPUs fell idle."""
-        return max(one.since_s for one in self.gpus)
-
-    @property
-    def idle_s(self) -> float:
-        return min(one.record.end - one.since_s for one in self.gpus)
-
-    @property
-    def energy_j(self) -> float | None:
+    def __init__(self, job: Job, gpus: list[IdleGpu]) -> None:
+        self.job, self.gpus = job, gpus
+        self.since_s = max(one.since_s for one in gpus)
+        self.idle_s = round(min(one.record.end - one.since_s for one in gpus), 3)
+        self.idle_energy_j = known_sum(one.energy_j for one in gpus)
         """What these GPUs have used since each fell idle."""
-        return known_sum(one.energy_j for one in self.gpus)
-
-    @property
-    def complete(self) -> bool:
-        return all(one.energy_j is not None for one in self.gpus)
-
-    @property
-    def all_idle(self) -> bool:
+        self.complete = all(one.energy_j is not None for one in gpus)
+        all_nodes = len(job.records) >= (job.last.node_count or 1)
+        all_known = all_nodes and all(record.gpus for record in job.records)
+        self.all_idle = all_known and len(gpus) == job.gpu_count
         """Every node of the job has reported, and none has a GPU that may be busy."""
-        records = self.job.records
-        reported = len(records) >= (self.job.last.node_count or 1) and all(r.gpus for r in records)
-        return reported and len(self.gpus) == self.job.gpu_count
+
+    def fields(self) -> Fields:
+        gpus = [
+            {"node": record.node, "uuid": gpu.uuid, "name": gpu.name, "power_w": gpu.power_w}
+            | {"idle_since": iso(since_s), "idle_energy_j": energy_j}
+            for record, gpu, since_s, energy_j in self.gpus
+        ]
+        return pick(
+            _COLUMNS, self, self.job, self.job.last, idle_since=iso(self.since_s), gpus=gpus
+        )
 
 
-class IdleJobs(NamedTuple):
-    jobs: list[IdleJob]
-    """The most wasteful first."""
-    running: int
-    notes: list[str]
-
-
-def find_idle(
-    directory: Path,
-    selection: Selection,
-    least_s: float,
-    below_pct: float,
-    *,
-    partly: bool,
-    ask_sacct: bool,
-) -> IdleJobs:
-    """Return the jobs whose GPUs have all been idle this long or, with `partly`, any GPU."""
+def _running_jobs(directory: Path, selection: Selection) -> tuple[list[Job], list[str]]:
+    """Return the running jobs whose records are fresh, and notes on what cannot be known."""
     with open_records(directory, selection, only_running=True) as records:
         fresh = f'"end" >= {records.now_s - STALE_S}'
         jobs = selected_jobs(records, f"running AND {fresh}")
         old = records.rows(f"SELECT cluster, job_id FROM selected WHERE running AND NOT {fresh}")
-        stale = {(row["cluster"], row["job_id"]) for row in old}
+        unknown = {(row["cluster"], row["job_id"]) for row in old}
+    unknown |= {(job.last.cluster, job.last.job_id) for job in jobs if _may_be_idle_unseen(job)}
     notes = [OWN_ONLY] if records.only_uid is not None else []
     notes += records.skipped.notes()
-    found = [IdleJob(job, list(_idle_gpus(job, least_s, below_pct))) for job in jobs]
-    found = [one for one in found if one.gpus and (partly or one.all_idle)]
-    named = SacctNames(notes, ask_sacct).add([one.job for one in found])
-    found = [replace(one, job=job) for one, job in zip(found, named, strict=True)]
-    unknown = stale | {(j.last.cluster, j.last.job_id) for j in jobs if _may_be_idle_unseen(j)}
     if unknown:
         notes.append(
             f"Nothing is known of what the GPUs of {units.counted(len(unknown), 'job')} do now, "
             f"such as job {min(unknown)[1]}. `gpuenergy-slurm report --job` shows what is known."
         )
-    found.sort(key=lambda one: -(one.energy_j or 0))
-    return IdleJobs(found, len(jobs), notes)
+    return jobs, notes
 
 
 def _idle_gpus(job: Job, least_s: float, below_pct: float) -> Iterator[IdleGpu]:
     for record in job.records:
         for gpu in record.gpus:
+            seldom_works = gpu.utilization_pct is not None and gpu.utilization_pct < below_pct
             if gpu.idle_since is not None and record.end - gpu.idle_since >= least_s:
                 yield IdleGpu(record, gpu, gpu.idle_since, gpu.idle_since_energy_j)
-            elif record.end - record.start >= least_s and _is_below(gpu.utilization_pct, below_pct):
+            elif seldom_works and record.end - record.start >= least_s:
                 yield IdleGpu(record, gpu, record.start, gpu.idle_energy_j)
-
-
-def _is_below(mean_pct: float | None, below_pct: float) -> bool:
-    return mean_pct is not None and mean_pct < below_pct
 
 
 def _may_be_idle_unseen(job: Job) -> bool:
@@ -126,20 +106,17 @@ def _may_be_idle_unseen(job: Job) -> bool:
     )
 
 
-_NOTE = "Wasted is what these GPUs have used since then, while their utilisation read 0."
-
-
-def summary(found: IdleJobs, least_s: float, scope: str) -> Report:
-    jobs = found.jobs
-    wasted = units.energy(known_sum(j.energy_j for j in jobs), None, all(j.complete for j in jobs))
-    lead = f"{len(jobs):,} of {units.counted(found.running, 'running job')}"
+def _summary(jobs: list[IdleJob], running: int, least_s: float, scope: str) -> Report:
+    wasted_j = known_sum(one.idle_energy_j for one in jobs)
+    wasted = units.energy(wasted_j, complete=all(one.complete for one in jobs))
+    lead = f"{len(jobs):,} of {units.counted(running, 'running job')}"
     rows = [
         {
             **names,
             "Idle since": minute(one.since_s),
             "For": units.duration(one.idle_s),
             "GPUs": f"{len(one.gpus)} of {one.job.gpu_count}",
-            "Wasted": units.energy(one.energy_j, complete=one.complete),
+            "Wasted": units.energy(one.idle_energy_j, complete=one.complete),
             REMARKS: ", ".join(mark for mark in one.job.marks() if mark != "running"),
         }
         for names, one in zip(job_cells([one.job for one in jobs]), jobs, strict=True)
@@ -153,34 +130,6 @@ def summary(found: IdleJobs, least_s: float, scope: str) -> Report:
         tables=[Table.of(rows, "For")],
         footnotes=[_NOTE] if rows else [],
     )
-
-
-def fields(one: IdleJob) -> Fields:
-    job = one.job
-    return {
-        "job_id": job.last.job_id,
-        "slurm_id": job.slurm_id,
-        "name": job.name,
-        **{name: getattr(job.last, name) for name in ("cluster", "user", "account", "partition")},
-        "nodes": job.nodes,
-        "gpu_count": job.gpu_count,
-        "all_idle": one.all_idle,
-        "idle_since": iso(one.since_s),
-        "idle_s": round(one.idle_s, 3),
-        "idle_energy_j": one.energy_j,
-        "complete": one.complete,
-        **{name: getattr(job, name) for name in ("shared", "mapping_doubtful", "simulated")},
-        "gpus": [
-            {"node": record.node, "uuid": gpu.uuid, "name": gpu.name, "power_w": gpu.power_w}
-            | {"idle_since": iso(since_s), "idle_energy_j": energy_j}
-            for record, gpu, since_s, energy_j in one.gpus
-        ],
-        "version": VERSION,
-    }
-
-
-_UNITS_S = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
-_PART = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(_UNITS_S)}) ?")
 
 
 def _duration_s(text: str) -> float:
@@ -223,13 +172,17 @@ def idle(
 ) -> None:
     """List the running jobs whose GPUs all do nothing, with the energy that they have wasted."""
     selection = Selection(**names)
-    found = find_idle(
-        directory, selection, least_s, below_pct, partly=partly, ask_sacct=not no_sacct
-    )
-    for text in found.notes:
+    jobs, notes = _running_jobs(directory, selection)
+    found = [IdleJob(job, gpus) for job in jobs if (gpus := [*_idle_gpus(job, least_s, below_pct)])]
+    found = [one for one in found if partly or one.all_idle]
+    found.sort(key=lambda one: -(one.idle_energy_j or 0))
+    named = SacctNames(notes, not no_sacct).add([one.job for one in found])
+    for one, job in zip(found, named, strict=True):
+        one.job = job
+    for text in notes:
         note(printable(text))
     if as_json:
-        sys.stdout.buffer.writelines(export_rows.as_json(map(fields, found.jobs)))
+        sys.stdout.buffer.writelines(export_rows.as_json(one.fields() for one in found))
         sys.stdout.flush()
     else:
-        click.echo(render(summary(found, least_s, scope(directory, selection))))
+        click.echo(render(_summary(found, len(jobs), least_s, scope(directory, selection))))

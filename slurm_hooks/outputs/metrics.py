@@ -1,13 +1,13 @@
 """`gpuenergy-slurm metrics`: this node's jobs and hooks, in Prometheus's text format."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import click
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from gpuenergy_magic.errors import GpuEnergyError
@@ -69,8 +69,9 @@ _NODE_METRICS = {
 }
 # Prometheus keeps the label `job` for itself.
 _JOB_LABELS = ("cluster", "node", "job_id", "user", "account", "partition", "simulated")
-_GPU_LABELS = (*_JOB_LABELS, "gpu", "uuid")
 _GPU_FACTS = ("shared", "mapping_doubtful")
+_DASHBOARD = Path(__file__).with_name("grafana-dashboard.json")
+Labels = dict[str, str]
 
 
 class NodeCollector(Collector):
@@ -82,55 +83,42 @@ class NodeCollector(Collector):
         self._health = health
         # An attempt whose epilog is late would repeat the next one's labels, which is an error.
         latest = {record.job_id: record for record in sorted(records, key=lambda r: r.start)}
-        self._jobs = []
-        for number, record in enumerate(latest.values()):
-            hidden = {"job_id": f"private-{number}", "user": "", "account": "", "partition": ""}
-            labels = dict(zip(_JOB_LABELS, _labels(record, _JOB_LABELS), strict=True))
-            self._jobs.append((record, list((labels | hidden if private else labels).values())))
-        self._gpus = [
-            (record, gpu, [*labels, str(number), gpu.uuid])
+        self._jobs = [(record, _labels(record, _JOB_LABELS)) for record in latest.values()]
+        for number, (_, labels) in enumerate(self._jobs if private else ()):
+            labels.update(job_id=f"private-{number}", user="", account="", partition="")
+
+    def collect(self) -> Iterator[Metric]:
+        gpus = [
+            (record, gpu, labels | {"gpu": str(number), "uuid": gpu.uuid})
             for record, labels in self._jobs
             for number, gpu in enumerate(record.gpus)
         ]
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._gpu_families()
-        for field, (name, text) in _JOB_METRICS.items():
-            family = GaugeMetricFamily(f"gpuenergy_job_{name}", text, labels=_JOB_LABELS)
-            for record, labels in self._jobs:
-                family.add_metric(labels, getattr(record, field))
-            yield family
-        for field, (name, text) in _NODE_METRICS.items():
-            family = GaugeMetricFamily(f"gpuenergy_node_{name}", text, labels=["node"])
-            if (value := getattr(self._health, field)) is not None:
-                family.add_metric([self._health.node], value)
-            yield family
-        build = GaugeMetricFamily("gpuenergy_build_info", "The release.", labels=["version"])
-        build.add_metric([__version__], 1)
-        yield build
-
-    def _gpu_families(self) -> Iterator[Metric]:
+        fresh = [one for one in gpus if one[0].end >= self._health.time - STALE_S]
         for name, text, value_of, is_current in _GPU_METRICS:
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"gpuenergy_job_{name}", text, labels=_GPU_LABELS)
-            for record, gpu, labels in self._gpus:
-                outdated = is_current and record.end < self._health.time - STALE_S
-                if not outdated and (value := value_of(record, gpu)) is not None:
-                    family.add_metric(labels, value)
-            yield family
-        names = [*_GPU_LABELS, "model", *_GPU_FACTS]
-        info = GaugeMetricFamily("gpuenergy_job_gpu_info", "Each GPU of a job.", labels=names)
-        for _, gpu, labels in self._gpus:
-            info.add_metric([*labels, gpu.name, *_labels(gpu, _GPU_FACTS)], 1)
-        yield info
+            shown = fresh if is_current else gpus
+            yield _metric(f"job_{name}", text, ((own, value_of(r, g)) for r, g, own in shown))
+        facts = (own | {"model": gpu.name} | _labels(gpu, _GPU_FACTS) for _, gpu, own in gpus)
+        yield _metric("job_gpu_info", "Each GPU of a job.", ((own, 1) for own in facts))
+        for field, (name, text) in _JOB_METRICS.items():
+            yield _metric(f"job_{name}", text, ((own, getattr(r, field)) for r, own in self._jobs))
+        node = {"node": self._health.node}
+        for field, (name, text) in _NODE_METRICS.items():
+            yield _metric(f"node_{name}", text, [(node, getattr(self._health, field))])
+        yield _metric("build_info", "The release.", [({"version": __version__}, 1)])
 
 
-def _labels(source: Record | GpuRecord, names: Sequence[str]) -> list[str]:
-    values = (getattr(source, name) for name in names)
-    return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
+def _metric(name: str, text: str, samples: Iterable[tuple[Labels, float | None]]) -> Metric:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    metric = Metric(f"gpuenergy_{name}".removesuffix("_total"), text, kind)
+    for labels, value in samples:
+        if value is not None:
+            metric.add_sample(f"gpuenergy_{name}", labels, value)
+    return metric
 
 
-_DASHBOARD = Path(__file__).with_name("grafana-dashboard.json")
+def _labels(source: Record | GpuRecord, names: Sequence[str]) -> Labels:
+    values = {name: getattr(source, name) for name in names}
+    return {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in values.items()}
 
 
 @click.command()
@@ -151,25 +139,23 @@ def metrics(
     Run it as root. DIR holds the hooks, and by default is found from slurm.conf.
     """
     text = _DASHBOARD.read_bytes() if dashboard else _exposition(directory, node, names)
-    if output:
-        try:
-            # The folder is often a service's and we are root, so no user's link is followed.
-            folder = open_folder(output.expanduser().parent)
-            try:
-                replace_file(Path(output.name), [text], mode=0o644, dir_fd=folder)
-            finally:
-                os.close(folder)
-        except OSError as error:
-            raise GpuEnergyError(f"Cannot write {output}: {error.strerror}.") from None
-    else:
+    if not output:
         click.echo(text, nl=False)
+        return
+    try:
+        # The folder is often a service's and we are root, so no user's link is followed.
+        folder = open_folder(output.expanduser().parent)
+        try:
+            replace_file(Path(output.name), [text], mode=0o644, dir_fd=folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise GpuEnergyError(f"Cannot write {output}: {error.strerror}.") from None
 
 
 def _exposition(directory: Path | None, node: str | None, names: bool) -> bytes:
     config = load_for_measuring((directory or find_hooks_dir()) / CONFIG_NAME)
     node = local_node(config, node)
-    registry = CollectorRegistry()
     private = not names and (config.readers != "everyone" or config.own_jobs)
     records = running_records(config, node)
-    registry.register(NodeCollector(node_health(config, node), records, private=private))
-    return generate_latest(registry)
+    return generate_latest(NodeCollector(node_health(config, node), records, private=private))
