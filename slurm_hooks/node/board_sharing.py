@@ -65,10 +65,8 @@ def begin(node: Node, name: str, arrival: Arrival) -> JobState | None:
     if whole and request.limit_w and node.config.job_limit_range_w and divisible is not False:
         whole = asked_for_whole_gpus(node.config.squeue, request, timeout_s)
     with node.lock():
-        job = node.load(name)
-        if job is None or job.end_s is not None:
-            return None
-        if job.gpus:  # the prolog and the sampler may both try to begin the job
+        job = node.load_unended(name)
+        if job is None or job.gpus:  # the prolog and the sampler may both try to begin the job
             return job
         time_s, others = now_s(), _holders(node, arrival.gpus)
         job.gpus, job.driver_version = arrival.gpus, arrival.driver_version

@@ -1,6 +1,6 @@
 """Turning a job that has ended into a pending record, also if its epilog never finished.
 
-`record_builder` needs numpy, so it is imported only when there is a record to make. A prolog seldom
+`job_totals` needs numpy, so it is imported only when there is a record to make. A prolog seldom
 has one.
 """
 
@@ -24,12 +24,12 @@ from .state_files import NOTE, Handover, JobState, PendingRecord
 
 def close(node: Node, job: JobState, last_handover: Handover | None = None) -> None:
     """Replace an ended job's folder by a pending record. This is safe to repeat or interrupt."""
-    from .record_builder import build_record
+    from .job_totals import JobTotals
 
     node.sampler(job).stop(processes.KILL)
     with suppress(FileNotFoundError), locked(node.folder(job), node.timeout_s):
         if node.load(job.name) is not None:
-            enqueue(node, job.name, PendingRecord(build_record(node, job, last_handover)))
+            enqueue(node, job.name, PendingRecord(JobTotals(node, job, last_handover).record()))
             node.forget(job)
 
 
@@ -38,7 +38,7 @@ def close_without_state(node: Node, job: JobState) -> None:
     unreadable = [path for path in node.unreadable(f"{job.request.job_id}.*") if path.is_dir()]
     if not (unreadable or job.request.numbers):
         return
-    from .record_builder import build_record
+    from .job_totals import JobTotals
 
     job.end_s = job.start_s
     if unreadable:
@@ -46,7 +46,7 @@ def close_without_state(node: Node, job: JobState) -> None:
         divide_again(node)  # jobs that shared its boards have yet to learn that it has gone
     else:
         job.warn(JobWarning.NO_PROLOG(reason=_why_no_prolog(node, job)))
-    enqueue(node, job.name, PendingRecord(build_record(node, job), unless_known=True))
+    enqueue(node, job.name, PendingRecord(JobTotals(node, job).record(), unless_known=True))
 
 
 def _why_no_prolog(node: Node, job: JobState) -> str:

@@ -13,7 +13,7 @@ from gpuenergy_magic.system.clock import boot_id, now_s, sleep
 
 from ..records.job_warnings import CutShort, JobWarning
 from ..site.config import MeasuringConfig
-from ..site.job_request import JobRequest, read_request, running_jobs
+from ..site.job_request import JobRequest, end_time, read_request, running_jobs
 from . import processes
 from .board_sharing import abandon, begin, end, held_boards, identify
 from .closing import close, close_without_state, follow_notes_of_running_jobs, reason_to_abandon
@@ -55,9 +55,10 @@ def _register(node: Node, request: JobRequest) -> JobState:
         for old in node.jobs():
             if old.request.job_id != request.job_id or old.end_s is not None:
                 continue
-            if old.request == request and not reason_to_abandon(node, old):
+            reason = reason_to_abandon(node, old)
+            if old.request == request and not reason:
                 return old  # a prolog was killed, and is being run again
-            abandon(node, old, reason_to_abandon(node, old) or CutShort.JOB_BEGAN_AGAIN())
+            abandon(node, old, reason or CutShort.JOB_BEGAN_AGAIN())
         job = node.new_job(request)
         node.folder(job).mkdir()
         node.save(job, durable=False)  # `begin` saves it again in a moment
@@ -129,9 +130,14 @@ def _finish(node: Node, attempt: JobState, started_s: float) -> None:
 def find_end(node: Node, job: JobState) -> None:
     """If the job has not just been seen to run, its epilog may be late: ask Slurm when it ended."""
     known = node.confirmation(job)
-    if job.running and not known.ended and now_s() - known.time_s > LATE_S:
-        with suppress(OSError):
-            node.confirm_end(job, node.timeout_s / 4)
+    if not job.running or known.ended or now_s() - known.time_s <= LATE_S:
+        return
+    if (second := end_time(node.config.squeue, job.request, node.timeout_s / 4)) is not None:
+        # Slurm gives whole seconds. After a cancel, the job's processes outlast that time.
+        ended_s = max(second + 0.5 - job.offset_s(), node.confirmation(job).time_s)
+        if ended_s < now_s() + 1:  # or else it is the time limit of the next attempt
+            with suppress(OSError):
+                node.confirm(job, ended_s, ended=True)
 
 
 def last_readings(node: Node, job: JobState, time_s: float) -> list[BoardReadings]:

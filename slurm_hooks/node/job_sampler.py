@@ -33,7 +33,6 @@ from .job_totals import JobTotals
 from .job_watch import ContextWatch, StepWatch
 from .own_cgroup import leave_service
 from .readings import FOLD_LAG_S, HOST, HOST_INTERVAL_S, PACE, append_samples
-from .record_builder import build_record
 from .state import Node, locked
 from .state_files import PROVISIONAL, BoardReadings, JobState, PendingRecord, write_state
 from .sweep import sweep
@@ -97,8 +96,7 @@ class JobSampler:
         self._contexts: list[ContextWatch] = []
         self._unlisted = False
         """Slurm did not list the job when it was last asked."""
-        self._seems_over = False
-        self._done = False
+        self._seems_over = self._done = False
         time_s = now_s()
         self._due_s: dict[Callable[[], float], float] = {
             self._open_meters: time_s,
@@ -181,15 +179,14 @@ class JobSampler:
         if self._seems_over:
             return _SHORTEST_PUBLISH_S  # what the board uses now may be another job's
         self._node.reload_config()
-        record = build_record(self._node, self._job)
+        record = JobTotals(self._node, self._job).record()
         with suppress(OSError):  # the copy in the accounting directory matters more
             write_state(PROVISIONAL.path(self._folder), PendingRecord(record))
             if self._meters:
-                write_state(self._folder / processes.READY_NAME, processes.current.own_pid())
+                write_state(self._folder / processes.READY_NAME, processes.own_pid())
         # The child keeps the lock, so this record can never arrive after the final one.
         with suppress(TimeoutError), locked(self._node.pending, 0.05):
-            job = self._node.load(self._job.name)
-            if job is not None and job.end_s is None:
+            if self._node.load_unended(self._job.name):
                 tasks = [lambda accounting: accounting.publish_running(record)]
                 self._writer = WriterProcess(self._node.config, tasks)
         age_s = now_s() - self._job.start_s
@@ -207,11 +204,10 @@ class JobSampler:
             # A total cannot be taken back, so first learn whether the job has ended.
             self._due_s[self._ask_slurm] = now_s() + self._ask_slurm()
         with locked(self._folder, 0.0):
-            job = self._node.load(self._job.name)
-            if job is not None and job.end_s is None and job.gpus:
+            if (job := self._node.load_unended(self._job.name)) and job.gpus:
                 totals = JobTotals(self._node, job)
                 totals.fold(now_s() - FOLD_LAG_S)
-                if not totals.shares_known:
+                if any(board.share is None for board in totals.boards):
                     divide_again(self._node)
         return _FOLD_EVERY_S
 

@@ -1,7 +1,7 @@
-"""All that the hooks and samplers know of each other as processes: ids, signals and locks.
+"""All that the hooks and samplers know of each other as processes: ids and signals.
 
-Tests replace `current` with pretend processes on a fake clock. Most epilogs import only this module
-and `script_entry`, so anything that is slow to import is imported where it is used.
+Use its names through the module, since tests replace them with pretend processes on a fake clock.
+Most epilogs import only this module and `script_entry`, so slow imports are made where needed.
 """
 
 import os
@@ -23,90 +23,74 @@ READY_NAME = "bell"
 _POLL_S = 0.003
 _INHERITED = ("HOME", "LD_LIBRARY_PATH", "XDG_CACHE_HOME")
 
+own_pid, send_signal, sleep = os.getpid, os.kill, time.sleep
 
-class Processes:
-    """The real processes of this host."""
 
-    def own_pid(self) -> int:
-        return os.getpid()
+def now_s() -> float:
+    """Return the same time as `clock.now_s`, whose module is slow to import."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
-    def birth(self, pid: int) -> str:
-        """Return the boot and the start time of a process, or "" if it has ended."""
-        from gpuenergy_magic.system.clock import boot_id
-        from gpuenergy_magic.system.processes import process_stat
 
-        stat = process_stat(pid)
-        return "" if stat is None or stat.state == "Z" else f"{boot_id()} {stat.start_ticks}"
+def birth(pid: int) -> str:
+    """Return the boot and the start time of a process, or "" if it has ended."""
+    from gpuenergy_magic.system.clock import boot_id
+    from gpuenergy_magic.system.processes import process_stat
 
-    def pids(self) -> list[int]:
-        return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    stat = process_stat(pid)
+    return "" if stat is None or stat.state == "Z" else f"{boot_id()} {stat.start_ticks}"
 
-    def command_line(self, pid: int) -> bytes:
-        """Return a process's arguments, each ended by a NUL. Another user's process has none."""
-        path = f"/proc/{pid}/cmdline"
-        try:
-            if os.stat(path).st_uid != os.geteuid():
-                return b""
-            with open(path, "rb", buffering=0) as file:
-                return file.read()
-        except OSError:
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def command_line(pid: int) -> bytes:
+    """Return a process's arguments, each ended by a NUL. Another user's process has none."""
+    path = f"/proc/{pid}/cmdline"
+    try:
+        if os.stat(path).st_uid != os.geteuid():
             return b""
-
-    def send_signal(self, pid: int, number: int) -> None:
-        """Signal a process or, with a negative id, its whole group."""
-        os.kill(pid, number)
-
-    def start(self, module: str, *arguments: str) -> int:
-        """Start `module.main(*arguments)` in a process that outlives a hook, and return its id."""
-        import subprocess
-
-        from gpuenergy_magic.system.processes import python_command
-
-        environment = {key: os.environ[key] for key in _INHERITED if key in os.environ}
-        # slurmd waits for whoever holds the hook's output, and then kills the hook's process group.
-        return subprocess.Popen(
-            python_command(module, *arguments),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env=environment | {"OMP_NUM_THREADS": "1"},
-            start_new_session=True,
-            umask=0o077,
-        ).pid
-
-    def lock(self, descriptor: int, timeout_s: float) -> None:
-        """Lock an open directory against other processes, or raise `TimeoutError`."""
-        from gpuenergy_magic.system.files import lock
-
-        lock(descriptor, timeout_s=timeout_s)
-
-    def now_s(self) -> float:
-        """Return the same time as `clock.now_s`, whose module is slow to import."""
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-    def sleep(self, duration_s: float) -> None:
-        time.sleep(duration_s)
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
-current = Processes()
+def start(module: str, *arguments: str) -> int:
+    """Start `module.main(*arguments)` in a process that outlives a hook, and return its id."""
+    import subprocess
+
+    from gpuenergy_magic.system.processes import python_command
+
+    environment = {key: os.environ[key] for key in _INHERITED if key in os.environ}
+    # slurmd waits for whoever holds the hook's output, and then kills the hook's process group.
+    return subprocess.Popen(
+        python_command(module, *arguments),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env=environment | {"OMP_NUM_THREADS": "1"},
+        start_new_session=True,
+        umask=0o077,
+    ).pid
 
 
 def wait_until(condition: "Callable[[], bool]", timeout_s: float) -> None:
     """Wait until another process has made a condition true, or until the time is up."""
-    deadline_s = current.now_s() + timeout_s
-    while not condition() and current.now_s() < deadline_s:
-        current.sleep(_POLL_S)
+    deadline_s = now_s() + timeout_s
+    while not condition() and now_s() < deadline_s:
+        sleep(_POLL_S)
 
 
 def has_arguments(pid: int, *arguments: str) -> bool:
     """Return whether a process runs, and its command line ends with these arguments."""
-    return current.command_line(pid).endswith(os.fsencode("\0".join(["", *arguments, ""])))
+    return command_line(pid).endswith(os.fsencode("\0".join(["", *arguments, ""])))
 
 
 def is_hook_running(config_path: str, hook: str, node: str, job_id: str) -> bool:
     """Return whether this site's prolog or epilog is running for a job."""
-    return any(has_arguments(pid, config_path, hook, node, job_id) for pid in current.pids())
+    return any(has_arguments(pid, config_path, hook, node, job_id) for pid in pids())
 
 
 def find_step(job_id: int) -> tuple[int, bool] | None:
@@ -115,8 +99,8 @@ def find_step(job_id: int) -> tuple[int, bool] | None:
     While one runs, the job still has its GPUs. Only the extern step may outlive its job.
     """
     title, step = b"slurmstepd: [%d." % job_id, None
-    for pid in current.pids():
-        line = current.command_line(pid)
+    for pid in pids():
+        line = command_line(pid)
         if line.startswith(title + b"batch"):
             return pid, True
         if line.startswith(title) and not line.startswith(title + b"extern"):

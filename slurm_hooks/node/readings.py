@@ -84,16 +84,3 @@ def append_samples(folder: Path, samples: list[BoardReadings]) -> None:
     """Add lines in one write. Each begins with its newline, so a torn line harms no other."""
     with open(SAMPLES.path(folder), "ab", buffering=0) as file:
         file.write(b"".join(b"\n" + msgspec.json.encode(readings) for readings in samples))
-
-
-def by_board(pieces: Iterable[BoardReadings]) -> dict[str, BoardReadings]:
-    """Join the pieces of each board's readings, in order of time."""
-    boards: dict[str, BoardReadings] = {}
-    for piece in pieces:
-        if piece.uuid not in boards:
-            boards[piece.uuid] = BoardReadings(piece.uuid)
-        boards[piece.uuid].extend(piece)
-    for board in boards.values():
-        for stream in board.streams:
-            stream.sort(key=lambda row: row[0])
-    return boards

@@ -31,7 +31,7 @@ def run_hook(state_dir: str, config_path: str, hook: str, node: str, job_id: str
 
     Hooks find each other's processes by the last four arguments, so keep their order.
     """
-    started_s = processes.current.now_s()
+    started_s = processes.now_s()
     if hook == "epilog" and _delegate_epilog(state_dir, config_path, node, job_id):
         return 0
     from .hook_log import describe, log
@@ -61,7 +61,7 @@ def _delegate_epilog(state_dir: str, config_path: str, node: str, job_id: str) -
             pid = int(file.read())
         if not processes.has_arguments(pid, config_path, node, name):
             return False
-        processes.current.send_signal(pid, processes.DO_EPILOG)
+        processes.send_signal(pid, processes.DO_EPILOG)
     except (OSError, ValueError):
         return False
 

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import Notice
 from gpuenergy_magic.system.clock import boot_id, now_s, wall_s
+from gpuenergy_magic.system.files import lock
 
 from ..site.config import Config, keep_as_last_good, load_for_measuring
-from ..site.job_request import JobRequest, end_time, node_name
+from ..site.job_request import JobRequest, node_name
 from ..site.safe_paths import make_trusted, require_trusted
-from . import processes
 from .hook_log import log
 from .state_files import (
     CONFIRMED,
@@ -44,7 +44,7 @@ def locked(directory: Path, timeout_s: float) -> Iterator[None]:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
-            processes.current.lock(descriptor, timeout_s)
+            lock(descriptor, timeout_s=timeout_s)
         except TimeoutError:
             raise TimeoutError(f"Another process holds the lock on {directory}.") from None
         yield
@@ -177,6 +177,11 @@ class Node:
 
         return self.read(path, decode, part_of=path.parent)
 
+    def load_unended(self, name: str) -> JobState | None:
+        """Return a job, unless it has ended or gone."""
+        job = self.load(name)
+        return job if job and job.end_s is None else None
+
     def jobs(self) -> list[JobState]:
         """Return every job, oldest first. Hold the lock."""
         jobs = []
@@ -218,11 +223,3 @@ class Node:
         """Note that the job ran until its epilog began, unless it is known to have ended sooner."""
         if not self.confirmation(job).ended:
             self.confirm(job, time_s)
-
-    def confirm_end(self, job: JobState, timeout_s: float) -> None:
-        """Ask Slurm when the job ended, and note that if Slurm tells."""
-        if (second := end_time(self.config.squeue, job.request, timeout_s)) is not None:
-            # Slurm gives whole seconds. After a cancel, the job's processes outlast that time.
-            ended_s = max(second + 0.5 - job.offset_s(), self.confirmation(job).time_s)
-            if ended_s < now_s() + 1:  # or else it is the time limit of the next attempt
-                self.confirm(job, ended_s, ended=True)

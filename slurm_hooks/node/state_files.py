@@ -6,7 +6,7 @@ Times are seconds since the boot, unless a field says otherwise.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,11 +72,11 @@ class Process(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "Process":
-        return cls(pid, processes.current.birth(pid))
+        return cls(pid, processes.birth(pid))
 
     @classmethod
     def own(cls) -> "Process":
-        return cls.of(processes.current.own_pid())
+        return cls.of(processes.own_pid())
 
     @property
     def alive(self) -> bool:
@@ -87,7 +87,7 @@ class Process(NamedTuple):
         if self.alive and self != Process.own():
             with suppress(ProcessLookupError):
                 target = -self.pid if number == processes.KILL else self.pid
-                processes.current.send_signal(target, number)
+                processes.send_signal(target, number)
             processes.wait_until(lambda: not self.alive, timeout_s)
 
 
@@ -122,6 +122,10 @@ class JobState(Versioned, kw_only=True):
     def running(self) -> bool:
         """Whether the job has not ended, and the node has not restarted since it began."""
         return self.end_s is None and self.boot == boot_id()
+
+    @property
+    def had_epilog(self) -> bool:
+        return self.end_s is not None and not self.abandoned
 
     @property
     def prolog_ms(self) -> int:
@@ -187,10 +191,17 @@ class BoardReadings(Versioned, omit_defaults=True):
         of_board = self.powers, self.statuses, self.counters, self.limits, self.losses
         return *of_board, self.stand_ins, self.zones
 
-    def extend(self, other: "BoardReadings") -> None:
-        self.source = self.source or other.source
-        for mine, theirs in zip(self.streams, other.streams, strict=True):
-            mine += theirs
+    @classmethod
+    def joined(cls, uuid: str, pieces: Iterable["BoardReadings"]) -> "BoardReadings":
+        """Return those of some readings that are of one board, in order of time."""
+        whole = cls(uuid)
+        for piece in (piece for piece in pieces if piece.uuid == uuid):
+            whole.source = whole.source or piece.source
+            for stream, more in zip(whole.streams, piece.streams, strict=True):
+                stream += more
+        for stream in whole.streams:
+            stream.sort(key=lambda row: row[0])
+        return whole
 
     def drop_before(self, time_s: float) -> None:
         """Forget old readings, except for the power limit that is still in force."""

@@ -74,11 +74,11 @@ def _deliver_any(node: Node, cluster: str, timeout_s: float) -> bool:
 def start_sampler(node: Node, name: str) -> bool:
     """Start a sampler for a running job that has none, and return whether one was started."""
     with node.lock():
-        job = node.load(name)
-        if job is None or job.end_s is not None or node.sampler(job).alive:
+        job = node.load_unended(name)
+        if job is None or node.sampler(job).alive:
             return False
         module = f"{__package__}.job_sampler"
-        sampler = Process.of(processes.current.start(module, node.config_path, node.name, name))
+        sampler = Process.of(processes.start(module, node.config_path, node.name, name))
         try:
             write_state(SAMPLER.path(node.folder(job)), sampler)
         except OSError:

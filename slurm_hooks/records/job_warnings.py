@@ -18,7 +18,7 @@ class JobWarning(WarningCode):
     PROLOG_READ_FAILED = "The prolog could not read the GPUs. {reason}"
     EPILOG_READ_FAILED = "The epilog could not read the GPUs. {reason}"
     BEGAN_LATE = "Measuring began {late_s:.0f} s late."
-    LATE_EPILOG = "The epilog came {late_s:.0f} s after the job ended. That time is not charged."
+    LATE_EPILOG = "The epilog came {unseen_s:.0f} s after the job ended. That time is not charged."
     END_UNKNOWN = (
         "Neither a step nor squeue showed whether the job still ran in the {unseen_s:.0f} s before "
         "its epilog. That time is charged, and its energy is added to the uncertainty."

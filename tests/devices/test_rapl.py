@@ -192,7 +192,7 @@ def test_a_week_of_wraps_is_exact_in_bounded_memory_and_survives_being_stored():
     total = ZoneTotal(ZONE, 10.0)
     for time_s in np.split(np.arange(0.0, 7 * 86400 + 40, 2.0), 20):
         total.add(time_s, time_s * 400 % RANGE_J, end_s=10 + 7 * 86400)
-        (total,) = TotalsFile.decode(msgspec.json.encode(TotalsFile({}, [total]).stored())).zones
+        (total,) = TotalsFile.decode(msgspec.json.encode(TotalsFile({}, [total]))).zones
     result = total.result(10 + 7 * 86400)
     assert (result.energy_j, result.complete) == (pytest.approx(400 * 7 * 86400), True)
     assert len(result.time_s) <= 402

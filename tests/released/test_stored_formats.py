@@ -11,6 +11,7 @@ import gpuenergy_magic as ge
 from gpuenergy_magic.estimate.status_log import COLUMNS
 from gpuenergy_magic.formats.measurement_json import StoredTrace
 from gpuenergy_magic.limits.journal import Entry
+from gpuenergy_magic.results.running_total import RunningTotal
 from gpuenergy_magic.results.trace import Trace
 from gpuenergy_magic.sensors.bursts import SensorRecording
 from gpuenergy_magic.sensors.profile_store import Learnt, ProfileFile
@@ -26,7 +27,7 @@ from slurm_hooks.node.state_files import (
     Process,
     StepTimes,
 )
-from slurm_hooks.node.totals_file import StoredTotals, TotalsFile
+from slurm_hooks.node.totals_file import StoredTotal, TotalsFile
 from slurm_hooks.records.job_record import NodeHealth, Record
 from slurm_hooks.reports.ledger import Acknowledgement, Closing, Invoice
 from slurm_hooks.site.config import Site
@@ -70,7 +71,7 @@ NOT_WRITTEN_AGAIN = [
 
 def saved_again(path, text, directory):
     if path.name == "tally.json":
-        return msgspec.json.encode(TotalsFile.decode(text).stored())
+        return msgspec.json.encode(TotalsFile.decode(text))
     for pattern, kind in TYPES.items():
         if path.match(pattern):
             return msgspec.json.encode(msgspec.json.decode(text, type=kind))
@@ -130,7 +131,7 @@ def names(path, info, which):
 
 @pytest.mark.parametrize(
     ("working", "stored"),
-    [(Trace, StoredTrace), (TotalsFile, StoredTotals)],
+    [(Trace, StoredTrace), (RunningTotal, StoredTotal)],
 )
 def test_a_stored_struct_has_the_fields_of_its_working_type(working, stored):
     wanted, found = (set(names("", inspect.type_info(one), "name")) for one in (working, stored))
@@ -143,7 +144,7 @@ def test_a_stored_struct_has_the_fields_of_its_working_type(working, stored):
 def test_every_released_key_is_still_stored():
     """Keep a renamed field's key with `msgspec.field(name=...)`. Never edit stored_keys.txt."""
     formats = {"trace": StoredTrace, "learnt": Learnt, "profiles": ProfileFile, "journal": Entry}
-    formats |= {"tally": StoredTotals, "job": JobState, "edge": Handover, "pending": PendingRecord}
+    formats |= {"tally": TotalsFile, "job": JobState, "edge": Handover, "pending": PendingRecord}
     released = set(Path(__file__).with_name("stored_keys.txt").read_text().split())
     for name, kind in formats.items():
         released -= set(names(name, inspect.type_info(kind), "encode_name"))

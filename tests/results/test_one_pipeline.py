@@ -18,9 +18,8 @@ from gpuenergy_magic.results.summary import summarise
 from gpuenergy_magic.results.trace import TraceBuilder
 from gpuenergy_magic.results.usage import ADDING, Usage
 from gpuenergy_magic.system.clock import now_s, sleep
-from slurm_hooks.node import job_totals
+from slurm_hooks.node import job_board
 from slurm_hooks.node.job_totals import JobTotals
-from slurm_hooks.node.record_builder import build_record
 from slurm_hooks.node.state import Node
 from slurm_hooks.node.state_files import BoardReadings, Handover
 from slurm_hooks.site.gpu_mapping import HeldBoard
@@ -66,7 +65,7 @@ def job_record(monkeypatch, tmp_path):
         add_power(builder, source, time_s, power_w)
 
     monkeypatch.setattr(TraceBuilder, "add_power", spy)
-    monkeypatch.setattr(job_totals, "PACE", Pace())
+    monkeypatch.setattr(job_board, "PACE", Pace())
     return partial(record_of, tmp_path, rows)
 
 
@@ -98,7 +97,7 @@ def record_of(tmp_path, power_rows, m, folds_s=()):
     for fold_s in folds_s:
         JobTotals(node, job).fold(fold_s)
     job.end_s = m.duration_s
-    return build_record(node, job).gpus[0]
+    return JobTotals(node, job).record().gpus[0]
 
 
 def assert_same(figures, m, share_of_interval):

@@ -12,7 +12,7 @@ from gpuenergy_magic.system.clock import now_s, sleep, wall_s
 from gpuenergy_magic.system.files import lock
 from slurm_hooks.admin import check as checking
 from slurm_hooks.cli import main
-from slurm_hooks.node import processes
+from slurm_hooks.node import processes, state
 from slurm_hooks.node.job_sampler import JobSampler
 from slurm_hooks.node.script_entry import run_hook
 from slurm_hooks.node.state import Node
@@ -23,7 +23,7 @@ _UNUSED_PID = 1 << 23  # above any that Linux gives out
 _PYTHON_START_S = 0.1
 
 
-class PretendProcesses(processes.Processes):
+class PretendProcesses:
     """Hooks, samplers and slurmstepds with pretend ids, which can see and signal each other."""
 
     def __init__(self, clock):
@@ -85,13 +85,7 @@ class PretendProcesses(processes.Processes):
 
     def lock(self, descriptor, timeout_s):
         self.clock.time_s += 0.001  # as on a real node, a handover comes just after its readings
-        super().lock(descriptor, timeout_s)
-
-    def now_s(self):
-        return now_s()
-
-    def sleep(self, duration_s):
-        sleep(duration_s)
+        lock(descriptor, timeout_s=timeout_s)
 
 
 class _PretendSampler:
@@ -145,7 +139,10 @@ class FastRig(Rig):
         self._stack.callback(os.umask, os.umask(0o022))  # `install` sets it
         super().__init__(cards, *options, **settings)
         self._stack.enter_context(use_clock(self.clock))
-        self._stack.enter_context(patch.object(processes, "current", self.host))
+        for name in ("own_pid", "pids", "birth", "command_line", "send_signal", "start"):
+            self._stack.enter_context(patch.object(processes, name, getattr(self.host, name)))
+        self._stack.enter_context(patch.multiple(processes, now_s=now_s, sleep=sleep))
+        self._stack.enter_context(patch.object(state, "lock", self.host.lock))
 
     def __exit__(self, *_):
         with self._stack:

@@ -15,11 +15,6 @@ KILLED = 9
 HOOKS = [run_prolog, run_epilog]
 
 
-class WithoutSamplers(processes.Processes):
-    def start(self, *_):
-        return 0
-
-
 def run_until(rig, hook, job, change):
     """Run a hook in a fork that dies before its nth change of a file. True if it did."""
     if (pid := os.fork()) == 0:
@@ -32,7 +27,7 @@ def run_until(rig, hook, job, change):
         try:
             sys.addaudithook(die)
             os.environ.update(rig.environment(job))
-            processes.current = WithoutSamplers()
+            processes.start = lambda *_: 0  # no sampler
             hook(str(rig.config), now_s() - 1)
             os._exit(0)
         finally:

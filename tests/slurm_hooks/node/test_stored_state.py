@@ -13,7 +13,7 @@ import pytest
 
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.system.clock import boot_id, sleep
-from slurm_hooks.node.record_builder import build_record
+from slurm_hooks.node.job_totals import JobTotals
 from slurm_hooks.node.state import Node
 from slurm_hooks.node.state_files import Confirmation, Delivery, HeldLimit
 from slurm_hooks.records.job_record import Record, published_health
@@ -58,7 +58,7 @@ def test_a_released_tally_gives_the_record_that_the_release_made_of_it(resume, j
     (job,) = (job for job in node.jobs() if job.request.job_id == job_id)
     (tally,) = lines(node.folder(job) / "tally.json")[0].values()
     job.end_s = tally["until_s"]
-    record = msgspec.json.decode(msgspec.json.encode(build_record(node, job)))
+    record = msgspec.json.decode(msgspec.json.encode(JobTotals(node, job).record()))
     del record["warning_codes"], record["energy_curve"], record["step_times_s"]
     codes = record["gpus"][0].pop("warning_codes")
     released = {one["id"]: one for one in lines(RELEASED / "records-of-the-tallies.jsonl")}
