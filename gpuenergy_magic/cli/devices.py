@@ -6,13 +6,13 @@ The facts are collected in the form that `--json` prints, in which None means un
 import math
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -23,8 +23,7 @@ from ..devices.meter import Meter
 from ..devices.nvidia import cuda
 from ..devices.possible import MOST_POWER_W, possible_limits, possible_status, power_ceiling_w
 from ..devices.protocol import Board, Inventory, MeterError, Pace
-from ..devices.selection import select_boards
-from ..devices.selection import visible_boards as predicted_boards
+from ..devices.selection import select_boards, visible_boards
 from ..limits.journal import Journal, left_over
 from ..recording.selected_gpus import Sensors, sensors_of
 from ..report.phrases import sensor_model, sensor_period
@@ -35,6 +34,7 @@ from ..version import __version__
 from .options import GPUS_HELP, gpus_option, json_option
 from .terminal import ClearError, print_json
 
+T = TypeVar("T")
 Facts = dict[str, Any]
 Rows = list[tuple[str, object]]
 
@@ -53,6 +53,10 @@ def switch(state: bool | None) -> str:
     return UNSUPPORTED if state is None else "on" if state else "off"
 
 
+def limits_w(limit: Mapping[str, Any]) -> dict[str, float | None]:
+    return {name: limit[f"{name}_w"] for name in ("requested", "enforced", "default")}
+
+
 def allowed_range(limit: Mapping[str, Any]) -> str:
     low_w, high_w = limit["allowed_min_w"], limit["allowed_max_w"]
     return (
@@ -60,16 +64,30 @@ def allowed_range(limit: Mapping[str, Any]) -> str:
     )
 
 
+def read_each(
+    boards: list[Board], read: Callable[[Board], T], warnings: list[str]
+) -> Iterator[tuple[Board, T]]:
+    """Yield each GPU that answers, with its answer. Add a warning for each one that does not."""
+    answers = ask_each(partial(read, board) for board in boards)
+    for board, answer in zip(boards, answers, strict=True):
+        if isinstance(answer, MeterError):
+            warnings.append(f"GPU {board.index} could not be read. {answer}")
+        else:
+            yield board, answer
+
+
 def collect(gpus: str | None) -> Facts:
     """Return the facts about this host and its GPUs. A driver's failure goes under "error"."""
     simulate = simulation_setting()
+    cpus = open_cpu_meter(simulate)
+    bindings = next((one.version for one in metadata.distributions(name="nvidia-ml-py")), None)
     facts: Facts = {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "versions": {
             "gpuenergy": __version__,
             "python": platform.python_version(),
-            "nvidia-ml-py": _installed("nvidia-ml-py"),
+            "nvidia-ml-py": bindings,
         },
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "simulated": bool(simulate),
@@ -77,7 +95,9 @@ def collect(gpus: str | None) -> Facts:
         **dict.fromkeys(("count_reason", "error", "kernel")),
         "warnings": [],
         "gpus": [],
-        **_cpus(simulate),
+        "cpus": [asdict(zone) for zone in cpus.zones],
+        "cpus_left_out": cpus.left_out,
+        "cpus_problem": cpus.problem or None,
     }
     try:
         facts |= _driver_facts(open_backend(simulate), Journal(simulate), gpus)
@@ -86,21 +106,6 @@ def collect(gpus: str | None) -> Facts:
     if facts["error"]:
         facts["kernel"] = _seen_by_kernel()
     return facts
-
-
-def _cpus(simulate: str) -> Facts:
-    meter = open_cpu_meter(simulate)
-    return {
-        "cpus": [asdict(zone) for zone in meter.zones],
-        "cpus_left_out": meter.left_out,
-        "cpus_problem": meter.problem or None,
-    }
-
-
-def _installed(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
 
 
 def _seen_by_kernel() -> Facts:
@@ -122,16 +127,13 @@ def _seen_by_kernel() -> Facts:
 
 def _driver_facts(driver: Backend, journal: Journal, gpus: str | None) -> Facts:
     inventory, count, version = driver.inventory(), driver.count(), driver.version()
-    in_cuda = _cuda_bus_ids(driver, inventory.boards)
-    ordinals = _predicted_bus_ids(inventory.boards) if in_cuda is None else in_cuda
+    predicted = [board.bus_id for board in visible_boards(inventory.boards, os.environ)]
+    can_ask = predicted and not driver.simulated  # CUDA refuses to start when it sees no GPU
+    in_cuda = cuda.bus_ids_in_cuda_order(dict(os.environ)) if can_ask else predicted
+    ordinals = predicted if in_cuda is None else in_cuda
     boards = select_boards(inventory.boards, gpus or "all", os.environ)
-    answers = ask_each(partial(_readings, driver, board) for board in boards)
-    described, warnings, journalled = [], [], journal.read()
-    for board, answer in zip(boards, answers, strict=True):
-        if isinstance(answer, MeterError):
-            warnings.append(f"GPU {board.index} could not be read. {answer}")
-            continue
-        gpu, impossible = answer
+    described, warnings, journalled = [], list[str](), journal.read()
+    for board, (gpu, impossible) in read_each(boards, partial(_readings, driver), warnings):
         described.append(_identity(board, ordinals) | gpu)
         if impossible:
             warnings.append(f"GPU {board.index} gave impossible readings: {', '.join(impossible)}.")
@@ -153,24 +155,13 @@ def _driver_facts(driver: Backend, journal: Journal, gpus: str | None) -> Facts:
     }
 
 
-def _predicted_bus_ids(boards: list[Board]) -> list[str]:
-    return [board.bus_id for board in predicted_boards(boards, os.environ)]
-
-
-def _cuda_bus_ids(driver: Backend, boards: list[Board]) -> list[str] | None:
-    predicted = _predicted_bus_ids(boards)
-    if driver.simulated or not predicted:  # CUDA refuses to start when it sees no GPU
-        return predicted
-    return cuda.bus_ids_in_cuda_order(dict(os.environ))
-
-
 def _why_counts_differ(count: int, in_cuda: list[str] | None, inventory: Inventory) -> str | None:
     if in_cuda is None:
         return f"CUDA did not start ({cuda.LIBRARY} is missing or failed). Ordinals are predicted."
     if len(in_cuda) == count:
         return None
     reasons = []
-    if len(_predicted_bus_ids(inventory.boards)) != len(inventory.boards):
+    if len(visible_boards(inventory.boards, os.environ)) != len(inventory.boards):
         reasons.append("CUDA obeys CUDA_VISIBLE_DEVICES, and NVML ignores it.")
     if inventory.refused:
         reasons.append(f"NVML counts {len(inventory.refused)} that this process may not open.")
@@ -307,7 +298,6 @@ def _several(unit: str, values: dict[str, float | None]) -> str:
 
 def _gpu_rows(gpu: Facts) -> Rows:
     limit = gpu["power_limit"]
-    limits_w = {name: limit[f"{name}_w"] for name in ("requested", "enforced", "default")}
     clocks = {"graphics": "graphics", "SM": "sm", "memory": "memory"}
     errors = {name.replace("_", " "): count for name, count in gpu["ecc_errors"].items()}
     return [
@@ -320,7 +310,7 @@ def _gpu_rows(gpu: Facts) -> Rows:
         ("MIG", ", ".join([switch(gpu["mig"]), *gpu["mig_uuids"]])),
         ("Persistence", switch(gpu["persistence"])),
         ("Power", reading(gpu["power_w"] and round(gpu["power_w"], 1), "W")),
-        ("Power limit", _several("W", limits_w)),
+        ("Power limit", _several("W", limits_w(limit))),
         ("Allowed limits", allowed_range(limit)),
         ("Power management", switch(limit["managed"])),
         ("Clocks", _several("MHz", {k: gpu[f"{v}_clock_mhz"] for k, v in clocks.items()})),

@@ -2,14 +2,12 @@
 
 import os
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import click
 
 from ..devices.backends import simulation_setting
-from ..devices.hangs import ask_each
-from ..devices.protocol import Board, Inventory, MeterError
+from ..devices.protocol import Board, Inventory
 from ..devices.selection import select_boards
 from ..errors import GpuEnergyError
 from ..limits.hold import Hold
@@ -18,7 +16,7 @@ from ..notices import short_id
 from ..report.model import Table
 from ..report.renderers.text import table_lines
 from ..system.arguments import parse_positive
-from .devices import allowed_range, reading, switch
+from .devices import allowed_range, limits_w, read_each, reading, switch
 from .options import GPUS_HELP, gpus_option, json_option, option
 from .terminal import note, print_json
 
@@ -121,12 +119,8 @@ def _self_test(limits: LimitSetter, board: Board) -> str:
 
 def _states(limits: LimitSetter, boards: list[Board]) -> tuple[list[dict[str, Any]], list[str]]:
     """Return the limits of each GPU, as they appear in the JSON, and any warnings."""
-    found, states, warnings = limits.journal.read(), [], []
-    answers = ask_each(partial(limits.backend.limit_state, board.uuid) for board in boards)
-    for board, state in zip(boards, answers, strict=True):
-        if isinstance(state, MeterError):
-            warnings.append(f"GPU {board.index} could not be read. {state}")
-            continue
+    found, states, warnings = limits.journal.read(), [], list[str]()
+    for board, state in read_each(boards, lambda b: limits.backend.limit_state(b.uuid), warnings):
         holders = [one.entry for one in found if one.alive and one.entry.uuid == board.uuid]
         left = left_over(found, board.uuid, state.requested_w)
         warnings += [left.describe()] if left else []
@@ -146,18 +140,9 @@ def _table(states: list[dict[str, Any]]) -> list[str]:
     header = ["GPU", "Name", "Requested", "Enforced", "Default", "Allowed", "Management", ""]
     rows = []
     for state in states:
+        row = [short_id(state["uuid"]), state["name"]]
+        row += [reading(limit_w, "W") for limit_w in limits_w(state).values()]
         holders = ", ".join(state["held_by"])
-        rows.append(
-            [
-                short_id(state["uuid"]),
-                state["name"],
-                *(
-                    reading(state[f"{name}_w"], "W")
-                    for name in ("requested", "enforced", "default")
-                ),
-                allowed_range(state),
-                switch(state["managed"]),
-                holders and f"held by {holders}",
-            ]
-        )
+        row += [allowed_range(state), switch(state["managed"]), holders and f"held by {holders}"]
+        rows.append(row)
     return table_lines(Table(header, rows, name_columns=len(header)))

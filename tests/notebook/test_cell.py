@@ -132,6 +132,10 @@ def test_a_syntax_error_names_its_line_and_measures_nothing(shell):
         ("--save /no/such/out.json", "no directory"),
         ("--per many tokens", "'many'"),
         ("--per nan tokens", "'nan'"),
+        ("--per 4096 -q", "unit is missing"),
+        ("--per 4096 --", "unit is missing"),
+        ("--raw=1", "not --raw="),
+        ("-n many", "'many'"),
         ("--power-limit 5", "200"),
         ("--precision 0.5", "such as 1%"),
         ("-n 0", "from 1"),
@@ -150,6 +154,13 @@ def test_flag_values_may_be_variables(shell):
     run(shell, "%%gpuenergy -qv m --per {n*2} tokens --label $name  # why not\npass").raise_error()
     m = shell.user_ns["m"]
     assert (m.work.count, m.work.unit, m.label) == (16, "tokens", "it's")
+
+
+@pytest.mark.parametrize("flags", ["-qn3 -r=2 -vr --label=-x", "-n 3 -qr 2 -v=r --label '-x'"])
+def test_a_value_may_be_joined_to_its_flag(shell, flags):
+    run(shell, f"%%gpuenergy {flags}\npass").raise_error()
+    repeated = shell.user_ns["r"]
+    assert (repeated.number, len(repeated.runs), repeated.label) == (3, 2, "-x")
 
 
 def test_the_count_of_per_is_for_the_whole_cell_and_for_no_label(shell):

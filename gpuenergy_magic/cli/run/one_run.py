@@ -69,8 +69,7 @@ class OneRun:
         rules = K20POWER if self._plan.k20power else WAIT_IDLE
         if (limit_s := self._plan.idle_timeout_s) is not None:
             rules = replace(rules, timeout_s=limit_s, longest_tail_s=limit_s)
-        self._waits = IdleWaits(self._sampling.gpus, rules, lambda: self._runner.ended_by)
-        self._waits.before()
+        self._waits = IdleWaits(self._sampling.gpus, rules, self._runner)
 
     def execute(self) -> int:
         """Run the command, and return its status."""
