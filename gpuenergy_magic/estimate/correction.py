@@ -7,13 +7,12 @@ import numpy as np
 
 from ..arrays import Z95, Floats
 from ..devices.protocol import SLOWEST_REFRESH_S, Source
-from ..sensors.counter import CounterCheck, CounterLog
 from ..sensors.evidence import CounterEvidence
 from ..sensors.identification import SensorChoice, choose_sensor, guessed_mean, too_slow_for_range
 from ..sensors.power_log import PowerLog
 from ..sensors.profile import SensorProfile
 from ..sensors.readings import as_updates
-from .counter_comparison import CounterComparison
+from .counter import CounterCheck, CounterComparison, CounterLog
 from .counter_rule import bridge_gaps, weigh_counter
 from .power_estimate import Estimate
 from .sample_estimate import estimate_from_samples

@@ -15,11 +15,18 @@ import numpy as np
 
 from ..arrays import Z95, Floats, between, integral_at, range_swings, rows_at, runs_of
 from ..devices.protocol import COUNTER_LAG_S, COUNTER_TICK_S
-from ..sensors.counter import CounterCheck, CounterLog, tick_variance_j2
 from ..sensors.evidence import CounterEvidence
 from ..sensors.power_log import INTEGRATION_ERROR, PowerLog
 from ..sensors.profile import SensorProfile
-from .counter_comparison import AGREEMENT, CounterComparison, Gain, gain_of
+from .counter import (
+    AGREEMENT,
+    CounterCheck,
+    CounterComparison,
+    CounterLog,
+    Gain,
+    gain_of,
+    tick_variance_j2,
+)
 from .power_estimate import Estimate
 
 _STEADY_WEIGHT = 0.02  # Steady power's weight in a correction. Power that swings fully has 1.

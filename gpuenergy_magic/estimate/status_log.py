@@ -102,24 +102,16 @@ def merge_status_rows(log: StatusLog, firsts: Indices) -> StatusLog:
     return StatusLog(log.time_s[firsts], merged)
 
 
-class StatusReducer:
-    """Takes rows in order. Past `max_rows` it merges neighbours, keeping means and peaks."""
-
-    def __init__(self, max_rows: int = 20_000) -> None:
-        self._max_rows = max_rows
-        self._log = StatusLog.empty()
-
-    def add(self, time_s: Floats, values: Floats) -> None:
-        time_s = np.concatenate([self._log.time_s, time_s])
-        self._log = StatusLog(time_s, np.concatenate([self._log.values, values]))
-        if len(time_s) > 2 * self._max_rows:
-            bounds_s = np.linspace(time_s[0], time_s[-1], self._max_rows, endpoint=False)
-            # The first row stays, as it tells whether the GPU was idle. The last has no length yet.
-            firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
-            self._log = merge_status_rows(self._log, firsts)
-
-    def log(self) -> StatusLog:
-        return self._log
+def with_status_rows(log: StatusLog, time_s: Floats, values: Floats, max_rows: int) -> StatusLog:
+    """Return the log with later rows added. Past twice `max_rows`, neighbours are merged."""
+    time_s = np.concatenate([log.time_s, time_s])
+    log = StatusLog(time_s, np.concatenate([log.values, values]))
+    if len(time_s) <= 2 * max_rows:
+        return log
+    bounds_s = np.linspace(time_s[0], time_s[-1], max_rows, endpoint=False)
+    # The first row stays, as it tells whether the GPU was idle. The last has no length yet.
+    firsts = np.unique(np.append(np.searchsorted(time_s, bounds_s), [1, len(time_s) - 1]))
+    return merge_status_rows(log, firsts)
 
 
 @dataclass(frozen=True)

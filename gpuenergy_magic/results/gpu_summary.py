@@ -8,11 +8,11 @@ import numpy as np
 
 from ..arrays import Z95, Floats, range_maxima, running_total
 from ..estimate.correction import Channel, Correction, correct
+from ..estimate.counter import CounterLog
 from ..estimate.power_estimate import Estimate, estimate_from_series
 from ..estimate.status_log import COLUMNS, Idle, StatusLog, find_idle
 from ..estimate.step_fit import FitOptions
 from ..notices import Notice, WarningCode
-from ..sensors.counter import CounterLog
 from .result import GpuResult, Series
 from .trace import Trace
 from .usage import ADDING, EnergySource, PowerLimit, Usage, limit_history

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..arrays import Floats
 from ..cost import Priced
+from ..estimate.counter import CounterCheck
 from ..estimate.status_log import Idle
 from ..estimate.unit_costs import UnitCost
 from ..notices import Notice, short_id
-from ..sensors.counter import CounterCheck
 from ..sensors.profile import SensorProfile
 from .cpu_energy import HostEnergy
 from .trace import Trace

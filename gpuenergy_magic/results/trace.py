@@ -17,9 +17,9 @@ from ..devices.possible import (
 )
 from ..devices.protocol import COUNTER_TICK_S, LimitState, Source
 from ..estimate.correction import Channel
-from ..estimate.status_log import COLUMNS, Idle, StatusLog, StatusReducer, with_every_column
+from ..estimate.counter import CounterLog
+from ..estimate.status_log import COLUMNS, Idle, StatusLog, with_every_column, with_status_rows
 from ..estimate.step_fit import MAX_BLOCKS, ranges_to_keep_s
-from ..sensors.counter import CounterLog
 from ..sensors.power_log import DEFAULT_MAX_POINTS, PowerReducer
 from ..sensors.profile import SensorProfile
 from ..sensors.readings import measured_period_s, repeat_interval_s
@@ -185,7 +185,8 @@ class TraceBuilder:
         self._uuid, self._name = uuid, name
         self._windows_s, self._max_blocks, self._max_points = windows_s, max_blocks, max_points
         self._channels: dict[Source, _ChannelBuilder] = {}
-        self._status, self._status_interval_s = StatusReducer(max_status_rows), status_interval_s
+        self._status, self._max_status_rows = StatusLog.empty(), max_status_rows
+        self._status_interval_s = status_interval_s
         self._counter = np.empty((0, 3))
         self._limits: list[tuple[float, LimitState]] = []
         self._losses: list[tuple[float, str]] = []
@@ -231,13 +232,13 @@ class TraceBuilder:
             values = np.where(impossible, np.nan, values)
         if self._status_interval_s is not None and not thinned:
             # Insert a row of unknown values wherever the sampler was silent for too long.
-            last_s = self._status.log().time_s[-1:]
+            last_s = self._status.time_s[-1:]
             known_s = np.append(last_s, time_s)
             silent = np.flatnonzero(np.diff(known_s) > _STATUS_HOLDS_S)
             places = silent + 1 - len(last_s)
             time_s = np.insert(time_s, places, known_s[silent] + self._status_interval_s)
             values = np.insert(values, places, np.nan, axis=0)
-        self._status.add(time_s, values)
+        self._status = with_status_rows(self._status, time_s, values, self._max_status_rows)
 
     def add_counter(self, rows: Floats) -> None:
         """Take rows of time, joules and epoch."""
@@ -264,7 +265,7 @@ class TraceBuilder:
 
     def build(self) -> Trace:
         """Return the trace so far. More readings may follow."""
-        status = self._status.log()
+        status = self._status
         if self._status_interval_s is not None and len(status.time_s):
             status = StatusLog(
                 np.append(status.time_s, status.time_s[-1] + _STATUS_HOLDS_S),

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuenergy_magic.devices.simulated.cards import MODELS, Waveform
 from gpuenergy_magic.estimate.correction import Channel
-from gpuenergy_magic.estimate.counter_comparison import CounterComparison
+from gpuenergy_magic.estimate.counter import CounterComparison
 from gpuenergy_magic.estimate.counter_rule import weigh_counter
 from gpuenergy_magic.estimate.sample_estimate import estimate_from_samples
 from gpuenergy_magic.estimate.status_log import StatusLog

@@ -9,12 +9,11 @@ import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card, Sensor
-from gpuenergy_magic.estimate.counter_comparison import CounterComparison, gain_of
+from gpuenergy_magic.estimate.counter import CounterComparison, CounterLog, gain_of
 from gpuenergy_magic.estimate.status_log import COLUMNS, StatusLog
 from gpuenergy_magic.estimate.step_fit import FitOptions
 from gpuenergy_magic.results.gpu_summary import correct_trace
 from gpuenergy_magic.results.trace import TraceBuilder
-from gpuenergy_magic.sensors.counter import CounterLog
 from gpuenergy_magic.sensors.evidence import CounterEvidence
 from gpuenergy_magic.sensors.profile_store import choose_profile
 from gpuenergy_magic.sensors.readings import measured_period_s

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from gpuenergy_magic.estimate.counter import CounterLog
 from gpuenergy_magic.estimate.sample_estimate import estimate_from_samples
 from gpuenergy_magic.estimate.step_fit import FitOptions
-from gpuenergy_magic.sensors.counter import CounterLog
 from gpuenergy_magic.sensors.identification import choose_sensor
 from gpuenergy_magic.sensors.profile_store import choose_profile
 from tests.estimate.synthetic import SENSORS, Rig, random_loads

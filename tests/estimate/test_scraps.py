@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from gpuenergy_magic.estimate.counter_comparison import gain_of
+from gpuenergy_magic.estimate.counter import CounterLog, gain_of
 from gpuenergy_magic.estimate.status_log import COLUMNS, StatusLog
 from gpuenergy_magic.estimate.step_fit import FitOptions
 from gpuenergy_magic.results.gpu_summary import summarise_gpu
-from gpuenergy_magic.sensors.counter import CounterLog
 from gpuenergy_magic.sensors.evidence import CounterEvidence
 from tests.estimate.synthetic import SENSORS, Rig, random_loads
 

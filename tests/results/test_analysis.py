@@ -6,10 +6,10 @@ import pytest
 
 from gpuenergy_magic.devices.simulated.cards import MODELS, Sensor
 from gpuenergy_magic.estimate.correction import Channel
+from gpuenergy_magic.estimate.counter import CounterLog
 from gpuenergy_magic.estimate.step_fit import ranges_to_keep_s
 from gpuenergy_magic.results.summary import summarise
 from gpuenergy_magic.results.trace import Span, Trace
-from gpuenergy_magic.sensors.counter import CounterLog
 from gpuenergy_magic.sensors.power_log import PowerReducer
 from gpuenergy_magic.sensors.profile_store import built_in_rules, choose_profile
 from tests.estimate.synthetic import SENSORS, Rig
