@@ -77,7 +77,7 @@ class Combination:
         # Parts with one id are different GPUs of one measurement.
         counted = {part.result.id or part: part.result for part in counting if part.result.counts}
         added, label_counts = _without_nested_work(counted)
-        self.counts = add_counts(added)
+        self.counts = add_counts([*added, *_missed_by_outer(counted)])
         unit = self._choose_unit(counted.values(), added)
         self.work = work_in(self.counts, unit)
         """The work that figures are per."""
@@ -221,6 +221,17 @@ def _without_nested_work(
                 label_counts.append((name, {unit: left}))
         added.append(counts)
     return added, label_counts
+
+
+def _missed_by_outer(results: Mapping[str | CombinedPart, Result]) -> Iterator[Counts]:
+    """Yield the nested work that is more than its outer results hold, as when those were killed."""
+    nested: defaultdict[tuple[str, frozenset[str]], float] = defaultdict(float)
+    for result in results.values():
+        for work in result.nested_work:
+            if outer := frozenset(one for one in work.also_in if one in results):
+                nested[work.unit, outer] += work.count
+    for (unit, outer), count in nested.items():
+        yield {unit: max(count - max(results[one].counts.get(unit, 0) for one in outer), 0.0)}
 
 
 def _less_nested(counts: dict[str, float], nested: list[NestedWork]) -> Iterator[tuple[str, float]]:

@@ -460,3 +460,16 @@ def test_unused_gpus_leave_the_log_as_soon_as_one_is_used(fake_time, simulate, l
         ge.burn(0.55, gpu=2)
         fake_time.follower.flush()
         assert [gpu.nvml_index for gpu in ge.load(log).gpus] == [2]
+
+
+def test_nested_work_is_kept_when_the_outer_log_has_no_end(fake_time, simulate, log):
+    simulate(Card())
+    with ge.measure(log=log), ge.measure() as inner:
+        for step in range(10):
+            if step == 6:
+                fake_time.follower.flush()
+                cut_short = ge.load(log)
+            ge.burn(1)
+            ge.count(1, "tokens")
+    assert 0 < cut_short.work.count < 7
+    assert ge.total(cut_short, inner).counts == {"tokens": 10}
