@@ -31,8 +31,8 @@ class TextFile:
         self.notices: list[Notice] = []
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
-        # A file that was truncated under a running logger begins with zero bytes.
-        encoding = json.detect_encoding(file.peek(4).lstrip(b"\0"))
+        # Only a byte order mark counts, since a truncated file may begin with zero bytes.
+        encoding = json.detect_encoding(file.peek(4).replace(b"\0", b""))
         self._reader = io.TextIOWrapper(file, encoding, errors="replace")
         self.start = self._next_piece()
         """The first piece."""

@@ -92,7 +92,7 @@ class GpuRows:
 
 @dataclass
 class LogClock:
-    """What a log's times say of themselves."""
+    """How fine a log's times are, and the date of the first if the log gives it."""
 
     tick_s: float = np.inf
     """The finest step that the stamps can show, or infinity where they are plain numbers."""

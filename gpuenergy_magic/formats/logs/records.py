@@ -141,7 +141,7 @@ def _as_table(pieces: Iterable[str], pointers: list[str], layout: TableLayout) -
 
 
 def _afterburner_records(text: TextFile) -> Iterator[Record]:
-    """Yield the readings. A line's first cell says whether it has cards, names, a unit or those."""
+    """Yield the readings. A line's first cell says what the line holds."""
     card: Record = {}
     names: list[str] = []
     units: list[str] = []

@@ -32,6 +32,7 @@ SAME_AS_CLEAN = {
     "no final line break": CLEAN.rstrip(),
     "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "PowerShell": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "semicolons and decimal commas": re.sub(r"(\d)\.(\d)", r"\1,\2", NO_UNITS.replace(", ", ";")),
     "quoted": text(*('"' + line.replace(", ", '","') + '"' for line in (HEADER, *ROWS))),
     "tabs": CLEAN.replace(", ", "\t"),
