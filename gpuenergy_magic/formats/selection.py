@@ -17,9 +17,9 @@ from ..results.combine import Combination
 from ..results.counts import with_label_counts
 from ..results.gpu_summary import GpuSummary, figures_of, summarise_gpu, summarise_series
 from ..results.overlaps import SAME_MOMENT_S
-from ..results.parts import CombinedPart
+from ..results.parts import CombinedPart, parts_of
 from ..results.phases import MOST_DETAILED, PhaseLayout, Spans, spans_of
-from ..results.result import GpuResult, Result
+from ..results.result import SAME_TIME_S, GpuResult, Result
 from ..results.summary import add_gpus
 from ..results.trace import Span
 from ..results.usage import ADDING, Usage
@@ -151,7 +151,21 @@ def with_windows(result: Result, windows: list[Span], name: str) -> Result:
     """Return the result with any `windows` as its phases. The whole's figures stay as they are."""
     if not windows:
         return result
-    layout = _layout(result.gpus, result.duration_s, fit_windows(windows, result.duration_s, name))
+    result = _with_phases(result, fit_windows(windows, result.duration_s, name))
+    # Totals and exports are made from the attempts, so each gets its part of the windows.
+    attempts = []
+    for part in parts_of(result.attempts, keep_readings=True)[0]:
+        own = [
+            Span(label, max(start_s - part.offset_s, 0.0), min(end_s, part.end_s) - part.offset_s)
+            for label, start_s, end_s in windows
+            if min(end_s, part.end_s) - max(start_s, part.offset_s) > SAME_TIME_S
+        ]
+        attempts.append(_with_phases(part.result, fit_windows(own, part.result.duration_s, name)))
+    return replace(result, attempts=attempts)
+
+
+def _with_phases(result: Result, spans: Spans) -> Result:
+    layout = _layout(result.gpus, result.duration_s, spans)
     fresh = add_gpus([_recomputed(gpu, layout.windows_s) for gpu in result.gpus], layout)
     notices = [one for one in fresh.notices if one.code not in result.warning_codes]
     return replace(
@@ -165,8 +179,8 @@ def joined(attempts: list[Result]) -> Result:
     result = combination.result()
     if len(attempts) < 2 or not result.by_label:
         return result
-    phases = with_windows(result, spans_in_sum(combination.parts), "the sum").phases
-    return replace(result, phases=phases)
+    spans = fit_windows(spans_in_sum(combination.parts), result.duration_s, "the sum")
+    return replace(result, phases=_with_phases(result, spans).phases)
 
 
 def spans_in_sum(parts: Iterable[CombinedPart]) -> list[Span]:

@@ -53,6 +53,17 @@ def test_a_chosen_gpu_has_its_own_ranks_work_and_labels(ranks, gpu):
     assert energies_j(chosen) == pytest.approx(energies_j(expected))
 
 
+def test_windows_on_a_log_reach_its_total_its_export_and_a_chosen_gpu(ranks, tmp_path):
+    m = ge.load(ranks[0], windows=[(0.5, 1, "early"), (2, 7, "late")])
+    m.save(tmp_path / "m.csv")
+    m.save(tmp_path / "m.json")
+    for result in (ge.total(m), ge.load(tmp_path / "m.csv")):
+        assert energies_j(result) == pytest.approx(energies_j(m), rel=1e-3)
+    late_j = next(one.energy_j for one in m.phases[1].gpus if one.uuid == m.gpus[1].uuid)
+    chosen = ge.load(tmp_path / "m.json", gpus=m.gpus[1].uuid)
+    assert energies_j(chosen) == pytest.approx({"late": late_j}, rel=1e-3)
+
+
 @pytest.mark.parametrize("name", ["e.log", "m.json"])
 def test_one_measurement_keeps_its_work_and_warns(fake_time, simulate, tmp_path, name):
     simulate(Card(), Card())
