@@ -17,7 +17,6 @@ from gpuenergy_magic.system.files import replace_file
 from ..node.delivery import writing_problem
 from ..node.state import local_nodes
 from ..node.state_files import JOB_FOLDERS, LIMIT, NOTE, PENDING
-from ..node.sweep import restart_samplers
 from ..records.accounting_dir import AccountingDir
 from ..reports import sacct
 from ..site.config import CONFIG_NAME, Config, keep_as_last_good, load_config, load_for_measuring
@@ -104,7 +103,7 @@ def install(directory: Path, own_jobs: bool, **chosen: Path | str | None) -> Non
     make_trusted(Path(config.state_dir))
     keep_as_last_good(path, config)
     changed += write_scripts(path, config)
-    restarted = sum(map(restart_samplers, local_nodes(path)))
+    restarted = sum(node.restart_samplers() for node in local_nodes(path))
     # It is made only once. If it is missing later, its share is probably not mounted.
     problem = _make_accounting_dir(config, changed) if is_new else ""
     if problem := problem or try_writing(config, path):
@@ -187,7 +186,7 @@ def _write_config(path: Path, given: dict[str, str], own_jobs: bool) -> Config:
     make_trusted(Path(values["state_dir"]))
     quoted = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
     quoted["own_jobs"] = json.dumps(own_jobs)
-    replace_file(path, [fill_template(CONFIG_NAME, quoted).encode()], mode=0o644)
+    replace_file(path, [fill_template(CONFIG_NAME, quoted)], mode=0o644)
     return load_config(path)
 
 

@@ -9,11 +9,11 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.system.clock import now_s
 
 from ..node.board_sharing import abandon
+from ..node.closing import FLUSH_S, flush_node
 from ..node.job_limits import limits_left
 from ..node.processes import find_step
 from ..node.state import Node, local_nodes
 from ..node.status import node_health
-from ..node.sweep import FLUSH_S, flush_node
 from ..records.job_warnings import CutShort
 from ..site.config import Config
 from ..site.slurm_conf import MARK, SlurmConf, file_bytes

@@ -32,35 +32,30 @@ _LONGEST_SCRIPT_BYTES = 1 << 20
 
 def write_scripts(config_path: Path, config: Config) -> list[Path]:
     """Write the scripts beside the configuration, and return those that changed."""
+    # Slurm gives a hook no environment, so whatever this one needs goes into the script.
+    entries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    libraries = [e for e in entries if os.path.isabs(e) and Path(e, "libnvidia-ml.so.1").exists()]
+    values = {
+        "config": shlex.quote(str(config_path)),
+        "state_dir": shlex.quote(config.state_dir),
+        "libraries": shlex.quote(os.pathsep.join(libraries)),
+    }
     changed = []
-    for script in map(config_path.with_name, SCRIPTS):
-        content = _script(script.name, config_path, config).encode()
+    for hook, template in SCRIPTS.items():
+        module = "outputs.mail_body" if hook == "mail" else "node.script_entry"
+        command = python_command(f"slurm_hooks.{module}")
+        command[-2] = os.pathsep.join(_search_path())
+        content = fill_template(template, values | {"hook": hook, "command": shlex.join(command)})
+        script = config_path.with_name(hook)
         if file_bytes(script) != content or script.stat().st_mode & 0o777 != 0o755:
             replace_file(script, [content], mode=0o755)
             changed.append(script)
     return changed
 
 
-def _script(hook: str, config_path: Path, config: Config) -> str:
-    # Slurm gives a hook no environment, so whatever this one needs goes into the script.
-    entries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    libraries = [e for e in entries if os.path.isabs(e) and Path(e, "libnvidia-ml.so.1").exists()]
-    values = {
-        "hook": hook,
-        "config": str(config_path),
-        "state_dir": config.state_dir,
-        "libraries": os.pathsep.join(libraries),
-    }
-    module = "outputs.mail_body" if hook == "mail" else "node.script_entry"
-    command = python_command(f"slurm_hooks.{module}")
-    command[-2] = os.pathsep.join(_search_path())
-    quoted = {key: shlex.quote(value) for key, value in values.items()}
-    return fill_template(SCRIPTS[hook], quoted | {"command": shlex.join(command)})
-
-
-def fill_template(template: str, values: dict[str, str]) -> str:
+def fill_template(template: str, values: dict[str, str]) -> bytes:
     text = Path(__file__).with_name(template).read_text()
-    return re.sub(r"@([A-Z_]+)@", lambda name: values[name[1].lower()], text)
+    return re.sub(r"@([A-Z_]+)@", lambda name: values[name[1].lower()], text).encode()
 
 
 def _search_path() -> list[str]:

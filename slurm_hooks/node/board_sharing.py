@@ -4,12 +4,10 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from gpuenergy_magic.devices.backends import open_backend
 from gpuenergy_magic.devices.protocol import Status
-from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.notices import Notice
 from gpuenergy_magic.system.clock import boot_id, now_s
 
@@ -17,8 +15,8 @@ from ..records.job_warnings import BoardWarning, CutShort, JobWarning
 from ..site.gpu_mapping import HeldBoard, resolve
 from ..site.job_request import asked_for_whole_gpus, running_jobs
 from ..site.slurm_conf import GresLayout, SlurmConf
-from .job_limits import put_back, set_limit, warn_of_inherited_limits
-from .readings import FOLD_LAG_S, append_samples, ask_driver, read_host, read_once
+from .job_limits import begin_limits
+from .readings import FOLD_LAG_S, append_samples, read_host, read_once
 from .state import Node
 from .state_files import HANDOVER, NOTE, BoardReadings, Handover, JobState
 
@@ -82,8 +80,7 @@ def begin(node: Node, name: str, arrival: Arrival) -> JobState | None:
                 job.displaces.append(other.name)
             elif over:
                 _evict(node, other, Handover(time_s, arrival.readings))
-        readings = _apply_limits(node, job, arrival.readings, others, whole)
-        warn_of_inherited_limits(node, job, readings)
+        readings = begin_limits(node, job, arrival.readings, others, whole=whole)
         _note_idle_power(job, arrival.readings, others)
         job.start_s = time_s if readings is arrival.readings else now_s()
         _claim_node(node, job, arrival.layout)
@@ -127,7 +124,7 @@ def _note_idle_power(job: JobState, readings: list[BoardReadings], others: list[
 
 def _claim_node(node: Node, job: JobState, layout: GresLayout) -> None:
     """Note whether the job has the node alone, and that no other job has any more."""
-    others = [other for other in _running(node) if other.name != job.name]
+    others = [other for other in node.running_jobs() if other.name != job.name]
     for other in (other for other in others if other.has_node):
         other.has_node = False
         node.save(other)
@@ -195,18 +192,9 @@ def _divide_since(node: Node, gpus: list[HeldBoard], since_s: float) -> None:
     _divide(node, gpus, Handover(max(min(since_s, now_s()), earliest_s, *after_s), []))
 
 
-def held_boards(node: Node, gpus: list[HeldBoard]) -> set[str]:
-    """Return the UUIDs of all boards of the running jobs that hold any of these boards."""
-    return {gpu.uuid for job in _holders(node, gpus) for gpu in job.gpus}
-
-
-def _running(node: Node) -> list[JobState]:
-    return [job for job in node.jobs() if job.running]
-
-
 def _holders(node: Node, gpus: list[HeldBoard]) -> list[JobState]:
     uuids = {gpu.uuid for gpu in gpus}
-    return [job for job in _running(node) if uuids & {gpu.uuid for gpu in job.gpus}]
+    return [job for job in node.running_jobs() if uuids & {gpu.uuid for gpu in job.gpus}]
 
 
 def _is_over(
@@ -227,25 +215,6 @@ def _is_over(
 
 def _slots(job: JobState) -> set[tuple[str, str]]:
     return {(gpu.uuid, slot) for gpu in job.gpus for slot in gpu.slots}
-
-
-def _apply_limits(
-    node: Node, job: JobState, readings: list[BoardReadings], others: list[JobState], whole: bool
-) -> list[BoardReadings]:
-    """Lift other jobs' power limits and set this job's. Return the job's first readings."""
-    uuids = [gpu.uuid for gpu in job.gpus]
-    lifted_w = put_back(node, taken=uuids)
-    limits_w = {one.uuid: one.limits[0][1].requested_w for one in readings if one.limits}
-    # A neighbour, or a job whose epilog is late, may have changed a limit that we must restore.
-    limits_w |= {gpu.uuid: gpu.limit_before_w for other in others for gpu in other.gpus}
-    for gpu in job.gpus:
-        gpu.limit_before_w = lifted_w.get(gpu.uuid, limits_w.get(gpu.uuid))
-    crowded = {gpu.uuid for other in others if other.end_s is None for gpu in other.gpus}
-    if set_limit(node, job, whole=whole, crowded=crowded) or lifted_w:
-        with suppress(GpuEnergyError):
-            again = partial(read_once, open_backend(job.simulate), uuids)
-            return ask_driver(again, node.timeout_s / 4)
-    return readings
 
 
 def _divide(node: Node, gpus: list[HeldBoard], handover: Handover) -> None:

@@ -9,20 +9,19 @@ from contextlib import suppress
 
 from gpuenergy_magic.devices.backends import open_backend
 from gpuenergy_magic.notices import Notice
-from gpuenergy_magic.system.clock import boot_id, now_s, sleep
+from gpuenergy_magic.system.clock import boot_id, now_s, sleep, wall_s
 
 from ..records.job_warnings import CutShort, JobWarning
 from ..site.config import MeasuringConfig
 from ..site.job_request import JobRequest, end_time, read_request, running_jobs
 from . import processes
-from .board_sharing import abandon, begin, end, held_boards, identify
-from .closing import close, close_without_state, follow_notes_of_running_jobs, reason_to_abandon
+from .board_sharing import abandon, begin, end, identify
+from .closing import close, close_without_state, follow_notes, reason_to_abandon, sweep
 from .hook_log import describe
 from .job_limits import restore_limits
 from .readings import ask_driver, read_host, read_once
 from .state import Node
-from .state_files import LATE_S, BoardReadings, Handover, JobState, Process
-from .sweep import start_sampler, sweep
+from .state_files import LATE_S, NOTE, BoardReadings, Handover, JobState, Process
 
 SENSOR_LAG_S = 0.11
 """After this long the energy counter has been updated, and includes the job's last work."""
@@ -37,7 +36,10 @@ def run_prolog(config_path: str, started_s: float) -> None:
     if isinstance(node.config, MeasuringConfig):
         node.log(f"Measuring goes on with the last good settings. {node.config.mistake}")
     try:
-        follow_notes_of_running_jobs(node)  # one of them may seem to hold this job's boards
+        # A job whose epilog died may seem to hold this job's boards.
+        noted = {path.name.split(".")[1] for path in NOTE.paths(node.state_dir, "*.*")}
+        for job_id in noted & {path.name.partition(".")[0] for path in node.directory.iterdir()}:
+            follow_notes(node, job_id)
         if not job.gpus:
             begin(node, job.name, ask_driver(lambda: identify(node, job), node.timeout_s))
     except Exception as error:
@@ -45,7 +47,7 @@ def run_prolog(config_path: str, started_s: float) -> None:
             if current := node.load(job.name):
                 node.warn(current, JobWarning.PROLOG_READ_FAILED(reason=describe(error)))
                 node.save(current)
-    start_sampler(node, job.name)
+    node.start_sampler(job.name)
     sweep(node, request.cluster, min(node.timeout_s / 2, node.time_left_s(started_s)))
 
 
@@ -70,7 +72,7 @@ def run_epilog(config_path: str, started_s: float) -> None:
     node = Node(config_path, request.node)
     attempts = _attempts(node, request)
     if not attempts:
-        close_without_state(node, node.new_job(request))
+        close_without_state(node, request, wall_s())
     elif not _is_for_earlier_attempt(node, request, attempts[-1]):
         _finish(node, attempts[-1], started_s)
     sweep(node, request.cluster, min(node.timeout_s, node.time_left_s(started_s)))
@@ -168,5 +170,5 @@ def give_up_boards(
             host = [read_host(job.simulate)] if job.has_node else []
             handover = Handover(now_s(), readings + host)
             end(node, job, handover)
-            restore_limits(node, job, readings, held_boards(node, job.gpus))
+            restore_limits(node, job, readings)
     return job, handover

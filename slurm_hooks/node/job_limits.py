@@ -19,7 +19,7 @@ from gpuenergy_magic.system.clock import boot_id, now_s
 from ..records.job_warnings import JobWarning
 from ..site.config import Config
 from ..site.gpu_mapping import HeldBoard
-from .readings import DriverTimeout, ask_driver
+from .readings import DriverTimeout, ask_driver, read_once
 from .state import Node
 from .state_files import LIMIT, BoardReadings, JobState
 
@@ -27,11 +27,37 @@ _LEAST_WAIT_S = 0.1
 """Each board gets at least this long, even after a board that hangs has used up the time."""
 
 
-def set_limit(node: Node, job: JobState, *, whole: bool, crowded: Collection[str]) -> bool:
-    """Give a job the limit that it asks for, or a warning. Return whether any was tried.
+def begin_limits(
+    node: Node, job: JobState, readings: list[BoardReadings], others: list[JobState], *, whole: bool
+) -> list[BoardReadings]:
+    """Lift other jobs' limits on a job's boards, and set its own. Return its first readings.
 
-    whole: it is known to have asked for whole GPUs. crowded: the boards that other jobs hold too.
+    others: the jobs that held these boards. whole: it is known to have asked for whole GPUs.
     """
+    uuids = [gpu.uuid for gpu in job.gpus]
+    lifted_w = put_back(node, taken=uuids)
+    limits_w = {one.uuid: one.limits[0][1].requested_w for one in readings if one.limits}
+    # A neighbour, or a job whose epilog is late, may have changed a limit that we must restore.
+    limits_w |= {gpu.uuid: gpu.limit_before_w for other in others for gpu in other.gpus}
+    for gpu in job.gpus:
+        gpu.limit_before_w = (limits_w | lifted_w).get(gpu.uuid)
+    crowded = {gpu.uuid for other in others if other.end_s is None for gpu in other.gpus}
+    if _set_asked_limit(node, job, crowded if whole else uuids) or lifted_w:
+        with suppress(GpuEnergyError):
+            again = partial(read_once, open_backend(job.simulate), uuids)
+            readings = ask_driver(again, node.timeout_s / 4)
+    asked = {gpu.uuid for gpu in job.gpus if gpu.job_limit_w}
+    for board in (board for board in readings if board.limits and board.uuid not in asked):
+        _, limit = board.limits[0]
+        found_w, usual_w = limit.requested_w, node.config.usual_limit_w or limit.default_w
+        if found_w and usual_w and not near(found_w, usual_w):
+            name = short_id(board.uuid)
+            job.warn(JobWarning.LIMIT_INHERITED(gpu=name, found_w=found_w, usual_w=usual_w))
+    return readings
+
+
+def _set_asked_limit(node: Node, job: JobState, maybe_shared: Collection[str]) -> bool:
+    """Give a job the limit that it asks for, or a warning. Return whether any was tried."""
     limit_w, allowed_w = job.request.limit_w, node.config.job_limit_range_w
 
     def refuse(reason: str) -> None:
@@ -48,7 +74,7 @@ def set_limit(node: Node, job: JobState, *, whole: bool, crowded: Collection[str
     else:
         alone = []
         for gpu in job.gpus:
-            if gpu.mig or gpu.uuid in crowded or not whole:
+            if gpu.mig or gpu.uuid in maybe_shared:
                 refuse(f"The job may not have {short_id(gpu.uuid)} to itself.")
             elif gpu.ambiguity:
                 refuse(f"It is not certain that the job has {short_id(gpu.uuid)}.")
@@ -81,17 +107,6 @@ def _apply(node: Node, job: JobState, gpus: list[HeldBoard], limit_w: float) -> 
 
 def _change(folder: Path, limits_w: dict[str, float]) -> Change:
     return Change(limits_w=limits_w, pid=os.getpid(), change_id=folder.name, job_folder=str(folder))
-
-
-def warn_of_inherited_limits(node: Node, job: JobState, readings: list[BoardReadings]) -> None:
-    """Warn of each board on which the job starts with an unusual limit that it did not ask for."""
-    asked = {gpu.uuid for gpu in job.gpus if gpu.job_limit_w}
-    for board in (board for board in readings if board.limits and board.uuid not in asked):
-        _, limit = board.limits[0]
-        found_w, usual_w = limit.requested_w, node.config.usual_limit_w or limit.default_w
-        if found_w and usual_w and not near(found_w, usual_w):
-            gpu = short_id(board.uuid)
-            job.warn(JobWarning.LIMIT_INHERITED(gpu=gpu, found_w=found_w, usual_w=usual_w))
 
 
 def put_back(
@@ -177,13 +192,8 @@ def _write_entry(simulate: str, folder: Path, uuid: str, limit_w: float, earlier
             journal.add(_change(folder, {uuid: limit_w}), uuid, earlier_w)
 
 
-def restore_limits(
-    node: Node, job: JobState, readings: list[BoardReadings], held: Collection[str]
-) -> None:
-    """Undo the limit that a job asked for and, if the site wishes, any other change.
-
-    held: the boards that other jobs still hold.
-    """
+def restore_limits(node: Node, job: JobState, readings: list[BoardReadings]) -> None:
+    """Undo the limit that an ended job asked for and, if the site wishes, any other change."""
     limits_w = {one.uuid: one.limits[-1][1].requested_w for one in readings if one.limits}
     limits_w |= put_back(node, job)
     for gpu in job.gpus if node.config.restore_power_limit else ():
@@ -193,7 +203,7 @@ def restore_limits(
         left = {"gpu": short_id(gpu.uuid), "left_w": left_w}
         if left_w < to_w and not node.config.usual_limit_w:
             node.warn(job, JobWarning.LIMIT_LEFT_LOWER(**left))
-        elif gpu.uuid in held:
+        elif any(gpu.uuid == held.uuid for other in node.running_jobs() for held in other.gpus):
             node.warn(job, JobWarning.LIMIT_LEFT_TO_NEIGHBOUR(**left))
         elif gpu.ambiguity:
             node.warn(job, JobWarning.LIMIT_LEFT_IN_DOUBT(**left))

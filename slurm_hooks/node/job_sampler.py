@@ -17,14 +17,14 @@ from gpuenergy_magic.devices.meter import GuardedMeter, Meter
 from gpuenergy_magic.devices.rapl import CpuMeter
 from gpuenergy_magic.notices import Notice
 from gpuenergy_magic.sensors.profile_store import choose_profile
-from gpuenergy_magic.system.clock import now_s
+from gpuenergy_magic.system.clock import now_s, wall_s
 
 from ..records.job_warnings import CutShort
 from ..site.job_request import job_states
 from ..site.slurm_conf import GresLayout, SlurmConf
 from . import processes
 from .board_sharing import abandon, begin, divide_again, identify
-from .closing import close, close_without_state, follow_notes, reason_to_abandon
+from .closing import close, close_without_state, follow_notes, reason_to_abandon, sweep
 from .delivery import WriterProcess, deliver
 from .hook_log import describe
 from .hooks import SENSOR_LAG_S, find_end, give_up_boards, last_readings
@@ -35,7 +35,6 @@ from .own_cgroup import leave_service
 from .readings import FOLD_LAG_S, HOST, HOST_INTERVAL_S, PACE, append_samples
 from .state import Node, locked
 from .state_files import PROVISIONAL, BoardReadings, JobState, PendingRecord, write_state
-from .sweep import sweep
 
 _FOLD_EVERY_S = 60.0
 # The time between provisional records. Making one costs as much as 7 s of sampling.
@@ -286,7 +285,7 @@ class JobSampler:
         if job is not None:
             close(node, job, handover)
         else:
-            close_without_state(node, node.new_job(request))
+            close_without_state(node, request, wall_s())
         sweep(node, request.cluster, node.timeout_s)
 
     def _close_job(self, reason: Notice | None = None) -> None:

@@ -37,8 +37,8 @@ def run_hook(state_dir: str, config_path: str, hook: str, node: str, job_id: str
     from .hook_log import describe, log
 
     try:
+        from .closing import run_flush
         from .hooks import run_epilog, run_prolog
-        from .sweep import run_flush
 
         run = {"prolog": run_prolog, "epilog": run_epilog, "flush": run_flush}[hook]
         run(config_path, started_s)

@@ -18,6 +18,7 @@ from gpuenergy_magic.system.files import lock
 from ..site.config import Config, keep_as_last_good, load_for_measuring
 from ..site.job_request import JobRequest, node_name
 from ..site.safe_paths import make_trusted, require_trusted
+from . import processes
 from .hook_log import log
 from .state_files import (
     CONFIRMED,
@@ -197,6 +198,9 @@ class Node:
                 _remove(folder)  # a killed hook left it half made
         return sorted(jobs, key=lambda job: job.offset_s() + job.start_s)
 
+    def running_jobs(self) -> list[JobState]:
+        return [job for job in self.jobs() if job.running]
+
     def forget(self, job: JobState) -> None:
         with self.lock():
             JOB.path(self.folder(job)).unlink(missing_ok=True)
@@ -205,6 +209,35 @@ class Node:
     def sampler(self, job: JobState) -> Process:
         """Return the job's sampler. If it has none, the process is not `alive`."""
         return self.read(SAMPLER.path(self.folder(job)), SAMPLER.decode) or Process(0, "")
+
+    def start_sampler(self, name: str) -> bool:
+        """Start a sampler for a running job that has none, and return whether one was started."""
+        with self.lock():
+            job = self.load_unended(name)
+            if job is None or self.sampler(job).alive:
+                return False
+            module = f"{__package__}.job_sampler"
+            sampler = Process.of(processes.start(module, self.config_path, self.name, name))
+            try:
+                write_state(SAMPLER.path(self.folder(job)), sampler)
+            except OSError:
+                sampler.stop(processes.KILL)  # nobody could find it, so hooks would start more
+                raise
+        return True
+
+    def restart_samplers(self) -> int:
+        """Give each running job a new sampler, which runs the installed code. Return their number.
+
+        A sampler may be killed at any moment. The driver's buffer and counter cover the short gap.
+        """
+        with self.lock():
+            jobs = self.running_jobs()
+        restarted = 0
+        for job in jobs:
+            with self.lock():  # so that the old sampler is not in the middle of changing a limit
+                self.sampler(job).stop(processes.KILL, self.timeout_s)
+            restarted += self.start_sampler(job.name)
+        return restarted
 
     def is_attended(self, job: JobState) -> bool:
         """Return whether a hook or a sampler is working on the job."""

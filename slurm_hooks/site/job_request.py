@@ -16,7 +16,10 @@ from .slurm_conf import expand, host_name
 
 _LIMIT_WORD = re.compile(r"(?<![^\s,;])gpuenergy:limit\b[^\s,;]*", re.ASCII)
 _LIMIT = re.compile(r"gpuenergy:limit=([0-9]{1,5})W?")
-_ENDED = ("COMPLETING", "COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED")
+_ENDED = (
+    *("COMPLETING", "COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
+    *("OUT_OF_MEMORY", "DEADLINE"),
+)
 
 
 class JobRequest(msgspec.Struct, frozen=True, kw_only=True):

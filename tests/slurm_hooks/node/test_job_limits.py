@@ -344,7 +344,7 @@ def test_a_limit_that_a_slow_driver_sets_late_is_put_back_too(site, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(job_limits, "ask_driver", time_out)
         site.prolog(**ASK)
-    late.pop()()
+    late[0]()
     assert limits_w(site)[0] == 300
     site.epilog()
     assert (limits_w(site)[0], site.record()["warning_codes"]) == (650, ["limit_refused"])

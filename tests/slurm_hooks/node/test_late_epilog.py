@@ -5,9 +5,9 @@ import pytest
 from gpuenergy_magic.system.clock import now_s, sleep, wall_s
 
 
-def slurm_says_ended(site, second):
+def slurm_says_ended(site, second, state="COMPLETING"):
     """Stand in for squeue, which gives a job's end time if it is asked for all states."""
-    script = f'case "$*" in *states*) echo 1 COMPLETING {second};; *) echo 1 COMPLETING;; esac'
+    script = f'case "$*" in *states*) echo 1 {state} {second};; *) echo 1 COMPLETING;; esac'
     (site.root / "squeue").write_text(f"#!/bin/sh\n{script}\n")
 
 
@@ -57,6 +57,18 @@ def test_with_no_sampler_either_the_interval_is_wide_enough(site):
     site.epilog()
     record = site.record()
     assert abs(record["energy_j"] - site.true_energy_j(record)) < record["uncertainty_j"] < 5000
+
+
+@pytest.mark.parametrize("state", ["COMPLETED", "OUT_OF_MEMORY", "DEADLINE"])
+def test_the_end_counts_also_when_slurm_has_stopped_waiting_for_the_epilog(site, state):
+    site.answer_as_slurm(RUNNING=[1])
+    site.prolog()
+    site.work(6)
+    site.kill_samplers()
+    slurm_says_ended(site, int(ended := wall_s()), state)
+    sleep(50)
+    site.epilog()
+    assert site.record()["end"] == pytest.approx(ended, abs=1.05)
 
 
 def test_a_cancelled_job_pays_for_as_long_as_its_processes_run(site):

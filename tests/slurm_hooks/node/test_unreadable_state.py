@@ -1,9 +1,11 @@
 """A state file that is damaged or from a newer release is kept and reported, and stops nothing."""
 
+import json
+
 import pytest
 
 from gpuenergy_magic.devices.simulated.cards import Card
-from gpuenergy_magic.system.clock import sleep
+from gpuenergy_magic.system.clock import now_s, sleep
 from slurm_hooks.node.state_files import decode_samples
 
 NEWER = b'{"version": 99, "another": "shape"}'
@@ -107,6 +109,24 @@ def test_after_a_handover_the_job_is_charged_nothing_until_its_share_is_known(si
     record = assert_kept_and_reported(site, path, content)
     assert not record["complete"]
     assert record["energy_j"] == pytest.approx(20 * 75, rel=0.05)
+
+
+def test_a_lost_handover_stays_lost_in_a_record_that_is_cut_short(site):
+    site.describe("AutoDetect=nvml", gres="gpu:2,shard:8")
+    site.prolog(1)
+    sleep(10)
+    site.prolog(2)
+    max(site.state.glob("n1/1.*/edge.*")).write_bytes(NEWER)
+    sleep(10)
+    del site.steps[1]
+    site.kill_samplers()
+    site.answer_as_slurm(RUNNING=[2])
+    (path,) = site.state.glob("n1/1.*/confirmed.json")
+    path.write_text(json.dumps({"time_s": now_s() - 5}))
+    site.flush()
+    record = site.record(1)
+    assert record["energy_j"] == pytest.approx(10 * 75, rel=0.05)
+    assert record["unconfirmed_energy_j"] == 0  # it held the whole board only before the handover
 
 
 @each_content
