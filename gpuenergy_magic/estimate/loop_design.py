@@ -95,15 +95,14 @@ class Parts:
         start_s, end_s = self._loops.windows_s[phases].T
         count, length_s = self.counts(phases), end_s - start_s
         work_s = np.minimum(length_s, self._usual_s[self._groups[phases]])
-        cut_s: Floats
         if self._overruns:
-            cut_s = np.where(place == count, end_s, start_s + work_s * place / (count - 1))
-        else:
-            from_edge = np.minimum(place, count - place)
-            growing_s = self._finest_s * _PART_GROWTH**from_edge / 2
-            near_s = np.minimum(work_s * from_edge / count, growing_s)
-            inside_s = np.where(2 * place == count, length_s / 2, near_s)
-            cut_s = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
+            at_s: Floats = np.where(place == count, end_s, start_s + work_s * place / (count - 1))
+            return at_s
+        from_edge = np.minimum(place, count - place)
+        growing_s = self._finest_s * _PART_GROWTH**from_edge / 2
+        near_s = np.minimum(work_s * from_edge / count, growing_s)
+        inside_s = np.where(2 * place == count, length_s / 2, near_s)
+        cut_s: Floats = np.where(from_edge == place, start_s + inside_s, end_s - inside_s)
         return cut_s
 
 
