@@ -91,7 +91,7 @@ def begin(node: Node, name: str, arrival: Arrival) -> JobState | None:
 
 def _evict(node: Node, job: JobState, handover: Handover) -> None:
     """End a job whose boards Slurm has given to another before this one's epilog was done."""
-    with suppress(OSError):  # if its epilog has left a note, the job ran until then
+    with suppress(OSError):  # its epilog may have left a note
         note = NOTE.path(node.state_dir, f"{job.request.job_id}.{node.name}")
         node.confirm_by_epilog(job, note.stat().st_mtime - job.offset_s())
     if not node.sampler(job).alive:  # the job may have ended long before these readings

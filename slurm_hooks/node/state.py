@@ -253,6 +253,9 @@ class Node:
         return found or Confirmation(job.start_s)
 
     def confirm_by_epilog(self, job: JobState, time_s: float) -> None:
-        """Note that the job ran until its epilog began, unless it is known to have ended sooner."""
-        if not self.confirmation(job).ended:
+        """Take an unfinished epilog's time as the job's end, if the node never saw the job run.
+
+        The epilog may be late, so any other sign gives a safer lower bound.
+        """
+        if self.confirmation(job) == Confirmation(job.start_s):
             self.confirm(job, time_s)

@@ -34,7 +34,9 @@ def test_the_wait_for_the_epilog_is_not_charged(site, evidence, duration_s, late
 
 
 @pytest.mark.parametrize("mishap", ["killed", "overtaken"])
-def test_a_late_epilog_that_does_not_finish_adds_nothing_either(site, mishap):
+@pytest.mark.parametrize("step", ["batch", "0"])
+def test_a_late_epilog_that_does_not_finish_adds_nothing_either(site, mishap, step):
+    site.host.step_name = step
     site.prolog()
     site.work(6)
     site.steps.clear()
