@@ -242,6 +242,14 @@ def test_repeat_stops_at_a_failure_and_leaves_that_run_out(run_here, world):
     assert (done.exit_code, len(json.loads(done.stdout)["runs"])) == (9, 2)
 
 
+def test_a_run_that_cannot_start_loses_no_earlier_run(run_here, world):
+    Path("program").write_text("echo >> count; [ $(wc -l < count) -lt 2 ] || rm program")
+    Path("program").chmod(0o755)
+    done = run_here("--repeat", 5, "--save", "r.json", "./program")
+    assert (done.exit_code, len(ge.load("r.json").runs)) == (127, 2)
+    assert "command not found" in done.stderr
+
+
 def test_wait_idle_waits_out_a_load_and_records_the_tail(measured_here, simulate):
     world = simulate(Card(noise_w=2))
     world.add_load(0, now_s() - 5, now_s() + 1.5, 200)

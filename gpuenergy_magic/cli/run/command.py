@@ -2,11 +2,9 @@
 
 import gc
 import os
-import threading
-from contextlib import closing, suppress
-from importlib import import_module
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click import IntRange
@@ -17,24 +15,13 @@ from ...system import arguments
 from ...system.arguments import parse_percentage, parse_positive
 from ...system.platforms import is_disabled
 from ..options import GPUS_HELP, check_targets, gpus_option, json_option, option, save_option
-from ..terminal import ClearError, note
+from ..terminal import ClearError
 from .child_process import Runner, become, find_program, inherited_environment
 from .runs import MOST_RUNS, Runs
-
-if TYPE_CHECKING:
-    from .one_run import RunOptions
 
 OUR_FAILURE = 125
 """The status that `env` and `timeout` use to tell their own failure from the command's."""
 _FULL_PATH = click.Path(readable=False, resolve_path=True)
-_NEEDED_AFTERWARDS = (
-    "...recording.final_result",
-    "...results.activity",
-    "...report.result_view",
-    "...report.renderers.text",
-    "numpy.ma",
-)
-"""Modules that are imported while the command runs, so that its summary comes sooner."""
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -85,64 +72,22 @@ def command(
         become(words, environment)
     with suppress(GpuEnergyError):  # choosing the GPUs meets the same error, and reports it
         launch_sampler()
-    from .one_run import RunOptions  # slow, so it comes after the launch, while the sampler starts
+    from .measuring import RunOptions, make_runs  # slow, so it is done while the sampler starts
 
     plan = RunOptions(words=words, environment=environment, **options)
     runs, runner = Runs(repeat, warmup, precision), Runner()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # our numpy must leave the cores to the command
     try:
-        _check_files(targets, plan, single=repeat == 1 and not precision)
+        check_targets(targets, single=repeat == 1 and not precision)
+        check_targets([Path("K20Power.trace")] if plan.k20power else [], single=True)
+        if plan.log and os.path.realpath(plan.log) in map(os.path.realpath, targets):
+            raise GpuEnergyError(f"--save would replace the log {plan.log}. Choose another name.")
         with runner.taking_signals():
-            status = _measure(plan, runner, runs)
-            runs.report(targets, as_json)
+            try:
+                status = make_runs(plan, runner, runs)
+            finally:  # a run that cannot start must not lose the earlier ones
+                runs.report(targets, as_json)
     except (GpuEnergyError, OSError) as error:
         raise ClearError(str(error), OUR_FAILURE) from None
     gc.freeze()  # spares the interpreter 50 ms of tidying up
     raise SystemExit(status or (OUR_FAILURE if runs.write_failed else 0))
-
-
-def _check_files(targets: tuple[Path, ...], plan: "RunOptions", *, single: bool) -> None:
-    """Refuse a file that cannot be written, before the command runs."""
-    check_targets(targets, single=single)
-    if plan.k20power:
-        from ...formats.saving import check_target
-
-        check_target(Path("K20Power.trace"), [".trace"])
-    if plan.log and os.path.realpath(plan.log) in map(os.path.realpath, targets):
-        raise GpuEnergyError(f"--save would replace the log {plan.log}. Choose another name.")
-
-
-def _import_for_later() -> None:
-    for name in _NEEDED_AFTERWARDS:
-        import_module(name, __package__)
-
-
-def _measure(plan: "RunOptions", runner: Runner, runs: Runs) -> int:
-    """Make the runs, and return the last status."""
-    from ...limits.hold import ENCLOSING_VARIABLE, enclosing_ids
-    from ...recording.recording import Recording
-    from ...recording.sampling import Sampling
-    from .one_run import OneRun
-
-    selected = Recording(plan.gpus, metrics=plan.metrics, power_limit_w=plan.power_limit_w).gpus
-    runs.quiet = bool(selected.failure)
-    imports = threading.Thread(target=_import_for_later)
-    imports.start()
-    status, waits_for_idle = 0, plan.wait_idle or plan.k20power
-    with closing(Sampling(selected, plan.power_limit_w)) as sampling:
-        if selected.failure and not is_disabled():
-            note(f"Nothing is being measured. {selected.failure}")
-        if ids := enclosing_ids():
-            plan.environment[ENCLOSING_VARIABLE] = " ".join(ids)
-        while not status and runs.wants_more():
-            run = OneRun(plan, sampling, runner)
-            if plan.live or waits_for_idle:
-                imports.join()
-            if waits_for_idle and selected.profiles:
-                run.wait_for_idle()
-            if (number := runner.ended_by) is not None:
-                return 128 + number
-            status = run.execute()
-            imports.join()
-            runs.add(run.result(runs), status)
-    return status

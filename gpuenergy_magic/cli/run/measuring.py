@@ -1,19 +1,24 @@
-"""One measured run of a command: the waits around it, its phases and its active time."""
+"""Measuring each run of a command: the waits around it, its phases and its active time."""
 
 import os
 import sys
+import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...errors import GpuEnergyError
+from ...limits.hold import ENCLOSING_VARIABLE, enclosing_ids
 from ...recording import marks_file
 from ...recording.marks_file import Listener
 from ...recording.recording import Recording
 from ...recording.sampling import Sampling
 from ...results.usage import COMMAND, LEAD, TAIL
 from ...system.clock import now_s
+from ...system.files import write_atomically
+from ...system.platforms import is_disabled
 from ...system.redaction import redact_command
 from ..terminal import note
 from .child_process import Runner
@@ -25,6 +30,14 @@ if TYPE_CHECKING:
     from .idle_waits import IdleWaits
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "srun", "mpirun", "mpiexec", "deepspeed"}
+_NEEDED_AFTERWARDS = (
+    "...recording.final_result",
+    "...results.activity",
+    "...report.result_view",
+    "...report.renderers.text",
+    "numpy.ma",
+)
+"""Modules that are imported while the command runs, so that its summary comes sooner."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +57,38 @@ class RunOptions:
     power_limit_w: float | None
 
 
-class OneRun:
+def _import_for_later() -> None:
+    for name in _NEEDED_AFTERWARDS:
+        import_module(name, __package__)
+
+
+def make_runs(plan: RunOptions, runner: Runner, runs: Runs) -> int:
+    """Make the runs, and return the last status."""
+    selected = Recording(plan.gpus, metrics=plan.metrics, power_limit_w=plan.power_limit_w).gpus
+    runs.quiet = bool(selected.failure)
+    imports = threading.Thread(target=_import_for_later)
+    imports.start()
+    status, waits_for_idle = 0, plan.wait_idle or plan.k20power
+    with closing(Sampling(selected, plan.power_limit_w)) as sampling:
+        if selected.failure and not is_disabled():
+            note(f"Nothing is being measured. {selected.failure}")
+        if ids := enclosing_ids():
+            plan.environment[ENCLOSING_VARIABLE] = " ".join(ids)
+        while not status and runs.wants_more():
+            run = _OneRun(plan, sampling, runner)
+            if plan.live or waits_for_idle:
+                imports.join()
+            if waits_for_idle and selected.profiles:
+                run.wait_for_idle()
+            if (number := runner.ended_by) is not None:
+                return 128 + number
+            status = run.execute()
+            imports.join()
+            runs.add(run.result(runs), status)
+    return status
+
+
+class _OneRun:
     """Measures the command once. `sampling` spans all the runs, and holds the power limit."""
 
     def __init__(self, plan: RunOptions, sampling: Sampling, runner: Runner) -> None:
@@ -87,9 +131,7 @@ class OneRun:
                 waits.lead()
             if waits:
                 recording.marks.add(now_s() if plan.k20power else 0.0, COMMAND)
-            with ExitStack() as showing:
-                if plan.live and recording.failure is None:
-                    showing.enter_context(LiveLine(recording))
+            with LiveLine(recording) if plan.live and not recording.failure else nullcontext():
                 status = recording.exit_status = self._runner.run(plan.words, environment)
                 end_s = listener.close() if listener else now_s()
             if waits and not self._runner.ended_by:
@@ -125,7 +167,6 @@ class OneRun:
         """Write K20Power's file from the sampler's readings, since a result's trace is thinned."""
         from ...formats.logs import k20power
         from ...sampler.reader import TraceReader
-        from ...system.files import write_atomically
 
         recording, selected = self._recording, self._sampling.gpus
         start_s, end_s = recording.start_s, recording.end_s
