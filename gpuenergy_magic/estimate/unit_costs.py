@@ -31,19 +31,21 @@ class UnitCost:
     uncertainty_j: float | None = None  # Half of the 95% interval.
 
 
-def busy_steps(time_s: Floats, power_w: Floats, counted_s: Floats) -> Flags:
+def busy_steps(time_s: Floats, power_w: Floats, counted_s: Floats, idle_w: float) -> Flags:
     """Return in which steps of a power series work went on, given when work was counted.
 
     In a pause of the counts the power decides, since one long prompt also makes a pause.
+    Counts that are far apart hide the pauses. `idle_w` then finds them, unless it is NaN.
     """
     edges_s = np.concatenate([time_s[:1], counted_s, time_s[-1:]])
     gaps_s = np.diff(edges_s)
     gap = np.searchsorted(counted_s, (time_s[1:] + time_s[:-1]) / 2)
     paused = gaps_s[gap] > max(_SHORTEST_PAUSE_S, _PAUSE_IN_GAPS * float(np.median(gaps_s)))
     known = ~np.isnan(power_w)
-    if not ((paused & known).any() and (known & ~paused).any()):
-        return np.ones(len(power_w), bool)
-    idle_w = np.quantile(power_w[paused & known], 0.1)
+    if (paused & known).any() and (known & ~paused).any():
+        idle_w = np.quantile(power_w[paused & known], 0.1)
+    else:
+        paused[:] = False
     above_w = power_w[~paused & (power_w > _CLEARLY_ABOVE_IDLE * idle_w)]
     return power_w > (idle_w + np.quantile(above_w, 0.1)) / 2 if len(above_w) else ~paused
 

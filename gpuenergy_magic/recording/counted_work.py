@@ -53,6 +53,45 @@ def _weight_s(kind: _Kind, paces_s: dict[_Kind, float]) -> float:
     return token_s if "token" in kind.unit.lower() else max(token_s, paces_s[kind])
 
 
+_Piece = tuple[_Kind, float, float, float]
+"""The kind, earliest start, end and amount of a piece of work."""
+
+
+def _streamed_pieces(request: Counted) -> Iterator[_Piece]:
+    """Yield the work of a request that counts as it goes."""
+    counts, start_s, end_s = request
+    answer = max(counts, key=lambda unit: (len(counts[unit]), counts[unit][0].last_s))
+    for unit, steps in counts.items():
+        first, kind = steps[0], _Kind(unit)
+        if len(steps) == 1 or first.amount >= _PROMPT_IN_COUNTS * steps[1].amount:
+            # Whenever a prompt was counted, it was read just before the answer began.
+            read_s = counts[answer][int(unit == answer)].first_s
+            yield _Kind(unit, answer), start_s, read_s, first.amount
+        else:
+            yield kind, start_s, first.last_s, first.amount
+        for before, step in pairwise(steps):
+            yield kind, before.last_s, step.last_s, step.amount
+        if len(steps) > 1 and end_s == math.inf:  # the work for its next count is under way
+            yield kind, step.last_s, 2 * step.last_s - before.last_s, step.amount
+
+
+def _whole_pieces(request: Counted, known: Sequence[_Kind]) -> Iterator[_Piece]:
+    """Yield the work of a request that counted each unit once, if it has ended.
+
+    A unit that other requests have as their prompt is one here too. A request that was cancelled
+    in the queue has nothing else.
+    """
+    counts, start_s, end_s = request
+    if end_s < math.inf:
+        for unit, (step,) in counts.items():
+            prompts = (
+                one for one in known if one.unit == unit and one.prompt_of not in (None, unit)
+            )
+            counted_beforehand = step.last_s < (start_s + end_s) / 2
+            done_s = end_s if counted_beforehand else step.last_s
+            yield next(prompts, _Kind(unit)), start_s, done_s, step.amount
+
+
 class WorkHistory:
     """Turns counts into periods of work. It learns the server's pace from recent requests."""
 
@@ -65,8 +104,15 @@ class WorkHistory:
     ) -> list[Periods | None]:
         """Return each request's work after `from_s`. None means that it gets an equal share."""
         rows: defaultdict[_Kind, list[float]] = defaultdict(list)
-        for number, request in enumerate(requests):
-            for kind, start_s, end_s, amount in self._pieces(request):
+        silent = [one.streams_from_s is None for one in requests]
+        # Those that stream come first, since they show which units are prompts.
+        for number in sorted(range(len(requests)), key=silent.__getitem__):
+            request = requests[number]
+            if silent[number]:
+                own_pieces = _whole_pieces(request, [*self._earlier, *rows])
+            else:
+                own_pieces = _streamed_pieces(request)
+            for kind, start_s, end_s, amount in own_pieces:
                 end_s = min(max(end_s, start_s + SAME_STEP_S), request.end_s)
                 if end_s > max(start_s, from_s):
                     rows[kind] += start_s, end_s, amount, number, start_s == request.start_s
@@ -84,35 +130,12 @@ class WorkHistory:
             if request.end_s <= until_s:
                 self._note_start(request, own)
         # An open request that shows no work may be waiting, or may count only at its end.
-        silent, votes = [one.streams_from_s is None for one in requests], self._started_at_once
+        votes = self._started_at_once
         at_work = 2 * sum(votes) > len(votes) if votes else all(silent)
         return [
             None if (at_work and is_silent if one.end_s == math.inf else not one.steps) else own
             for one, own, is_silent in zip(requests, work, silent, strict=True)
         ]
-
-    def _pieces(self, request: Counted) -> Iterator[tuple[_Kind, float, float, float]]:
-        """Yield the kind, earliest start, end and amount of each piece of a request's work."""
-        counts, start_s, end_s = request
-        streams = request.streams_from_s is not None
-        if not (counts and (streams or end_s < math.inf)):
-            return
-        answer = max(counts, key=lambda unit: (len(counts[unit]), counts[unit][0].last_s))
-        for unit, steps in counts.items():
-            first, kind, prompt = steps[0], _Kind(unit), _Kind(unit, answer)
-            if len(steps) > 1:
-                is_prompt = first.amount >= _PROMPT_IN_COUNTS * steps[1].amount
-            else:
-                is_prompt = unit != answer and (streams or prompt in self._earlier)
-            # Whenever a prompt was counted, it was read just before the answer began.
-            done_s = counts[answer][int(unit == answer)].first_s if is_prompt else first.last_s
-            if not streams and done_s < (start_s + end_s) / 2:  # it was counted beforehand
-                done_s = end_s
-            yield prompt if is_prompt else kind, start_s, done_s, first.amount
-            for before, step in pairwise(steps):
-                yield kind, before.last_s, step.last_s, step.amount
-            if len(steps) > 1 and end_s == math.inf:  # the work for its next count is under way
-                yield kind, step.last_s, 2 * step.last_s - before.last_s, step.amount
 
     def _pace_s(self, kind: _Kind, work: Periods, until_s: float) -> float:
         known = np.hstack([self._earlier.pop(kind, work[:, :0]), work])

@@ -7,20 +7,30 @@ import numpy as np
 
 from ..arrays import Flags, Floats, running_total
 from ..estimate import unit_costs, work_shares
+from ..estimate.status_log import highest_idle_w
 from ..estimate.unit_costs import UnitCost
 from ..estimate.work_shares import SAME_STEP_S, Periods, running_work
-from ..notices import WarningCode
-from .counts import first_work
+from ..notices import Notice, WarningCode
+from .counts import work_in
 from .gpu_summary import NEGLIGIBLE_S
 from .result import Request, Result
 
 _LEAST_IDLE_S = 0.3
+_MOST_SLOWDOWN = 2.0
+"""Other requests in a batch slow a request by up to this factor. Any more time was waiting."""
+_MOST_UNREQUESTED = 0.2
+"""The share of the GPU's work that may be done while no request is open."""
 _UNITS = ("input tokens", "output tokens")
 
 
 class RequestsWarning(WarningCode):
     REQUESTS_UNCOVERED = (
         "Power readings are missing for {count:,} of the requests, in whole or in part."
+    )
+    REQUESTS_MISS_WORK = (
+        "{share:.0%} of the GPU's work was done while no request was open, and the means "
+        "include it. Check that all requests are listed, and that their times are Unix times or "
+        "count from the first power reading."
     )
     REQUESTS_ALIGNED = (
         "vLLM's benchmark saves no time of day, so its requests were placed where they match the "
@@ -38,6 +48,11 @@ def total_power(result: Result) -> tuple[Floats, Floats]:
     return time_s, power_w
 
 
+def _idle_w(result: Result) -> float:
+    """Return all the GPUs' idle power. NaN is unknown."""
+    return sum(gpu.idle.power_w if gpu.idle else np.nan for gpu in result.gpus)
+
+
 def with_unit_costs(
     result: Result, counted_s: Floats, totals: Mapping[str, Sequence[float]]
 ) -> Result:
@@ -46,7 +61,7 @@ def with_unit_costs(
     if result.duration_s < unit_costs.SHORTEST_FIT_S or len(counted_s) < unit_costs.FEWEST_BINS:
         return result
     time_s, power_w = total_power(result)
-    busy = unit_costs.busy_steps(time_s, power_w, counted_s)
+    busy = unit_costs.busy_steps(time_s, power_w, counted_s, _idle_w(result))
     # Each count's work was done in the busy time since the count before. This clock shows that.
     clock_s = running_total(np.diff(time_s) * (busy + 1e-6))
     edges_s = np.interp(unit_costs.bin_edges_s(result.duration_s), time_s, clock_s)
@@ -61,20 +76,19 @@ def _fitted(
     """Return the result with its unit costs, given each unit's count in each bin."""
     steps_s, edges_s = np.diff(time_s), unit_costs.bin_edges_s(result.duration_s)
     idle = ~busy & ~np.isnan(power_w)
-    if idle_known := steps_s[idle].sum() > _LEAST_IDLE_S:
+    if steps_s[idle].sum() > _LEAST_IDLE_S:
         low_w, idle_w, high_w = np.quantile(power_w[idle], [0.25, 0.5, 0.75])
     else:  # the server was never idle, but the sampler may have seen that before or after
-        idle_known = all(gpu.idle for gpu in result.gpus)
-        low_w = idle_w = high_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
+        low_w = idle_w = high_w = _idle_w(result)
     energy_j, missing_s, busy_s = (
         np.diff(np.interp(edges_s, time_s, running_total(values * steps_s)))
-        for values in (np.nan_to_num(power_w - idle_w), np.isnan(power_w), busy)
+        for values in (np.nan_to_num(power_w - np.nan_to_num(idle_w)), np.isnan(power_w), busy)
     )
     energy_j[missing_s > NEGLIGIBLE_S] = np.nan
     counts = {unit: own for unit, own in counts.items() if result.counts.get(unit)}
     busy_cost, *costs = unit_costs.fit_costs(energy_j, busy_s, list(counts.values()))
     result = replace(result, unit_costs=result.unit_costs | dict(zip(counts, costs, strict=True)))
-    if not (idle_known and busy_cost.uncertainty_j is not None):
+    if np.isnan(idle_w) or busy_cost.uncertainty_j is None:
         return result
     half_w = float(np.hypot(busy_cost.uncertainty_j, (high_w - low_w) / 2))
     return replace(result, busy_power_w=busy_cost.energy_j, busy_uncertainty_w=half_w)
@@ -91,24 +105,26 @@ def with_requests(result: Result, table: Floats) -> Result:
     complete = [one.complete for one in requests]
     totals = (table[3:] * np.where(complete, 1, inside)).sum(axis=1).round()
     counts = dict(zip(_UNITS, totals.tolist(), strict=True))
-    gaps = (
-        [] if all(complete) else [RequestsWarning.REQUESTS_UNCOVERED(count=complete.count(False))]
-    )
+    notices = [*result.notices, *_unrequested_work(result, table, time_s, power_w)]
+    if not all(complete):
+        notices.append(RequestsWarning.REQUESTS_UNCOVERED(count=complete.count(False)))
+    # As with a server's metrics, figures are per output token unless the measurement chose.
+    units = result.work.unit if result.work else "", *reversed(_UNITS)
     result = replace(
         result,
         requests=requests,
-        work=first_work(counts),
+        work=work_in(counts, next(filter(counts.get, units), _UNITS[1])),
         counts=counts,
         unit_costs=dict.fromkeys(counts, UnitCost()),
         busy_power_w=None,
         busy_uncertainty_w=None,
-        notices=[*result.notices, *gaps],
+        notices=notices,
     )
     if result.duration_s < unit_costs.SHORTEST_FIT_S:
         return result
     # A request with no answer, such as one that timed out, keeps the GPU busy only for its prompt.
     unanswered = np.isnan(first_s) & (outputs == 0)
-    served_s = np.where(unanswered, work[0][1], end_s)
+    start_s, served_s = np.where(unanswered, work[0][:2], [start_s, end_s])
     fine_s = np.union1d(time_s, np.clip([start_s, served_s], 0, time_s[-1]))
     fine_w = power_w[np.searchsorted(time_s, fine_s[:-1], "right") - 1]
     edges_s = unit_costs.bin_edges_s(result.duration_s)
@@ -116,6 +132,17 @@ def with_requests(result: Result, table: Floats) -> Result:
         unit: np.diff(running_work(own, edges_s)) for unit, own in zip(_UNITS, work, strict=True)
     }
     return _fitted(result, fine_s, fine_w, any_open(start_s, served_s, fine_s[:-1]), bins)
+
+
+def _unrequested_work(
+    result: Result, table: Floats, time_s: Floats, power_w: Floats
+) -> list[Notice]:
+    """Return a warning if the GPUs did much of their work outside all the requests."""
+    work_j = np.where(power_w > highest_idle_w(_idle_w(result)), power_w * np.diff(time_s), 0.0)
+    outside_j = work_j[~any_open(table[0], table[2], (time_s[1:] + time_s[:-1]) / 2)].sum()
+    if outside_j <= _MOST_UNREQUESTED * work_j.sum():
+        return []
+    return [RequestsWarning.REQUESTS_MISS_WORK(share=outside_j / work_j.sum())]
 
 
 def any_open(start_s: Floats, end_s: Floats, times_s: Floats) -> Flags:
@@ -155,17 +182,30 @@ def _requests(
 def _work(table: Floats) -> tuple[Periods, Periods]:
     """Return when each request's prompt was read, and when its answer was written."""
     start_s, first_s, end_s, inputs, outputs = table
-    streamed, prompts = ~np.isnan(first_s), np.array([start_s, first_s, inputs])
-    pace_s = 0.0
+    if not (streamed := ~np.isnan(first_s)).all():
+        served_s = (_served_from_s(np.array([start_s, end_s, own])) for own in (inputs, outputs))
+        start_s = np.where(streamed, start_s, np.minimum(*served_s))
+    prompts, pace_s = np.array([start_s, first_s, inputs]), 0.0
     if (timed := streamed & (inputs > 0)).any():
         pace_s = work_shares.quickest_pace_s(prompts[:, timed], in_turn=True)
         prompts[:, timed] = work_shares.without_waiting(prompts[:, timed], pace_s)
-    # With no time for its first token, a request is taken to have been served at once.
-    at_once_s = np.minimum(start_s + inputs * pace_s, end_s) if pace_s else end_s
-    prompts[1] = np.where(streamed, first_s, at_once_s)
+    read_s = np.minimum(start_s + inputs * pace_s, end_s) if pace_s else end_s
+    prompts[1] = np.where(streamed, first_s, read_s)
     # The first token comes from reading the prompt.
     later = np.where(streamed & (inputs > 0), (outputs - 1).clip(min=0), outputs)
     answers = np.array([np.where(streamed & (inputs > 0), first_s, start_s), end_s, later])
     for work in (prompts, answers):
         work[0] = np.minimum(work[0], work[1] - SAME_STEP_S)
     return prompts, answers
+
+
+def _served_from_s(work: Periods) -> Floats:
+    """Return when requests left the queue, judged only from their ends and their sizes."""
+    starts_s: Floats = work[1].copy()
+    if (some := work[2] > 0).any():
+        pace_s = work_shares.quickest_pace_s(work[:, some], in_turn=False)
+        # If requests end in quicker succession than one is served, they ran side by side.
+        at_once = pace_s / work_shares.quickest_pace_s(work[:, some], in_turn=True)
+        slowdown = min(at_once, _MOST_SLOWDOWN)
+        starts_s[some] = work_shares.without_waiting(work[:, some], slowdown * pace_s)[0]
+    return starts_s
