@@ -120,12 +120,12 @@ class GpuEnergyFixture:
             self._record("Energy ratio", "saved")
         elif path.exists():
             comparison = compare_named([("the baseline", load(path)), ("this run", result)])
-            base, entry = comparison.entries
+            (base, entry), unit = comparison.entries, comparison.unit
             for column, text in zip(_COLUMNS[-2:], ratio_cells(entry), strict=True):
-                self._record(column, text)
+                self._record(column, f"{units.per(unit)} {text}" if unit else text)
             self._warnings = comparison.warnings
             if is_limited:
-                yield from gate.check(entry, base, comparison.unit, *self._rises)
+                yield from gate.check(entry, base, unit, *self._rises)
         elif is_limited:
             yield Finding("cannot tell", f"No baseline for {model}. Use --gpu-energy-save.")
 

@@ -37,6 +37,20 @@ def gpu_energy(request: pytest.FixtureRequest) -> "GpuEnergyFixture":
     return GpuEnergyFixture(request, lambda name, text: record((_PROPERTY + name, text)))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Mark a test as "cannot tell" if it has the fixture or the marker, and measured nothing."""
+    asked = [*getattr(item, "funcargs", ()), *(marker.name for marker in item.own_markers)]
+    if "gpu_energy" in asked and _PROPERTY + "Outcome" not in dict(item.user_properties):
+        from ..system.platforms import is_disabled
+
+        if not is_disabled():
+            item.user_properties += [
+                (_PROPERTY + "Outcome", "cannot tell"),
+                (_PROPERTY + "Notes", "Nothing was measured. Call gpu_energy(function)."),
+            ]
+
+
 def _recorded(report: object) -> dict[str, str]:
     found = getattr(report, "user_properties", ()) if getattr(report, "when", "") == "call" else ()
     return {k.removeprefix(_PROPERTY): text for k, text in found if str(k).startswith(_PROPERTY)}

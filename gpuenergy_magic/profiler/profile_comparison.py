@@ -20,8 +20,9 @@ _FUSED_KERNELS = "fused kernels"
 _PRODUCTS = dict.fromkeys(("mm", "addmm"), "mm and addmm")
 """Inductor may move a bias out of the product, which changes the product's name."""
 _FOOTNOTE = (
-    "Each table adds up to the step. A module's row leaves out the modules inside it. A change of "
-    f"under {_REPLAY_ERROR:.0%} of a row, or within the sensor's error, counts as noise."
+    "Intervals are at 95%. Each table adds up to the step. A module's row leaves out the modules "
+    f"inside it. A change of under {_REPLAY_ERROR:.0%} of a row, or within the sensor's error, "
+    "counts as noise."
 )
 
 
@@ -88,6 +89,8 @@ class ProfileComparison(Comparison, costs.OperatorStudy):
         return replace(whole, notes=[*whole.notes, *notes], tables=tables, footnotes=[_FOOTNOTE])
 
     def _table(self, title: str, changes: Sequence[EnergyChange]) -> Table:
+        if unit := self.unit:  # the second step is scaled to this work
+            title += f", for {units.count(units_done(self.entries[0].result, unit))} {unit}"
         rows = [
             [
                 one.name,
@@ -151,15 +154,9 @@ def with_changes(steps: Comparison, before: Breakdown, after: Breakdown) -> Prof
         is_fused = part.operator.startswith(costs.FUSED)
         return _FUSED_KERNELS if is_fused else _PRODUCTS.get(part.operator, part.operator)
 
-    # Layers are joined only if the two profiles agree, so that each row means the same in both.
-    old, new = costs.shown_names(before.modules), costs.shown_names(after.modules)
-    names = {
-        name: shown if old.get(name, shown) == shown else name
-        for name, shown in (old | new).items()
-    }
-    pair = before, after
+    pair, names = (before, after), _module_names(before.modules, after.modules)
     operators = [costs.grouped(one.parts, operator_of) for one in pair]
-    modules = [costs.module_rows(one.parts, names) if old and new else {} for one in pair]
+    modules = [costs.module_rows(one.parts, names) if names else {} for one in pair]
     return ProfileComparison(
         **{one.name: getattr(steps, one.name) for one in fields(steps)},
         operators=_changes(*operators, scale=scale),
@@ -167,6 +164,23 @@ def with_changes(steps: Comparison, before: Breakdown, after: Breakdown) -> Prof
         idle=_plain_change("(idle)", before.idle_j, scale * after.idle_j),
         step=_plain_change("Whole step", first.energy_j or 0.0, scale * (second.energy_j or 0.0)),
     )
+
+
+def _module_names(before: list[ModuleCost], after: list[ModuleCost]) -> dict[str, str]:
+    """Map each module to its row, which means the same in both profiles. Both need a model."""
+    if not (before and after):
+        return {}
+    old, new = costs.shown_names(before), costs.shown_names(after)
+    # Where the profiles join or name a layer differently, all of that row's layers stand alone.
+    differing = [name for name in old.keys() & new.keys() if old[name] != new[name]]
+    disputed = {rows[name] for rows in (old, new) for name in differing}
+    kinds: dict[str, dict[str, None]] = {}
+    for module in (*before, *after):
+        kinds.setdefault(module.name, {})[module.kind] = None
+    return {
+        name: costs.with_class(name, " → ".join(kinds[name])) if row in disputed else row
+        for name, row in (old | new).items()
+    }
 
 
 def _changes(

@@ -33,7 +33,7 @@ _AT_THE_LIMIT = (
 )
 _FOOTNOTE = (
     "Each row includes idle power for its own time. A module's row leaves out the modules inside "
-    "it, and * joins like layers. ± is a 95% interval for the whole step. " + phrases.GAIN_NOTE
+    "it, and * joins like layers."
 )
 
 
@@ -127,8 +127,8 @@ class Profile(StepWithParts, costs.OperatorStudy):
             replay = units.duration(self.replay_s or 0)
             idle = units.quantity(self.idle_power_w, "W")
             sentences += [
-                "Kernels, and the gaps between them, were timed in further executions with "
-                "torch.profiler. In one more, each distinct operator was replayed alone for about "
+                "After those runs, kernels were timed with torch.profiler. In one more execution, "
+                "each distinct operator was replayed alone for about "
                 f"{replay} (longer if large, shorter if small) on the step's own data, taking "
                 "turns through copies of any input that the step does not find in the "
                 "L2 cache. An operator's energy is that of its replay above idle power "
@@ -188,6 +188,7 @@ class Profile(StepWithParts, costs.OperatorStudy):
         compiled = (
             costs.COMPILED_NOTE if self.modules and costs.has_fused_kernels(self.parts) else ""
         )
+        interval = phrases.interval_note(self.warning_codes, "the whole step")
         executions = f"The step was executed {units.counted(self.executions, 'time')}."
         return Report(
             lead=f"{units.energy_of(self)} in {units.duration(self.duration_s)} per step",
@@ -199,7 +200,7 @@ class Profile(StepWithParts, costs.OperatorStudy):
             warnings=self.warnings,
             tables=[_module_table(self)] if self.modules else [],
             details=Details(_shape_table(self), [self._clock_note(), executions]),
-            footnotes=[compiled, _FOOTNOTE],
+            footnotes=[compiled, f"{_FOOTNOTE} {interval}"],
         )
 
     def _rows(self) -> list[Row]:

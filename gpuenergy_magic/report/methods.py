@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -16,13 +16,16 @@ from . import phrases, units
 from .model import ModelCard, Report, Table
 from .phrases import sensor_model, sensor_period, sensor_timing
 
-GAIN = (
+_GAIN = (
     "The interval leaves out the sensor's gain error, which is typically about 5% against an "
-    "external meter (Yang, Adamek and Armour, arXiv:2312.02741). Figures are for the whole GPU "
-    "board, idle power included, and exclude the host and cooling."
+    "external meter (Yang, Adamek and Armour, arXiv:2312.02741)."
+)
+_NO_SENSOR = "The card may have no power sensor, so its readings may be far from the true power."
+_SCOPE = (
+    "Figures are for the whole GPU board, idle power included, and exclude the host and cooling."
 )
 NOTHING_MEASURED = "No GPU energy was measured."
-_SIMULATED = "These figures are SIMULATED, and describe no real hardware."
+SIMULATED = "These figures are SIMULATED, and describe no real hardware."
 _POOLING = (
     "Brief phases that share a label were estimated together, by least squares over all the "
     "readings of their loop, with the sensor's timing as an unknown."
@@ -49,8 +52,8 @@ def for_paper(report: Report, result: Result, *, is_total: bool = False) -> Repo
         return report
     run, card = _Run(result, is_total), None
     if result.co2_g is not None:
-        source = f"Measured with gpuenergy {__version__}, for the GPUs alone. {run.carbon()}"
-        mark = f"{_SIMULATED} " if result.simulated else ""
+        source = f"Measured with {release(_is_older(result))}, for the GPUs alone. {run.carbon()}"
+        mark = f"{SIMULATED} " if result.simulated else ""
         card = ModelCard(result.co2_g, mark + source, units.printable(hardware(result)))
     return replace(report, methods=run.paragraph(), totals=run.table(), model_card=card)
 
@@ -192,31 +195,48 @@ def compose(results: list[Result], finding: str) -> str:
     driver = f", driver {' and '.join(drivers)}" if drivers else ""
     how = f"computed with gpuenergy {__version__} from a log of the power of"
     if all(result.origin == "live" for result in results):
-        how = f"measured with gpuenergy {__version__} on"
+        how = f"measured with {' and '.join(_distinct(release(_is_older(r)) for r in results))} on"
     sentences = [
         f"GPU energy was {how} "
         f"{' or '.join(_distinct(map(hardware, results)))}{driver}, {_limit(gpus)}.",
-        *_corrections(gpus),
+        *corrections(gpus),
         _counter(gpus),
         _POOLING if any(one.pooled for one in labels) else "",
         finding,
         *waits(results),
     ]
     if any(result.simulated for result in results):
-        sentences.insert(0, _SIMULATED)
+        sentences.insert(0, SIMULATED)
+    codes = {code for result in results for code in result.warning_codes}
+    if any(result.exit_status for result in results):
+        sentences.append("A measured command ended with an error.")
     if not all(result.complete for result in results):
         cause = "Some readings were missing"
-        if any("log_unfinished" in result.warning_codes for result in results):
+        if "log_unfinished" in codes:
             cause = "The last seconds of a process that did not end normally are missing"
         sentences.append(f"{cause}, so the energy is a lower bound.")
-    if any("share_estimate" in result.warning_codes for result in results):
+    if "share_estimate" in codes:
         sentences.append(
             "This is an estimate: each moment's energy was divided among the requests then in "
             "progress, by the work that each counted, or equally if they counted none."
         )
     elif any(gpu.shared for gpu in gpus):
         sentences.append("The GPU was shared, and the energy includes that of other work.")
-    return units.printable(joined(*sentences, GAIN))
+    return units.printable(joined(*sentences, scope(codes)))
+
+
+def scope(warning_codes: Collection[str]) -> str:
+    """Return the last sentences of a paragraph: what the interval and the figures leave out."""
+    return joined(_NO_SENSOR if "only_buffer" in warning_codes else _GAIN, _SCOPE)
+
+
+def release(is_older: bool) -> str:
+    """Name the release that measured. Files from before 0.4.0 do not say which it was."""
+    return "a release of gpuenergy before 0.4.0" if is_older else f"gpuenergy {__version__}"
+
+
+def _is_older(result: Result) -> bool:
+    return result.origin == "live" and result.id is None
 
 
 def waits(results: list[Result]) -> list[str]:
@@ -256,16 +276,18 @@ def _limit(gpus: list[GpuResult]) -> str:
     return f"at power limits from {limits[0]:g} to {limits[-1]:g} W"
 
 
-def _corrections(gpus: list[GpuResult]) -> list[str]:
+def corrections(gpus: Iterable[GpuResult]) -> list[str]:
     """Return a sentence for each source of power readings that was used."""
     # A profile that is being learnt changes a little from run to run. Describe the last one.
     last = {(gpu.name, gpu.source): gpu for gpu in gpus}
     sources = Counter(name for name, source in last if source)
-    return _distinct(_correction(gpu, sources[gpu.name] > 1) for gpu in last.values())
+    return _distinct(_correction(gpu, sources) for gpu in last.values())
 
 
-def _correction(gpu: GpuResult, one_of_several: bool) -> str | None:
-    came = f"came from {_SOURCES[gpu.source]}{' in some cases' if one_of_several else ''}"
+def _correction(gpu: GpuResult, sources: Counter[str]) -> str | None:
+    """Describe one GPU's source. `sources` has the number of sources for each model of GPU."""
+    came = f"of the {gpu.name} came" if len(sources) > 1 else "came"
+    came += f" from {_SOURCES[gpu.source]}{' in some cases' if sources[gpu.name] > 1 else ''}"
     if (profile := gpu.profile) is None:
         return f"Energy {came}." if gpu.source == "counter" else None
     return (

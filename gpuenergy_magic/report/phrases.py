@@ -15,14 +15,19 @@ if TYPE_CHECKING:  # commands that start quickly use this module, and these impo
     from ..results.result import GpuResult, Result
     from ..sensors.profile import SensorProfile
 
-GAIN_NOTE = "The sensor's gain error, typically about 5%, comes on top."
-INTERVAL_NOTE = f"± is a 95% interval for timing and sampling. {GAIN_NOTE}"
+_GAIN_NOTE = "The sensor's gain error, typically about 5%, comes on top."
 _NOTABLE_THROTTLING_SHARE = 0.01
 _SENSOR_MODELS = {
     "lag": "a first-order lag of {}",
     "average": "a moving mean over {}",
     "part_time": "a mean over {} of each period",
 }
+
+
+def interval_note(warning_codes: Sequence[str] = (), covers: str = "timing and sampling") -> str:
+    """Say what ± means. The gain error of a card that may have no sensor is unknown."""
+    gain = "" if "only_buffer" in warning_codes else _GAIN_NOTE
+    return f"± is a 95% interval for {covers}. {gain}".strip()
 
 
 def energy_and_time(result: Result) -> str:

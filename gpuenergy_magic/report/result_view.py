@@ -53,7 +53,6 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
     labels = label_table(result.by_label, result.energy_j, result.duration_s, most)
     gpus, advice = _gpu_table(result), label_advice(result.by_label, result.duration_s)
     details = Details(None if several_gpus else gpus, _facts(result), in_full)
-    has_sensor = "only_buffer" not in result.warning_codes  # or else its gain is anyone's guess
     return Report(
         label=result.label,
         simulated=result.simulated,
@@ -64,7 +63,7 @@ def summary(result: Result, *, in_full: bool = False) -> Report:
         warnings=result.warnings,
         tables=[labels, gpus] if several_gpus else [labels],
         details=details if result.gpus else None,
-        footnotes=[phrases.INTERVAL_NOTE] if result.uncertainty_j and has_sensor else [],
+        footnotes=[phrases.interval_note(result.warning_codes)] if result.uncertainty_j else [],
     )
 
 

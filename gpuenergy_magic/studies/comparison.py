@@ -20,12 +20,14 @@ from ..results.counts import work_in
 from ..system.arguments import parse_rise
 from . import gate, side_by_side
 from .repeat import make_plan, run_plan
-from .repeat_report import Repeated, repeat_methods, runs_of, shared_hardware
+from .repeat_report import Repeated, repeat_methods, runs_in_mean, runs_of, shared_hardware
 from .side_by_side import ComparisonEntry, Figures, Ratio, boards_of, short_names, unique_name
 from .study import Study, StudyWarning, progress_line
 from .total import Total, as_result
 
 MAX_ENTRIES = 32
+_MAX_FILLED = 4
+"""With more curves than this, their filled areas would hide each other's colours."""
 _OPTIONS = ("number", "runs", "precision", "budget_s", "per", "gpus", "sync", "quiet")
 _SINGLE_RUNS = (
     "A single run cannot show run-to-run scatter, so a difference may not hold. "
@@ -46,6 +48,8 @@ class Comparison(Study):
     """Set if all counted work in this unit. Ratios are then for equal work."""
     entries: list[ComparisonEntry]
     """The first is the baseline."""
+    in_turns: bool = False
+    """The entries were measured together, with their runs in turns."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,11 +84,12 @@ class Comparison(Study):
             if entry.energy_ratio is not None:
                 ratio = _ratio_text(entry.energy_ratio).removeprefix("× ")
                 sentences.append(f"The ratio is {ratio}.")
-        starts_s = [[run.started_unix_s or 0 for run in one.result.runs] for one in self.entries]
-        if max(map(min, starts_s)) < min(map(max, starts_s)):
+        if self.in_turns:
             sentences.append("Their runs were made in turns.")
-        allowance = f"{side_by_side.CARD_STATE_ERROR:.0%}"
-        sentences.append(f"Intervals of ratios allow a further {allowance} for the card's state.")
+        allowance = f"{side_by_side.CARD_STATE_ERROR:.0%} for the card's state"
+        if len({boards_of(entry.result) for entry in self.entries}) > 1:
+            allowance += f", and {side_by_side.GAIN_ERROR:.0%} for the gain of each different board"
+        sentences.append(f"Intervals of ratios allow a further {allowance}.")
         return repeat_methods([entry.result for entry in self.entries], " ".join(sentences))
 
     def _finding(self, entry: ComparisonEntry, names: Mapping[str, str]) -> str:
@@ -98,7 +103,7 @@ class Comparison(Study):
             basis += ", on a different number of GPUs"
         if entry.verdict == "within_noise":
             return f"The difference between {name} and {base_name}{basis} is within the noise."
-        if len(entry.result.runs) == 1 or len(base.result.runs) == 1:
+        if 1 in (runs_in_mean(entry.result), runs_in_mean(base.result)):
             basis += ", in a single run"
         if ratio.value >= 2:
             amount = f"{units.significant(ratio.value, 2)} times the energy of"
@@ -119,7 +124,7 @@ class Comparison(Study):
         lead = f"Compared with {names[entries[0].name]}"
         if len(notes) == 1:
             lead = notes.pop().removesuffix(".")
-        if any(len(entry.result.runs) == 1 for entry in entries):
+        if any(one.energy_j and runs_in_mean(one) == 1 for one in repeats.values()):
             notes.append(_SINGLE_RUNS)
         header = ["", "Energy ratio", "Time ratio", *side_by_side.figure_header(unit)]
         rows = [
@@ -142,7 +147,7 @@ class Comparison(Study):
             {"name": entry.name, "verdict": entry.verdict}
             | _ratio_columns("energy_ratio", entry.energy_ratio)
             | _ratio_columns("duration_ratio", entry.duration_ratio)
-            | side_by_side.repeat_columns(entry.result)
+            | side_by_side.repeat_columns(entry.result, self.unit)
             for entry in self.entries
         ]
 
@@ -166,7 +171,7 @@ class Comparison(Study):
         names = short_names(entry.name for entry in self.entries)
         colours = dict(zip(names, self._colours(), strict=False))
         lines = [
-            Line(time_s / unit_s, power_w, name, colours[name], filled=True)
+            Line(time_s / unit_s, power_w, name, colours[name], filled=len(curves) <= _MAX_FILLED)
             for name, (time_s, power_w) in curves.items()
         ]
         missing = side_by_side.first_few([names[name] for name in names if name not in curves])
@@ -224,14 +229,21 @@ def compare_named(
     """Compare results that are given as (name or None, result)."""
     if not 2 <= len(results) <= MAX_ENTRIES:
         raise GpuEnergyError(f"Give 2 to {MAX_ENTRIES} results to compare, not {len(results)}.")
-    if all(_is_function(result) for _, result in results):
+    in_turns = False
+    if any(_is_function(result) for _, result in results):
         bodies: dict[str, Any] = {}
         for name, body in results:
+            if not _is_function(body):
+                raise GpuEnergyError(
+                    f"{name or 'An argument'} is of type {type(body).__name__}. Beside a function, "
+                    f"give only functions, and the options {', '.join(_OPTIONS)}."
+                )
             bodies[unique_name(name or str(getattr(body, "__name__", "function")), bodies)] = body
         gpus = options.pop("gpus", None)
         with progress_line(options.pop("quiet", False)) as show:
             measured = run_plan(bodies, make_plan(per=per, **options), show, gpus)
         results = list(zip(bodies, measured, strict=True))
+        in_turns = len(measured[0].runs) > 1
     repeats: dict[str, Repeated] = {}
     for position, (name, result) in enumerate(results, 1):
         repeated = _as_repeat(result, name or f"Argument {position}")
@@ -252,6 +264,7 @@ def compare_named(
         unit=unit,
         simulated=any(result.simulated for result in repeats.values()),
         entries=entries,
+        in_turns=in_turns,
         **to_stored(notices),
     )
     first, *rest = (result for _, result in results)
@@ -286,8 +299,9 @@ def _ratio_text(ratio: Ratio | None) -> str:
     """Return text such as "× 0.82 (0.80 to 0.84)", with the interval rounded outwards."""
     if ratio is None:
         return ""
-    if ratio.low is None or ratio.high is None or ratio.high <= ratio.low:
-        return f"× {units.significant(ratio.value, 3 if ratio.value >= 1 else 2)}"
+    if ratio.low is None or ratio.high is None:
+        least = f" ({math.floor(10 * ratio.low) / 10} or more)" if ratio.low is not None else ""
+        return f"× {units.significant(ratio.value, 3 if ratio.value >= 1 else 2)}{least}"
     places = max(-math.floor(math.log10((ratio.high - ratio.low) / 3)), 0)
     step = 10.0**-places
     low, high = math.floor(ratio.low / step) * step, math.ceil(ratio.high / step) * step

@@ -43,13 +43,15 @@ def check(
             state = "only a lower bound" if one.result.energy_j else "unknown"
             yield Finding("failed", f"The energy of {one.name} is {state}.")
             return
+        if any(run.exit_status for run in runs_of(one.result)):
+            yield Finding("failed", f"The command of {one.name} ended with an error.")
     if result.simulated != base.result.simulated:
         yield Finding("failed", f"Only one of {base.name} and {name} is simulated.")
     if _stayed_idle(result) and any((r.utilization_pct or 0) > _BUSY_PCT for r in base.result.runs):
         yield Finding("failed", f"The GPU stayed idle in {name}: its work may have run on the CPU.")
     against = f"against {base.name}" + (f" for the same {unit}" if unit else "")
     if max_rise is not None and (ratio := entry.energy_ratio):
-        if ratio.low is None:
+        if ratio.high is None:
             yield Finding(
                 "failed", f"The interval of {base.name} reaches zero. Measure for longer."
             )
@@ -69,9 +71,8 @@ def _stayed_idle(result: Repeated) -> bool:
 
 def _limited(subject: str, ratio: Ratio, against: str, max_rise: float) -> Finding:
     """Fail a real rise that was measured above the limit, and pass one that is surely within it."""
-    interval = "with no interval"
-    if ratio.low is not None and ratio.high is not None:
-        interval = f"{ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}"
+    upper = "or more" if ratio.high is None else f"to {ratio.high - 1:+.1%}"
+    interval = f"{(ratio.low or 0) - 1:+.1%} {upper}"
     change = f"{subject} is {ratio.value - 1:+.1%} ({interval}) {against}"
     limit = f"the limit of {max_rise * 100:g}%"
     if ratio.value - 1 > max_rise and ratio.excludes_one:

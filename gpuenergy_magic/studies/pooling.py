@@ -94,16 +94,20 @@ class PooledRuns:
         return (self.uncertainty_j or 0.0) <= precision * self.energy_j.mean
 
 
+def usable(runs: Sequence[Result]) -> list[Result]:
+    """Leave out runs with readings missing, which would lower the mean, unless all are such."""
+    known = [run for run in runs if run.energy_j is not None]
+    return [run for run in known if run.complete] or known or list(runs)
+
+
 def pool(runs: Sequence[Result], shifted: bool) -> PooledRuns:
     """Return the mean of some runs, with its interval.
 
-    `shifted` says that the runs' starts were spread over the sensor's cycle. Runs with readings
-    missing would lower the mean, so they are used only if no run is complete.
+    `shifted` says that the runs' starts were spread over the sensor's cycle.
     """
-    known = [run for run in runs if run.energy_j is not None]
-    used = [run for run in known if run.complete] or known or list(runs)
+    used = usable(runs)
     duration_s = spread_of([run.duration_s for run in used])
-    if not known:
+    if used[0].energy_j is None:
         return PooledRuns(used, None, duration_s)
     energy_j = spread_of([run.energy_j or 0.0 for run in used])
     systematic_j = fmean(sum(map(_systematic_error_j, run.gpus)) for run in used)
@@ -176,7 +180,7 @@ def _mean_usage(runs: Sequence[LabelUsage], number: int, unit: str | None) -> La
 
 def notices_of_runs(runs: Sequence[Result], pooled: PooledRuns, number: int) -> list[Notice]:
     """Return warnings about how the runs differ, and then one of each kind of their own."""
-    notices = []
+    notices = [StudyWarning.COMMAND_FAILED()] if any(run.exit_status for run in runs) else []
     if _label_carries_over(runs[0], number):
         notices.append(StudyWarning.LABEL_CARRIES_OVER())
     if left_out := len(runs) - len(pooled.used):

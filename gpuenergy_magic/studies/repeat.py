@@ -232,7 +232,8 @@ def take_turns(pacers: list["Pacer"], plan: Plan) -> Stopped:
             done, rewarm = done + 1, settling
         if plan.precision is None:
             return "count" if done >= planned else "budget"
-        if not (pools := {pacer: pooled for pacer in pacers if (pooled := pacer.pooled_runs())}):
+        pools = {pacer: pooled for pacer in pacers if (pooled := pacer.pooled_runs())}
+        if len(pools) < len(pacers):
             return "unmeasured"
         imprecise = [pacer for pacer in pools if not pools[pacer].reaches(plan.precision)]
         if not imprecise and done >= min_runs:

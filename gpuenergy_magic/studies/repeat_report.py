@@ -25,10 +25,7 @@ Stopped = Literal["count", "precision", "budget", "interrupt", "unmeasured"]
 MAX_NUMBER = 10**9
 MAX_RUNS = 10_000
 _MAX_RUNS_SHOWN = 30
-_INTERVAL_NOTE = (
-    "± is a 95% interval for scatter and drift between runs, and the sensor's timing and sampling. "
-    + phrases.GAIN_NOTE
-)
+_INTERVAL_COVERS = "scatter and drift between runs, and the sensor's timing and sampling"
 _INTERVAL_METHOD = (
     "Intervals are at 95%, and combine the standard error of the runs (Student's t), half of any "
     "linear drift over them, and the sensor's timing and sampling error."
@@ -89,15 +86,15 @@ class Repeated(Study, Priced, PerUnit):
         return units.duration_with_interval(self.duration_s, self.duration_uncertainty_s)
 
     def _summary(self) -> Report:
-        runs = runs_of(self)
+        runs, run_count = runs_of(self), runs_in_mean(self)
         loops = f" of {units.counted(self.number, 'loop')}" if self.number > 1 else ""
-        context = [units.counted(len(runs), "run") + loops]
+        context = [units.counted(run_count, "run") + loops]
         if self.mean_power_w is not None:
             context.append(f"mean {units.quantity(self.mean_power_w, 'W')}")
         work = [phrases.work_rate(self, count, unit) for unit, count in self.counts.items()]
         usage = add_over_time((run, run.duration_s) for run in runs)
         throttling = " ".join(phrases.throttling([(usage, sum(run.duration_s for run in runs))]))
-        interval = _INTERVAL_NOTE if len(runs) > 1 else _ONE_RUN
+        interval = phrases.interval_note(self.warning_codes, _INTERVAL_COVERS)
         return Report(
             lead=phrases.energy_in(self, f"{self._time_text()} per {'loop' if loops else 'run'}"),
             simulated=self.simulated,
@@ -107,7 +104,7 @@ class Repeated(Study, Priced, PerUnit):
             warnings=self.warnings,
             tables=[label_table(self.by_label, self.energy_j, self.duration_s)],
             details=Details(_run_table(runs)),
-            footnotes=[] if self.energy_j is None else [interval],
+            footnotes=[] if self.energy_j is None else [interval if run_count > 1 else _ONE_RUN],
         )
 
     def _rows(self) -> list[Row]:
@@ -159,9 +156,13 @@ def pool_runs(runs: list[Result], number: int, shifted: bool) -> Repeated:
     )
 
 
-def runs_of(*repeats: Repeated) -> list[Result]:
-    """Return the result of every run."""
-    return [result_of(run) for repeated in repeats for run in repeated.runs]
+def runs_of(repeated: Repeated) -> list[Result]:
+    return list(map(result_of, repeated.runs))
+
+
+def runs_in_mean(repeated: Repeated) -> int:
+    """Return how many runs the figures come from."""
+    return len(pooling.usable(runs_of(repeated)))
 
 
 def shared_hardware(repeats: Iterable[Repeated]) -> list[str]:
@@ -176,7 +177,7 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
     if not repeats:
         return methods.NOTHING_MEASURED
     several = len(repeats) > 1
-    run_counts = [len(repeated.runs) for repeated in repeats]
+    run_counts = list(map(runs_in_mean, repeats))
     executions = _count_range([repeated.number for repeated in repeats], "execution")
     source = f"{_count_range(run_counts, 'run')} of {executions}"
     if warm_up_s := min(repeated.warm_up_s for repeated in repeats):
@@ -188,10 +189,8 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
         _INTERVAL_METHOD if max(run_counts) > 1 else "",
         _ONE_RUN if min(run_counts) == 1 else "",
     ]
-    known = [run for run in runs_of(*repeats) if run.energy_j is not None]
-    if all(repeated.complete for repeated in repeats):
-        known = [run for run in known if run.complete]
-    return methods.compose(known, methods.joined(*sentences))
+    used = [run for repeated in repeats for run in pooling.usable(runs_of(repeated))]
+    return methods.compose(used, methods.joined(*sentences))
 
 
 def _count_range(counts: list[int], noun: str) -> str:

@@ -16,11 +16,10 @@ from ..report import methods, phrases, units
 from ..report.model import Cells, Report, Row, Table
 from ..report.plots import Bar, Bars
 from ..results.combine import Combination, combine
-from ..results.result import Result
+from ..results.result import GpuResult, Result
 from ..results.usage import Energy, HasEnergy, add_energies
 from ..system.clock import sleep
 from ..system.threads import ProcessLock, in_background, run_off_main_thread, run_uninterruptible
-from ..version import __version__
 from .study import Study, StudyWarning, columns_of
 
 MAX_CELLS = 10_000
@@ -72,19 +71,24 @@ class SessionReport(Energy, Study, Priced):
     """Time between cells, in which nothing was measured."""
     idle_power_w: float | None
     hardware: list[str]
+    sources: list[str] | None = None
+    """A sentence on each source of readings. Files from before 0.4.0 have none."""
     cells: list[Cell]
 
     def methods(self) -> str:
         if self.energy_j is None:
             return methods.NOTHING_MEASURED
-        mark = "These figures are SIMULATED. " if self.simulated else ""
-        return units.printable(
-            f"{mark}The GPU energy of {self._count_text()} was measured from NVML's power readings "
-            f"with gpuenergy {__version__} on {' or '.join(self.hardware)}, corrected for the "
-            f"sensor's response. They used {units.energy_of(self)} (a 95% interval for timing and "
-            f"sampling) in {units.duration(self.duration_s)}. The {units.duration(self.idle_s)} "
-            f"between cells is not counted. {methods.GAIN}"
+        release = methods.release(is_older=self.sources is None)
+        paragraph = methods.joined(
+            methods.SIMULATED if self.simulated else "",
+            f"GPU energy was measured with {release} on {' or '.join(self.hardware)}.",
+            *(self.sources or ()),
+            f"In all, {self._count_text()} used {units.energy_of(self)} (a 95% interval for "
+            f"timing and sampling) in {units.duration(self.duration_s)}.",
+            f"The {units.duration(self.idle_s)} between cells is not counted.",
+            methods.scope(self.warning_codes),
         )
+        return units.printable(paragraph)
 
     def _count_text(self) -> str:
         return units.counted(sum(cell.count for cell in self.cells), "cell")
@@ -106,7 +110,7 @@ class SessionReport(Energy, Study, Priced):
             lead_table=Table.of(map(self._table_row, self._ranked_cells())),
             notes=[self._idle_note(), phrases.cost_line(self)],
             warnings=self.warnings,
-            footnotes=[] if self.energy_j is None else [phrases.INTERVAL_NOTE],
+            footnotes=[] if self.energy_j is None else [phrases.interval_note(self.warning_codes)],
         )
 
     def _table_row(self, cell: Cell) -> Cells:
@@ -219,6 +223,8 @@ class Ledger:
         """Empty, or one row that stands for the smallest cells."""
         self._notices: list[Notice] = []
         self._hardware: dict[str, None] = {}
+        self._last_gpus: dict[object, GpuResult] = {}
+        """The latest result of each model of GPU and source of readings."""
         self._idle_w: float | None = None
         self._simulated = False
 
@@ -301,6 +307,7 @@ class Ledger:
         if len(self._cells) > self._max_cells:
             self._merge_smallest()
         self._simulated |= result.simulated
+        self._last_gpus |= {(gpu.name, gpu.source): gpu for gpu in result.gpus}
         if result.gpus and all(gpu.idle for gpu in result.gpus):
             self._idle_w = sum(gpu.idle.power_w for gpu in result.gpus if gpu.idle)
         if result.gpus:
@@ -327,6 +334,7 @@ class Ledger:
             simulated=self._simulated,
             factors=configured_factors(),
             hardware=list(self._hardware),
+            sources=methods.corrections(self._last_gpus.values()),
             cells=cells,
             **to_stored([*self._own_notices, *self._notices]),
         )

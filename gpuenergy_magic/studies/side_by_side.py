@@ -3,24 +3,25 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..notices import Notice, group, prefixed, short_id
 from ..report import methods, phrases, units
 from ..report.model import Details, Row, Table
 from ..report.names import shortened_apart
-from .repeat_report import Repeated, runs_of
+from ..results.counts import work_in
+from .repeat_report import Repeated, runs_in_mean, runs_of
 from .study import StudyWarning, columns_of, notices_of
 
 Verdict = Literal["baseline", "less", "more", "within_noise", "unknown"]
 
 CARD_STATE_ERROR = 0.01
 """Two repeats of the same work differ by up to this share, as the card's temperature changes."""
-_GAIN_ERROR = 0.05
+GAIN_ERROR = 0.05
 """A board's sensor may read this share too high or too low."""
 _SINGLE_RUN_ERROR = 0.07
-"""One run cannot show its scatter. A decision then takes its time as known to this share."""
+"""One run cannot show its scatter. A decision then takes its figures as known to this share."""
 _MAX_NAME_LENGTH = 48
 
 
@@ -31,21 +32,20 @@ class Ratio:
     value: float
     low: float | None = None
     high: float | None = None
-    """Both ends are None where the noise is unknown, or leaves the ratio unbounded."""
+    """Both are None if the noise is unknown. `high` is None if the divisor may be zero."""
 
     @property
     def excludes_one(self) -> bool:
-        return self.low is not None and self.high is not None and not self.low <= 1 <= self.high
+        return (self.low or 0) > 1 or (self.high is not None and self.high < 1)
 
 
 def ratio_of(top: float, top_error: float, bottom: float, bottom_error: float) -> Ratio:
     """Return `top / bottom` with Fieller's interval, which is right even for large errors."""
-    denominator = bottom**2 - bottom_error**2
-    if denominator <= 0:
-        return Ratio(top / bottom)
-    root = math.sqrt((top * bottom_error) ** 2 + top_error**2 * denominator)
-    low, high = (top * bottom - root) / denominator, (top * bottom + root) / denominator
-    return Ratio(top / bottom, max(low, 0.0), high)
+    top_2, bottom_2 = top**2 - top_error**2, bottom**2 - bottom_error**2
+    root = math.sqrt(max((top * bottom_error) ** 2 + top_error**2 * bottom_2, 0.0))
+    low = top_2 / (top * bottom + root) if top_2 > 0 else 0.0
+    high = (top * bottom + root) / bottom_2 if bottom_2 > 0 else None
+    return Ratio(top / bottom, low, high)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,7 +77,7 @@ class Figures:
     def energy_against(self, base: "Figures") -> Ratio | None:
         if not (self.is_complete and base.is_complete):
             return None
-        gain = _GAIN_ERROR if self.boards != base.boards else 0.0
+        gain = GAIN_ERROR if self.boards != base.boards else 0.0
         error_j = math.hypot(self.error_j, gain * self.energy_j, CARD_STATE_ERROR * self.energy_j)
         base_error_j = math.hypot(base.error_j, gain * base.energy_j)
         return ratio_of(self.energy_j, error_j, base.energy_j, base_error_j)
@@ -93,6 +93,12 @@ class Figures:
 
     def is_clearly_faster(self, base: "Figures") -> bool:
         return (ratio := self.time_against(base)).value < 1 and ratio.excludes_one
+
+    def may_tie_with(self, base: "Figures") -> bool:
+        """Return whether the two may use the same energy, if they were measured again."""
+        is_near = abs(self.energy_j / base.energy_j - 1) < _SINGLE_RUN_ERROR
+        has_single_run = None in (self.error_s, base.error_s)
+        return (is_near and has_single_run) or self.verdict_against(base) == "within_noise"
 
     def verdict_against(self, base: "Figures") -> Verdict:
         if (ratio := self.energy_against(base)) is None:
@@ -163,7 +169,7 @@ def side_by_side_notices(
         notices.append(StudyWarning.GPU_COUNTS_DIFFER(values=_differences(measured, _gpu_numbers)))
     elif len({boards_of(one) for one in measured.values()}) > 1:
         gpus = _differences(measured, _gpu_identities)
-        notices.append(StudyWarning.GPUS_DIFFER(values=gpus, gain=_GAIN_ERROR))
+        notices.append(StudyWarning.GPUS_DIFFER(values=gpus, gain=GAIN_ERROR))
     if not limits_vary and (limits := _differences(measured, _limits)):
         notices.append(StudyWarning.LIMITS_DIFFER(values=limits))
     if drivers := _differences(measured, lambda one: one.runs[0].driver_version or "unknown"):
@@ -229,7 +235,7 @@ def execution_details(repeats: Mapping[str, Repeated], unit: str | None) -> Deta
     """Return the folded table of each repeat's power, runs, and figures for one execution."""
     header = ["", "Mean", "Runs × loops"]
     rows = [
-        [name, units.quantity(one.mean_power_w, "W"), f"{len(one.runs):,} × {one.number:,}"]
+        [name, units.quantity(one.mean_power_w, "W"), f"{runs_in_mean(one):,} × {one.number:,}"]
         for name, one in repeats.items()
     ]
     if unit:
@@ -240,8 +246,10 @@ def execution_details(repeats: Mapping[str, Repeated], unit: str | None) -> Deta
     return Details(Table(header, rows))
 
 
-def repeat_columns(repeated: Repeated | None) -> Row:
-    """Return the figures for one execution, as part of a row of a CSV file."""
+def repeat_columns(repeated: Repeated | None, unit: str | None) -> Row:
+    """Return the figures for one execution, as part of a row. Work is in the common `unit`."""
+    if repeated and unit:
+        repeated = replace(repeated, work=work_in(repeated.counts, unit))
     names = ["energy_j", "uncertainty_j", "duration_s", "duration_uncertainty_s", "mean_power_w"]
     names += ["energy_per_unit_j", "complete", "simulated", "number"]
     work = repeated and repeated.work

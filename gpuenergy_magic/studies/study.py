@@ -191,6 +191,7 @@ def _write_to_terminal(text: str) -> None:
 class StudyWarning(WarningCode):
     # Repeats
     RUNS_LEFT_OUT = "Readings were missing in {left_out} of {runs} runs, left out."
+    COMMAND_FAILED = "The command failed, so it may not have done all its work."
     SLOW_FIRST_RUN = (
         "The first run took {ratio:.1f} times as long as the others, perhaps to compile or fill a "
         "cache. It is in the mean: warm up first."

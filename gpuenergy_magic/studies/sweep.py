@@ -26,7 +26,7 @@ from . import side_by_side
 from .repeat import checked_work, make_plan, refuse_lazy, run_plan
 from .repeat_report import Repeated, repeat_methods, shared_hardware
 from .side_by_side import Figures, first_few, short_names, unique_name
-from .study import ShowProgress, Study, StudyWarning, progress_line
+from .study import ShowProgress, Study, StudyWarning, notices_of, progress_line
 from .trade_offs import Choice, Point, best_of, choose_among, ties_with, trade_offs
 
 _T = TypeVar("_T")
@@ -66,7 +66,7 @@ class Sweep(Study):
         limit = math.inf if max_slowdown is None else parse_rise(max_slowdown)
         if not (isinstance(host_w, Real) and 0 <= float(host_w) < math.inf):
             raise GpuEnergyError(f"host_w is a power of 0 watts or more, not {host_w!r}.")
-        return choose_among(self.points, self.unit, limit, float(host_w))
+        return choose_among(self.points, self.unit, limit, float(host_w), notices_of(self))
 
     def methods(self) -> str:
         lead, notes = self._advice(trade_offs(self.points, self.unit))
@@ -120,7 +120,7 @@ class Sweep(Study):
             return lead, []
         fastest = min(others, key=lambda one: one.duration_s)
         notes = [_speed_note(cheapest, fastest, names[fastest.name], basis)]
-        ties = [one for one in others if one.verdict_against(cheapest) == "within_noise"]
+        ties = [one for one in others if one.may_tie_with(cheapest)]
         if ties:
             lead += ", but not clearly"
             listed = first_few([names[one.name] for one in ties])
@@ -132,7 +132,7 @@ class Sweep(Study):
             {"name": point.name}
             | {f"value_{name}": value for name, value in point.values.items()}
             | {"power_limit_w": point.power_limit_w, "best": point.best, "error": point.error}
-            | side_by_side.repeat_columns(point.result)
+            | side_by_side.repeat_columns(point.result, self.unit)
             for point in self.points
         ]
 
@@ -141,7 +141,7 @@ class Sweep(Study):
 
     def _named_rows(self) -> dict[str, Row]:
         return {
-            point.name: side_by_side.repeat_columns(point.result) | {"best": point.best}
+            point.name: side_by_side.repeat_columns(point.result, self.unit) | {"best": point.best}
             for point in self.points
         }
 

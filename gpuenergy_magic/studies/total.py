@@ -106,7 +106,7 @@ class Total(_Sum, Study, Priced, PerUnit):
                 phrases.host_line(whole),
             ],
             warnings=self.warnings,
-            footnotes=[phrases.INTERVAL_NOTE] if self.uncertainty_j else [],
+            footnotes=[phrases.interval_note(self.warning_codes)] if self.uncertainty_j else [],
         )
 
     def _host_row(self, host: HostTotal) -> Cells:

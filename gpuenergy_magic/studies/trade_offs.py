@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import GpuEnergyError
+from ..notices import Notice
 from ..report import units
 from .repeat_report import Repeated
 from .side_by_side import CARD_STATE_ERROR, Figures, first_few
+
+_OPENS_A_CHOICE = (
+    *("sweep_interrupted", "point_units_differ", "work_used_up"),
+    *("limit_changed", "other_process", "other_measurement"),
+)
+"""After these warnings, points are missing or may be ranked wrongly, and no interval shows it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +40,7 @@ class Choice(Point):
     slowdown: float
     """How much longer it takes than the fastest point: 0.05 is 5%."""
     clear: bool
-    """False if another point might be the right choice, within the noise."""
+    """False if another point might be the right choice."""
     reason: str
 
     def __repr__(self) -> str:
@@ -69,26 +76,31 @@ def best_of(known: list[Figures]) -> list[Figures]:
 def ties_with(chosen: Figures, known: Sequence[Figures]) -> list[Figures]:
     """Return the other points that may use less energy, and are not clearly slower."""
     others = (one for one in known if one is not chosen and not chosen.is_clearly_faster(one))
-    return [one for one in others if one.verdict_against(chosen) == "within_noise"]
+    return [one for one in others if one.may_tie_with(chosen)]
 
 
 def choose_among(
-    points: Sequence[Point], unit: str | None, max_slowdown: float, host_w: float
+    points: Sequence[Point],
+    unit: str | None,
+    max_slowdown: float,
+    host_w: float,
+    notices: Sequence[Notice],
 ) -> Choice:
-    """Return the point of least energy among those that are fast enough."""
+    """Return the point of least energy among those fast enough. `notices` are the sweep's."""
     if not (known := trade_offs(points, unit, host_w)):
-        raise GpuEnergyError("No point's energy is known in full, so none can be chosen.")
+        refusal = "No point's energy is known in full, so none can be chosen."
+        raise GpuEnergyError(" ".join([refusal, *map(str, notices[:1])]))
     fastest = min(known, key=lambda one: one.duration_s)
     limit = 1 + max(max_slowdown, CARD_STATE_ERROR)  # a smaller difference is never real
     allowed = [one for one in known if one.duration_s <= limit * fastest.duration_s]
     chosen = best_of(allowed)[0]
     saving = 1 - chosen.energy_j / fastest.energy_j
     slowdown = chosen.duration_s / fastest.duration_s - 1
-    basis = f" for the same {unit}" if unit else ""
+    basis = f" for the same {unit}" if unit else " per execution"
     speed = f" within {max_slowdown * 100:g}% of the fastest time" if limit < math.inf else ""
     host = f", counting {host_w:g} W for the host" if host_w else ""
     sentences = [f"Choose {chosen.name}: it uses the least energy{basis}{speed}{host}."]
-    open_questions = []
+    open_questions = [str(notice) for notice in notices if notice.code in _OPENS_A_CHOICE]
     if len({len(one.boards) for one in known}) > 1:
         open_questions.append("The points count different GPUs.")
     elif chosen is fastest:
@@ -96,7 +108,7 @@ def choose_among(
     else:
         saved_j = units.rounded_energy(fastest.energy_j - chosen.energy_j, fastest.error_j)
         saved = f"saves {saving:.0%} ({saved_j} {units.per(unit)})"
-        if chosen.verdict_against(fastest) == "within_noise":
+        if chosen.may_tie_with(fastest):
             saved = "saves nothing beyond the noise"
         slower = f"takes {slowdown:.1%} longer"
         sentences.append(f"Against the fastest, {fastest.name}, it {saved} and {slower}.")

@@ -238,6 +238,6 @@ def _footnotes(used: Consumption) -> list[str]:
     notes = {
         _IDLE_NOTE: used.idle_energy_j is not None,
         _SHARED_NOTE: used.shared,
-        phrases.INTERVAL_NOTE: bool(used.uncertainty_j),
+        phrases.interval_note(): bool(used.uncertainty_j),
     }
     return [note for note, applies in notes.items() if applies]

@@ -37,6 +37,17 @@ def test_changed(gpu_energy):
 def test_limited(gpu_energy):
     gpu_energy(kernel, float(os.environ["LENGTH_S"]))
 """
+FORGETFUL = """
+def test_forgetful_call(gpu_energy):
+    kernel(1)
+
+@pytest.mark.gpu_energy(max_energy_j=1)
+def test_forgetful_marker():
+    kernel(1)
+
+def test_forgetful_but_only_under_the_modules_marker():
+    pass
+"""
 
 
 @pytest.fixture
@@ -95,3 +106,10 @@ def test_other_projects_import_nothing_heavy():
         PLUGIN,
         "gpuenergy_magic.version",
     ]
+
+
+def test_a_test_that_asks_for_the_gate_and_measures_nothing_does_not_pass(run_pytest, tmp_path):
+    (tmp_path / "test_kernels.py").write_text(TESTS + FORGETFUL)
+    status, shown = run_pytest("-k", "forgetful")
+    assert (status, "1 passed" in shown, "2 cannot tell" in shown) == (0, True, True)
+    assert shown.count("Nothing was measured") == 2

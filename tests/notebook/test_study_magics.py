@@ -69,9 +69,8 @@ def test_a_sweep_makes_a_choice_and_names_the_line_that_failed(terminal, capsys,
     flags = f"-n 1 -r 1 --max-slowdown 5% --host-w 400 --save {tmp_path}/s.md"
     run(terminal, f"%%gpuenergy_sweep {flags} x=[2, 1, 0]\nassert x\nge.burn(x)")
     shown = capsys.readouterr().out
-    assert (
-        "Choose x=1: it uses the least energy within 5% of the fastest time, counting 400" in shown
-    )
+    assert "Choose x=1: it uses the least energy per execution within 5% of the fastest" in shown
+    assert "counting 400 W for the host" in shown
     assert "x=0 failed. AssertionError (line 2: assert x)" in shown
     assert "| x=0 | failed |" in (tmp_path / "s.md").read_text(encoding="utf-8")
 

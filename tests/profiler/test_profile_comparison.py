@@ -116,3 +116,20 @@ def test_the_first_version_of_the_format_opens():
     found = ge.load(Path(__file__).parents[1] / "samples" / "step-profile-comparison-1.json")
     assert "SIMULATED" in repr(found)
     assert [row.verdict for row in found.operators if row.name == "gelu"] == ["vanished"]
+
+
+def test_a_row_of_joined_layers_never_leaves_one_of_them_out(made):
+    one, two = made({("mm", "0"): 100}), made({("mm", "0"): 100, ("mm", "1"): 100})
+    rows = [("1 (Layer)", 100, "appeared"), ("0 (Layer)", 0, "within_noise")]
+    assert changes(ge.compare(one, two).modules) == rows
+
+
+def test_a_model_whose_class_changed_keeps_a_name(made):
+    before = made({("mm", ""): 100})
+    after = replace(before, modules=[replace(before.modules[0], kind="Quantized")])
+    assert changes(ge.compare(before, after).modules) == [("Layer → Quantized", 0, "within_noise")]
+
+
+def test_tables_that_are_scaled_to_equal_work_say_so(made):
+    before, after = (made({("mm", "fc"): 100}, counts={"images": count}) for count in (64, 32))
+    assert "Operator, for 64 images" in repr(ge.compare(before, after))

@@ -1,4 +1,7 @@
 import re
+from pathlib import Path
+
+import pytest
 
 import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card
@@ -19,6 +22,7 @@ def test_each_kind_of_card_is_described(fake_time, simulate):
     assert paragraph.startswith("These figures are SIMULATED")
     for fact in ("H100", "A100", "driver 580", "400 to 700 W", "first-order lag", "25 ms of each"):
         assert fact in paragraph
+    assert "Power of the Simulated NVIDIA A100-SXM4-80GB came from NVML's inst" in paragraph
     for fact in ("A single run", "4096 tokens", "95%", "gain error"):
         assert fact in paragraph
 
@@ -50,9 +54,44 @@ def test_runs_that_used_different_sources_say_so(fake_time, simulate):
 
 def test_a_counter_alone_is_named(fake_time, simulate):
     simulate(Card(unsupported=["Samples", "PowerUsage", "FieldValues"]))
-    with ge.measure() as measurement:
+    session = ge.Session()
+    with session.measure("cell") as measurement:
         ge.burn(2)
-    assert "Energy came from NVML's energy counter." in measurement.methods()
+    for paragraph in (measurement.methods(), session.report().methods()):
+        assert "Energy came from NVML's energy counter." in paragraph
+        assert "corrected" not in paragraph
+
+
+def test_a_card_that_may_have_no_sensor_is_not_said_to_be_within_5_percent(fake_time, simulate):
+    simulate(Card("rtx4060"))
+    session = ge.Session()
+    with session.measure("cell") as measurement:
+        ge.burn(1)
+    for one in (measurement, session.report(), ge.Repeated.from_runs([measurement])):
+        assert "may have no power sensor" in one.methods()
+        assert "about 5%" not in one.methods() + repr(one)
+
+
+@pytest.mark.parametrize("name", ["measurement", "repeat", "sweep", "session", "total"])
+def test_an_older_file_is_not_said_to_be_from_this_release(name):
+    paragraph = ge.load(Path(__file__).parents[1] / f"samples/0.3.0/{name}.json").methods()
+    assert "measured with a release of gpuenergy before 0.4.0 on" in paragraph
+
+
+def test_a_new_result_names_this_release_in_every_copy(fake_time, world, tmp_path):
+    session = ge.Session()
+    with session.measure("cell") as first:
+        ge.burn(0.1)
+    with ge.measure(log=tmp_path / "run.log") as second:
+        ge.burn(0.1)
+    for name, one in {
+        "a.csv": first,
+        "b.json": ge.total(first, second),
+        "c.json": session.report(),
+    }.items():
+        one.save(tmp_path / name)
+    for name in ("a.csv", "b.json", "c.json", "run.log"):
+        assert f"with gpuenergy {ge.__version__} " in ge.load(tmp_path / name).methods(), name
 
 
 def test_no_method_is_claimed_for_nothing():

@@ -131,3 +131,32 @@ def test_bad_arguments_are_named(repeated):
 def test_the_methods_give_the_ratio_with_its_interval(repeated):
     comparison = ge.compare(a=repeated(99, 100, 101), b=repeated(49.5, 50, 50.5))
     assert re.search(r"The ratio is 0\.50 \(0\.4\d to 0\.5\d\)\.", comparison.methods())
+
+
+def test_a_clear_difference_shows_whichever_side_may_be_zero(repeated):
+    vague, large = repeated(10, uncertainty_j=11), repeated(1000)
+    found = ge.compare(vague=vague, large=large)
+    assert (found["large"].verdict, ge.compare(large, vague)[1].verdict) == ("more", "less")
+    assert "× 100 (47.6 or more)" in repr(found)
+    assert ge.compare(vague, repeated(20))[1].verdict == "within_noise"
+
+
+def test_figures_for_other_tools_are_in_the_unit_that_is_compared(repeated):
+    first = repeated(100, counts={"tokens": 50, "samples": 2})
+    found = ge.compare(a=first, b=repeated(100, counts={"samples": 2, "tokens": 50}))
+    assert (found.unit, found.to_dict()["b/energy_per_unit_j"]) == ("tokens", 2)
+    assert list(found.to_dataframe()["work_unit"]) == ["tokens", "tokens"]
+
+
+def test_runs_that_were_left_out_are_not_claimed(run, repeated):
+    broken = ge.Repeated.from_runs([run(50), run(20, complete=False), run(None, complete=False)])
+    assert "is from 1 run of" in broken.methods()
+    assert "Student" not in broken.methods()
+    assert "· 1 run ·" in repr(broken)
+    assert "in a single run" in repr(ge.compare(repeated(100, 100), broken))
+
+
+def test_the_paragraph_names_the_allowance_for_different_boards(repeated):
+    other = repeated(100, 100, gpu={"uuid": "GPU-bbbbbbbb-2"})
+    assert "5% for the gain" in ge.compare(repeated(100, 100), other).methods()
+    assert "5% for the gain" not in ge.compare(other, other).methods()

@@ -116,3 +116,12 @@ def test_work_that_left_the_gpu_fails_however_fast_it_is(repeated):
     base = repeated(100, 100, utilization_pct=90)
     assert "stayed idle in new" in fails(base, repeated(20, 20, utilization_pct=0))
     assert not fails(base, repeated(20, 20, utilization_pct=30))
+
+
+def test_a_command_that_crashed_is_no_saving(repeated):
+    whole, crashed = repeated(100, exit_status=0), repeated(30, exit_status=1)
+    assert "The command of new ended with an error" in fails(whole, crashed)
+    assert "The command of base ended with an error" in fails(crashed, repeated(30))
+    assert not fails(whole, whole)
+    assert ge.compare(whole, crashed.runs[0]).warning_codes == ["command_failed"]
+    assert "ended with an error" in crashed.runs[0].methods()

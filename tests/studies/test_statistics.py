@@ -27,10 +27,15 @@ def test_a_ratio_with_wide_intervals_still_holds_the_truth():
     random = np.random.default_rng(2)
     pairs = zip(random.normal(20, 3, 4000), random.normal(10, 2, 4000), strict=True)
     ratios = [ratio_of(top, 1.96 * 3, bottom, 1.96 * 2) for top, bottom in pairs]
-    held = np.mean([one.low is None or one.low <= 2 <= one.high for one in ratios])
+    held = np.mean([one.low <= 2 <= (one.high or np.inf) for one in ratios])
     assert held == pytest.approx(0.95, abs=0.012)
 
 
 def test_a_baseline_that_may_be_zero_leaves_the_ratio_unbounded():
     ratio = ratio_of(5, 1, 2, 3)
-    assert (ratio.value, ratio.low, ratio.high, ratio.excludes_one) == (2.5, None, None, False)
+    assert (ratio.value, ratio.low, ratio.high, ratio.excludes_one) == (
+        2.5,
+        pytest.approx(880**0.5 / 10 - 2),
+        None,
+        False,
+    )

@@ -233,3 +233,20 @@ def test_names_that_are_not_utf8_can_be_saved(fake_time, world, tmp_path):
         for suffix in ("json", "csv", "html"):
             study.save(tmp_path / f"study.{suffix}")
         assert r"caf\udce9" in repr(ge.load(tmp_path / "study.json"))
+
+
+def test_a_choice_is_open_if_the_sweep_was_cut_short_or_counted_unlike_work(repeated):
+    points = [Point(name=f"{j} J", values={}, result=repeated(j, j)) for j in (100, 200)]
+    assert sweep_of(points).choose().clear
+    choice = sweep_of(points, planned=5).choose()
+    assert (choice.clear, "Interrupted after 2 of 5" in choice.reason) == (False, True)
+    counted = Point(name="counted", values={}, result=repeated(300, 300, counts={"images": 9}))
+    assert not sweep_of([*points, counted]).choose().clear
+    with pytest.raises(ge.GpuEnergyError, match="It takes root"):
+        sweep_of([Point(name="a", values={}, error="It takes root.")]).choose()
+
+
+@pytest.mark.parametrize(("other_j", "clear"), [(103, False), (120, True)])
+def test_a_small_lead_in_single_runs_is_not_called_clear(repeated, other_j, clear):
+    result = sweep_of([Point(name=f"{j} J", values={}, result=repeated(j)) for j in (100, other_j)])
+    assert (result.choose().clear, "not clearly" not in repr(result)) == (clear, clear)

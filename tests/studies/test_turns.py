@@ -70,3 +70,24 @@ def test_a_body_that_uses_up_an_iterator_warns_and_one_that_compiles_does_not(
         ge.burn(0.01) if later_work else sleep(0.01)
 
     assert ("work_used_up" in ge.repeat(body, runs=2).warning_codes) != later_work
+
+
+def test_turns_are_claimed_only_if_they_were_taken(fake_time, world, tmp_path):
+    comparison = ge.compare(lambda: ge.burn(0.1), lambda: ge.burn(0.1), number=1, runs=2)
+    comparison.save(tmp_path / "turns.json")
+    assert "in turns" in ge.load(tmp_path / "turns.json").methods()
+    assert "in turns" not in ge.compare(comparison[0].result, comparison[0].result).methods()
+
+
+def test_no_precision_is_claimed_if_a_function_has_no_energy(fake_time, world):
+    def lose_the_gpu():
+        world.add_fault("lost", 0)
+        ge.burn(0.5)
+
+    comparison = ge.compare(a=lambda: ge.burn(0.5), b=lose_the_gpu)
+    assert [entry.result.stopped for entry in comparison.entries] == ["unmeasured"] * 2
+
+
+def test_an_option_that_functions_do_not_take_is_named():
+    with pytest.raises(ge.GpuEnergyError, match="power_limit_w is of type int"):
+        ge.compare(print, print, power_limit_w=300)

@@ -20,6 +20,10 @@ _WIDE_CELL = 40
 _LONG_REMARK = 20
 _LETTER_EM = 0.5
 _COLUMN_GAP_EM = 0.9
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega"
+)
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*"},  # these would be options of the \\ before them
@@ -46,6 +50,13 @@ _LATEX = {
     "æ": r"\ae{}",
     "ł": r"\l{}",
     "€": r"\texteuro{}",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "→": r"$\to$",
+    **{
+        unicodedata.lookup(f"GREEK SMALL LETTER {name}".replace("lambda", "lamda")): f"$\\{name}$"
+        for name in _GREEK.split()
+    },
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
