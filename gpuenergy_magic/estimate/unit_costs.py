@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Flags, Floats
+from .status_log import highest_idle_w
 
 SHORTEST_FIT_S = 4.0
 _NARROWEST_BIN_S = 0.25
@@ -43,11 +44,13 @@ def busy_steps(time_s: Floats, power_w: Floats, counted_s: Floats, idle_w: float
     paused = gaps_s[gap] > max(_SHORTEST_PAUSE_S, _PAUSE_IN_GAPS * float(np.median(gaps_s)))
     known = ~np.isnan(power_w)
     if (paused & known).any() and (known & ~paused).any():
-        idle_w = np.quantile(power_w[paused & known], 0.1)
+        idle_w = float(np.quantile(power_w[paused & known], 0.1))
     else:
         paused[:] = False
     above_w = power_w[~paused & (power_w > _CLEARLY_ABOVE_IDLE * idle_w)]
-    return power_w > (idle_w + np.quantile(above_w, 0.1)) / 2 if len(above_w) else ~paused
+    if not len(above_w):
+        return ~paused
+    return power_w > min((idle_w + float(np.quantile(above_w, 0.1))) / 2, highest_idle_w(idle_w))
 
 
 def bin_edges_s(duration_s: float) -> Floats:

@@ -122,8 +122,8 @@ def _vllm_table(text: TextFile) -> Floats:
             raise ValueError("no request succeeded, or a figure is impossible")
     except (msgspec.DecodeError, ValueError) as error:
         raise GpuEnergyError(
-            f"{text.name} is not one run's results from `vllm bench serve --save-result "
-            f"--save-detailed`: {error}. Releases before 2026 save no start_times."
+            f"{text.name} is neither CSV nor one run's results from `vllm bench serve "
+            f"--save-result --save-detailed`: {error}. Releases before 2026 save no start_times."
         ) from None
     # A request that failed has no output, and may have no start.
     table[3, table[4] == 0] = 0

@@ -16,7 +16,7 @@ from ..estimate.status_log import Idle
 from ..estimate.step_fit import MAX_BLOCKS, FitOptions
 from ..limits.journal import left_over
 from ..notices import Notice
-from ..results.counts import first_work, with_totals
+from ..results.counts import first_work, uncounted_choice, with_totals
 from ..results.gpu_summary import GpuSummary
 from ..results.phases import PhaseLayout, Spans, spans_from_starts
 from ..results.result import Result
@@ -93,9 +93,8 @@ def final_result(
             coverage = f"{result.coverage} This covers this node only.".strip()
             result = replace(result, coverage=coverage)
     result = with_work_and_origin(result, marks, sampling.started_unix_s)
-    if not (result.counts and result.gpus and isinstance(marks.timeline, CountTimeline)):
-        return result
-    counted_s, totals = marks.timeline.running_totals()
+    timeline = marks.timeline if isinstance(marks.timeline, CountTimeline) else CountTimeline()
+    counted_s, totals = timeline.running_totals()
     return with_unit_costs(result, np.subtract(counted_s, start_s), totals)
 
 
@@ -105,6 +104,7 @@ def with_work_and_origin(result: Result, marks: Marks, started_unix_s: float) ->
         with_totals(result, marks.totals()),
         counts=(counts := marks.counts()),
         work=first_work(counts),
+        notices=[*result.notices, *uncounted_choice(counts)],
         complete=result.complete and marks.complete,
         started_at=local_time(started_unix_s),
         started_unix_s=started_unix_s,

@@ -282,11 +282,10 @@ class Recording:
         return self._result
 
     def _compute_result(self, sampling: Sampling, end_s: float) -> "Result":
-        from ..results.counts import uncounted_choice
         from .final_result import final_result
 
         result = final_result(sampling, end_s, self.marks, self._nearby_edges, self._distributed)
-        notices = [*result.notices, *uncounted_choice(result.counts)]
+        notices = list(result.notices)
         for subscription in (self._logging, self._reading):
             if subscription and subscription.fault:
                 notices.append(RecordingWarning.FOLLOWER_FAULT(problem=subscription.fault))

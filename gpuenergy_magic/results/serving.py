@@ -58,7 +58,8 @@ def with_unit_costs(
 ) -> Result:
     """Fit the unit costs, given when work was counted and each unit's total up to those times."""
     result = replace(result, unit_costs=dict.fromkeys(result.counts, UnitCost()))
-    if result.duration_s < unit_costs.SHORTEST_FIT_S or len(counted_s) < unit_costs.FEWEST_BINS:
+    too_few = len(counted_s) < unit_costs.FEWEST_BINS
+    if result.duration_s < unit_costs.SHORTEST_FIT_S or too_few or not result.gpus:
         return result
     time_s, power_w = total_power(result)
     busy = unit_costs.busy_steps(time_s, power_w, counted_s, _idle_w(result))
@@ -122,8 +123,8 @@ def with_requests(result: Result, table: Floats) -> Result:
     )
     if result.duration_s < unit_costs.SHORTEST_FIT_S:
         return result
-    # A request with no answer, such as one that timed out, keeps the GPU busy only for its prompt.
-    unanswered = np.isnan(first_s) & (outputs == 0)
+    # A request that failed, such as one that timed out, keeps the GPU busy only for its prompt.
+    unanswered = np.isnan(first_s) & (outputs == 0) & outputs.any()
     start_s, served_s = np.where(unanswered, work[0][:2], [start_s, end_s])
     fine_s = np.union1d(time_s, np.clip([start_s, served_s], 0, time_s[-1]))
     fine_w = power_w[np.searchsorted(time_s, fine_s[:-1], "right") - 1]

@@ -115,6 +115,30 @@ def test_requests_that_count_nothing_share_equally(log):
     assert "A cost is unknown" not in repr(m)
 
 
+@pytest.mark.parametrize("tokens", ["10,100", "1000,0"])
+def test_waiting_costs_nothing_without_a_time_for_the_first_token(log, tokens):
+    m = load(log, HEADER + "".join(f"2,,{end_s},{tokens}\n" for end_s in range(3, 9)))
+    assert [one.energy_j for one in m.requests] == pytest.approx([400] * 6, rel=0.03)
+
+
+@pytest.mark.parametrize(("end_s", "warned"), [(8, False), (5, True)])
+def test_work_outside_all_requests_is_pointed_out(log, end_s, warned):
+    m = load(log, HEADER + f"2,2.1,{end_s},10,100\n")
+    assert ("requests_miss_work" in m.warning_codes) == warned
+
+
+@pytest.mark.parametrize(
+    ("per", "tokens", "unit"),
+    [(None, "9,5", "output"), (None, "9,0", "input"), ("input tokens", "9,5", "input")],
+)
+def test_figures_are_per_output_token_unless_chosen(fake_time, world, tmp_path, per, tokens, unit):
+    with ge.measure(per=per) as m:
+        ge.burn(1)
+    m.save(saved := tmp_path / "m.json")
+    (table := tmp_path / "requests.csv").write_text(f"{HEADER}0,,1,{tokens}\n")
+    assert ge.load(saved, requests=table).work.unit == f"{unit} tokens"
+
+
 def load_recorded(tmp_path, change):
     rows = np.genfromtxt(Path(serving_recorded.SAMPLES, "chunked-requests.csv"), delimiter=",")
     table = tmp_path / "changed.csv"
@@ -143,6 +167,31 @@ def test_a_unit_that_was_never_counted_leaves_the_other_costs_known(tmp_path):
 def test_intervals_hold_on_drawn_loads_and_a_steady_load_gives_none():
     assert np.nanmean(unit_costs.outcomes(40)) > 0.9
     assert np.isnan(unit_costs.outcomes(5, steady=True)).all()
+
+
+@pytest.mark.parametrize("every_s", [0.25, 1.5])
+def test_pauses_are_found_between_counts_that_are_far_apart(fake_time, world, every_s):
+    with ge.measure() as m:
+        for tokens in np.random.default_rng(0).integers(100, 8000, 22).tolist():
+            clock.sleep(0.75)
+            world.add_load(0, clock.now_s(), clock.now_s() + 1.5, 150 + 0.03 * tokens)
+            for _ in range(round(1.5 / every_s)):
+                clock.sleep(every_s)
+                ge.count(tokens * every_s, "tokens")
+    found = [m.busy_power_w, m.unit_costs["tokens"].energy_j]
+    assert found == pytest.approx([150, 0.03], rel=0.03)
+
+
+def test_a_light_load_is_not_taken_for_idle(fake_time, world):
+    with ge.measure():
+        clock.sleep(2)
+    with ge.measure() as m:
+        for tokens in [100, *np.random.default_rng(0).integers(11_000, 14_000, 19).tolist()]:
+            world.add_load(0, clock.now_s(), clock.now_s() + 1, 180 + 0.03 * tokens)
+            for _ in range(10):
+                clock.sleep(0.1)
+                ge.count(tokens / 10, "tokens")
+    assert m.busy_power_w == pytest.approx(180, rel=0.05)
 
 
 def test_a_live_measurement_finds_the_costs_and_saves_them(fake_time, world, tmp_path):

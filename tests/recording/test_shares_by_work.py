@@ -88,6 +88,17 @@ def test_a_short_prompt_pays_little_for_waiting_before_the_pace_is_known(fake_ti
     assert busy_s(world, first, second) == pytest.approx([2.5, 0.5], abs=0.1)
 
 
+@pytest.mark.parametrize("also", [0, 1])
+def test_a_request_that_is_cancelled_in_the_queue_pays_only_for_a_prompt(fake_time, world, also):
+    served, queued = (Client().count(also, "requests").count(999, "input tokens") for _ in "ab")
+    ge.burn(0.1)
+    decode(150, served)
+    queued.m.stop()
+    decode(50, served)
+    served.m.stop()
+    assert busy_s(world, served, queued) == pytest.approx([4, 0.1], abs=0.05)
+
+
 def test_a_batch_that_counts_at_its_end_shares_by_the_counts(fake_time, world):
     large, small = Client(), Client()
     ge.burn(4)

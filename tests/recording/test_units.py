@@ -69,6 +69,12 @@ def test_a_chosen_unit_that_nobody_counts_gives_no_figure(fake_time, world):
         ge.total(measured(), per="uot")
 
 
+def test_a_shared_request_says_that_its_chosen_unit_was_not_counted(fake_time, world):
+    with ge.measure(share=True, per="uot") as m:
+        ge.count(1, "out")
+    assert "unit_not_counted" in m.warning_codes
+
+
 def test_a_runaway_number_of_units_is_bounded(fake_time, world):
     m = measured(lambda: [ge.count(1, f"request {number % 500}") for number in range(1000)])
     assert list(m.counts.values()) == [2] * MOST_UNITS
