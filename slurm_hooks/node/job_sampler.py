@@ -175,9 +175,9 @@ class JobSampler:
     def _publish(self) -> float:
         """Write the provisional record, and say that this sampler can do the epilog's work."""
         self.stop_writer()
-        if self._seems_over:
-            return _SHORTEST_PUBLISH_S  # what the board uses now may be another job's
         self._node.reload_config()
+        if self._seems_over or self._node.confirmation(self._job).ended:
+            return _SHORTEST_PUBLISH_S  # what the board uses now may be another job's
         record = JobTotals(self._node, self._job).record()
         with suppress(OSError):  # the copy in the accounting directory matters more
             write_state(PROVISIONAL.path(self._folder), PendingRecord(record))

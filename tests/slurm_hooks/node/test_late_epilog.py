@@ -119,3 +119,12 @@ def test_an_end_that_nothing_tells_is_flagged_and_within_the_interval(site, sque
     if late_s:
         excess_j = record["energy_j"] - site.true_energy_j(record | {"end": ended})
         assert excess_j < record["uncertainty_j"] < excess_j + 1000
+
+
+def test_the_provisional_record_stops_growing_when_the_batch_script_ends(site):
+    site.prolog()
+    site.work(40)
+    site.steps.clear()
+    site.work(100)
+    (provisional,) = site.records("running")
+    assert 10 * 475 < provisional["energy_j"] < 40.2 * 475  # it is renewed every 30 s
