@@ -13,12 +13,15 @@ from ..devices.selection import GpuChoice
 from ..notices import WarningCode
 from ..system.clock import now_s
 from ..system.processes import ancestry
-from .marks import Marks
+from ..system.threads import ProcessLock
+from .marks import Ids, Marks
 from .metrics_page import COUNTED_AT_END, TIMEOUT_S, MetricsPage, Series
 from .sampling import Sampling
 from .selected_gpus import SelectedGpus, select_gpus
 
 _POLL_S = 0.25
+_MOST_WAITING = 0.1
+"""Labels wait for the server for at most this share of the time."""
 _LISTENING = "0A"
 """A socket's state in /proc/net/tcp."""
 
@@ -35,7 +38,11 @@ class ServerWarning(WarningCode):
     SERVER_UNREAD = (
         "Counts may be missing, since the server {address} could not be read {when}: {problem}."
     )
-    SERVER_RESTARTED = "The server {address} restarted, so counts may be missing."
+    SERVER_RESTARTED = "The server {address} restarted or a counter fell, so counts may be wrong."
+    SERVER_COUNTS_INSTEAD = (
+        "The program's own counts of {unit} were left out, since the server {address} counts them "
+        "too. To keep both, give the program's unit another name."
+    )
     SERVER_HAS_NO_COUNTERS = (
         "The page of {address} has no counter for {units}. Check the URL's path, or name the "
         "counters after it, as in /metrics#images=images_total."
@@ -50,7 +57,10 @@ class Server:
         self._page, self._marks, self._id = MetricsPage(url), marks, recording_id
         self._values: dict[Series, float] | None = None
         """None until it is known where the counters began."""
-        self._read_s = 0.0
+        self._units: set[str] = set()
+        """The units that the page has shown."""
+        self._read_s = self._next_label_s = 0.0
+        self._reading = ProcessLock()
         self._problem: str | None = None
         """Why the latest read failed, if it did."""
         self._is_down = False
@@ -88,6 +98,7 @@ class Server:
         return replace(select_gpus(busy or "all"), chosen_how="perhaps used by the server")
 
     def follow(self) -> None:
+        self._marks.server = self
         self._thread.start()
         _following.append(self)
 
@@ -98,15 +109,34 @@ class Server:
             return
         self._thread.join(TIMEOUT_S + _POLL_S)
         self._ended = True
+        for other in self._readers():  # what they have yet to count up to now, we have too
+            other.catch_up()
         _following.remove(self)
         problem = "it answered too late" if self._thread.is_alive() else self._problem
-        missing = {unit for unit, _ in self._page.counters} - self._marks.counts().keys()
+        missing = {unit for unit, _ in self._page.counters} - self._units
         if problem:
             self._warn(ServerWarning.SERVER_UNREAD, when="at the end", problem=problem)
             if not self._is_down:  # it may have worked on, uncounted
                 self._marks.timeline = None
         elif missing:
             self._warn(ServerWarning.SERVER_HAS_NO_COUNTERS, units=" or ".join(sorted(missing)))
+
+    def catch_up(self) -> None:
+        """Count the work so far, before the label changes, unless that would slow the program."""
+        asked_s = now_s()
+        if asked_s > self._next_label_s and not (self._problem or self._ending.is_set()):
+            self.read()
+            self._next_label_s = asked_s + (now_s() - asked_s) / _MOST_WAITING
+
+    def replaces(self, unit: str, also_in: Ids) -> bool:
+        """Return whether a count is the program's own, of a unit that the server counts too."""
+        if repeats := unit in self._units and self._page.id not in also_in:
+            self._warn(ServerWarning.SERVER_COUNTS_INSTEAD, unit=unit)
+        return repeats
+
+    def _readers(self) -> list["Server"]:
+        """Return all that are following this page, oldest first."""
+        return [one for one in _following[:] if one._page.identity == self._page.identity]
 
     def _poll(self) -> None:
         while not self._ending.wait(_POLL_S):
@@ -115,6 +145,10 @@ class Server:
 
     def read(self) -> None:
         """Count what the counters have gained. The first call notes where they stand."""
+        with self._reading():
+            self._read()
+
+    def _read(self) -> None:
         try:
             values = self._page.read()
         except OSError as error:
@@ -130,8 +164,9 @@ class Server:
             if self._problem:
                 self._warn(ServerWarning.SERVER_UNREAD, when="at the start", problem=self._problem)
                 self._marks.timeline = None
-        elif any(values.get(series, last) < last for series, last in self._values.items()):
-            self._values = {}
+        elif fallen := {key[2] for key, old in self._values.items() if values.get(key, old) < old}:
+            # Counters with other labels may be those of another engine, which went on running.
+            self._values = {key: old for key, old in self._values.items() if key[2] not in fallen}
             self._warn(ServerWarning.SERVER_RESTARTED)
         elif self._problem and self._values:
             self._warn(ServerWarning.SERVER_UNREAD, when="for a while", problem=self._problem)
@@ -150,12 +185,12 @@ class Server:
                 self._warn(ServerWarning.SERVER_COUNTS_LATE, cause=cause)
                 self._marks.timeline = None
         # Other recordings of the same page count this work too, and a total must know that.
-        others = [one for one in _following[:] if one._page.identity == self._page.identity]
-        earlier_ids = (one._id for one in takewhile(lambda one: one is not self, others))
+        earlier_ids = (one._id for one in takewhile(lambda one: one is not self, self._readers()))
         also_in = (self._page.id, *earlier_ids)
         for unit in dict(self._page.counters):
             if unit in gains:
                 self._marks.count(gains[unit], unit, also_in)
+        self._units.update(gains)
         self._values, self._read_s = earlier | values, now_s()
 
     def _warn(self, warning: ServerWarning, **details: object) -> None:

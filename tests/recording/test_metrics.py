@@ -83,6 +83,7 @@ def test_it_counts_what_the_known_counters_gain(site, names):
         site.answer = page(600, 58, names)
     assert list(m.counts.items()) == [("output tokens", 16), ("input tokens", 200)]
     assert codes(m) == ([] if names == VLLM else ["server_counts_late"])
+    assert m.unit_costs["output tokens"].energy_j is None
 
 
 def test_other_counters_are_named_after_the_url(site):
@@ -135,6 +136,48 @@ def test_counting_goes_on_after_a_restart(site):
         site.answer = page(5, 60)
     assert m.counts == {"input tokens": 30, "output tokens": 122}
     assert codes(m) == ["server_restarted"]
+
+
+def test_an_engine_that_restarts_does_not_bring_in_the_others_past(site):
+    with ge.measure(metrics=site.url) as m:
+        site.answer = page(510, 51).replace(b" 510\n", b" 3\n", 1).replace(b" 51\n", b" 2\n", 1)
+    assert (m.counts, codes(m)) == ({"input tokens": 13, "output tokens": 3}, ["server_restarted"])
+
+
+def test_tokens_that_the_program_counts_too_are_counted_once(site):
+    with ge.measure(metrics=site.url) as m, ge.measure() as inner:
+        site.answer = page(510, 51)
+        ge.count(2, "output tokens")
+        ge.count(1, "requests")
+    assert m.counts == {"output tokens": 2, "input tokens": 20, "requests": 1}
+    assert (ge.total(m, inner).counts, codes(m)) == (m.counts, ["server_counts_instead"])
+
+
+def test_a_label_gets_the_counts_up_to_its_end(site, monkeypatch):
+    monkeypatch.setattr(server, "_POLL_S", 60)
+    monkeypatch.setattr(server, "_MOST_WAITING", 1)
+    with ge.measure(metrics=site.url) as m:
+        with ge.label("short"):
+            site.answer = page(510, 51)
+        ge.label("long")
+        site.answer = page(520, 151)
+    assert [m.by_label[name].work.count for name in ("short", "long")] == [2, 200]
+
+
+def test_many_labels_seldom_wait_for_the_server(site):
+    with ge.measure(metrics=site.url):
+        for _ in range(2000):
+            ge.label("request", sync=False)
+    assert len(site.asked) < 500
+
+
+def test_overlapping_measurements_of_one_server_count_its_work_once(site, monkeypatch):
+    monkeypatch.setattr(server, "_POLL_S", 60)
+    first, second = (ge.measure(metrics=site.url).start() for _ in range(2))
+    site.answer = page(510, 51)
+    first.stop()
+    site.answer = page(530, 53)
+    assert ge.total(first, second.stop()).counts == {"input tokens": 60, "output tokens": 6}
 
 
 def test_a_server_that_starts_later_and_goes_away_is_counted_meanwhile(site):
