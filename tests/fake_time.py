@@ -12,10 +12,16 @@ from gpuenergy_magic.devices.backends import open_backend, open_cpu_meter
 from gpuenergy_magic.devices.hangs import DriverThread
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.follower import Follower
-from gpuenergy_magic.recording import edges, follower_messages, ownership, shared_recording
-from gpuenergy_magic.recording.follower_link import FollowerLink, use_link
-from gpuenergy_magic.sampler import process
-from gpuenergy_magic.sampler.client import CHECK_S, Sampler, use_sampler
+from gpuenergy_magic.recording import (
+    edges,
+    follower_link,
+    follower_messages,
+    ownership,
+    shared_recording,
+)
+from gpuenergy_magic.recording.follower_link import FollowerLink
+from gpuenergy_magic.sampler import client, process
+from gpuenergy_magic.sampler.client import CHECK_S, Sampler
 from gpuenergy_magic.sampler.scheduler import Scheduler
 from gpuenergy_magic.sampler.spool import Spool
 from gpuenergy_magic.system import clock as program_clock
@@ -216,12 +222,28 @@ def end_measurements():
     for left_open in ownership.open_recordings():
         left_open.stop()
     shared_recording.forget_pool()
-    edges.forget_edges()
+    edges._edges.clear()
 
 
 def use_clock(clock):
     """Have this process tell time by another clock, during a `with` block."""
     return mock.patch.object(program_clock, "_clock", clock)
+
+
+def use_link(link):
+    """Have new subscriptions use another link to a follower, during a `with` block."""
+    return mock.patch.object(follower_link, "_link", link)
+
+
+@contextmanager
+def use_sampler(make):
+    """Have measurements use another kind of sampler, during a `with` block."""
+    client.forget_sampler()
+    try:
+        with mock.patch.object(client, "Sampler", make):
+            yield
+    finally:
+        client.forget_sampler()
 
 
 @contextmanager

@@ -24,11 +24,6 @@ def note_end(time_s: float) -> None:
     _add_edge((time_s, False))
 
 
-def forget_edges() -> None:
-    """Forget earlier starts and ends, for a clock that begins again."""
-    _edges.clear()
-
-
 def _add_edge(edge: Edge) -> None:
     _edges.append(edge)
     for edges in tuple(_listeners):

@@ -156,7 +156,7 @@ class ReadSubscription(Subscription):
 class FollowerLink:
     """Runs a follower while there are jobs, and replaces one that dies.
 
-    A subclass can do without the thread and the process: see `start`, `exchange` and `use_link`.
+    A subclass can do without the thread and the process: see `start` and `exchange`.
     """
 
     def __init__(self) -> None:
@@ -273,17 +273,6 @@ def _noting_fault(subscription: Subscription) -> Iterator[None]:
 
 
 _link = FollowerLink()
-
-
-@contextmanager
-def use_link(link: FollowerLink) -> Iterator[None]:
-    """Have new subscriptions use another link for a while."""
-    global _link
-    earlier, _link = _link, link
-    try:
-        yield
-    finally:
-        _link = earlier
 
 
 def _renew_link() -> None:

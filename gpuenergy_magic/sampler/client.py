@@ -13,9 +13,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -92,7 +91,7 @@ class Sampler:
         self._swept_s = now_s()
 
     def launch_process(self) -> Helper:
-        """Start a sampler process. Tests override this and `start_checking`: see `use_sampler`."""
+        """Start a sampler process. Tests override this and `start_checking`."""
         arguments = self.index.directory, str(self._pid), self.simulate
         with launch(f"{__package__}.process", *arguments) as (process, _pipes):
             return process
@@ -301,42 +300,38 @@ def _end(processes: Sequence[Helper], directory: str, lock: ProcessLock) -> None
         shutil.rmtree(directory, ignore_errors=True)
 
 
-@dataclass
-class _Shared:
-    sampler: Sampler | None = None
-    failures: dict[str, tuple[str, float]] = field(default_factory=dict)
-    """By simulation setting, why the last start failed, and when."""
-
-
-_shared = _Shared()
+_sampler: Sampler | None = None
+_failures: dict[str, tuple[str, float]] = {}
+"""By simulation setting, why the last start failed, and when."""
 _launching = ProcessLock()
-_make_sampler: Callable[[str], Sampler] = Sampler
 
 
 def launch_sampler() -> Sampler:
     """Return this process's sampler. It is started if need be, but not waited for."""
+    global _sampler
     if is_disabled():
         raise GpuEnergyError("GPUENERGY_DISABLE is set.")
     require_measurable()
-    setting, state = simulation_setting(), _shared
+    setting = simulation_setting()
     with _launching():
-        message, failed_s = state.failures.get(setting, ("", -math.inf))
+        message, failed_s = _failures.get(setting, ("", -math.inf))
         if now_s() < failed_s + _RETRY_S:
             raise GpuEnergyError(message)
-        sampler = state.sampler
+        sampler = _sampler
         if sampler is None or sampler.simulate != setting or not sampler.make_usable():
-            sampler = state.sampler = _make_sampler(setting)
+            sampler = _sampler = Sampler(setting)
         return sampler
 
 
 def shared_sampler() -> Sampler:
     """Return this process's sampler, ready for use."""
+    global _sampler
     sampler = launch_sampler()
     try:
         sampler.wait_until_ready()
     except GpuEnergyError as error:
-        _shared.failures[sampler.simulate] = str(error), now_s()
-        _shared.sampler = None
+        _failures[sampler.simulate] = str(error), now_s()
+        _sampler = None
         sampler.close()
         raise
     return sampler
@@ -344,21 +339,9 @@ def shared_sampler() -> Sampler:
 
 def forget_sampler() -> None:
     """Let go of the sampler, so that the next measurement starts another."""
-    global _shared
-    _shared = _Shared()
-
-
-@contextmanager
-def use_sampler(make: Callable[[str], Sampler]) -> Iterator[None]:
-    """Have measurements use another kind of sampler during a block, as tests do."""
-    global _make_sampler
-    earlier, _make_sampler = _make_sampler, make
-    forget_sampler()
-    try:
-        yield
-    finally:
-        _make_sampler = earlier
-        forget_sampler()
+    global _sampler
+    _sampler = None
+    _failures.clear()
 
 
 at_fork(after_in_child=forget_sampler)

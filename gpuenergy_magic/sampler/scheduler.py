@@ -69,11 +69,9 @@ class _SampledGpu:
         return last_s
 
     def _take_from_budget(self) -> bool:
-        earned = (clock.now_s() - self._budget_s) * _COUNTER_READS_PER_S
-        self._budget, self._budget_s = (
-            min(self._budget + earned, _COUNTER_READS_SAVED),
-            clock.now_s(),
-        )
+        earlier_s, self._budget_s = self._budget_s, clock.now_s()
+        earned = (self._budget_s - earlier_s) * _COUNTER_READS_PER_S
+        self._budget = min(self._budget + earned, _COUNTER_READS_SAVED)
         if self._budget < 1:
             return False
         self._budget -= 1
@@ -95,10 +93,8 @@ class _SampledGpu:
     def worked(self, start_s: float, end_s: float) -> bool:
         """Whether the latest readings show that the GPU did work between two times."""
         sink, lowest_w = self.sink, math.inf
-        if (
-            sink.utilization_pct > _WORK_PCT
-            and start_s + _UTILIZATION_LAG_S < sink.status_s < end_s
-        ):
+        status_is_inside = start_s + _UTILIZATION_LAG_S < sink.status_s < end_s
+        if status_is_inside and sink.utilization_pct > _WORK_PCT:
             return True
         for time_s, watts in sink.recent:
             if start_s - _BEFORE_RISE_S <= time_s <= end_s:
@@ -111,11 +107,9 @@ class _SampledGpu:
     def refresh_s(self) -> float:
         """How long the best source has lately kept a value, up to the longest known period."""
         *_, earlier_s, later_s = self.sink.changed_s
-        return (
-            min(later_s - earlier_s, SLOWEST_REFRESH_S)
-            if earlier_s > -math.inf
-            else SLOWEST_REFRESH_S
-        )
+        if earlier_s == -math.inf:
+            return SLOWEST_REFRESH_S
+        return min(later_s - earlier_s, SLOWEST_REFRESH_S)
 
     def is_refreshed(self, start_s: float, after_s: float) -> bool:
         """Whether the best source has a value from `after_s` or later, and has shown its period.
@@ -215,9 +209,8 @@ class _Window:
 
     @property
     def due_s(self) -> float:
-        return min(
-            math.inf if self.can_wait else self.settle_s, self.owners_due_s, self.next_look_s
-        )
+        settle_s = math.inf if self.can_wait else self.settle_s
+        return min(settle_s, self.owners_due_s, self.next_look_s)
 
 
 class Scheduler:
@@ -297,9 +290,8 @@ class Scheduler:
             self._lone_s = start_s
         for uuid, own in needs.items():
             gpu = self._gpus[uuid]
-            gpu.hurry_status(
-                unless_within_s=Pace.status_s if crowded and "limit" not in own else 0.0
-            )
+            can_wait = crowded and "limit" not in own
+            gpu.hurry_status(unless_within_s=Pace.status_s if can_wait else 0.0)
             if "ticks" in own and not crowded:
                 gpu.hurry_counter()
             elif not any(uuid in other.needs for other in self._windows.values()):
@@ -319,11 +311,8 @@ class Scheduler:
 
     def _close(self, window: _Window, command: Close) -> None:
         window.end_s = end_s = command.end_s
-        window.settle_s, window.shown_s, window.owners_due_s = (
-            command.settle_s,
-            command.shown_s,
-            0.0,
-        )
+        window.settle_s, window.shown_s = command.settle_s, command.shown_s
+        window.owners_due_s = 0.0
         # A flood of brief windows gets no reads of the counter. A window just after a lone one is
         # not in a flood yet, since it shares the read at that window's start.
         brief = window.start_s > end_s - CROWDED_S

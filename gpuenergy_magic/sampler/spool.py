@@ -218,9 +218,8 @@ class Spool:
             if self._events.size > MOST_EVENT_BYTES:
                 self._drop_old_events()
             for file, name in list(self._streams.items()):
-                most_bytes = MOST_BYTES.get(
-                    "best" if file in self.best else name, MOST_BYTES["power"]
-                )
+                kind = "best" if file in self.best else name
+                most_bytes = MOST_BYTES.get(kind, MOST_BYTES["power"])
                 if file.size > most_bytes and now_s() >= self._thin_due_s:
                     self._thin_older_half(file, name)
 

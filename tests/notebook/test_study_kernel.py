@@ -12,8 +12,7 @@ STUDY = ROOT / "notebooks" / "study.ipynb"
 FAKE_TIME = f"""
 import sys
 sys.path.insert(0, {str(ROOT / "tests")!r})  # IPython 7 has a package called tests
-from gpuenergy_magic.sampler.client import use_sampler
-from fake_time import FakeClock, LocalSampler, use_clock
+from fake_time import FakeClock, LocalSampler, use_clock, use_sampler
 fake = FakeClock()
 (sampling := use_sampler(lambda simulate: LocalSampler(simulate, fake))).__enter__()
 (faking := use_clock(fake)).__enter__()

@@ -19,6 +19,7 @@ from gpuenergy_magic.sampler.client import shared_sampler
 from gpuenergy_magic.sampler.spool import Appender
 from gpuenergy_magic.system import clock
 from tests.cli.commands import eventually, python
+from tests.fake_time import use_link
 from tests.programs.scripts import helpers
 
 
@@ -158,7 +159,7 @@ def test_one_real_follower_serves_all_is_replaced_and_ends(world, tmp_path):
         eventually(lambda: m.read()["duration_s"] > earlier_s and m.read()["complete"])
 
     log = tmp_path / "run.log"
-    with follower_link.use_link(follower_link.FollowerLink()):
+    with use_link(follower_link.FollowerLink()):
         with ge.measure(log=log) as outer, ge.measure() as inner:
             outer.read(), inner.read()
             eventually(lambda: ge.load(log).energy_j)
