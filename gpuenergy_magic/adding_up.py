@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from types import GenericAlias
@@ -21,7 +20,7 @@ from .loading import read_file
 from .measurement import Measurement, result_of
 from .recording.marks import encodable
 from .results.counts import per_unit
-from .results.result import GpuResult, Result, Series
+from .results.result import GpuResult, Result, Series, unix_start_s
 from .studies.repeat_report import Repeated
 from .studies.total import Total, total_of
 
@@ -65,10 +64,7 @@ class _UnfinishedLog(NamedTuple):
 
     @classmethod
     def of(cls, log: Result, path: Path) -> "_UnfinishedLog":
-        end_s = max(
-            datetime.fromisoformat(one.started_at or "").timestamp() + one.duration_s
-            for one in log.attempts
-        )
+        end_s = max((unix_start_s(one) or 0.0) + one.duration_s for one in log.attempts)
         return cls(path, end_s, log.id, [one.id for one in log.attempts])
 
 

@@ -41,6 +41,11 @@ def integral_at(nodes_s: Floats, values: Floats, at_s: Floats) -> Floats:
     return np.interp(at_s, nodes_s, running_total(values * np.diff(nodes_s)))
 
 
+def curve_at(curve: Floats, at_s: Floats) -> Floats:
+    """Return a curve at other times. Its first row is the times, and the rest are interpolated."""
+    return np.array([at_s, *(np.interp(at_s, curve[0], row) for row in curve[1:])])
+
+
 def places_in_runs(counts: Indices) -> Indices:
     """Count from 0 for each of `counts` in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
     places: Indices = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

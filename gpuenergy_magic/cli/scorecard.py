@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..arrays import rows_at
 from ..devices.protocol import COUNTER_TICK_S, Pace
 from ..estimate.step_fit import FitOptions
 from ..report.phrases import sensor_period
@@ -70,7 +71,7 @@ def _trace(recording: SensorRecording, found: Sequence[SourceOutcome]) -> Trace:
         poll_s = profile.period_s if outcome.source == "buffer" else Pace().poll_s
         if outcome.source != "buffer" and len(time_s):
             polls_s = np.arange(time_s[0], time_s[-1] + poll_s, poll_s)
-            time_s, power_w = polls_s, power_w[np.searchsorted(time_s, polls_s, "right") - 1]
+            time_s, power_w = polls_s, power_w[rows_at(time_s, polls_s)]
         builder.open_channel(outcome.source, profile, poll_s)
         builder.add_power(outcome.source, time_s, power_w)
     return builder.build()

@@ -5,7 +5,6 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from ..errors import GpuEnergyError
 from ..results.phases import figures_in_pieces, spans_of
-from ..results.result import GpuResult, Result
+from ..results.result import GpuResult, Result, unix_start_s
 from ..system.files import write_atomically
 from ..system.input_limits import within_nesting_limit
 from .saving import TRACE_SUFFIX, check_target
@@ -75,7 +74,9 @@ def _added_to(result: Result, profiler: Profiler | str | os.PathLike[str]) -> It
         times_us = [event.ts for event in events if event.ph == "X" and event.ts is not None]
     except msgspec.DecodeError as error:
         raise GpuEnergyError(f"{name} is not a trace from torch.profiler: {error}.") from None
-    start_us = (_started_unix_s(result) - document.base_time_nanoseconds / 1e9) * 1e6
+    if (start_s := unix_start_s(result)) is None:
+        raise GpuEnergyError("This measurement does not say when it began, so it has no clock.")
+    start_us = (start_s - document.base_time_nanoseconds / 1e9) * 1e6
     end_us = start_us + result.duration_s * 1e6
     if not times_us or min(times_us) > end_us or max(times_us) < start_us:
         raise GpuEnergyError(
@@ -104,14 +105,6 @@ def _read(profiler: Profiler | str | os.PathLike[str]) -> tuple[str, bytes]:
             return name, file.read()
     except (OSError, EOFError) as error:
         raise GpuEnergyError(f"Cannot read {name}: {error}.") from None
-
-
-def _started_unix_s(result: Result) -> float:
-    if result.started_unix_s is not None:
-        return result.started_unix_s
-    if result.started_at is None:
-        raise GpuEnergyError("This measurement does not say when it began, so it has no clock.")
-    return datetime.fromisoformat(result.started_at).timestamp()
 
 
 def _document(others: dict[str, Any], events: Iterator[Event | msgspec.Raw]) -> Iterator[bytes]:

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import running_total
+from ..arrays import rows_at
 from ..notices import to_stored
-from ..results.result import GpuResult, Result, Series
+from ..results.result import GpuResult, Result
 from .run_log import STATUS, BoardStep, Heading, LogFile, Logged, LogUpdate, Step, WorkTotal
 
 STEP_S = 2.3
@@ -59,7 +59,7 @@ class AttemptWriter:
 
     def add_ending(self, update: LogUpdate, result: Result) -> None:
         """Add the steps that are still missing, and a last heading with the final figures."""
-        curves = [_running_totals(gpu.series) for gpu in result.gpus]
+        curves = [gpu.series.running_totals() for gpu in result.gpus]
 
         def totals_at(at_s: float) -> GpuTotals:
             return [
@@ -97,7 +97,7 @@ class AttemptWriter:
         self, time_s: float, gpu: GpuResult, energy_j: float, known_s: float
     ) -> BoardStep:
         """Return one GPU's part of a step, with numbers rounded to keep the line short."""
-        row = max(int(np.searchsorted(gpu.series.time_s, time_s, "right")) - 1, 0)
+        row = rows_at(gpu.series.time_s, time_s)
         columns = (getattr(gpu.series, name) for name in STATUS)
         values = (column[row] if len(column) else math.nan for column in columns)
         clock, temperature, utilisation = (None if math.isnan(v) else round(v) for v in values)
@@ -105,12 +105,3 @@ class AttemptWriter:
         # Seven digits, or all the whole joules.
         short_j = round(energy_j) if energy_j >= 1e6 else float(f"{energy_j:.7g}")
         return self._uuids.index(gpu.uuid), short_j, missing_s, clock, temperature, utilisation
-
-
-def _running_totals(series: Series) -> list[Any]:
-    """Return a series' times, the energy up to each, and the seconds with readings up to each."""
-    if not len(series.time_s):
-        return [[0.0]] * 3
-    spans_s, power_w = np.diff(series.time_s), series.corrected_w[:-1]
-    known_s = running_total(spans_s * ~np.isnan(power_w))
-    return [series.time_s, running_total(spans_s * np.nan_to_num(power_w)), known_s]

@@ -7,7 +7,6 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ..arrays import running_total
 from ..recording.follower_messages import Frame, Plot
 from ..recording.running_boards import RunningBoards
 from ..report import phrases, units
@@ -90,15 +89,14 @@ def _continued(series: Series, newer: Series) -> Series:
 
 def _thinned(series: Series) -> Series:
     """Return a series with the same energy in at most `_MOST_ROWS` rows."""
-    time_s, power_w = series.time_s, series.corrected_w[:-1]
+    time_s = series.time_s
     if len(time_s) <= _MOST_ROWS:
         return series
     rows = np.unique(np.searchsorted(time_s, np.linspace(time_s[0], time_s[-1], _MOST_ROWS // 2)))
-    energy_j = running_total(np.diff(time_s) * np.nan_to_num(power_w))
-    missing_s = running_total(np.diff(time_s) * np.isnan(power_w))
+    time_s, energy_j, known_s = series.running_totals()[:, rows]
     columns = {name: column[rows] for name, column in series.columns().items()}
-    del columns["corrected_w"]
-    return Series.of_energy(columns.pop("time_s"), energy_j[rows], missing_s[rows], **columns)
+    del columns["time_s"], columns["corrected_w"]
+    return Series.of_energy(time_s, energy_j, time_s - known_s, **columns)
 
 
 def _frame(job: Plot, result: Result, age_s: float) -> Frame:

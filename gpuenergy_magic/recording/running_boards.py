@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import Floats, running_total
+from ..arrays import Floats, curve_at, running_total
 from ..estimate.step_fit import MAX_BLOCKS
 from ..results.cpu_energy import HostEnergy
 from ..results.gpu_summary import GpuSummary, figures_of
@@ -111,10 +111,9 @@ class RunningBoard:
         self._curve = np.hstack([self._curve[:, self._curve[0] < settled.until_s], segment])
         return total
 
-    def at(self, times_s: Floats | Sequence[float]) -> tuple[Floats, Floats]:
+    def at(self, times_s: Floats | Sequence[float]) -> Floats:
         """Return the energy up to each of some recent times, and how much of that time is known."""
-        nodes_s, energy_j, known_s = self._curve
-        return np.interp(times_s, nodes_s, energy_j), np.interp(times_s, nodes_s, known_s)
+        return curve_at(self._curve, np.array(times_s))[1:]
 
     def result(self) -> GpuResult:
         """Return the figures so far, with the latest segment's series. Call `advance` first."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Floats, range_maxima
+from ..arrays import Floats, curve_at, range_maxima
 from ..cost import configured_factors
 from ..devices.protocol import Board
 from ..devices.selection import select_boards
@@ -97,7 +97,8 @@ class Share:
         time_s = points[0]
         spread_s = time_s[np.searchsorted(time_s, np.linspace(0, time_s[-1], _SPREAD_POINTS))]
         labels_s = phases_of(self.marks, self.start_s, self.start_s + time_s[-1]).windows_s[:, 0]
-        return _at(points, np.union1d(spread_s, labels_s[:: len(labels_s) // _LABEL_POINTS + 1]))
+        labels_s = labels_s[:: len(labels_s) // _LABEL_POINTS + 1]
+        return curve_at(points, np.union1d(spread_s, labels_s))
 
     def so_far(self, pool_healthy: bool) -> SoFar:
         """Return what has been credited so far."""
@@ -106,7 +107,7 @@ class Share:
         energies_j, powers_w = {}, {}
         complete = pool_healthy and bool(points) and now_s() < self.start_s + until_s + _OVERDUE_S
         for uuid, own in points.items():
-            earlier = _at(own, np.array([max(own[0, -1] - _POWER_OVER_S, 0)]))[:, 0]
+            earlier = curve_at(own, np.array([max(own[0, -1] - _POWER_OVER_S, 0)]))[:, 0]
             whole, recent = _usage(own[:, -1]), _usage(own[:, -1] - earlier)
             energies_j[uuid] = math.nan if whole.energy_j is None else whole.energy_j
             powers_w[uuid] = math.nan if recent.mean_power_w is None else recent.mean_power_w
@@ -139,20 +140,16 @@ def _joined(earlier: Floats, later: Floats) -> Floats:
     return np.concatenate([earlier, later], axis=1)
 
 
-def _at(points: Floats, times_s: Floats) -> Floats:
-    return np.array([times_s, *(np.interp(times_s, points[0], row) for row in points[1:])])
-
-
 def _part(points: Floats, start_s: float, end_s: float) -> Floats:
     inside_s = points[0, (start_s < points[0]) & (points[0] < end_s)]
-    return _at(points, np.concatenate([[start_s], inside_s, [end_s]]))
+    return curve_at(points, np.concatenate([[start_s], inside_s, [end_s]]))
 
 
 def _until(points: Floats, duration_s: float) -> Floats:
     """Return the distinct points up to a request's end. Time that they do not reach is missing."""
     time_s = points[0]
     kept = (time_s[1:] - time_s[:-1] > NEGLIGIBLE_S) & (time_s[1:] < duration_s - NEGLIGIBLE_S)
-    final = _at(points, np.concatenate([[0], time_s[1:][kept], [duration_s]]))
+    final = curve_at(points, np.concatenate([[0], time_s[1:][kept], [duration_s]]))
     final[2, -1] += max(duration_s - time_s[-1], 0)
     return final
 
@@ -384,7 +381,7 @@ class SharePool:
         """Return one GPU's figures for the whole request and for each of its phases."""
         curve, series = self._curves.get(board.uuid), Series.of_energy(*points)
         profile = curve.profile if curve else None
-        starts, ends = (_at(points, times_s) for times_s in windows_s.T)
+        starts, ends = (curve_at(points, times_s) for times_s in windows_s.T)
         usages = [_usage(point) for point in (ends - starts).T]
         # Only the timing of labels has an interval. The error of the split cannot be known.
         half_j = estimate_from_series(

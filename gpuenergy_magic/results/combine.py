@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..arrays import running_total
+from ..arrays import rows_at, running_total
 from ..cost import J_PER_KWH, UsedFactors
 from ..notices import Notice, WarningCode, one_of_each_kind
 from .counts import Counts, add_counts, with_label_counts, work_in
@@ -375,9 +375,9 @@ def _joined_series(
             continue
         for interval in coverage.kept_s:
             rows = slice(*np.searchsorted(time_s, interval))
-            source = np.searchsorted(series.time_s + part.offset_s, time_s[rows], "right") - 1
+            source = rows_at(series.time_s + part.offset_s, time_s[rows])
             for name in names:
-                status[name][rows] = getattr(series, name)[source.clip(min=0)]
+                status[name][rows] = getattr(series, name)[source]
     joined = Series.of_energy(time_s, running_total(steps_j), time_s - known_s, **status)
     return joined, float(known_s[-1])
 

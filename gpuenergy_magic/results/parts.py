@@ -8,9 +8,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +19,7 @@ from ..notices import Notice, WarningCode
 from .counts import with_label_counts
 from .overlaps import SAME_MOMENT_S, DeviceCoverage, count_once, covered_time_s
 from .phases import MOST_DETAILED, NO_SPANS, spans_of
-from .result import GpuResult, LabelUsage, Phase, Result, Series
+from .result import GpuResult, LabelUsage, Phase, Result, Series, unix_start_s
 from .usage import Energy, add_energies
 
 _NO_SERIES = Series.of_power(np.empty(0), np.empty(0))
@@ -95,11 +93,7 @@ class CombinedPart:
     """
 
     def __init__(self, result: Result, keep_readings: bool) -> None:
-        self.start_s = result.started_unix_s
-        """Seconds since 1970, or None if unknown. A time with no zone is taken as local."""
-        if self.start_s is None:
-            with suppress(ValueError, OverflowError, OSError):
-                self.start_s = datetime.fromisoformat(result.started_at or "").timestamp()
+        self.start_s = unix_start_s(result)
         self.offset_s = 0.0
         """The start on the clock that all the parts share. See `place`."""
         self.group = result.share_group

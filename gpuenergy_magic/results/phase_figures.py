@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Flags, Floats, Indices, range_maxima, running_total, sums_by
+from ..arrays import Flags, Floats, Indices, integral_at, range_maxima, sums_by
 from ..estimate.loop_design import Loops
 from ..estimate.loop_fit import divide_loops
 from ..estimate.status_log import StatusLog
@@ -180,8 +180,7 @@ class LoopFigures:
 
 def _integrals(series: Series, values: Floats, windows_s: Floats) -> Floats:
     """Integrate values that each hold until the series' next time. NaN counts as nothing."""
-    totals = running_total(np.nan_to_num(values[:-1]) * np.diff(series.time_s))
-    first, last = (np.interp(times_s, series.time_s, totals) for times_s in windows_s.T)
+    first, last = integral_at(series.time_s, np.nan_to_num(values[:-1]), windows_s.T)
     integrals: Floats = last - first
     return integrals
 

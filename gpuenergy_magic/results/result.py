@@ -1,12 +1,14 @@
 """What a measurement found. Saved JSON has the same names and nesting. None is unknown."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Literal
 
 import numpy as np
 
-from ..arrays import Floats
+from ..arrays import Floats, rows_at, running_total
 from ..cost import Priced
 from ..estimate.counter import CounterCheck
 from ..estimate.status_log import Idle
@@ -68,6 +70,14 @@ class Series:
     def columns(self) -> dict[str, Floats]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
 
+    def running_totals(self) -> Floats:
+        """Return three rows: the times, the energy until each, and the time known until each."""
+        if not len(self.time_s):
+            return np.zeros((3, 1))
+        steps_s, power_w = np.diff(self.time_s), self.corrected_w[:-1]
+        energy_j = running_total(steps_s * np.nan_to_num(power_w))
+        return np.array([self.time_s, energy_j, running_total(steps_s * ~np.isnan(power_w))])
+
     def between(self, start_s: float, end_s: float) -> "Series":
         """Return the rows of one phase: `series.between(phase.start_s, phase.end_s)`."""
         first = np.searchsorted(self.time_s, start_s - SAME_TIME_S)
@@ -77,7 +87,7 @@ class Series:
     def split_at(self, times_s: Floats) -> "Series":
         """Return the same series with extra rows at these times."""
         time_s = np.union1d(self.time_s, times_s.clip(*self.time_s[[0, -1]]))
-        rows = np.searchsorted(self.time_s, time_s, "right") - 1
+        rows = rows_at(self.time_s, time_s)
         columns = {name: array[rows] for name, array in self.columns().items()}
         columns["is_reading"] *= time_s == columns["time_s"]
         raw_w = np.interp(time_s, self.time_s, self.raw_w)
@@ -271,3 +281,11 @@ class Result(Priced, HostEnergy, Usage, PerUnit):
     @property
     def warning_codes(self) -> list[str]:
         return [notice.code for notice in self.notices]
+
+
+def unix_start_s(result: Result) -> float | None:
+    """Return when a result began, in seconds since 1970. A time with no zone is taken as local."""
+    if result.started_unix_s is None:
+        with suppress(ValueError, OverflowError, OSError):
+            return datetime.fromisoformat(result.started_at or "").timestamp()
+    return result.started_unix_s

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Z95, Floats, running_total
+from ..arrays import Z95, Floats, curve_at, running_total
 from ..devices.protocol import Source
 from ..estimate.power_estimate import Estimate
 from ..estimate.status_log import Idle, idle_pieces
@@ -145,7 +145,7 @@ class RunningTotal:
         # Steps are powers of two, so each coarser grid keeps exact points of the previous grid.
         step_s = 2.0 ** math.ceil(math.log2(rows[0][-1] / _CURVE_NODES))
         grid_s = np.append(np.arange(0, rows[0][-1], step_s), rows[0][-1])
-        self.curve = [np.interp(grid_s, rows[0], row).tolist() for row in rows]
+        self.curve = curve_at(np.array(rows), grid_s).tolist()
 
     def warn(self, *notices: Notice) -> None:
         """Add warnings. Only the first few kinds are kept, one of each."""
@@ -185,9 +185,7 @@ class RunningTotal:
     def curve_w(self, points: int) -> list[float | None]:
         """Return the board's mean power over equal steps of time, with None where it is unknown."""
         bounds_s = np.linspace(0, self.until_s, points + 1)
-        energies_j, known_s = (
-            np.diff(np.interp(bounds_s, self.curve[0], row)).tolist() for row in self.curve[1:]
-        )
+        _, energies_j, known_s = np.diff(curve_at(np.array(self.curve), bounds_s)).tolist()
         return [
             energy_j / span_s if span_s > self.until_s / points / 10 else None
             for energy_j, span_s in zip(energies_j, known_s, strict=True)

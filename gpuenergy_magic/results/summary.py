@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arrays import Floats, Indices, range_maxima
+from ..arrays import Floats, Indices, range_maxima, rows_at
 from ..estimate.step_fit import MAX_BLOCKS, FitOptions
 from ..notices import Notice, group
 from .gpu_summary import Figures, GpuSummary, first_row, rows_of, summarise_gpu
@@ -165,8 +165,6 @@ def _peak_of_sum_w(gpus: Sequence[GpuSummary], windows_s: Floats) -> Floats:
     if not series:
         return np.full(len(windows_s), np.nan)
     time_s = max((one.time_s for one in series), key=len)
-    powers_w = np.array(
-        [one.corrected_w[np.searchsorted(one.time_s, time_s, "right") - 1] for one in series]
-    )
+    powers_w = np.array([one.corrected_w[rows_at(one.time_s, time_s)] for one in series])
     first, stop = np.searchsorted(time_s, windows_s.T - SAME_TIME_S)
     return range_maxima(_reduce("sum", powers_w), first, stop)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Floats
+from ..arrays import Floats, rows_at
 from ..devices.protocol import COUNTER_TICK_S, Pace, Source
 from ..estimate.status_log import COLUMNS
 from ..estimate.step_fit import MAX_BLOCKS
@@ -226,7 +226,7 @@ def _as_read(time_s: Floats, values: Floats) -> tuple[Floats, Floats]:
     unknown_at_s = (time_s[:-1] + np.diff(time_s) / 2)[has_unknown]
     steps_s = np.union1d(time_s, np.append(np.arange(time_s[0], time_s[-1], _STEP_S), unknown_at_s))
     counter_j = np.interp(steps_s, time_s, unwrapped_j)
-    row_of_step = np.searchsorted(time_s, steps_s, "right") - 1
+    row_of_step = rows_at(time_s, steps_s)
     counter_j[np.append(has_unknown, False)[row_of_step] & ~np.isin(steps_s, time_s)] = np.nan
     return steps_s, counter_j % range_j[0] if range_j[0] else counter_j
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...arrays import Floats, running_total
+from ...arrays import Floats, curve_at, rows_at
 from ...devices.possible import MOST_NODE_POWER_W
 from ...estimate.correction import Correction
 from ...estimate.power_estimate import estimate_from_series
@@ -67,10 +67,9 @@ def _true_w(trace: Trace, time_s: Floats, start_s: float, end_s: float) -> Float
     """Return the mean corrected power up to each time, since the time before."""
     series = summarise([trace], start_s, end_s, max_blocks=_ALL_BLOCKS).gpus[0].series
     # The format cannot say "unknown". A gap adds nothing, and the summary says "at least".
-    energy_j = running_total(np.nan_to_num(series.corrected_w[:-1]) * np.diff(series.time_s))
-    bounds_s = np.append(0.0, time_s - start_s)
+    bounds_s, energy_j, _ = curve_at(series.running_totals(), np.append(0.0, time_s - start_s))
     with np.errstate(invalid="ignore"):
-        true_w: Floats = np.diff(np.interp(bounds_s, series.time_s, energy_j)) / np.diff(bounds_s)
+        true_w: Floats = np.diff(energy_j) / np.diff(bounds_s)
     return true_w
 
 
@@ -144,7 +143,7 @@ def formula_summary(
     summary = summary_of(trace, replace(correction, estimate=estimate, profile=PROFILE))
     kept = slice(None, None, len(table.time_s) // _MAX_SERIES_ROWS + 1)
     time_s, raw_w, true_w = (column[kept] for column in table)
-    nearest = (np.searchsorted(series.time_s, time_s, "right") - 1).clip(min=0)
+    nearest = rows_at(series.time_s, time_s)
     columns = {name: values[nearest] for name, values in series.columns().items()}
     series = Series(**columns | {"time_s": time_s, "raw_w": raw_w, "corrected_w": true_w})
     # With no trace, windows that are chosen later take the formula's power from the series.
