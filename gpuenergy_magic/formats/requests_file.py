@@ -37,7 +37,7 @@ class _VllmResults(msgspec.Struct):
 
 def add_requests(result: Result, path: Path) -> Result:
     """Return the result with the energy of each request in a file."""
-    with open_text(path) as text:
+    with open_text(path, errors="strict") as text:
         is_vllm = text.start.lstrip().startswith("{")
         named = None if is_vllm else read_named_table(text, COLUMNS, "requests")
         table = _checked_numbers(named, path) if named else _vllm_table(text)

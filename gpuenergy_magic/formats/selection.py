@@ -58,7 +58,7 @@ def read_windows(windows: Windows) -> list[Span]:
 
 
 def _windows_in_file(path: Path) -> list[Span]:
-    with open_text(path) as text:
+    with open_text(path, errors="strict") as text:
         table = read_named_table(text, _EDGES, "windows")
     windows = map(Span, table.column("label"), *table.numbers(_EDGES, TIME_UNITS).tolist())
     rows = zip(windows, table.rows, *map(table.column, _EDGES), strict=True)

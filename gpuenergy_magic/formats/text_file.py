@@ -26,14 +26,16 @@ class TextWarning(WarningCode):
 class TextFile:
     """An open text file, with the warnings that arise while it is read."""
 
-    def __init__(self, file: io.BufferedReader, name: str, progress: Progress | None) -> None:
+    def __init__(
+        self, file: io.BufferedReader, name: str, progress: Progress | None, errors: str
+    ) -> None:
         self.name = name
         self.notices: list[Notice] = []
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
         # Only a byte order mark counts, since a truncated file may begin with zero bytes.
         encoding = json.detect_encoding(file.peek(4).replace(b"\0", b""))
-        self._reader = io.TextIOWrapper(file, encoding, errors="replace")
+        self._reader = io.TextIOWrapper(file, encoding, errors=errors)
         self.start = self._next_piece()
         """The first piece."""
         self.head = [_normalised(line) for line in self.start.split("\n", HEAD_LINES)[:HEAD_LINES]]
@@ -93,22 +95,29 @@ def _is_cut(last: str, previous: str) -> bool:
 
 
 def _normalised(text: str) -> str:
-    """Replace the special spaces and minus sign of a spreadsheet."""
+    """Undo a spreadsheet's special spaces and minus sign, and its quotes around a whole line."""
     for odd, usual in (("\ufeff", ""), ("\xa0", " "), ("\u202f", " "), ("−", "-")):
         if odd in text:  # testing first is quicker
             text = text.replace(odd, usual)
-    return text
+    return re.sub(r'(?m)^"([^"\n]*)"$', r"\1", text) if '"' in text else text
 
 
 @contextmanager
-def open_text(path: Path, progress: Progress | None = None) -> Iterator[TextFile]:
-    """Open a file. Any failure to read it becomes a GpuEnergyError that names the file."""
+def open_text(
+    path: Path, progress: Progress | None = None, errors: str = "replace"
+) -> Iterator[TextFile]:
+    """Open a file. Any failure to read it becomes a GpuEnergyError that names the file.
+
+    A log's "°C" may be in any code page. For a file with the user's names, `errors` is "strict".
+    """
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            text = TextFile(file, str(path), progress)
+            text = TextFile(file, str(path), progress, errors)
             if not text.start.strip():
                 raise GpuEnergyError(f"{path} is empty.")
             yield text
+    except UnicodeDecodeError:
+        raise GpuEnergyError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except PastLimitError as error:
         raise GpuEnergyError(f"Cannot read {path}: {error}.") from None
     except OSError as error:

@@ -48,6 +48,20 @@ def test_bad_windows(read, tmp_path, content, cause):
         read(LOG, windows=path)
 
 
+@pytest.mark.parametrize("option", ["windows", "requests"])
+def test_names_with_accents_are_never_garbled(read, tmp_path, option):
+    header = "start_s,first_token_s,end_s,input_tokens,output_tokens,label"
+    content, path = text(header, "1,1,2,5,5,côté", "3,3,4,5,5,cête\ufffd"), tmp_path / "table.csv"
+    for encoding in ("utf-8", "utf-16"):
+        path.write_text(content, encoding)
+        m = read(LOG, **{option: path})
+        labels = [one.extra["label"] for one in m.requests] or list(m.by_label)
+        assert labels == ["côté", "cête\ufffd"]
+    path.write_text(content, "cp1252", errors="ignore")
+    with pytest.raises(GpuEnergyError, match=r"table\.csv is not UTF-8"):
+        read(LOG, **{option: path})
+
+
 @pytest.mark.parametrize("windows", [[(1,)], [("a", "b")], (1, 2), 5, [(1, 2, "a", "b")]])
 def test_bad_lists_of_windows(read, windows):
     with pytest.raises(GpuEnergyError, match="Window 1"):

@@ -11,7 +11,7 @@ import numpy as np
 from ...arrays import Floats
 from ...system.input_limits import MAX_COLUMNS
 from ..cells import TIME_UNITS, Units, numbers, slug, split_line
-from .times import STAMP
+from .times import NO_COLONS, STAMP
 
 POWER_ROLES = ("instant", "average", "power")
 """Best first. Plain "power" does not say which source it is, and is taken as the average."""
@@ -202,4 +202,4 @@ class TableLayout:
             # Unlike a count of bytes, Unix times rise and keep their leading digits.
             times = [cell for cell in self.cells[place] if re.fullmatch(_UNIX_TIME, cell)]
             return times[0] < times[-1] and times[0][:3] == times[-1][:3]
-        return self.mostly(place, STAMP.pattern)
+        return self.mostly(place, STAMP.pattern) or self.mostly(place, NO_COLONS)

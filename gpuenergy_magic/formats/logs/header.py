@@ -205,7 +205,7 @@ def resolve_columns(table: TableLayout, name: str, options: LoadOptions) -> Tabl
     given = table.names
     table = _as_user_named(table, name, options)
     if not (options.columns and table.power_places):
-        table = _with_gpu_numbers(table)
+        table = _with_gpu_numbers(_without_own_average(_with_watts_in_cells(table)))
     table = _with_time_column(_named_from_units(table), options)
     if not table.power_places:
         cause = f"{name} has no power column: its header is {(table.header or '')[:200]!r}."
@@ -250,6 +250,20 @@ def _as_user_named(table: TableLayout, name: str, options: LoadOptions) -> Table
     if max(names, default=0) >= len(table.names):
         raise GpuEnergyError(f"{name} has no column {max(names) + 1}, which --columns names.")
     return table.renamed(names)
+
+
+def _with_watts_in_cells(table: TableLayout) -> TableLayout:
+    """If no name says power, let cells such as "250 W" complete a name such as "GPU 0"."""
+    places = [] if table.power_places else table.unknown_places
+    names = {p: f"{table.names[p]} W" for p in places if table.mostly(p, r"[\d.,]+ ?[mk]?W")}
+    return table.renamed({p: name for p, name in names.items() if column_named(p, name)})
+
+
+def _without_own_average(table: TableLayout) -> TableLayout:
+    """Skip a bare "average" beside the power. It is the user's own, and not the sensor's."""
+    powered = {one.gpu for one in table.known.values() if one.role == "power"}
+    means = [p for p, one in table.known.items() if one.role == "average" and one.gpu in powered]
+    return table.renamed({p: "skip" for p in means if "power" not in slug(table.names[p])})
 
 
 def _with_gpu_numbers(table: TableLayout) -> TableLayout:

@@ -141,8 +141,8 @@ class LogWarning(WarningCode):
         "The log has a reading only every {interval_s:.4g} s, so most of the time went unseen."
     )
     TIME_UNIT_ASSUMED = (
-        "The log's times have no unit, and were taken as seconds. If they are milliseconds, the "
-        "energy is 1,000 times too high: give {flag}. For seconds, call the column time_s."
+        "The log's times have no unit, and were taken as {taken}. If they are {other}, the energy "
+        "is {factor:,} times too high: give {flag}"
     )
     ROWS_SORTED = "The log's rows were not in order of time, and were sorted."
     HOUR_SKIPPED = (

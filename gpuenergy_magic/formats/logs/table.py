@@ -24,8 +24,8 @@ _HEADER_WORDS = re.compile(r"power|pwr|watt|time|gpu", re.IGNORECASE)
 _REASON_BITS = {"power_throttled": 0x84, "thermal_throttled": 0x60}
 """The bits of NVML's mask of clock event reasons."""
 _IDENTITY_CELLS = {"uuid": r"(GPU|MIG)-\S+", "bus_id": r"\w+:\w+:\w+\.\w+", "serial": r"\d+"}
-_HARMLESS = re.compile(r"\W*|\s*#(?!N/A|[A-Z/0]+[!?]).*|```\w*")
-"""A blank line, a rule or a comment, but not a spreadsheet's error such as #VALUE!."""
+_HARMLESS = re.compile(r"\W*(\^C)?|\s*#(?!N/A|[A-Z/0]+[!?]).*|```\w*|[,;]{2}.*GPU \[#\d+\]: .*")
+"""A blank line, a rule, a comment or HWiNFO's list of sensors, but not an error such as #VALUE!."""
 _MISSING = r"(?i)\s*(\[.*\]|N/?A|-)\s*"
 
 
@@ -189,6 +189,10 @@ class _TableReader:
                 refuse_other_parts((gpu.facts.get(role, "") for gpu in gpus), self._name)
         if stamps.unit_assumed:
             text.notices += self._check_time_unit(gpus[0])
+        elif stamps.tick_s == 60 and not stamps.dated:
+            flag = f"--interval {usual_interval_s(gpus[0].column('time')) / 60:g}"
+            warning = LogWarning.TIME_UNIT_ASSUMED
+            text.notices.append(warning(taken="hh:mm", other="mm:ss", factor=60, flag=flag))
         for gpu in gpus if self._options.gpu_count is None else ():
             refuse_mixed_gpus(gpu, self._name, stamps.tick_s, self._options.source)
         return LogRows(self._name, gpus, stamps, text.notices)
@@ -206,7 +210,8 @@ class _TableReader:
         elif seem_milliseconds(time_s, power_w):
             sign, units = "its power changes as if they were milliseconds", ["ms", "s"]
         elif could_be_milliseconds(time_s, power_w):
-            return [LogWarning.TIME_UNIT_ASSUMED(flag=flags["ms"])]
+            warning = LogWarning.TIME_UNIT_ASSUMED
+            return [warning(taken="seconds", other="milliseconds", factor=1000, flag=flags["ms"])]
         else:
             return []
         ways = "".join(f"\nIf they are in {unit}, give {flags[unit]}" for unit in units)

@@ -14,12 +14,19 @@ from .inputs import LogClock, LogWarning
 
 STAMP = re.compile(
     r"(?i)^[\s'\[]*([\w\s,./-]{0,30}?)[\sT_,]*(\d\d?:(?:\d\d?:\d\d?|\d\d))"
-    r"(?:[.,](\d{1,6})\d*)?"
-    r"\s*([AP]M)?\s*([A-Z]{1,4}|[-+]\d\d:?\d\d)?( \d{4})?[\s\]]*$"
+    r"(?:[.,:](\d{1,6})\d*)?"
+    r"\s*([AP]M)?\s*([A-Z]{1,4}|[-+]\d\d(?::?\d\d)?)?( \d{4})?[\s\]]*$"
 )
 _PARTS = ["day", "clock", "fraction", "half", "zone", "year"]
 """The names of the groups in `STAMP`."""
+NO_COLONS = (
+    r"^\s*(20\d\d-?[01]\d-?[0-3]\d|\d\d?\.\d\d?\.\d{4} )[T_ -]?"
+    r"([0-2]\d)[-._]?([0-5]\d)[-._]?([0-5]\d)(\D.*|)$"
+)
+"""A stamp such as 20250314_135930. `_WITH_COLONS` rewrites it as a `STAMP`."""
+_WITH_COLONS = r"\1 \2:\3:\4\5"
 _ISO = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?")
+_NO_YEAR = re.compile(r"|[A-Za-z]{3} +\d\d?|\d+ days?")
 _WITH_UNIT = re.compile(r"[\d.,]+ ?[a-zA-Z]+")
 _DATES = ("%d.%m.%y", "%d %b %y", "%d %B %y", "%b %d %y", "%B %d %y")
 _YEAR_FIRST = ("%Y %m %d", "%Y.%m.%d", "%Y %b %d", "%Y%m%d")
@@ -39,19 +46,22 @@ class StampReader(LogClock):
     """Reads a column of times, piece by piece, as seconds that continue past midnight."""
 
     def __init__(self, sample: list[str]) -> None:
-        stamps = [stamp for stamp in map(STAMP.match, sample) if stamp]
+        cells = [re.sub(NO_COLONS, _WITH_COLONS, cell) for cell in sample]
+        self._lacks_colons = cells != sample
+        stamps = [stamp for stamp in map(STAMP.match, cells) if stamp]
         decimals = max((len(stamp[3] or "") for stamp in stamps), default=0)
         has_seconds = any(stamp[2].count(":") == 2 for stamp in stamps)
         super().__init__()
         if stamps:
             self.tick_s = 10.0**-decimals if has_seconds or decimals else 60
         self._iso = all(_ISO.fullmatch(stamp[0]) for stamp in stamps)
-        self.dated = any(stamp[1] for stamp in stamps)
+        self.dated = any(not _NO_YEAR.fullmatch(stamp[1] + (stamp[6] or "")) for stamp in stamps)
         # A spreadsheet shows a stamp with a fraction as mm:ss.0.
         self._wrap_s = _HOUR_S if decimals and not has_seconds else _DAY_S
         self._zone: tzinfo | None = None
         with suppress(ValueError, IndexError):
-            self._zone = datetime.strptime((stamps[0][5] or "").replace("UTC", "Z"), "%z").tzinfo
+            zone = re.sub(r"^(.\d\d)$", r"\1:00", stamps[0][5] or "").replace("UTC", "Z")
+            self._zone = datetime.strptime(zone, "%z").tzinfo
         self._last_us: Floats | None = None
         self._elapsed_us = 0.0
         self._scale = 1.0 if any(map(_WITH_UNIT.fullmatch, sample)) else 0.0
@@ -67,6 +77,8 @@ class StampReader(LogClock):
         if self.tick_s == np.inf:
             self._scale = 1.0 if scale else self._scale
             return {"time": number_sql(cell, mark, TIME_UNITS, scale or 1)}
+        if self._lacks_colons:
+            cell = f"regexp_replace({cell}, {quoted(NO_COLONS)}, {quoted(_WITH_COLONS)})"
         if self._iso:
             return {"time": f"coalesce(epoch_us(try_cast({cell} AS TIMESTAMP))::DOUBLE, 'NaN')"}
         stamp = f"(regexp_extract({cell}, {quoted(STAMP.pattern)}, {_PARTS}))"
@@ -74,8 +86,8 @@ class StampReader(LogClock):
         clocks = ["%H:%M:%S.%f", "%I:%M:%S.%f%p", "%H:%M.%f", "%I:%M.%f%p"]
         time = f"{clock} || '.' || rpad({fraction}, 6, '0') || {half}"
         time = f"try_strptime({time}, {['%M:%S.%f'] if self._wrap_s == _HOUR_S else clocks})"
-        offset = f"try_cast(regexp_replace({zone}, '^[A-Za-z]*$|:', '') || 'e0' AS DOUBLE)"
-        offset = f"coalesce({offset}, 0)::INT"  # as hhmm, or 0 for a zone's name
+        offset = f"try_cast(rpad(replace({zone}, ':', ''), 5, '0') AS INT)"
+        offset = f"coalesce({offset}, 0)"  # as hhmm, or 0 for a zone's name
         offset_s = f"({offset} // 100 * 3600 + {offset} % 100 * 60)"
         time_us = f"epoch_us({time}) + ({_1900_TO_1970_S} - {offset_s}) * 1e6"
         weekday = "(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|[-/, ]+"
@@ -158,11 +170,14 @@ def seem_milliseconds(time_s: Floats, power_w: Floats) -> bool:
 def could_be_milliseconds(time_s: Floats, power_w: Floats) -> bool:
     """Return whether the times would also make a believable log if they were milliseconds.
 
-    Loggers seldom read over twice in a millisecond. One that does sees each value many times.
+    Loggers do not read every millisecond. One that nearly does sees each value many times.
     """
+    step = usual_interval_s(time_s)
+    if (time_s % 1).any():  # a fraction says seconds, unless the rows would then be very sparse
+        return step > _SHORTEST_UPDATE_MS
     edges = [0, *np.flatnonzero(np.diff(power_w)) + 1, -1]
-    is_held = np.median(np.diff(time_s[edges])) > _SHORTEST_UPDATE_MS
-    return usual_interval_s(time_s) > 0.5 or bool(is_held and np.ptp(time_s) > 500)
+    is_held = np.median(np.diff(time_s[edges])) > _SHORTEST_UPDATE_MS and np.ptp(time_s) > 500
+    return step > (1 if is_held else 2)
 
 
 def repair_timestamps(

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -160,11 +161,11 @@ def test_milliseconds_taken_for_seconds_are_pointed_out(read):
 
 
 @pytest.mark.parametrize("header", ["time,power", ""])
-@pytest.mark.parametrize("apart_ms", [0.25, 1, 2, 50])
+@pytest.mark.parametrize("apart_ms", [2, 5, 50, 50.125])
 @pytest.mark.parametrize("low_w", [200, 100], ids=["constant", "two levels"])
 def test_times_that_may_be_milliseconds_get_the_flag_that_settles_it(read, header, apart_ms, low_w):
-    times_ms = np.arange(0, 2000.1, apart_ms)
-    log = text(header, *(f"{t:g},{200 if 500 < t <= 1500 else low_w}" for t in times_ms))
+    times_ms = [*np.arange(0, 1999, apart_ms), 2000]
+    log = text(header, *(f"{t},{200 if 500 < t <= 1500 else low_w}" for t in times_ms))
     m = read(log)
     assert m.duration_s == 2000
     assert warned(m, "time_unit_assumed", "--columns time_ms,power")
@@ -180,11 +181,58 @@ def test_times_that_may_be_milliseconds_get_the_flag_that_settles_it(read, heade
         ("time", "{} s".format),
         ("time", lambda i: 1_930_000_000 + i),
         ("time", lambda i: i / 10),
+        ("time", str),
+        ("time", lambda i: f"{i * 1.003:.3f}"),
+        ("time", lambda i: f"{i * 2.003:.3f}"),
     ],
 )
 def test_times_that_are_clearly_seconds_get_no_warning(read, name, time):
     log = text(f"{name},power", *(f"{time(i)},200" for i in range(1001)))
     assert read(log, gpu_name="A100").warnings == []
+
+
+def test_times_that_may_be_minutes_and_seconds_get_the_flag_that_settles_it(read):
+    log = text("elapsed,power", *(f"{i // 60:02}:{i % 60:02},200" for i in range(0, 101, 2)))
+    assert warned(read(log), "time_unit_assumed", "60 times too high: give --interval 2")
+    assert read(log, interval_s=2).energy_j == pytest.approx(20_000)
+
+
+@pytest.mark.parametrize("header", ["timestamp,power", "unix_date,power"])
+@pytest.mark.parametrize(
+    ("form", "started_at"),
+    [
+        ("%Y%m%d%H%M%S", "2025-03-14T23:59:30"),
+        ("%Y%m%d_%H%M%S", "2025-03-14T23:59:30"),
+        ("%Y%m%dT%H%M%S.%fZ", "2025-03-14T23:59:30+00:00"),
+        ("%Y-%m-%d_%H-%M-%S", "2025-03-14T23:59:30"),
+        ("%d.%m.%Y %H.%M.%S", "2025-03-14T23:59:30"),
+        ("%Y-%m-%d %H:%M:%S+02", "2025-03-14T23:59:30+02:00"),
+        ("%Y-%m-%d %H:%M:%S-03:30", "2025-03-14T23:59:30-03:30"),
+        ("%H:%M:%S:123", None),
+        ("%b %d %H:%M:%S", None),
+        ("0 days %H:%M:%S", None),
+    ],
+)
+def test_stamps_as_scripts_write_them(read, header, form, started_at):
+    stamps = (datetime(2025, 3, 14, 23, 59, 30) + timedelta(seconds=i) for i in range(61))
+    m = read(text(header, *(f"{stamp:{form}},200" for stamp in stamps)), gpu_name="A100")
+    assert (m.energy_j, m.started_at, m.warnings) == (pytest.approx(12_000), started_at, [])
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "footer"),
+    [
+        ("time_s,power_w,average", "{},200,45.5", ""),
+        ("time_s,Average (W),Power (W)", "{},45.5,200", ""),
+        ('"time_s, power.draw [W]"', '"{}, 200.00 W"', ""),
+        ("time_s,GPU 0,GPU 1,CPU", "{},150 W,50 W,30 W", ""),
+        ("time_s,power_w", "{},200", "^C"),
+        ("Date,Time,GPU Power [W],", "1.3.2025,14:0:{}.5,200,", ",,GPU [#0]: NVIDIA RTX A4000: ,"),
+    ],
+)
+def test_tables_as_spreadsheets_and_monitors_leave_them(read, header, row, footer):
+    m = read(text(header, *map(row.format, range(11)), footer), gpu_name="A100")
+    assert (m.energy_j, m.warnings) == (pytest.approx(2000), [])
 
 
 def test_a_monotonic_clock_in_nanoseconds_is_not_read_as_seconds(read):
