@@ -37,7 +37,10 @@ class EnergyCallback(callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, gpus: GpuChoice = None, *, log: str | os.PathLike[str] | None = None):
         self._run = TrainingRun(gpus, log)
-        self._may_resume = False
+        self._saved_steps: set[int] = set()
+        """The steps at which the current `fit` has saved a checkpoint."""
+        self._resumes = False
+        """Whether the checkpoint that is being loaded is the one that a `fit` goes on from."""
         self._from_worker = _ResultFile()
 
     @property
@@ -49,33 +52,32 @@ class EnergyCallback(callbacks.Callback):  # type: ignore[misc]
         return self._from_worker.get() or self._run.measurement
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._may_resume = stage == "fit"
-        if self._may_resume:  # a second `fit` goes on from the step that its trainer had reached
-            self._resume(carried_to(trainer.global_step, _ended.pop(trainer, None)))
+        if stage == "fit":  # a second `fit` goes on from the step that its trainer had reached
+            self._run.earlier = carried_to(trainer.global_step, _ended.pop(trainer, None))
+            self._saved_steps = set()
         # Lightning puts its tuners first, and they do all their work in `on_fit_start`.
         tuners = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
         if isinstance(trainer.callbacks[0], tuners):
             trainer.callbacks = [self, *(one for one in trainer.callbacks if one is not self)]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        if checkpoint.get("global_step"):
-            self._resume(UNMEASURED)  # `load_state_dict` follows, if the checkpoint has figures
+        # Lightning's tuners save and load during a `fit`, which must not add its energy again.
+        step = checkpoint.get("global_step")
+        self._resumes = trainer.state.fn == "fit" and step not in self._saved_steps
+        if step:
+            self.load_state_dict(UNMEASURED)  # the checkpoint's figures follow, if it has any
 
     def load_state_dict(self, state_dict: Figures) -> None:
-        self._resume(state_dict)
-
-    def _resume(self, earlier: Figures) -> None:
-        """Sharded strategies load their checkpoint after `on_fit_start`, and others before it."""
-        if self._may_resume:
-            self._run.earlier = earlier
+        # Sharded strategies load their checkpoint after `on_fit_start`, and others before it.
+        if self._resumes:
+            self._run.earlier = state_dict
 
     def state_dict(self) -> Figures:
-        # Lightning's tuners save and load during a `fit`, which must not add its energy again.
-        self._may_resume = False
         return self._run.for_checkpoint()
 
     @never_raises()
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._saved_steps.add(trainer.global_step)
         if trainer in _ended:  # `state_dict` gave the latest `fit`, which may be another fold's
             figures = carried_to(trainer.global_step, _ended[trainer])
             checkpoint["callbacks"][self.state_key] = figures

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -163,10 +162,12 @@ class RankExchange:
         self._store = store
         self._heard: set[str] = set()
         self._overdue: set[str] = set()
-        # The store outlives a training run, and under torchrun a restart too.
-        self._prefix = f"gpuenergy/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        if store is not None:
-            self._prefix += f"/{store.add(f'{self._prefix}/runs/{rank}', 1)}"
+        # The store outlives a training run, and under torchrun a restart too. So each rank numbers
+        # its runs, and skips the numbers of runs that other ranks have made without it.
+        while store is not None:
+            self._number = store.add(f"gpuenergy/runs/{rank}", 1)
+            if not store.check([self._key("used")]):
+                break
 
     def send(self, sender: str, body: object) -> None:
         if self._store is not None:
@@ -196,6 +197,10 @@ class RankExchange:
         self._overdue |= behind
         return list(latest.values()), not behind
 
+    def mark_used(self) -> None:
+        """Keep a rank that took no part in this run from taking its number later."""
+        self.send("used", None)
+
     def forgive_delays(self) -> None:
         """Wait again for senders that were late. Those that never sent anything stay overdue."""
         self._overdue -= self._heard
@@ -211,7 +216,7 @@ class RankExchange:
         return zip(names, map(bytes, values), strict=True)
 
     def _key(self, sender: str) -> str:
-        return f"{self._prefix}/{sender}"
+        return f"gpuenergy/{self._number}/{sender}"
 
     @contextmanager
     def _using_store(self) -> Iterator[None]:

@@ -125,6 +125,7 @@ class TrainingRun:
     def stop(self) -> None:
         """End this rank's measurement, without waiting for other ranks."""
         was_running, self.running, self._evaluations = self.running, False, 0
+        self._exchange.mark_used()
         with never_raises(), self._train_label, self._eval_label:
             if was_running and self.measurement is not None:
                 self.measurement.stop()

@@ -101,6 +101,20 @@ def test_a_learning_rate_finder_is_measured(lit, world, tmp_path):
         assert found_j == pytest.approx(around.energy_j, rel=0.01)
 
 
+def test_a_tuner_does_not_keep_a_late_restore_from_resuming(lit, world, tmp_path):
+    first = lit.trainer(tmp_path, [lit.EnergyCallback()])
+    first.fit(lit.Net(), lit.batches(4))
+    energy = lit.EnergyCallback()
+    finder = lit.pl.callbacks.LearningRateFinder(num_training_steps=4, update_attr=False)
+    trainer = lit.trainer(
+        tmp_path, [energy, finder], max_epochs=2, strategy=lit.RestoresLate("cpu")
+    )
+    trainer.fit(lit.Net(), lit.batches(4), ckpt_path=first.checkpoint_callback.best_model_path)
+    both_j = final_of(first)["gpu_energy_j"] + energy.measurement.energy_j
+    assert final_of(trainer)["gpu_energy_j"] == pytest.approx(both_j, rel=0.01)
+    assert final_of(trainer)["gpu_complete"] == 1
+
+
 def test_a_tuner_ends_its_measurement(lit, world, tmp_path):
     energy = lit.EnergyCallback()
     tuner = lit.pl.tuner.Tuner(lit.trainer(tmp_path, [energy]))
@@ -109,15 +123,15 @@ def test_a_tuner_ends_its_measurement(lit, world, tmp_path):
     assert round(energy.measurement.duration_s, 1) == 2.0
 
 
-def test_a_checkpoint_that_a_tuner_loads_is_not_added_again(lit, world, tmp_path):
-    class Tuner(lit.pl.Callback):
-        def on_fit_start(self, trainer, module):
-            ge.burn(2)
-            trainer.save_checkpoint(tmp_path / "tuner.ckpt")
-            trainer._checkpoint_connector.restore(tmp_path / "tuner.ckpt")
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_epoch_end"])
+def test_a_checkpoint_that_a_tuner_loads_is_not_added_again(lit, world, tmp_path, hook):
+    def tune(trainer, module):
+        ge.burn(2)
+        trainer.save_checkpoint(tmp_path / "tuner.ckpt")
+        trainer._checkpoint_connector.restore(tmp_path / "tuner.ckpt")
 
     energy = lit.EnergyCallback()
-    trainer = lit.trainer(tmp_path, [energy, Tuner()])
+    trainer = lit.trainer(tmp_path, [energy, lit.pl.callbacks.LambdaCallback(**{hook: tune})])
     trainer.fit(lit.Net(), lit.batches(4))
     assert final_of(trainer)["gpu_energy_j"] == energy.measurement.energy_j
 

@@ -11,6 +11,7 @@ import gpuenergy_magic as ge
 from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.integrations import training_run
 from gpuenergy_magic.integrations.training_run import TrainingRun
+from gpuenergy_magic.measurement import recording_of
 from gpuenergy_magic.system import clock
 
 
@@ -78,6 +79,49 @@ def test_reports_of_an_earlier_run_are_not_taken(store, simulate):
     ge.burn(1)
     final = first.finish().logged
     assert (final["gpu_energy_j"], final["gpu_complete"]) == (first.measurement.energy_j, 0)
+
+
+@pytest.mark.parametrize("alone", [0, 1])
+def test_ranks_find_each_other_after_a_run_that_only_one_measured(store, simulate, alone):
+    world = simulate(Card(), Card())
+    earlier = started(alone, alone)
+    ge.burn(5, gpu=alone)
+    earlier.finish()
+    start_s, first, second = clock.now_s(), started(0, 0), started(1, 1)
+    ge.burn(2)
+    for run in (second, first):
+        run.reach_step(1)
+    true_j = sum(world.true_energy_j(gpu, start_s, clock.now_s()) for gpu in (0, 1))
+    saved = first.for_checkpoint()
+    assert (saved["gpu_energy_j"], saved["gpu_complete"]) == (pytest.approx(true_j, rel=0.02), 1)
+    assert second.totals().saved == saved
+
+
+def test_ranks_on_two_hosts_add_up_though_their_restart_counts_differ(store, world, monkeypatch):
+    def on_host(rank):
+        monkeypatch.setattr("socket.gethostname", lambda: f"node{rank}")
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(rank))
+        return rank
+
+    start_s, runs = clock.now_s(), {rank: started(on_host(rank), 0) for rank in (0, 1)}
+    ge.burn(2)
+    for rank in (1, 0):
+        runs[on_host(rank)].reach_step(1)
+    true_j = 2 * world.true_energy_j(0, start_s, clock.now_s())
+    saved = runs[0].for_checkpoint()
+    assert (saved["gpu_energy_j"], saved["gpu_complete"]) == (pytest.approx(true_j, rel=0.02), 1)
+    assert saved["gpu_power_w"] == pytest.approx(2 * 680, rel=0.05)
+
+
+def test_lost_counts_make_the_figures_incomplete(fake_time, world):
+    run = TrainingRun(0, None)
+    run.start({})
+    ge.burn(2)
+    ge.count(16, "tokens")
+    assert run.totals().logged["gpu_complete"] == 1
+    recording_of(run.measurement).marks.note_loss()
+    for figures in (run.totals().logged, run.for_checkpoint(), run.finish().logged):
+        assert figures["gpu_complete"] == 0
 
 
 def test_a_store_that_fails_leaves_a_lower_bound(store, world, caplog):
