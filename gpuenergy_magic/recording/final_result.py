@@ -144,7 +144,7 @@ def _measured(
         found = summarise_and_learn(trace.counted_from(start_s), version, layout.windows_s, options)
         if skew_s := index.hello.stamp_skews_s.get(board.uuid):
             sharing.append(RecordingWarning.STAMPS_MOVED(skew_ms=abs(skew_s) * 1e3))
-        if index.sources.get(board.uuid) == ["buffer"] and not len(trace.counter.time_s):
+        if index.hello.sources.get(board.uuid) == ["buffer"] and not len(trace.counter.time_s):
             sharing.append(RecordingWarning.ONLY_BUFFER())
         return replace(found, notices=[*sharing, *found.notices])
 

@@ -111,21 +111,19 @@ def select_gpus(gpus: GpuChoice = None) -> SelectedGpus:
     except GpuEnergyError as error:
         return SelectedGpus(choice=choice, failure=str(error))
     sampler.wake()
-    index = sampler.index
-    refused = index.hello.refused
-    if not index.boards:
-        return SelectedGpus(
-            choice=choice, failure=" ".join(refused) or "The NVIDIA driver lists no GPU."
-        )
-    boards = select_boards(index.boards, choice, os.environ)
+    hello = sampler.index.hello
+    if not hello.boards:
+        failure = " ".join(hello.refused) or "The NVIDIA driver lists no GPU."
+        return SelectedGpus(choice=choice, failure=failure)
+    boards = select_boards(hello.boards, choice, os.environ)
     if not boards:
         failure = (
             f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}, which shows no "
             'GPU. Choose "all" GPUs to measure the host\'s anyway.'
         )
         return SelectedGpus(choice=choice, failure=failure)
-    sensors, notices = sensors_of(boards, index.sources, index.hello.driver_version)
-    notices += [RecordingWarning.GPU_REFUSED(reason=reason) for reason in refused]
+    sensors, notices = sensors_of(boards, hello.sources, hello.driver_version)
+    notices += [RecordingWarning.GPU_REFUSED(reason=reason) for reason in hello.refused]
     return SelectedGpus(
         choice=choice, sampler=sampler, boards=boards, sensors=sensors, notices=notices
     )

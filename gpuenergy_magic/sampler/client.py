@@ -219,7 +219,7 @@ class Sampler:
 
     def open_window(self, window: SamplingStatus, needs: Needs, *, chosen: bool = True) -> None:
         """Start reading the GPUs in `needs`. Unless `chosen`, only those that we use matter."""
-        start_s, sources = now_s(), self.index.sources
+        start_s, sources = now_s(), self.index.hello.sources
         # A buffer keeps what the sampler would miss by hearing of the window late.
         can_wait = all(not own and "buffer" in sources[uuid][:1] for uuid, own in needs.items())
         window.urgent = not (can_wait and start_s < self._opened_s + CROWDED_S)

@@ -9,7 +9,7 @@ from typing import get_args
 
 import msgspec
 
-from ..devices.protocol import Board, Source
+from ..devices.protocol import Source
 from ..system.threads import ProcessLock
 from .messages import Command, Event, GpuEvent, Hello, Incident, Owners, Seen, decode_lines
 from .spool import EVENTS
@@ -51,14 +51,6 @@ class SpoolIndex:
         self._position = 0, b""
         """How many bytes have been read, and the last lines among them."""
         self._lock = ProcessLock()
-
-    @property
-    def boards(self) -> list[Board]:
-        return self.hello.boards
-
-    @property
-    def sources(self) -> dict[str, list[Source]]:
-        return self.hello.sources
 
     @property
     def ready(self) -> bool:

@@ -131,7 +131,7 @@ class TraceReader:
         max_points: int = DEFAULT_MAX_POINTS,
     ) -> None:
         self._index, self._uuid, self.start_s = index, uuid, start_s
-        board = next(board for board in index.boards if board.uuid == uuid)
+        board = next(board for board in index.hello.boards if board.uuid == uuid)
         self._name, self._nvml_index = board.name, board.index
         self._last_event: GpuEvent | None = None
         self._builder = TraceBuilder(
@@ -159,7 +159,7 @@ class TraceReader:
         """Return the trace from the start until a time."""
         builder, index = self._builder, self._index
         if not self._power:  # the GPU had no power at the start, but may have now
-            for source in index.sources.get(self._uuid, ()):
+            for source in index.hello.sources.get(self._uuid, ()):
                 profile = choose_profile(self._name, source, index.hello.driver_version)
                 self._follow(source, profile)
         self._read_events(until_s)

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import click
 
-from gpuenergy_magic.cli.terminal import ClearError, note
+from gpuenergy_magic.cli.terminal import ClearError
 from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.report import units
 from gpuenergy_magic.report.units import printable
@@ -23,7 +23,7 @@ from gpuenergy_magic.report.units import printable
 from ..reports import sacct
 from ..reports.job_lookup import find_jobs, recent_jobs, row_of
 from ..reports.jobs import Job
-from ..reports.options import date_option, directory_option, job_option, list_option
+from ..reports.options import date_option, directory_option, job_option, list_option, tell
 from ..reports.sacct import RowsByJob, by_job
 from ..reports.selection import Selection
 
@@ -157,8 +157,7 @@ def comment(
     else:
         since_s = time.time() - _COMMENT_DAYS * 86400 if since is None else since
         listing = recent_jobs(directory, selection, since_s)
-    for text in listing.notes:
-        note(printable(text))
+    tell(listing.notes)
     counts: Counter[str] = Counter()
     for job, result, detail in copy_totals(listing.jobs, dry_run=dry_run, append=append):
         counts[result] += 1

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from gpuenergy_magic.cli.terminal import note
 from gpuenergy_magic.report import units
 from gpuenergy_magic.report.model import REMARKS, Report, Table
 from gpuenergy_magic.report.renderers.text import render
-from gpuenergy_magic.report.units import printable
 from gpuenergy_magic.results.usage import known_sum
 
 from ..records.job_record import STALE_S, GpuRecord, Record
@@ -21,7 +19,7 @@ from ..reports.export_rows import Fields, iso, pick
 from ..reports.job_lookup import SacctNames
 from ..reports.job_tables import job_cells
 from ..reports.jobs import Job, selected_jobs
-from ..reports.options import directory_option, selecting
+from ..reports.options import directory_option, selecting, tell
 from ..reports.query import open_records
 from ..reports.selection import OWN_ONLY, Selection, minute, scope
 
@@ -179,8 +177,7 @@ def idle(
     named = SacctNames(notes, not no_sacct).add([one.job for one in found])
     for one, job in zip(found, named, strict=True):
         one.job = job
-    for text in notes:
-        note(printable(text))
+    tell(notes)
     if as_json:
         sys.stdout.buffer.writelines(export_rows.as_json(one.fields() for one in found))
         sys.stdout.flush()

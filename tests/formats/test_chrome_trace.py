@@ -77,6 +77,15 @@ def test_a_trace_that_does_not_fit_is_refused(burst, tmp_path, text, cause):
     assert not (tmp_path / "both.json").exists()
 
 
+def test_a_measurement_whose_start_is_damaged_cannot_join_a_profilers_trace(burst, tmp_path):
+    burst[0].save(path := tmp_path / "m.json")
+    damage = {"started_unix_s": None, "started_at": "last Tuesday"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    (tmp_path / "p.json").write_text('{"traceEvents": [{"ph": "X", "ts": 5}]}')
+    with pytest.raises(ge.GpuEnergyError, match="does not say when it began"):
+        ge.load(path).save_trace(tmp_path / "both.json", tmp_path / "p.json")
+
+
 @pytest.mark.frameworks
 def test_an_operator_of_the_real_profiler_lies_within_its_label(world, tmp_path):
     import torch

@@ -51,10 +51,10 @@ def read_result(directory, start_s, end_s, phases=()):
     index.refresh()
     profiles = {
         board.uuid: {
-            one: choose_profile(board.name, one, None) for one in index.sources[board.uuid]
+            one: choose_profile(board.name, one, None) for one in index.hello.sources[board.uuid]
         }
-        for board in index.boards
+        for board in index.hello.boards
     }
     windows_s = np.array([(start_s, end_s), *(phase[1:] for phase in phases)])
-    readers = [TraceReader(index, b.uuid, profiles, start_s, windows_s) for b in index.boards]
+    readers = [TraceReader(index, b.uuid, profiles, start_s, windows_s) for b in index.hello.boards]
     return summarise(read_traces(readers, end_s + 2), start_s, end_s, phases)
