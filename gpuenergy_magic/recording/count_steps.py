@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _FIRST_STEPS_S, _LATER_STEPS_S = 0.002, 0.05
 """Counts within this time make one step. The first two steps show when the work began."""
+_ONE_COUNT_S = 0.02
+"""If all of a unit's counts came within this time, they are one count, and no stream."""
 
 
 @dataclass(slots=True)
@@ -34,4 +36,11 @@ class CountSteps:
         by_unit = self.by_unit.copy()
         for steps in by_unit.values():
             del steps[2 : max(bisect_left(steps, time_s, key=lambda step: step.last_s) - 2, 2)]
-        return {unit: steps[:] for unit, steps in by_unit.items()}
+        return {unit: _joined_if_brief(steps[:]) for unit, steps in by_unit.items()}
+
+
+def _joined_if_brief(steps: list[CountStep]) -> list[CountStep]:
+    first_s, last_s = steps[0].first_s, steps[-1].last_s
+    if last_s - first_s < _ONE_COUNT_S:
+        return [CountStep(first_s, last_s, sum(step.amount for step in steps))]
+    return steps

@@ -83,13 +83,15 @@ def _whole_pieces(request: Counted, known: Sequence[_Kind]) -> Iterator[_Piece]:
     """
     counts, start_s, end_s = request
     if end_s < math.inf:
+        answered_s = max((step.first_s for (step,) in counts.values()), default=end_s)
         for unit, (step,) in counts.items():
             prompts = (
                 one for one in known if one.unit == unit and one.prompt_of not in (None, unit)
             )
-            counted_beforehand = step.last_s < (start_s + end_s) / 2
-            done_s = end_s if counted_beforehand else step.last_s
-            yield next(prompts, _Kind(unit)), start_s, done_s, step.amount
+            kind = next(prompts, _Kind(unit))
+            done_s = answered_s if kind.prompt_of else step.last_s
+            counted_beforehand = done_s < (start_s + end_s) / 2
+            yield kind, start_s, end_s if counted_beforehand else done_s, step.amount
 
 
 class WorkHistory:

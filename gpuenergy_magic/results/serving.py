@@ -10,7 +10,7 @@ from ..estimate import unit_costs, work_shares
 from ..estimate.status_log import highest_idle_w
 from ..estimate.unit_costs import UnitCost
 from ..estimate.work_shares import SAME_STEP_S, Periods, running_work
-from ..notices import Notice, WarningCode
+from ..notices import WarningCode
 from .counts import work_in
 from .gpu_summary import NEGLIGIBLE_S
 from .result import Request, Result
@@ -18,8 +18,8 @@ from .result import Request, Result
 _LEAST_IDLE_S = 0.3
 _MOST_SLOWDOWN = 2.0
 """Other requests in a batch slow a request by up to this factor. Any more time was waiting."""
-_MOST_UNREQUESTED = 0.2
-"""The share of the GPU's work that may be done while no request is open."""
+_MOST_UNLISTED = 0.2
+"""A table that lacks a larger share of the GPU's work gets a warning."""
 _UNITS = ("input tokens", "output tokens")
 
 
@@ -28,9 +28,8 @@ class RequestsWarning(WarningCode):
         "Power readings are missing for {count:,} of the requests, in whole or in part."
     )
     REQUESTS_MISS_WORK = (
-        "{share:.0%} of the GPU's work was done while no request was open, and the means "
-        "include it. Check that all requests are listed, and that their times are Unix times or "
-        "count from the first power reading."
+        "At least {share:.0%} of the GPU's work belongs to none of these requests. Check that all "
+        "are listed, and that their times are Unix times or count from the first power reading."
     )
     REQUESTS_ALIGNED = (
         "vLLM's benchmark saves no time of day, so its requests were placed where they match the "
@@ -105,8 +104,12 @@ def with_requests(result: Result, table: Floats) -> Result:
     inside = [np.diff(own[:2].clip(0, time_s[-1]), axis=0)[0] / (own[1] - own[0]) for own in work]
     complete = [one.complete for one in requests]
     totals = (table[3:] * np.where(complete, 1, inside)).sum(axis=1).round()
-    counts = dict(zip(_UNITS, totals.tolist(), strict=True))
-    notices = [*result.notices, *_unrequested_work(result, table, time_s, power_w)]
+    # The measurement may have counted tokens too. Either count can only have missed some.
+    totals = np.maximum(totals, [result.counts.get(unit, 0) for unit in _UNITS])
+    counts = result.counts | dict(zip(_UNITS, totals.tolist(), strict=True))
+    notices = list(result.notices)
+    if (share := _unlisted_share(result, table, time_s, power_w)) > _MOST_UNLISTED:
+        notices.append(RequestsWarning.REQUESTS_MISS_WORK(share=share))
     if not all(complete):
         notices.append(RequestsWarning.REQUESTS_UNCOVERED(count=complete.count(False)))
     # As with a server's metrics, figures are per output token unless the measurement chose.
@@ -116,7 +119,7 @@ def with_requests(result: Result, table: Floats) -> Result:
         requests=requests,
         work=work_in(counts, next(filter(counts.get, units), _UNITS[1])),
         counts=counts,
-        unit_costs=dict.fromkeys(counts, UnitCost()),
+        unit_costs=dict.fromkeys(_UNITS, UnitCost()),
         busy_power_w=None,
         busy_uncertainty_w=None,
         notices=notices,
@@ -135,15 +138,13 @@ def with_requests(result: Result, table: Floats) -> Result:
     return _fitted(result, fine_s, fine_w, any_open(start_s, served_s, fine_s[:-1]), bins)
 
 
-def _unrequested_work(
-    result: Result, table: Floats, time_s: Floats, power_w: Floats
-) -> list[Notice]:
-    """Return a warning if the GPUs did much of their work outside all the requests."""
+def _unlisted_share(result: Result, table: Floats, time_s: Floats, power_w: Floats) -> float:
+    """Return the share of the work that a table lacks, judged by the power and by the counts."""
     work_j = np.where(power_w > highest_idle_w(_idle_w(result)), power_w * np.diff(time_s), 0.0)
     outside_j = work_j[~any_open(table[0], table[2], (time_s[1:] + time_s[:-1]) / 2)].sum()
-    if outside_j <= _MOST_UNREQUESTED * work_j.sum():
-        return []
-    return [RequestsWarning.REQUESTS_MISS_WORK(share=outside_j / work_j.sum())]
+    counted = result.counts.get(_UNITS[1], 0.0)
+    unlisted = counted - table[4].sum()
+    return float(max(outside_j / max(work_j.sum(), 1), unlisted / max(counted, 1)))
 
 
 def any_open(start_s: Floats, end_s: Floats, times_s: Floats) -> Flags:

@@ -139,6 +139,18 @@ def test_figures_are_per_output_token_unless_chosen(fake_time, world, tmp_path, 
     assert ge.load(saved, requests=table).work.unit == f"{unit} tokens"
 
 
+def test_a_table_of_some_requests_leaves_the_measurements_counts(fake_time, world, tmp_path):
+    with ge.measure() as m:
+        ge.burn(1)
+        ge.count(4, "replies")
+        ge.count(400, "output tokens")
+    m.save(saved := tmp_path / "m.json")
+    (table := tmp_path / "requests.csv").write_text(f"{HEADER}0,0.1,1,9,100\n")
+    loaded = ge.load(saved, requests=table)
+    assert (loaded.work, loaded.counts) == (m.work, m.counts | {"input tokens": 9})
+    assert "75% of the GPU's work" in loaded.warnings[0]
+
+
 def load_recorded(tmp_path, change):
     rows = np.genfromtxt(Path(serving_recorded.SAMPLES, "chunked-requests.csv"), delimiter=",")
     table = tmp_path / "changed.csv"

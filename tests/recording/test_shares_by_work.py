@@ -141,6 +141,17 @@ def test_a_stream_and_a_request_that_counts_at_its_end_share_alike(fake_time, wo
     assert busy_s(world, stream, whole, late) == pytest.approx([7 / 6, 7 / 6, 2 / 3], rel=0.03)
 
 
+@pytest.mark.parametrize("counts", [2, 5, 100])
+def test_a_request_may_take_a_moment_to_count_at_its_end(fake_time, world, counts):
+    stream, whole = Client(), Client()
+    decode(150, stream)
+    for _ in range(counts):
+        whole.count(150 / counts)
+        clock.sleep(0.012 / counts)
+    whole.m.stop(), stream.m.stop()
+    assert busy_s(world, stream, whole) == pytest.approx([1.5, 1.5], rel=0.03)
+
+
 def test_a_share_is_ready_within_a_second_while_others_go_on(fake_time, world):
     Client().m.stop()
     other = Client()
