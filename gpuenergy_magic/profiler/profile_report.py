@@ -176,13 +176,7 @@ class Profile(StepWithParts, costs.OperatorStudy):
     def _summary(self) -> Report:
         whole = self.step._summary()
         if not self.parts:
-            return Report(
-                lead=whole.lead,
-                simulated=self.simulated,
-                label=self.label,
-                context=whole.context,
-                warnings=self.warnings,
-            )
+            return replace(whole, warnings=self.warnings)
         power = f"mean {units.quantity(self.mean_power_w, 'W')}"
         at_the_limit = _AT_THE_LIMIT if held_clock_mhz(self.step) else ""
         compiled = (
@@ -190,10 +184,9 @@ class Profile(StepWithParts, costs.OperatorStudy):
         )
         interval = phrases.interval_note(self.warning_codes, "the whole step")
         executions = f"The step was executed {units.counted(self.executions, 'time')}."
-        return Report(
+        return replace(
+            whole,
             lead=f"{units.energy_of(self)} in {units.duration(self.duration_s)} per step",
-            simulated=self.simulated,
-            label=self.label,
             context=[power, *shared_hardware([self.step])],
             lead_table=_operator_table(self),
             notes=[*whole.notes, at_the_limit, self._estimates_note()],

@@ -300,7 +300,7 @@ def _ratio_text(ratio: Ratio | None) -> str:
     if ratio is None:
         return ""
     if ratio.low is None or ratio.high is None:
-        least = f" ({math.floor(10 * ratio.low) / 10} or more)" if ratio.low is not None else ""
+        least = f" ({math.floor(10 * ratio.low) / 10} or more)" if ratio.low else ""
         return f"× {units.significant(ratio.value, 3 if ratio.value >= 1 else 2)}{least}"
     places = max(-math.floor(math.log10((ratio.high - ratio.low) / 3)), 0)
     step = 10.0**-places

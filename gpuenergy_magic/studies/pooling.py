@@ -110,9 +110,13 @@ def pool(runs: Sequence[Result], shifted: bool) -> PooledRuns:
     if used[0].energy_j is None:
         return PooledRuns(used, None, duration_s)
     energy_j = spread_of([run.energy_j or 0.0 for run in used])
-    systematic_j = fmean(sum(map(_systematic_error_j, run.gpus)) for run in used)
-    covers_cycle = shifted and len(used) >= STARTS_TO_COVER_A_CYCLE
-    sensor_j = systematic_j if covers_cycle else fmean(run.uncertainty_j or 0.0 for run in used)
+    sensor_j = systematic_j = fmean(run.uncertainty_j or 0.0 for run in used)
+    # A run that may hold no whole reading is wrong in the same way each time, with no scatter.
+    sensors = [gpu.profile for run in used for gpu in run.gpus if gpu.profile]
+    if is_seen := all(duration_s.mean >= one.period_s + one.response_s for one in sensors):
+        systematic_j = fmean(sum(map(_systematic_error_j, run.gpus)) for run in used)
+    if covers_cycle := shifted and is_seen and len(used) >= STARTS_TO_COVER_A_CYCLE:
+        sensor_j = systematic_j
     return PooledRuns(used, energy_j, duration_s, sensor_j, systematic_j, covers_cycle)
 
 

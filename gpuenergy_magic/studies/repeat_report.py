@@ -177,7 +177,8 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
     if not repeats:
         return methods.NOTHING_MEASURED
     several = len(repeats) > 1
-    run_counts = list(map(runs_in_mean, repeats))
+    used = [pooling.usable(runs_of(repeated)) for repeated in repeats]
+    run_counts = list(map(len, used))
     executions = _count_range([repeated.number for repeated in repeats], "execution")
     source = f"{_count_range(run_counts, 'run')} of {executions}"
     if warm_up_s := min(repeated.warm_up_s for repeated in repeats):
@@ -189,8 +190,7 @@ def repeat_methods(repeats: Sequence[Repeated], finding: str = "") -> str:
         _INTERVAL_METHOD if max(run_counts) > 1 else "",
         _ONE_RUN if min(run_counts) == 1 else "",
     ]
-    used = [run for repeated in repeats for run in pooling.usable(runs_of(repeated))]
-    return methods.compose(used, methods.joined(*sentences))
+    return methods.compose([run for runs in used for run in runs], methods.joined(*sentences))
 
 
 def _count_range(counts: list[int], noun: str) -> str:

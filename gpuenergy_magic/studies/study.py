@@ -85,7 +85,8 @@ class Study(Saveable):
         The columns are those of the CSV file, and each label's, such as "train/energy_j".
         """
         pandas = tables.import_pandas()
-        frame: pd.DataFrame = pandas.DataFrame(self._frame_rows())
+        rows = self._frame_rows()  # with no operators, a profile still gives its columns
+        frame: pd.DataFrame = pandas.DataFrame(rows or self._rows()).head(len(rows))
         # With None in them, pandas leaves flags and wholly unknown figures as Python objects.
         for name in set(frame.columns[frame.isna().any()]) - _TEXT_COLUMNS:
             kind = pandas.api.types.infer_dtype(frame[name].dropna().astype(object))

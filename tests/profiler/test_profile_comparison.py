@@ -133,3 +133,7 @@ def test_a_model_whose_class_changed_keeps_a_name(made):
 def test_tables_that_are_scaled_to_equal_work_say_so(made):
     before, after = (made({("mm", "fc"): 100}, counts={"images": count}) for count in (64, 32))
     assert "Operator, for 64 images" in repr(ge.compare(before, after))
+
+
+def test_a_profile_with_no_operators_still_has_its_columns(repeated):
+    assert list(whole_step(repeated(1)).to_dataframe()["energy_j"]) == []

@@ -186,3 +186,8 @@ def test_overlapping_windows_of_one_label_count_each_moment_once(tmp_path, lengt
     usage, covered_s = result.by_label["request"], 1.99 + length_s
     assert (usage.energy_j, usage.duration_s) == pytest.approx((100 * covered_s, covered_s))
     assert f" {covered_s / 10:.0%} " in repr(result)
+
+
+def test_greek_letters_in_a_name_are_set_as_such_in_latex(repeated, tmp_path):
+    repeated(1, label="λ ≤ 0.1").save(tmp_path / "a.tex")
+    assert r"$\lambda$ $\le$ 0.1" in (tmp_path / "a.tex").read_text(encoding="utf-8")

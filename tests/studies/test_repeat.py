@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.devices.simulated.cards import Card
 from gpuenergy_magic.recording.ownership import open_recordings
 from gpuenergy_magic.system.clock import now_s, sleep
 
@@ -96,3 +99,11 @@ def test_a_body_whose_call_does_no_work_is_refused():
     for attempt in (lambda: ge.repeat(step), lambda: ge.sweep(step, {"x": [1]})):
         with pytest.raises(ge.GpuEnergyError, match="async"):
             attempt()
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "rtx4070"])
+def test_the_interval_holds_for_runs_that_are_shorter_than_a_reading(fake_time, simulate, card):
+    full_load_w = simulate(Card(card)).models[0].full_load_w
+    for duration_s in (0.004, 0.006, 0.017):
+        found = ge.repeat(partial(ge.burn, duration_s), number=1, runs=7)
+        assert found.energy_j == pytest.approx(full_load_w * duration_s, abs=found.uncertainty_j)
