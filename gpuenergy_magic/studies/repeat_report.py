@@ -1,7 +1,8 @@
 """`Repeated`: what a repeat found, and how it is shown."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Literal
 
@@ -78,7 +79,7 @@ class Repeated(Study, Priced, PerUnit):
     def methods(self) -> str:
         finding = f"One execution used {units.energy_of(self)} in {self._time_text()}"
         if self.work and self.work.count:
-            each = units.energy_of(self, self.work.count)
+            each = units.energy_of(at_equal_work(self, self.work.unit), self.work.count)
             finding += f", or {each} for each of {self.work.count:.12g} {self.work.unit}"
         return repeat_methods([self], f"{finding}.")
 
@@ -91,7 +92,10 @@ class Repeated(Study, Priced, PerUnit):
         context = [units.counted(run_count, "run") + loops]
         if self.mean_power_w is not None:
             context.append(f"mean {units.quantity(self.mean_power_w, 'W')}")
-        work = [phrases.work_rate(self, count, unit) for unit, count in self.counts.items()]
+        work = [
+            phrases.work_rate(at_equal_work(self, unit), count, unit)
+            for unit, count in self.counts.items()
+        ]
         usage = add_over_time((run, run.duration_s) for run in runs)
         throttling = " ".join(phrases.throttling([(usage, sum(run.duration_s for run in runs))]))
         interval = phrases.interval_note(self.warning_codes, _INTERVAL_COVERS)
@@ -163,6 +167,30 @@ def runs_of(repeated: Repeated) -> list[Result]:
 def runs_in_mean(repeated: Repeated) -> int:
     """Return how many runs the figures come from."""
     return len(pooling.usable(runs_of(repeated)))
+
+
+def at_equal_work(repeated: Repeated, unit: str | None) -> Repeated:
+    """Return the repeat with the intervals that hold for its figures per unit of work.
+
+    If the runs did different amounts of work, their scatter is taken around a line through zero.
+    """
+    runs = pooling.usable(runs_of(repeated))
+    work = [run.counts.get(unit or "", 0.0) for run in runs]
+    if len(set(work)) == 1 or repeated.uncertainty_j is None:
+        return repeated
+
+    def half_width(values: list[float], expected: list[float]) -> float:
+        rate = sum(values) / sum(expected)
+        misses = [value - rate * one for value, one in zip(values, expected, strict=True)]
+        return pooling.spread_of(misses).half_width / repeated.number
+
+    energies_j = [run.energy_j or 0.0 for run in runs]
+    sensor_j2 = repeated.uncertainty_j**2 - half_width(energies_j, [1.0] * len(runs)) ** 2
+    return replace(
+        repeated,
+        uncertainty_j=math.sqrt(max(sensor_j2, 0.0) + half_width(energies_j, work) ** 2),
+        duration_uncertainty_s=half_width([run.duration_s for run in runs], work),
+    )
 
 
 def shared_hardware(repeats: Iterable[Repeated]) -> list[str]:

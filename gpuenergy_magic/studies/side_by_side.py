@@ -11,7 +11,7 @@ from ..report import methods, phrases, units
 from ..report.model import Details, Row, Table
 from ..report.names import shortened_apart
 from ..results.counts import work_in
-from .repeat_report import Repeated, runs_in_mean, runs_of
+from .repeat_report import Repeated, at_equal_work, runs_in_mean, runs_of
 from .study import StudyWarning, columns_of, notices_of
 
 Verdict = Literal["baseline", "less", "more", "within_noise", "unknown"]
@@ -67,8 +67,9 @@ class Figures:
     """
 
     def __init__(self, name: str, result: Repeated, unit: str | None, host_w: float = 0.0) -> None:
-        done, error_s = units_done(result, unit), result.duration_uncertainty_s
         self.name, self.result, self.boards = name, result, boards_of(result)
+        result = at_equal_work(result, unit)
+        done, error_s = units_done(result, unit), result.duration_uncertainty_s
         self.is_complete = bool(result.energy_j and result.complete)
         self.duration_s, self.error_s = result.duration_s / done, error_s and error_s / done
         self.energy_j = (result.energy_j or math.nan) / done + host_w * self.duration_s
@@ -220,6 +221,7 @@ def figure_header(unit: str | None) -> list[str]:
 
 def figure_cells(repeated: Repeated, unit: str | None) -> list[str]:
     """Return the cells under `figure_header`: per unit of work, or else per execution."""
+    repeated = at_equal_work(repeated, unit)
     done, error_s = units_done(repeated, unit), repeated.duration_uncertainty_s
     return [
         units.energy_of(repeated, done),

@@ -160,3 +160,17 @@ def test_the_paragraph_names_the_allowance_for_different_boards(repeated):
     other = repeated(100, 100, gpu={"uuid": "GPU-bbbbbbbb-2"})
     assert "5% for the gain" in ge.compare(repeated(100, 100), other).methods()
     assert "5% for the gain" not in ge.compare(other, other).methods()
+
+
+def test_intervals_per_unit_follow_the_work_of_each_run(run):
+    def pooled(*runs):
+        return ge.Repeated.from_runs([run(j, j / 100, counts={"tokens": n}) for j, n in runs])
+
+    padded = pooled((100, 100), (100, 10), (100, 50)), pooled((100, 200), (100, 20), (100, 100))
+    assert ge.compare(*padded)[1].verdict == "within_noise"
+    assert "2 ± 5 J each" in repr(padded[0])  # 215 J over 53.3 tokens, rounded up
+    packed = pooled((100, 100), (10, 10), (50, 50)), pooled((180, 200), (18, 20), (90, 100))
+    found = ge.compare(*packed)
+    assert (found[1].verdict, found[1].duration_ratio.excludes_one) == ("less", True)
+    for text in (repr(found), repr(packed[0]), packed[0].methods()):
+        assert "1.000 ± 0.004 J" in text
