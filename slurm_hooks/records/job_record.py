@@ -19,6 +19,7 @@ before it adds the next. Any file of records may be gzipped or removed, and a la
 starts a plain file beside the gzipped one. Readers of records skip names that start with a dot.
 
 Records with one `id` are the same record: count it once, and prefer one that is not `running`.
+One in `closed` is only a copy of a provisional record, so what its node says later replaces it.
 
 Slurm reuses job ids. Take the records of one cluster and job id in order of `start`: a record
 begins another job if its `uid` differs, if its `attempt` is lower, or if its attempt is the same

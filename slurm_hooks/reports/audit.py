@@ -33,6 +33,8 @@ class AuditFinding(NamedTuple):
 
     row: sacct.Row
     text: str
+    overlong: str = ""
+    """The id of the record, if it goes on after the job's end."""
 
     @property
     def problem(self) -> Problem:
@@ -187,9 +189,11 @@ def _findings(row: sacct.Row, own: list[Row], now_s: float) -> Iterator[AuditFin
         excess_s = (record_s := one["end"] - one["start"]) - job_s
         # A record that was cut short says so itself.
         too_short = one["complete"] and -excess_s > _SHORTER_S + _RELATIVE * job_s
-        if too_short or excess_s > longer_s + _RELATIVE * job_s:
+        too_long = excess_s > longer_s + _RELATIVE * job_s
+        if too_long or (too_short and not row.resized):
             text = f"its record lasts {record_s:,.0f} s, and the job {job_s:,.0f} s"
-            yield AuditFinding(replace(row, node_list=one["node"]), text)
+            overlong = one["id"] if too_long else ""
+            yield AuditFinding(replace(row, node_list=one["node"]), text, overlong)
 
 
 _COLUMNS = (*JOB_NAMES, "start", "end", "nodes", "version", "problem", "acknowledged")
@@ -204,7 +208,7 @@ def audit_view(found: Audit, records: Records, scope: str) -> View:
     """Return the list of findings."""
     accepted, rows, cells = acknowledgements(records.directory), [], []
     for finding in found.findings:
-        (row, text), reason = finding, finding.problem.reason_in(accepted)
+        (row, text, _), reason = finding, finding.problem.reason_in(accepted)
         given = {"problem": text, "acknowledged": reason} | times(row.start_s, row.end_s)
         rows.append(pick(_COLUMNS, row, **given))
         ended = minute(row.end_s) if row.end_s else ""

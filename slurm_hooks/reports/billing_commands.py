@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -83,20 +83,20 @@ def invoice(
     problems: list[Problem] = []
     if name in closed:
         bill = ledger.closed_invoice(directory, name)
+        if name not in ledger.closings(directory):  # the command that closed it was killed
+            with suppress(GpuEnergyError):  # a reader may have no right to write
+                ledger.add_closing(directory, name)
         if reason or (states and bill.scope != Selection(states=states).describe()):
             note(f"{name} is closed, so --state and --acknowledge no longer change it.")
     else:
         # Never the reader's own TZ: the site's zone, or else the last invoice's, or the host's.
         zone = ledger.closed_invoice(directory, closed[-1]).time_zone if closed else None
         with in_zone(site_zone(directory) or zone):
-            closings = ledger.closings(directory)
-            bill, problems = _new_invoice(directory, name, closed, closings, states)
+            bill, problems = _new_invoice(directory, name, closed, states)
             problems = _unaccepted(directory, problems, reason, bill.notes)
             if not (problems or draft):
-                if ledger.closed_months(directory) != closed:
-                    raise GpuEnergyError("Someone else has just closed a month. Run this again.")
                 bill.closed = local_iso(wall_s())
-                ledger.store_invoice(directory, bill, max(closings.values(), default=0) + 1)
+                ledger.store_invoice(directory, bill, closed)
     output.write(view := invoice_view(bill, by or ("account",)))
     if by_default:
         click.echo(render(view.summary()))
@@ -110,10 +110,10 @@ def invoice(
 
 
 def _new_invoice(
-    directory: Path, name: str, closed: Sequence[str], closings: Mapping[str, int], states: States
+    directory: Path, name: str, closed: Sequence[str], states: States
 ) -> tuple[Invoice, list[Problem]]:
     """Return a month's invoice and its problems. `closed` are the months that have an invoice."""
-    read = partial(ledger.closed_invoice, directory)
+    read, closings = partial(ledger.closed_invoice, directory), ledger.closings(directory)
     follows, precedes = month_after(name, -1) in closed[-1:], month_after(name) in closed[:1]
     # Invoices meet exactly, even if the time zone has changed since.
     since_s = read(closed[-1]).end_s if follows else month_start_s(name)

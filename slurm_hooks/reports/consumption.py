@@ -3,6 +3,7 @@
 The reader's own factors are never used, so that everyone sees the same cost for a job.
 """
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -169,20 +170,27 @@ class Prices:
 
 def site_zone(directory: Path) -> str | None:
     """Return the time zone that the site bills in, if it has named one."""
-    with suppress(GpuEnergyError, OSError, KeyError, ValueError):  # `Prices` says what is wrong
-        site = site_prices(directory)
-        if site and site.time_zone:
-            ZoneInfo(site.time_zone)
+    with suppress(GpuEnergyError, OSError):  # `Prices` says what is wrong
+        if (site := site_prices(directory)) and _zone(site):
             return site.time_zone
     return None
 
 
-def _rates_of(site: Site | Config) -> _Rates:
+def _zone(site: Site | Config) -> ZoneInfo | None:
+    """Read the site's zone from the C library's files, since that takes any other name for UTC."""
+    if not site.time_zone:
+        return None
     try:
-        zone = ZoneInfo(site.time_zone) if site.time_zone else None
-    except (KeyError, ValueError, OSError):
+        with Path(os.environ.get("TZDIR", "/usr/share/zoneinfo"), site.time_zone).open(
+            "rb"
+        ) as file:
+            return ZoneInfo.from_file(file)
+    except (OSError, ValueError):
         raise GpuEnergyError(f"This host knows no time_zone {site.time_zone!r}.") from None
-    steps, changes_s = [asdict(site.factors)], []
+
+
+def _rates_of(site: Site | Config) -> _Rates:
+    zone, steps, changes_s = _zone(site), [asdict(site.factors)], []
     for rate in sorted(site.rates, key=lambda rate: rate.since):
         given = {name: value for name, value in asdict(rate).items() if value not in (None, "")}
         # Some platforms cannot tell the time of earlier days, and no job ran then.

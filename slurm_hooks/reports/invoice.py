@@ -18,6 +18,8 @@ from gpuenergy_magic.report import units
 from gpuenergy_magic.report.model import REMARKS, Report, Table
 from gpuenergy_magic.results.usage import known_sum
 
+from ..records.job_warnings import JobWarning
+from . import sacct
 from .audit import audit
 from .consumption import add_by_factors
 from .export_rows import COSTS, PERIOD, Fields, View, local_iso, pick
@@ -29,7 +31,6 @@ from .steps import RecordCurve
 
 _ROUNDING_J = 0.005
 _OWNER = ("cluster", "node", "account", "user", "partition", "qos")
-_UNFINISHED = ("RUNNING", "SUSPENDED")
 _Part = tuple[float, float]
 """When a part of a record began, and its energy in joules."""
 
@@ -65,14 +66,19 @@ def make_invoice(
         for row in records.rows(f"SELECT id, start, record_j FROM records WHERE {in_range}")
         if abs((row["record_j"] or 0.0) - paid_j.get(row["id"], math.inf)) > _ROUNDING_J
     }
+    jobs_s = {}
     try:
-        problems = audit(records, to_bill=due).problems(records)
+        found = audit(records, to_bill=due)
+        problems = found.problems(records)
+        jobs_s = {one.overlong: one.row.last_s - (one.row.start_s or 0) for one in found.findings}
     except GpuEnergyError as error:
         keys = [f"unchecked {name}", *(f"unchecked {key}" for key in records.skipped.losses)]
         problems = [Problem(f"Jobs with no record were not looked for. {error}", keys)]
-    records.fill("due", {"id": "VARCHAR"}, ([one] for one in due))
+    records.fill("due", {"id": "TEXT", "job_s": "DOUBLE"}, ((one, jobs_s.get(one)) for one in due))
+    # A job lasts 0 s in sacct if its end was lost, and `sacctmgr show runaway` then ended it.
     rows = records.rows(
-        "FROM records SEMI JOIN due USING (id) WHERE part = 1 ORDER BY folder, line"
+        """SELECT *, coalesce(start + nullif(job_s, 0), 'inf') AS job_end_s
+        FROM records JOIN due USING (id) WHERE part = 1 ORDER BY folder, line"""
     )
     factors: dict[Factors, int] = {}
     charges, billed = [], []
@@ -117,7 +123,7 @@ def _split(
     starts_s = map(month_start_s, months(month(first_s), month(until_s)))
     months_s = [first_s, until_s, *(at_s for at_s in starts_s if at_s > first_s)]
     for row in rows:
-        changes_s = chain(months_s, records.prices.changes_s(row["cluster"]))
+        changes_s = chain(months_s, records.prices.changes_s(row["cluster"]), [row["job_end_s"]])
         if cuts_s := sorted({at_s for at_s in changes_s if row["start"] < at_s < row["end"]}):
             spanning.append(row | {"cuts_s": cuts_s})
         elif row["start"] >= first_s:  # only a record that is cut needs its curve
@@ -125,6 +131,8 @@ def _split(
     for row, record in records.with_details(spanning):
         if record is None:
             raise GpuEnergyError(" ".join(["A record cannot be split.", *records.skipped.notes()]))
+        if JobWarning.CLOCK_STEPPED.code in record.warning_codes:  # sacct's duration may be wrong
+            row["job_end_s"] = math.inf
         so_far_j = [0.0, *map(RecordCurve(record).at, row["cuts_s"]), row["record_j"] or 0.0]
         parts = zip([row["start"], *row["cuts_s"]], pairwise(so_far_j), strict=True)
         yield row, [(at_s, b - a) for at_s, (a, b) in parts if first_s <= at_s < until_s]
@@ -135,13 +143,14 @@ def _owed(
 ) -> Iterator[_Amount]:
     """Yield each part of a record that no earlier invoice holds."""
     # An attempt is left out for ever, so only a final state can decide that.
-    left_out = not row["has_state"] and row["state"] not in ("", *_UNFINISHED)
+    by_state = not row["has_state"] and row["state"] not in ("", *sacct.RUNNING)
     credit_j = sum(one.energy_j for one in paid)
     for start_s, energy_j in parts:
         covered_j = min(credit_j, energy_j)
         credit_j -= covered_j
         if not paid or energy_j - covered_j > _ROUNDING_J:
             factors = records.prices.at(row["cluster"], start_s)
+            left_out = by_state or start_s >= row["job_end_s"] or any(p.left_out for p in paid)
             yield _Amount(energy_j - covered_j, month(start_s), factors, left_out)
     # A corrected record may have less than was billed. The excess goes back as it was charged.
     charged_j: dict[tuple[str, Factors, bool], float] = defaultdict(float)
@@ -172,7 +181,7 @@ def _record_problems(records: Records, name: str, billed: Sequence[Row]) -> list
     """Return what the records themselves show to be lacking. The audit finds missing nodes."""
     # A job that runs on a silent node has nothing new to bill, but its energy is still missing.
     unfinished = records.rows(
-        f"FROM records WHERE running AND state IN {_UNFINISHED} "
+        f"FROM records WHERE running AND state IN {sacct.RUNNING} "
         f"AND start < {records.selection.until_s}"
     )
     kinds = {
@@ -184,6 +193,9 @@ def _record_problems(records: Records, name: str, billed: Sequence[Row]) -> list
         ],
         "Another GPU than the job's may have been measured": [
             r for r in billed if r["mapping_doubtful"]
+        ],
+        "Billed despite --state, since sacct gave no state": [
+            r for r in billed if records.selection.states and not r["state"]
         ],
     }
     problems = []
@@ -201,12 +213,14 @@ _COLUMNS = (
 )
 _METHOD = (
     "Cost is kWh × PUE × price, for the GPUs only. A job that spans a month's end or a change of "
-    "price is split there, by its measured energy."
+    "price is split there, by its measured energy. No job pays for time after its end."
 )
 
 
 def invoice_view(invoice: Invoice, by: Sequence[str]) -> View:
     """Return a row for each group, month of use and rate, so that each row has one price."""
+    if {"node", "job"} & set(by) and len({one.cluster for one in invoice.charges}) > 1:
+        by = list(dict.fromkeys([*by, "cluster"]))  # clusters can have the same names and ids
     groups: dict[tuple[tuple[str | int, ...], str, int], list[Charge]] = defaultdict(list)
     for one in invoice.charges:
         if not one.left_out:
@@ -257,7 +271,7 @@ def _summary(invoice: Invoice, by: Sequence[str], lines: Sequence[Fields]) -> Re
     by_rate = add_by_factors((invoice.rates[one.rate], one.energy_j or 0.0) for one in billed)
     notes = [f"{units.energy(j)} at {rates(factors)}." for factors, j in by_rate.items()]
     if left_out_j := [one.energy_j or 0.0 for one in invoice.charges if one.left_out]:
-        notes.append(f"Left out by state: {units.energy(sum(left_out_j))}.")
+        notes.append(f"Left out: {units.energy(sum(left_out_j))}.")
     cost = " + ".join(money(amount, currency) for currency, amount in costs.items())
     energy_kwh = figure(sum(by_rate.values()), J_PER_KWH)
     total = f"{cost} for {energy_kwh} kWh" if cost else f"{energy_kwh} kWh, of unknown cost"

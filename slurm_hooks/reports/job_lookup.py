@@ -14,7 +14,7 @@ from gpuenergy_magic.results.usage import known_sum
 
 from . import sacct
 from .consumption import GroupTotal, lower_bound, overall
-from .jobs import Job, each_job, in_order, selected_jobs
+from .jobs import Job, ReportWarning, each_job, in_order, selected_jobs
 from .query import Records, open_records
 from .sacct import RowsByJob, by_job, nearest_row
 from .selection import Selection, listed
@@ -78,6 +78,8 @@ def row_of(job: Job, rows: RowsByJob) -> sacct.Row | None:
 
 MOST_RECORDS = 100_000
 _JOBS_AT_ONCE = 10_000
+_REQUEUED = ("REQUEUED", "NODE_FAIL", "PREEMPTED")
+"""The states in which an attempt can end when its job begins again."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,11 @@ def _named(job: Job, known: RowsByJob) -> Job:
         return job
     attempts = {nearest_row(known[row.key], record.start, record.end) for record in job.records}
     node_j = known_sum(attempt.node_energy_j for attempt in attempts if attempt)
+    # The records show a gap between attempts, but not that the last attempts are missing.
+    later = [one for one in known[row.key] if (one.start_s or 0) >= row.last_s and one is not row]
+    if job.complete and row.bare_state in _REQUEUED and any(one.user == row.user for one in later):
+        notice = ReportWarning.ATTEMPTS_MISSING(found=job.attempts, total=job.attempts + len(later))
+        job = replace(lower_bound(job), lacks_records=True, notices=[notice, *job.notices])
     return replace(
         job, slurm_id=row.slurm_id, name=row.name, state=row.state, consumed_energy_raw_j=node_j
     )

@@ -72,7 +72,7 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     complete: bool
     consumed_energy_raw_j: float | None = None
     left_out: bool = False
-    """Its attempt's state is not billed, on this invoice or on a later one."""
+    """It is never billed, because of its attempt's state, or since its job had ended."""
 
 
 class Invoice(msgspec.Struct, kw_only=True):
@@ -136,18 +136,21 @@ def closings(directory: Path) -> dict[str, int]:
     return {one.month: one.number for one in sorted(found, key=lambda one: one.number)}
 
 
-def store_invoice(directory: Path, invoice: Invoice, number: int) -> None:
-    """Close a month. Of two commands that want the same number, only one succeeds.
+def store_invoice(directory: Path, invoice: Invoice, closed: Collection[str]) -> None:
+    """Close a month, unless another has been closed since `closed` were listed.
 
-    So the number serves as a lock, also on a share that has no file locks.
+    The list is checked after writing, so this needs no lock, which a share may not offer.
     """
-    proof = directory / CLOSED / f".invoice-{number}.json"
-    add_file(proof, [Closing(number=number, month=invoice.month)])
-    try:
-        add_file(directory / INVOICES / f"{invoice.month}.json", [invoice])
-    except GpuEnergyError:
-        remove_file(proof)
-        raise
+    add_file(path := directory / INVOICES / f"{invoice.month}.json", [invoice])
+    if set(closed_months(directory)) != {*closed, invoice.month}:
+        remove_file(path)
+        raise GpuEnergyError("Someone else has just closed a month. Run this again.")
+    add_closing(directory, invoice.month)
+
+
+def add_closing(directory: Path, month: str) -> None:
+    number = max(closings(directory).values(), default=0) + 1
+    add_file(directory / CLOSED / f".invoice-{number}.json", [Closing(number=number, month=month)])
 
 
 def _files(folder: Path, pattern: str = "[!.]*.json") -> list[Path]:

@@ -58,7 +58,7 @@ SELECT {folder}::BIGINT AS folder, id, cluster, node, node_count, job_id, attemp
     CASE WHEN part = 1 THEN dram_energy_j END AS dram_energy_j,
     list_sum(idle_j) AS idle_energy_j, list_count(idle_j) = len(own) AS idle_complete,
     list_contains([g.shared FOR g IN own], true) AS shared,
-    list_contains([g.mapping_doubtful FOR g IN own], true) AS mapping_doubtful,
+    list_contains([g.mapping_doubtful FOR g IN gpus], true) AS mapping_doubtful,
     nullif(len(own), 0) * span_s AS gpu_time_s,
     list_sum(busy_pct) * span_s AS busy_pct_s, len(busy_pct) * span_s AS busy_known_s,
     list_sum(limits_w) * span_s AS limit_w_s, list_count(limits_w) * span_s AS limit_known_s

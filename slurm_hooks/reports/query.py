@@ -20,7 +20,7 @@ from gpuenergy_magic.errors import GpuEnergyError
 from gpuenergy_magic.report import units
 from gpuenergy_magic.system.clock import wall_s
 
-from ..records.job_record import REUSE_GAP_S, STALE_S, Record
+from ..records.job_record import CLOSED, REUSE_GAP_S, STALE_S, Record
 from .consumption import Prices
 from .parquet_files import cache_folder, folder_key, path_list, quoted, write_files
 from .record_files import RecordFolder, Skipped, record_folders, sees_only_own, whole_record
@@ -45,8 +45,9 @@ CREATE TABLE spread AS
 WITH ranked AS (
     SELECT place, cluster, job_id, uid, attempt, node, node_count, start, "end", simulated,
         attempt > 0 AND start = "end" AS epilog_only,
-        row_number() OVER (PARTITION BY id ORDER BY running, complete DESC, "end" DESC, place) > 1
-            AS is_copy
+        row_number() OVER (PARTITION BY id ORDER BY record_j IS NULL,
+            running OR list_contains({closed}::BIGINT[], folder),
+            complete DESC, "end" DESC, running, place) > 1 AS is_copy
     FROM parts WHERE part = 1 AND job_id IN (
         SELECT job_id FROM parts GROUP BY job_id
         HAVING count(*) > 1 OR max(attempt) > 0 OR max(node_count) > 1)
@@ -177,8 +178,10 @@ class Records:
         files = write_files(folders, self.skipped, job_ids, self._database, self._scratch, cache)
         self._folders = {folder_key(folder.path): folder for folder in files.values()}
         self.fill("slurm", SLURM_COLUMNS, [])
-        sql = _JOBS.format(files=path_list(files), gap_s=REUSE_GAP_S, now_s=self.now_s)
-        self._database.execute(sql)
+        closed = [key for key, folder in self._folders.items() if folder.path.name == CLOSED]
+        self._database.execute(
+            _JOBS.format(files=path_list(files), closed=closed, gap_s=REUSE_GAP_S, now_s=self.now_s)
+        )
 
     def select(self, *, every_kind: bool) -> None:
         """Define the views. Unless `every_kind`, simulated records yield to any real ones."""

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from gpuenergy_magic.errors import GpuEnergyError
@@ -25,7 +25,8 @@ _FIELDS = (
 )
 _GPU_TRES = re.compile(r"(^|,)gres/(gpu|shard|mps)(:[^=,]*)?=[1-9]")
 IDS_PER_CALL = 500
-_UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "REQUEUED", "RESIZING", "COMPLETING")
+RUNNING = ("RUNNING", "SUSPENDED", "RESIZING")
+_UNFINISHED = (*RUNNING, "PENDING", "REQUEUED", "COMPLETING")
 SLACK_S = 600
 """Clocks differ between nodes, and a hook runs a little before or after Slurm's own times."""
 _SUMMER_TIME_S = 3600
@@ -55,6 +56,8 @@ class Row:
     """Slurm's own ConsumedEnergyRaw, which is of whole nodes, if the site measures that."""
     step: str
     """Such as 0 or batch, or empty for the job itself."""
+    resized: bool = False
+    """Some of its nodes were given back before its end."""
 
     @property
     def bare_state(self) -> str:
@@ -179,9 +182,18 @@ def _ask(options: Sequence[str], clusters: Sequence[str], limit_s: float) -> Ite
     if rest.strip() or len(cells) % len(_FIELDS) or not all(map(str.isdecimal, raw_ids)):
         raise GpuEnergyError("sacct answered in a form that is not understood.")
     spelt = {name.lower(): name for name in clusters}  # as the records have them
+    resizing: dict[tuple[str, int], Row] = {}
     for at in range(0, len(cells), len(_FIELDS)):
         cluster, *others = cells[at : at + len(_FIELDS)]
-        yield _row(spelt.get(cluster.strip(), cluster.strip()), *others)
+        row = _row(spelt.get(cluster.strip(), cluster.strip()), *others)
+        # An attempt that gives nodes back goes on in another row, which is joined to its first.
+        if not row.step and (first := resizing.pop(row.key, None)):
+            row = replace(first, state=row.state, end_s=row.end_s, admin_comment=row.admin_comment)
+        if row.state == "RESIZING" and not row.step:
+            resizing[row.key] = replace(row, end_s=None, resized=True)
+        else:
+            yield row
+    yield from resizing.values()
 
 
 def _row(*cells: str) -> Row:

@@ -1,6 +1,7 @@
 """Closing a month."""
 
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -143,6 +144,22 @@ def test_a_closed_node_that_returns_is_billed_the_difference(
 
 
 @pytest.mark.parametrize(
+    ("news", "energy_kwh"),
+    [
+        ({"end": NOON + 1800, "energy_j": KWH}, 1),  # it was last known to run before its report
+        ({"end": NOON + 7200, "energy_j": 5 * KWH, "running": True}, 5),
+        ({"end": NOON + 7200, "energy_j": None}, 3),
+    ],
+)
+def test_what_a_closed_node_says_later_counts(accounts, run, report, news, energy_kwh):
+    deliver(accounts, last := record(gpus=[gpu(3 * KWH)], running=True))
+    run("close", "--node", "n1")
+    deliver(accounts, replace(last, **{"running": False} | news))
+    (job,) = report("--job", 7)
+    assert (job["energy_kwh"], job["running"]) == (energy_kwh, "running" in news)
+
+
+@pytest.mark.parametrize(
     ("words", "refund"), [((), [("2026-01", -2, -1)]), (("--state", "not:NODE_FAIL"), [])]
 )
 def test_a_refund_is_of_what_was_charged(accounts, ran, run, bill, prices, words, refund):
@@ -250,6 +267,22 @@ def test_of_two_closings_at_the_same_moment_one_fails(accounts, ran, run, monkey
     run("invoice", "2026-02")
 
 
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_closing_that_was_killed_can_be_run_again(accounts, ran, run, bill, monkeypatch, writes):
+    def killed(*arguments):
+        if next(count) == writes:
+            raise SystemExit(137)
+        add_file(*arguments)
+
+    ran(record())
+    add_file, count = ledger.add_file, itertools.count()
+    monkeypatch.setattr(ledger, "add_file", killed)
+    run("invoice", "2026-01", status=137)
+    assert bill("2026-01", fields=("energy_kwh", "complete")) == [(1, True)]
+    (accounts / ".invoices/2026-01.json").unlink()
+    assert "invoice for 2026-01 is gone" in run("invoice", "2026-02", status=1).stdout
+
+
 def test_an_invoice_that_could_not_be_written_is_not_called_lost(accounts, ran, run, tmp_path):
     ran(record())
     (accounts / ".invoices").symlink_to(tmp_path / "elsewhere")
@@ -268,7 +301,7 @@ def test_only_one_of_two_administrators_closes(accounts, ran, run, monkeypatch, 
     ran(record())
     make_invoice = billing_commands.make_invoice
     monkeypatch.setattr(billing_commands, "make_invoice", overtaken)
-    assert "Someone else has just closed" in run("invoice", month, status=1).stderr
+    assert "Someone else has just" in run("invoice", month, status=1).stderr
     assert [path.name for path in (accounts / ".invoices").iterdir()] == ["2026-01.json"]
 
 
@@ -290,6 +323,7 @@ def test_a_running_job_is_billed_once(accounts, ran, run, slurm, bill):
         ("typo", "site.json cannot be used"),
         ("stale price", "must have the same prices"),
         ("doubtful", "Another GPU than the job's"),
+        ("mixed", "Another GPU than the job's"),
         ("unknown", "wholly unknown"),
         ("down", "Connection refused"),
         ("hidden", "only to an operator"),
@@ -304,6 +338,7 @@ def test_what_keeps_a_month_open(accounts, ran, run, slurm, prices, monkeypatch,
         "typo": lambda: prices(price="0,5"),
         "stale price": lambda: prices(host_price=0.4),
         "doubtful": lambda: ran(record(8, gpus=[gpu(KWH, mapping_doubtful=True)])),
+        "mixed": lambda: ran(record(8, gpus=[gpu(), gpu(name="T4", mapping_doubtful=True)])),
         "unknown": lambda: ran(record(8, gpus=[])),
         "down": lambda: slurm.set(down=True),
         "hidden": lambda: deliver(accounts, record(8)),
@@ -332,12 +367,67 @@ def test_attempts_that_are_left_out_never_come_back(ran, run, bill):
     ran(record(attempt=1, start=NOON + DAY, gpus=[gpu(2 * KWH)]), QOS="high")
     ran(record(8), lost=True, State="NODE_FAIL")
     assert "not:NODE_FAIL" in run("invoice", "2026-01", "--state", "NODE_FAIL", status=2).stderr
-    assert (
-        "Left out by state: 1.00 kWh"
-        in run("invoice", "2026-01", "--state", "not:NODE_FAIL").stdout
-    )
+    assert "Left out: 1.00 kWh" in run("invoice", "2026-01", "--state", "not:NODE_FAIL").stdout
     assert bill("2026-01", "--by", "qos", fields=("qos", "energy_kwh")) == [("high", 2)]
     assert bill("2026-02") == []
+
+
+def test_the_rest_of_an_attempt_that_was_left_out_is_not_billed(ran, bill):
+    ran(over_month_end(), State="NODE_FAIL")
+    assert bill("2026-01", "--state", "not:NODE_FAIL") + bill("2026-02") == []
+
+
+@pytest.mark.parametrize("down", [False, True])
+def test_an_invoice_names_the_jobs_that_it_could_not_leave_out(accounts, slurm, run, down):
+    deliver(accounts, record())
+    slurm.set(down=down)
+    text = run("invoice", "2026-01", "--state", "not:NODE_FAIL", "--acknowledge", "known").stdout
+    assert "Billed despite --state, since sacct gave no state: 1 job (7)" in text
+
+
+@pytest.mark.parametrize(("job_s", "billed_kwh"), [(DAY, [3, 0]), (2.5 * DAY, [4, 3]), (0, [4, 6])])
+def test_a_record_that_outlasts_its_job_is_billed_until_the_job_ended(
+    ran, bill, slurm, job_s, billed_kwh
+):
+    late = over_month_end()
+    ran(late, End=int(late.start + job_s))
+    bill("2026-01", status=1)
+    months = [bill("2026-01", "--acknowledge", "a late epilog"), bill("2026-02")]
+    assert [sum(row[1] for row in rows) for rows in months] == billed_kwh
+    slurm.set(rows=[])
+    assert bill("2026-03") == []
+
+
+def test_a_job_across_a_step_of_the_clock_is_billed_whole(ran, bill):
+    stepped = record(warnings=["The clock was moved."], warning_codes=["clock_stepped"])
+    ran(stepped, End=int(NOON + 600))
+    assert bill("2026-01", "--acknowledge", "the clock was set") == [("2026-01", 1, 0.5)]
+
+
+@pytest.mark.parametrize("second_start_s", [0, DAY])  # Slurm's versions differ in this
+def test_a_job_that_gives_a_node_back_is_one_attempt(accounts, slurm, bill, second_start_s):
+    kept = over_month_end(node_count=2)
+    deliver(accounts, kept, record(node="n2", node_count=2, start=kept.start, end=kept.start + DAY))
+    both = {"NodeList": "n[1-2]", "AllocTRES": "gres/gpu=2"}
+    slurm.add(start=kept.start, End=int(kept.start + DAY), State="RESIZING", **both)
+    slurm.add(start=kept.start + second_start_s, End=int(kept.end))
+    assert bill("2026-01", "--state", "COMPLETED") == [("2026-01", 5, 2.5)]
+    assert bill("2026-02") == [("2026-02", 6, 3)]
+
+
+@pytest.mark.parametrize("key", ["job", "node"])
+def test_two_clusters_have_a_row_each_for_one_name(ran, bill, key):
+    ran(record())
+    ran(record(cluster="east", gpus=[gpu(2 * KWH)]), Cluster="east")
+    rows = bill("2026-01", "--by", key, fields=("cluster", "energy_kwh"))
+    assert rows == [("east", 2), ("lab", 1)]
+
+
+def test_a_zone_that_the_c_library_lacks_is_not_taken_for_utc(ran, run, prices, monkeypatch):
+    ran(record())
+    prices(zone="Asia/Tokyo")
+    monkeypatch.setenv("TZDIR", str(Path.cwd()))
+    assert "knows no time_zone 'Asia/Tokyo'" in run("invoice", "2026-01", status=1).stdout
 
 
 def test_the_reader_s_time_zone_moves_no_job(ran, bill, prices, time_zone):

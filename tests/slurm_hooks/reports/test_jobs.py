@@ -93,6 +93,23 @@ def test_jobs_with_one_id_are_told_apart(accounts, report, run, second):
     assert report("--by", "account")[0]["jobs"] == 2
 
 
+@pytest.mark.parametrize(
+    ("state", "user", "codes"),
+    [
+        ("REQUEUED", "user1", ["attempts_missing"]),
+        ("NODE_FAIL", "user1", ["attempts_missing"]),
+        ("NODE_FAIL", "other", []),  # here and below, its id was used again
+        ("COMPLETED", "user1", []),
+    ],
+)
+def test_a_job_whose_last_attempt_has_no_record(accounts, slurm, report, state, user, codes):
+    deliver(accounts, record())
+    slurm.add(State=state)
+    slurm.add(start=NOON + 3730, User=user)
+    (job,) = report("--job", 7)
+    assert (job["complete"], job["warning_codes"]) == (not codes, codes)
+
+
 def test_a_requeue_with_no_first_prolog_is_one_job(accounts, report):
     deliver(accounts, record(attempt=1, gpus=[], end=NOON), record(attempt=1, start=NOON + DAY))
     assert [(job["energy_kwh"], job["complete"]) for job in report("--job", 7)] == [(1, False)]
