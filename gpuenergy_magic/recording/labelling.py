@@ -63,11 +63,13 @@ class Label:
         # A block takes over the phase that `label` began, unless that is over.
         start, self._pending = self._pending, None
         if not (start and all(marks.current is mark for marks, mark in start.marks)):
+            for _, mark in start.marks if start else ():
+                mark.replaced = True
             start = self._start()
         blocks = [(marks, marks.hold(mark)) for marks, mark in start.marks] if start else []
         self._blocks.append((start, blocks) if start else None)
         if start:
-            start.send(marks_file.change_line, "hold", start.time_s)
+            start.send(marks_file.change_line, "hold", start.time_s, now_s())
 
     def __exit__(self, *_exception: object) -> None:
         if not (entered := self._blocks.pop()):

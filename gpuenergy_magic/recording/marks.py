@@ -37,20 +37,33 @@ Ids = tuple[str, ...]
 class Mark:
     """The start of a phase. Its text is None where no label holds."""
 
-    __slots__ = ("previous", "reached_s", "text", "time_s", "withdrawn")
+    __slots__ = ("previous", "reached_s", "replaced", "text", "time_s", "withdrawn")
 
     def __init__(self, time_s: float, text: str | None, previous: "Mark | None") -> None:
         self.time_s, self.text, self.previous = time_s, text, previous
         self.reached_s = 0.0
         """When the GPU got there, if that was asked."""
         self.withdrawn = False
+        self.replaced = False
+        """It was withdrawn, or a block began it anew. So no block's end brings it back."""
+
+
+_NO_MARK = Mark(-math.inf, None, None)
+
+
+def _to_bring_back(mark: Mark | None) -> Mark:
+    """Return this mark, or the latest one before it that was not replaced."""
+    while mark and mark.replaced:
+        mark = mark.previous
+    return mark or _NO_MARK
 
 
 @dataclass(slots=True)
 class LabelBlock:
     """A labelled `with` block."""
 
-    label_before: str | None
+    text: str | None
+    before: Mark | None
     outer: "LabelBlock | None" = None
     ended: bool = False
 
@@ -70,7 +83,8 @@ class Marks:
         self._unused_numbers = itertools.count()
         self._filling: list[Mark] = []
         self._chunks: list[list[Mark] | array[float]] = [self._filling]
-        self.current = Mark(-math.inf, None, None)
+        self.current = _NO_MARK
+        """The mark that gave the label that holds now."""
         self._innermost: LabelBlock | None = None
         # Counts are kept by thread, so that no thread loses another's.
         self._totals: dict[str, defaultdict[int, float]] = {}
@@ -107,26 +121,23 @@ class Marks:
         if len(self._filling) >= _CHUNK:
             self._filling = []
             self._chunks.append(self._filling)
-            if (place := len(self._chunks) - 3) >= 0:
-                self._chunks[place] = self._packed(self._chunks[place])
-        mark = Mark(time_s, text, self.current)
+            place = len(self._chunks) - 3
+            if place >= 0 and isinstance(oldest := self._chunks[place], list):
+                self._chunks[place] = self._packed(oldest)
+                for old in oldest:  # the chain would keep every mark alive
+                    old.previous = old.previous if old.replaced else None
+        self.current = mark = Mark(time_s, text, self.current)
         self._filling.append(mark)
-        # Only the latest mark needs its predecessor, and a chain would keep every mark alive.
-        if (older := self.current.previous) is not None:
-            older.previous = None
-        self.current = mark
         return mark
 
     def withdraw(self, mark: Mark) -> None:
         """Undo `add`, for a label that turned out to be a decorator."""
-        mark.withdrawn = True
-        if self.current is mark:
-            self.current = mark.previous or Mark(-math.inf, None, None)
+        mark.withdrawn = mark.replaced = True
+        self.current = _to_bring_back(self.current)
 
     def hold(self, mark: Mark) -> LabelBlock:
         """Make a mark that was just added the start of a `with` block."""
-        block = LabelBlock(mark.previous.text if mark.previous else None)
-        block.outer, self._innermost = self._innermost, block
+        self._innermost = block = LabelBlock(mark.text, mark.previous, self._innermost)
         return block
 
     def release(self, block: LabelBlock, time_s: float) -> Mark | None:
@@ -136,12 +147,15 @@ class Marks:
         """
         block.ended = True
         while (outer := block.outer) is not None and outer.ended:
-            block.label_before, block.outer = outer.label_before, outer.outer
+            block.before, block.outer = outer.before, outer.outer
         if self._innermost is not block:
-            self.notices[RecordingWarning.LABELS_INTERLEAVE()] = None
+            if block.text != self.current.text:  # ranks are often in blocks of the same label
+                self.notices[RecordingWarning.LABELS_INTERLEAVE()] = None
             return None
-        self._innermost = outer
-        return self.add(time_s, block.label_before)
+        before = _to_bring_back(block.before)
+        restored = self.add(time_s, before.text)
+        self._innermost, self.current = outer, before
+        return restored
 
     def label_at(self, time_s: float) -> str:
         """Return the label that held at a time just past."""

@@ -4,7 +4,7 @@ A plain file, unlike a pipe, neither waits for its reader nor sends SIGPIPE.
 
     text                        a label, dated when it is read
     @T "text"                   a label at a time. The next four lines name it by that time.
-    @hold T                     it starts a `with` block
+    @hold T START               it starts a `with` block
     @release T END              that block has ended
     @withdraw T                 it was only a decorator
     @reached T AT               the GPU got there at this time
@@ -216,6 +216,9 @@ class MarksReader:
                 self._remember(self._labels.release(block, later_s))
         elif mark := self._latest.get(time_s):
             if change == b"hold":
+                if mark is not self._labels.current:  # another process wrote in between
+                    mark.replaced = True
+                    mark = self._latest[time_s] = self._labels.add(later_s, mark.text)
                 self._held[time_s] = self._labels.hold(mark)
             elif change == b"withdraw":
                 self._labels.withdraw(mark)

@@ -1,6 +1,7 @@
 """`label` as a statement, a block and a decorator, here and from other processes."""
 
 import asyncio
+import random
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,6 +10,8 @@ from dataclasses import replace
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.recording.marks import Marks
+from gpuenergy_magic.recording.marks_file import MarksReader, change_line, label_line, send
 from gpuenergy_magic.report.result_view import label_advice
 from gpuenergy_magic.system.clock import sleep
 from tests.cli.commands import gpuenergy, python
@@ -73,6 +76,50 @@ def test_blocks_that_end_out_of_order_leave_no_label_behind(fake_time, world):
         sleep(0.1)
     assert labels(m) == ["main", "a", "b", "main"]
     assert m.warning_codes == ["labels_interleave"]
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_the_blocks_of_ranks_leave_no_label_behind_however_their_lines_mix(tmp_path, ranks):
+    def lines(rank):
+        """A decorator, and then two blocks. A label is known by its time."""
+        yield label_line(rank, "decorated")
+        yield change_line("withdraw", rank)
+        for time_s in (100 + rank, 200 + rank):
+            yield label_line(time_s, "eval")
+            yield change_line("hold", time_s)
+            yield change_line("release", time_s)
+
+    for seed in range(300):
+        marks, turns = Marks(), [*range(ranks)] * 8
+        reader = MarksReader(str(tmp_path / str(seed)), marks, marks)
+        marks.add(0.0, "train")
+        random.Random(seed).shuffle(turns)
+        writers = [lines(rank) for rank in range(ranks)]
+        for line in (next(writers[rank]) for rank in turns):
+            send(reader.path, line)
+            reader.read()
+            assert marks.current.text == "eval" or not line.startswith("@hold")
+        assert marks.current.text == marks.after(0, 1)[0][-1][1] == "train"
+
+
+def test_a_label_that_waits_for_its_block_is_not_left_behind(fake_time, world):
+    with ge.measure() as m:
+        ge.label("main")
+        first = ge.label("a")
+        with ge.label("b"), first:  # as when another thread's block begins in between
+            sleep(0.1)
+        sleep(0.1)
+    assert labels(m)[-1] == "main"
+
+
+def test_ranks_that_are_in_blocks_of_one_label_get_no_warning(fake_time, world):
+    with ge.measure() as m:
+        ge.label("train")
+        (first := ge.label("eval")).__enter__()
+        with ge.label("eval"):
+            first.__exit__(None, None, None)
+        sleep(0.1)
+    assert (labels(m)[-1], m.warning_codes) == ("train", [])
 
 
 def test_one_label_can_be_entered_again_and_again(fake_time, world):
