@@ -159,11 +159,11 @@ class LogFile:
             self._thread = threading.Thread(target=self._write, name="gpuenergy-log", daemon=True)
             try:
                 self._thread.start()
-            except RuntimeError as error:  # in an exit handler
+                self._thread.join(timeout_s)
+            except RuntimeError:  # from Python 3.12, an exit handler may start no thread
                 self._thread = None
-                return str(error)
-            self._thread.join(timeout_s)
-        if self._thread.is_alive():
+                self._write()
+        if self._thread is not None and self._thread.is_alive():
             return "the disk does not answer"
         return self._error.strerror if self._error else None
 

@@ -151,6 +151,9 @@ class Combination:
         last_part = max(self.parts, key=lambda part: part.end_s)
         last, duration_s = last_part.result, last_part.end_s
         gpus = [_joined_gpu(own, duration_s) for own in boards_of(self.parts).values()]
+        numbers = [gpu.nvml_index for gpu in gpus if gpu.nvml_index is not None]
+        if len(set(numbers)) < len(numbers):  # each host has a "GPU 0"
+            gpus = [replace(gpu, nvml_index=None) for gpu in gpus]
         whole = add_gpus([GpuSummary.of(gpu) for gpu in gpus], PhaseLayout(duration_s))
         hosts = {result.host for result in results}
         where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""

@@ -258,6 +258,17 @@ def test_a_bad_disk_is_only_a_warning(fake_time, world, log, monkeypatch, caplog
     assert words in caplog.text
 
 
+def test_an_exit_handler_that_can_start_no_thread_ends_the_log(fake_time, world, log, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with ge.measure(log=log) as m:
+        ge.burn(1)
+        monkeypatch.setattr("threading.Thread.start", refuse)
+    assert (m.warning_codes, ge.load(log).complete) == ([], True)
+    assert ge.load(log).energy_j == pytest.approx(m.energy_j)
+
+
 def test_a_log_that_is_removed_meanwhile_is_begun_again(fake_time, world, log):
     with ge.measure(log=log) as m:
         ge.burn(20)

@@ -192,6 +192,17 @@ def test_a_complete_copy_does_not_hide_a_gpu_that_has_a_gap():
     assert (total.energy_j, total.complete) == (175, False)
 
 
+def test_boards_of_several_hosts_go_by_their_uuids_since_their_numbers_repeat():
+    def names(*boards):
+        results = [result_of(steady(0, 10, uuid=f"GPU-{host}{n}", host=host)) for host, n in boards]
+        for result, (_, number) in zip(results, boards, strict=True):
+            result.gpus[0] = replace(result.gpus[0], nvml_index=number)
+        return [gpu.known_as for gpu in combine(results).gpus]
+
+    assert names(("a", 0), ("a", 1)) == ["GPU 0", "GPU 1"]
+    assert names(("a", 0), ("a", 1), ("b", 0)) == ["GPU-a0", "GPU-a1", "GPU-b0"]
+
+
 def test_boards_whose_uuid_could_not_be_read_are_known_by_their_host():
     total = ge.total(steady(0, 10, uuid="GPU-unknown-0", host=host) for host in "aab")
     assert total.energy_j == 2000
