@@ -108,11 +108,13 @@ class ReadSubscription(Subscription):
         super().__init__(ask, hear)
 
     def receive(self, answer: Answer, asked_s: float) -> bool:
-        nothing_new = isinstance(answer, SoFar) and answer.duration_s == self._latest.duration_s
+        earlier_s = self._latest.duration_s
         self._keep(answer, asked_s)
-        if isinstance(answer, SoFar):
-            self._follower_answered, self._own_totals = True, None
-        return nothing_new
+        if not isinstance(answer, SoFar):
+            return False
+        self._follower_answered, self._own_totals = True, None
+        # A server with no open request asks about no GPU, and so never hears anything new.
+        return answer.duration_s == earlier_s and bool(answer.energies_j)
 
     def _keep(self, answer: Answer, asked_s: float) -> None:
         if isinstance(answer, SoFar):

@@ -8,16 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
-from typing import TYPE_CHECKING
 
 from ..notices import Notice
 from ..system.clock import now_s
 from .count_steps import CountSteps
 from .count_timeline import CountTimeline
 from .recording_warnings import RecordingWarning
-
-if TYPE_CHECKING:
-    from .server import Server
 
 NO_LABEL, WITHDRAWN = -1, -2
 """Stored in place of a label's number."""
@@ -95,8 +91,10 @@ class Marks:
         """The labels of the process's workers, which arrive late."""
         self.fetch_workers: Callable[[], None] | None = None
         """Reads the workers' latest labels and counts, while the recording is open."""
-        self.server: Server | None = None
-        """The server whose metrics page is being counted, if any."""
+        self.fetch_server: Callable[[], None] | None = None
+        """Reads a server's latest counts, before the label changes."""
+        self.server_replaces: Callable[[str, Ids], bool] | None = None
+        """Says whether a server's count replaces one of this unit, with this `also_in`."""
         self._some_lost = False
         if per is not None:
             self.count(0, encodable(per))
@@ -116,8 +114,8 @@ class Marks:
 
     def add(self, time_s: float, text: str | None) -> Mark:
         """Start a phase. A time before the recording's start means the start."""
-        if self.server is not None:
-            self.server.catch_up()
+        if self.fetch_server is not None:
+            self.fetch_server()
         if len(self._filling) >= _CHUNK:
             self._filling = []
             self._chunks.append(self._filling)
@@ -208,7 +206,7 @@ class Marks:
         also_in: the measurements that have counted this work already.
         An unusable count is a warning, as it must not stop the work.
         """
-        if self.server is not None and self.server.replaces(unit, also_in):
+        if self.server_replaces is not None and self.server_replaces(unit, also_in):
             return True
         fits = amount < _SAFE_COUNT or amount + self.counts(fetch=False).get(unit, 0) < math.inf
         if not (fits and (amount > _LEAST_COUNT or amount == 0)):

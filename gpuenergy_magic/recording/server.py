@@ -98,7 +98,7 @@ class Server:
         return replace(select_gpus(busy or "all"), chosen_how="perhaps used by the server")
 
     def follow(self) -> None:
-        self._marks.server = self
+        self._marks.fetch_server, self._marks.server_replaces = self.catch_up, self.replaces
         self._thread.start()
         _following.append(self)
 

@@ -340,6 +340,8 @@ class SharePool:
             for share, own in zip(shares, work, strict=True):
                 for board in share.counted.boards:
                     members[board.uuid][share] = own
+                if share.end_s <= until_s:  # a server may keep its measurements for long
+                    share.steps.by_unit.clear()
             for uuid, held in list(self._held.items()):
                 if uuid in members and held[0, 0] < until_s:
                     _divide(uuid, members[uuid], _part(held, held[0, 0], until_s))

@@ -5,6 +5,7 @@ import contextvars
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.recording.share_pool import SharePool
 from gpuenergy_magic.system import clock
 
 
@@ -161,6 +162,15 @@ def test_a_share_is_ready_within_a_second_while_others_go_on(fake_time, world):
         end_s = clock.now_s()
         assert client.m.stop().energy_j > 0
         assert clock.now_s() - end_s < 1
+
+
+def test_a_server_at_rest_does_not_ask_the_follower_again_and_again(fake_time, world, monkeypatch):
+    client, asked = Client(), []
+    decode(50, client)
+    assert client.m.stop().energy_j > 0
+    monkeypatch.setattr(SharePool, "_hold", lambda *arguments: asked.append(arguments))
+    clock.sleep(5)
+    assert 10 < len(asked) < 25
 
 
 def test_a_long_stream_keeps_few_steps(fake_time, world):
