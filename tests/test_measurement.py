@@ -207,3 +207,13 @@ def test_a_copy_holds_the_figures(fake_time, world):
     with ge.measure() as m:
         ge.burn(0.05)
     assert copy.deepcopy(m).energy_j == pickle.loads(pickle.dumps(m)).energy_j == m.energy_j
+
+
+def test_a_label_called_unnamed_does_not_hide_the_time_with_no_label(fake_time, world):
+    with ge.measure() as m:
+        ge.burn(1)
+        ge.label("unnamed")
+        ge.burn(2)
+    flat = m.to_dict()
+    assert flat["unnamed/energy_j"] == m.by_label["unnamed"].energy_j
+    assert flat["unnamed-/energy_j"] == m.by_label[""].energy_j

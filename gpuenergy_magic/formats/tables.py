@@ -25,9 +25,12 @@ def import_pandas() -> ModuleType:
 
 def label_rows(source: object) -> dict[str, Row]:
     """Return the figures of each label in a result's `by_label`, if it has any."""
+    labels, unnamed = getattr(source, "by_label", {}), "unnamed"
+    while unnamed in labels:
+        unnamed += "-"
     return {
-        label or "unnamed": {name: getattr(usage, name) for name in _OF_A_LABEL}
-        for label, usage in getattr(source, "by_label", {}).items()
+        label or unnamed: {name: getattr(usage, name) for name in _OF_A_LABEL}
+        for label, usage in labels.items()
     }
 
 
