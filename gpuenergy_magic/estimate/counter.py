@@ -175,6 +175,20 @@ class CounterComparison:
         agrees = bool(abs(counted_j - sampled_j) <= allowed_j)
         return CounterCheck(counted_j, sampled_j, agrees, self._restarted)
 
+    def is_late_sum(self, rise_j: float, first: int, last: int, end_s: float) -> bool:
+        """Return whether a rise is like a sum of readings that had yet to show the work's end."""
+        first_s, last_s = self.counter.counted_s[[first, last]]
+        shown_s = max(end_s + self.profile.settle_s, last_s)
+        summed_j, later_j = self._summed_j(np.array([first_s, last_s, shown_s]))
+        later_j -= np.interp(shown_s, self.log.time_s, self.log.power_w) * (shown_s - last_s)
+        return bool(abs(rise_j - summed_j) < later_j / 2)
+
+    def _summed_j(self, times_s: Floats) -> Floats:
+        """Return the energy between some times, if each reading counts until the next."""
+        log = self.log
+        held_s = np.r_[log.time_s[0] - log.gap_s, log.time_s[1:], log.time_s[-1] + log.gap_s]
+        return np.diff(integral_at(held_s, log.power_w, times_s))
+
     def evidence(self, earlier: CounterEvidence, end_s: float) -> CounterEvidence:
         """Return what these intervals show of the counter. `earlier` helps to judge its scale."""
         log, read_s = self.log, self.counter.time_s
@@ -198,7 +212,8 @@ class CounterComparison:
         polling_j2 = np.diff(np.interp(read_s, log.time_s, log.sampling_j2)) * self._polling_share
         allowed_j = np.maximum(behind_j[:-1], behind_j[1:]) + gain.error * self._sampled_j
         allowed_j += _CLEAR_DEVIATIONS * np.sqrt(polling_j2)
-        differs = np.abs(self._counted_j / gain.ratio - self._sampled_j) > allowed_j
+        sums_j = np.array([self._sampled_j, self._summed_j(self.counter.counted_s)])
+        differs = np.abs(self._counted_j / gain.ratio - sums_j).min(axis=0) > allowed_j
         for run in self._runs_of_ticks():
             differs[run] |= not self._is_sum_of_readings(run, gain)
         return scale + CounterEvidence(
@@ -221,7 +236,7 @@ class CounterComparison:
         if ticks_s.min() < log.time_s[0] or ticks_s.max() > log.time_s[-1]:
             return True
         counted_j = self._counted_j[run] / gain.ratio
-        errors_j = np.diff(integral_at(log.time_s, log.power_w[:-1], ticks_s)) - counted_j
+        errors_j = self._summed_j(ticks_s) - counted_j
         rows = between(log.time_s, ticks_s.min() - self.profile.period_s, read_s[-1])
         allowed_j = _RUN_ERROR_S * np.ptp(log.power_w[rows])
         allowed_j += (gain.error + _TICK_ERROR) * counted_j.mean()

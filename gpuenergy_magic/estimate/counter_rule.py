@@ -79,10 +79,7 @@ def weigh_counter(
 
     estimate = bridged
     check = replace(check, agrees=True, sees_more=measured or known.sees_more)
-    # A counter that only adds up the readings is as late as they are. Step 4 covers that case for
-    # a sensor that misses power.
-    lag_s = 0.0 if check.sees_more or comparison.misses_power else profile.memory_s
-    counted = _counted_energy(comparison, window_s, gain, lag_s)
+    counted = _counted_energy(comparison, window_s, gain, check.sees_more)
     if counted and not check.restarted and not np.isnan(estimate.corrected_w).any():
         estimate, weight = _average(estimate, counted, gain, comparison, check.sees_more)
         check = replace(check, weight=weight)
@@ -154,19 +151,24 @@ def _with_more_energy(estimate: Estimate, more_j: float, profile: SensorProfile)
 
 
 def _counted_energy(
-    comparison: CounterComparison, window_s: Floats, gain: Gain | None, lag_s: float
+    comparison: CounterComparison, window_s: Floats, gain: Gain | None, sees_more: bool
 ) -> _CountedEnergy | None:
     """Return the counter's rise, minus the energy between its reads and the window's edges.
 
-    `lag_s` is how long energy may take to reach the counter. Return None if no two reads serve.
+    Return None if no two reads serve.
     """
     log, counter, (start_s, end_s) = comparison.log, comparison.counter, window_s
+    # A counter that only adds up the readings is as late as they are. A sensor that misses power
+    # needs the counter too much to assume that, so there the reads must show it.
+    lag_s = 0.0 if sees_more or comparison.misses_power else comparison.profile.memory_s
     first, start_w, start_error_w = _read_for_edge(comparison, start_s, "start", lag_s)
     last, end_w, end_error_w = _read_for_edge(comparison, end_s, "end", lag_s)
     if first >= last or not counter.unbroken(first, last):
         return None
     first_s, last_s = counter.time_s[[first, last]]
     rise_j = float(counter.energy_j[last] - counter.energy_j[first]) / (gain.ratio if gain else 1)
+    if not sees_more and comparison.is_late_sum(rise_j, first, last, end_s):
+        return None
     levels_w, errors_w = np.array([start_w, end_w]), np.array([start_error_w, end_error_w])
     if comparison.misses_power:
         # Of another measurement between a read and its edge, the sensor may have seen only the
@@ -220,8 +222,8 @@ def _read_for_edge(
     # The nearest read wins, but a clear one may be `_CONTEXT_S` further away.
     read = int((np.abs(read_s - edge_s) - _CONTEXT_S * clear).argmin())
     earlier_s, later_s = sorted((edge_s, float(comparison.counter.counted_s[read])))
-    near = log.time_s > earlier_s - _CONTEXT_S
-    near &= log.time_s < later_s + profile.memory_s + _CONTEXT_S
+    reach_s = max(_CONTEXT_S, profile.period_s)
+    near = (log.time_s > earlier_s - reach_s) & (log.time_s < later_s + profile.memory_s + reach_s)
     away_s = np.abs(log.time_s - edge_s)
     if clear[read] and (near & outside).any():
         readings_w = log.power_w[near & outside]

@@ -92,6 +92,31 @@ def test_bursts_on_a_sensor_that_is_refreshed_every_500_ms(benchmarks, case):
     assert [row["profile"].period_s for row in rows] == pytest.approx([0.5] * 6, abs=0.03)
 
 
+def test_a_counter_that_was_read_between_two_slow_updates(benchmarks):
+    from consumer_cards import score
+
+    for row in (row for seed in (3, 4) for row in score("500 ms, a counter", seed)):
+        assert abs(row["energy_j"] - row["reference_j"]) <= row["uncertainty_j"]
+
+
+@pytest.mark.parametrize("rest_s", [2.03, 2.11, 2.2])
+@pytest.mark.parametrize("sensor", [Sensor("mean", 0.25, 0.35), Sensor("lag", 0.5, 0.15, 0.04)])
+def test_a_counter_that_adds_up_late_readings_does_not_pull_the_first_figure_low(
+    fake_time, simulate, sensor, rest_s
+):
+    changes = {"average": sensor, "buffer": None, "counter": "readings"}
+    _, error, interval = burst(simulate(Card("unknown", changes=changes)), 1.0, rest_s)
+    assert error < min(interval, 0.1)
+
+
+def test_a_counter_that_adds_up_slow_readings_is_not_taken_to_see_more(fake_time, simulate):
+    changes = {"average": Sensor("mean", 0.25, 0.01), "buffer": None, "counter": "readings"}
+    world = simulate(Card("unknown", changes=changes))
+    for duration_s in (1.0, 0.5, 0.42, 0.56, 0.3, 0.47, 0.53, 0.44):
+        m, _, _ = burst(world, duration_s)
+    assert not m.gpus[0].trace.channels[0].counter_evidence.sees_more
+
+
 def test_what_was_learnt_at_another_period_is_dropped(fake_time, simulate):
     quick = {"instant": Sensor("mean", 0.1, 0.1), "counter": "absent"}
     world = simulate(Card("rtx4070", changes=quick))
