@@ -60,16 +60,15 @@ class Label:
         return start
 
     def __enter__(self) -> None:
-        # A block takes over the phase that `label` began, unless that is over.
+        # A block takes over the phase that `label` began, if that is in the same recordings.
         start, self._pending = self._pending, None
-        if not (start and all(marks.current is mark for marks, mark in start.marks)):
-            for _, mark in start.marks if start else ():
-                mark.replaced = True
+        if not start or [marks for marks, _ in start.marks] != [one.marks for one in receivers()]:
             start = self._start()
-        blocks = [(marks, marks.hold(mark)) for marks, mark in start.marks] if start else []
+        time_s = now_s()
+        blocks = [(marks, marks.hold(mark, time_s)) for marks, mark in start.marks] if start else []
         self._blocks.append((start, blocks) if start else None)
         if start:
-            start.send(marks_file.change_line, "hold", start.time_s, now_s())
+            start.send(marks_file.change_line, "hold", start.time_s, time_s)
 
     def __exit__(self, *_exception: object) -> None:
         if not (entered := self._blocks.pop()):

@@ -58,7 +58,7 @@ def _to_bring_back(mark: Mark | None) -> Mark:
 class LabelBlock:
     """A labelled `with` block."""
 
-    text: str | None
+    start: Mark
     before: Mark | None
     outer: "LabelBlock | None" = None
     ended: bool = False
@@ -82,6 +82,8 @@ class Marks:
         self.current = _NO_MARK
         """The mark that gave the label that holds now."""
         self._innermost: LabelBlock | None = None
+        self._block_edge_s = -math.inf
+        """When a block last began or ended. Phases are sorted by time, so this never goes back."""
         # Counts are kept by thread, so that no thread loses another's.
         self._totals: dict[str, defaultdict[int, float]] = {}
         """By unit."""
@@ -133,9 +135,13 @@ class Marks:
         mark.withdrawn = mark.replaced = True
         self.current = _to_bring_back(self.current)
 
-    def hold(self, mark: Mark) -> LabelBlock:
-        """Make a mark that was just added the start of a `with` block."""
-        self._innermost = block = LabelBlock(mark.text, mark.previous, self._innermost)
+    def hold(self, mark: Mark, time_s: float) -> LabelBlock:
+        """Enter a label's `with` block. If other marks came in between, its phase begins anew."""
+        if mark is not self.current or mark.time_s < self._block_edge_s:
+            mark.replaced = True
+            mark = self.add(max(time_s, self._block_edge_s), mark.text)
+        self._block_edge_s = mark.time_s
+        self._innermost = block = LabelBlock(mark, mark.previous, self._innermost)
         return block
 
     def release(self, block: LabelBlock, time_s: float) -> Mark | None:
@@ -147,11 +153,12 @@ class Marks:
         while (outer := block.outer) is not None and outer.ended:
             block.before, block.outer = outer.before, outer.outer
         if self._innermost is not block:
-            if block.text != self.current.text:  # ranks are often in blocks of the same label
+            if block.start.text != self.current.text:  # ranks are often in like blocks at once
                 self.notices[RecordingWarning.LABELS_INTERLEAVE()] = None
             return None
         before = _to_bring_back(block.before)
-        restored = self.add(time_s, before.text)
+        self._block_edge_s = max(time_s, self._block_edge_s)
+        restored = self.add(self._block_edge_s, before.text)
         self._innermost, self.current = outer, before
         return restored
 

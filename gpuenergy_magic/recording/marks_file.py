@@ -216,10 +216,8 @@ class MarksReader:
                 self._remember(self._labels.release(block, later_s))
         elif mark := self._latest.get(time_s):
             if change == b"hold":
-                if mark is not self._labels.current:  # another process wrote in between
-                    mark.replaced = True
-                    mark = self._latest[time_s] = self._labels.add(later_s, mark.text)
-                self._held[time_s] = self._labels.hold(mark)
+                block = self._held[time_s] = self._labels.hold(mark, later_s)
+                self._latest[time_s] = block.start
             elif change == b"withdraw":
                 self._labels.withdraw(mark)
             else:

@@ -61,7 +61,8 @@ class RecordingWarning(WarningCode):
     )
     MARKS_LOST = (
         "Labels or counts from other processes may be missing, since their file was removed or "
-        "its disk was full. Set TMPDIR to a directory that has room and is left alone."
+        "its disk was full. So the energy for each unit may be too high. Set TMPDIR to a directory "
+        "that has room and is left alone."
     )
     COUNT_UNUSABLE = "A count of work was left out, since it is not a number of 0 or more."
     TOO_MANY_UNITS = (

@@ -220,8 +220,8 @@ def _without_nested_work(
             repeated = [one for one in nested if one.unit == unit]
             counts[unit] = max(count - sum(one.count for one in repeated), 0.0)
             own = {name: one.counts[unit] for name, one in labels if unit in one.counts}
-            for name, left in _less_nested(own if labels else {"": count}, repeated):
-                label_counts.append((name, {unit: left}))
+            kept = _less_nested(own if labels else {"": count}, repeated)
+            label_counts += [(name, {unit: left}) for name, left in kept if left]
         added.append(counts)
     return added, label_counts
 

@@ -1,6 +1,7 @@
 """`label` as a statement, a block and a decorator, here and from other processes."""
 
 import asyncio
+import itertools
 import random
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 import gpuenergy_magic as ge
+from gpuenergy_magic.recording.final_result import phases_of
 from gpuenergy_magic.recording.marks import Marks
 from gpuenergy_magic.recording.marks_file import MarksReader, change_line, label_line, send
 from gpuenergy_magic.report.result_view import label_advice
@@ -80,26 +82,44 @@ def test_blocks_that_end_out_of_order_leave_no_label_behind(fake_time, world):
 
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_the_blocks_of_ranks_leave_no_label_behind_however_their_lines_mix(tmp_path, ranks):
-    def lines(rank):
-        """A decorator, and then two blocks. A label is known by its time."""
-        yield label_line(rank, "decorated")
-        yield change_line("withdraw", rank)
-        for time_s in (100 + rank, 200 + rank):
-            yield label_line(time_s, "eval")
-            yield change_line("hold", time_s)
-            yield change_line("release", time_s)
+    clock_s = itertools.count(1)
 
-    for seed in range(300):
-        marks, turns = Marks(), [*range(ranks)] * 8
+    def writer():
+        """A decorator and two blocks. Others may run between dating a line and writing it."""
+        for text in ("decorated", "eval", "eval"):
+            time_s = next(clock_s)
+            yield
+            send(reader.path, label_line(time_s, text))
+            for change in ("hold", "release") if text == "eval" else ("withdraw",):
+                line = change_line(change, time_s, next(clock_s))
+                yield
+                send(reader.path, line)
+                reader.read()
+                if change == "hold":
+                    assert marks.current.text == "eval"
+                    assert last_phase() in ("eval", "decorated")  # which is yet to be withdrawn
+        yield
+
+    def last_phase():
+        return list(phases_of(marks, 0.0, 1e9))[-1].label
+
+    for seed in range(150):
+        marks, turns = Marks(), [*range(ranks)] * 9
         reader = MarksReader(str(tmp_path / str(seed)), marks, marks)
         marks.add(0.0, "train")
         random.Random(seed).shuffle(turns)
-        writers = [lines(rank) for rank in range(ranks)]
-        for line in (next(writers[rank]) for rank in turns):
-            send(reader.path, line)
-            reader.read()
-            assert marks.current.text == "eval" or not line.startswith("@hold")
-        assert marks.current.text == marks.after(0, 1)[0][-1][1] == "train"
+        writers = [writer() for _ in range(ranks)]
+        for rank in turns:
+            next(writers[rank])
+        assert marks.current.text == last_phase() == "train"
+
+
+def test_a_label_made_during_one_measurement_is_a_block_in_the_next(fake_time, world):
+    with ge.measure():
+        step = ge.label("step")
+    with ge.measure() as m, step:
+        sleep(0.1)
+    assert m.by_label["step"].duration_s == pytest.approx(0.1, abs=0.01)
 
 
 def test_a_label_that_waits_for_its_block_is_not_left_behind(fake_time, world):

@@ -59,6 +59,16 @@ def test_a_log_of_nested_measurements_is_its_total(fake_time, world, tmp_path):
     assert ge.total(inner).work.count == 1000
 
 
+def test_nested_work_leaves_no_count_of_zero_under_another_label(fake_time, world):
+    with ge.measure() as outer:
+        ge.label("train")
+        with ge.measure() as inner:
+            ge.burn(1)
+            ge.count(5, "tokens")
+    labels = ge.total(outer, inner).by_label.items()
+    assert {name: one.counts for name, one in labels if one.counts} == {"train": {"tokens": 5}}
+
+
 @pytest.mark.parametrize("names", ["m.json m.csv", "m.csv e.log", "e.log m.json", "t.json m.csv"])
 def test_copies_count_once_in_any_form(fake_time, world, tmp_path, names):
     with ge.measure(log=tmp_path / "e.log") as m:
