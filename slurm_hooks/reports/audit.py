@@ -22,9 +22,6 @@ MOST_CHECKED_UNASKED = 20_000
 _DELIVERY_S = 60.0
 """A job's first provisional record is due long before this, as is its final one after its end."""
 _DAYS_WITH_NO_RECORDS = 7
-# How far a record's duration may be from sacct's. Other prologs may run before ours, and a job that
-# is cancelled may run on for KillWait.
-_SHORTER_S, _LONGER_S, _KILL_WAIT_S, _RELATIVE = 60.0, 15.0, 30.0, 0.01
 NO_RECORD = "no record"
 
 
@@ -181,17 +178,12 @@ def _findings(row: sacct.Row, own: list[Row], now_s: float) -> Iterator[AuditFin
     elif len(heard) < len(row.nodes) and gpus < (row.gpu_count or math.inf):
         silent = ",".join(node for node in row.nodes if node not in heard)
         yield AuditFinding(replace(row, node_list=silent), NO_RECORD)
-    if row.start_s is None or row.end_s is None:
-        return
-    job_s = row.end_s - row.start_s
-    longer_s = _LONGER_S + (0 if row.bare_state in ("COMPLETED", "FAILED") else _KILL_WAIT_S)
+    least_s, most_s = row.record_range_s()
     for one in own:
-        excess_s = (record_s := one["end"] - one["start"]) - job_s
+        too_long = (record_s := one["end"] - one["start"]) > most_s
         # A record that was cut short says so itself.
-        too_short = one["complete"] and -excess_s > _SHORTER_S + _RELATIVE * job_s
-        too_long = excess_s > longer_s + _RELATIVE * job_s
-        if too_long or (too_short and not row.resized):
-            text = f"its record lasts {record_s:,.0f} s, and the job {job_s:,.0f} s"
+        if too_long or (one["complete"] and record_s < least_s):
+            text = f"its record lasts {record_s:,.0f} s, and the job {row.duration_s:,.0f} s"
             overlong = one["id"] if too_long else ""
             yield AuditFinding(replace(row, node_list=one["node"]), text, overlong)
 

@@ -83,8 +83,8 @@ def invoice(
     problems: list[Problem] = []
     if name in closed:
         bill = ledger.closed_invoice(directory, name)
-        if name not in ledger.closings(directory):  # the command that closed it was killed
-            with suppress(GpuEnergyError):  # a reader may have no right to write
+        with suppress(GpuEnergyError):  # a reader may have no right to write
+            if name not in ledger.closings(directory):  # the command that closed it was killed
                 ledger.add_closing(directory, name)
         if reason or (states and bill.scope != Selection(states=states).describe()):
             note(f"{name} is closed, so --state and --acknowledge no longer change it.")

@@ -70,7 +70,7 @@ def make_invoice(
     try:
         found = audit(records, to_bill=due)
         problems = found.problems(records)
-        jobs_s = {one.overlong: one.row.last_s - (one.row.start_s or 0) for one in found.findings}
+        jobs_s = {one.overlong: one.row.duration_s for one in found.findings}
     except GpuEnergyError as error:
         keys = [f"unchecked {name}", *(f"unchecked {key}" for key in records.skipped.losses)]
         problems = [Problem(f"Jobs with no record were not looked for. {error}", keys)]

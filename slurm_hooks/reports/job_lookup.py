@@ -181,16 +181,21 @@ class SacctNames:
 def _named(job: Job, known: RowsByJob) -> Job:
     if not (row := row_of(job, known)):
         return job
-    attempts = {nearest_row(known[row.key], record.start, record.end) for record in job.records}
-    node_j = known_sum(attempt.node_energy_j for attempt in attempts if attempt)
+    pairs = [(one, nearest_row(known[row.key], one.start, one.end)) for one in job.records]
+    node_j = known_sum(one.node_energy_j for one in {attempt for _, attempt in pairs} if one)
+    notices = [
+        ReportWarning.RECORD_TOO_LONG(node=record.node, job_s=attempt.duration_s)
+        for record, attempt in pairs
+        if attempt and record.end - record.start > attempt.record_range_s()[1]
+    ]
     # The records show a gap between attempts, but not that the last attempts are missing.
     later = [one for one in known[row.key] if (one.start_s or 0) >= row.last_s and one is not row]
     if job.complete and row.bare_state in _REQUEUED and any(one.user == row.user for one in later):
-        notice = ReportWarning.ATTEMPTS_MISSING(found=job.attempts, total=job.attempts + len(later))
-        job = replace(lower_bound(job), lacks_records=True, notices=[notice, *job.notices])
-    return replace(
-        job, slurm_id=row.slurm_id, name=row.name, state=row.state, consumed_energy_raw_j=node_j
-    )
+        total = job.attempts + len(later)
+        notices.append(ReportWarning.ATTEMPTS_MISSING(found=job.attempts, total=total))
+        job = replace(lower_bound(job), lacks_records=True)
+    job = replace(job, notices=notices + job.notices, consumed_energy_raw_j=node_j)
+    return replace(job, slurm_id=row.slurm_id, name=row.name, state=row.state)
 
 
 def find_steps(

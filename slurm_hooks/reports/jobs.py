@@ -24,6 +24,10 @@ class ReportWarning(WarningCode):
         "The job's record is not final: these are its figures at {as_of:%Y-%m-%d %H:%M:%S}."
     )
     ATTEMPT_AFTER_PERIOD = "A later attempt of this job is outside the selection, and is left out."
+    RECORD_TOO_LONG = (
+        "Its record on {node} lasts longer than the job's {job_s:,.0f} s in sacct, so the energy "
+        "may be too high."
+    )
     RECORDS_UNREADABLE = "Some records in this job's folder could not be read, and may be its own."
 
 

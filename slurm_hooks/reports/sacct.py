@@ -1,5 +1,6 @@
 """Asking Slurm's database for what the hooks are not told: names, array ids, states, comments."""
 
+import math
 import os
 import re
 import secrets
@@ -30,6 +31,9 @@ _UNFINISHED = (*RUNNING, "PENDING", "REQUEUED", "COMPLETING")
 SLACK_S = 600
 """Clocks differ between nodes, and a hook runs a little before or after Slurm's own times."""
 _SUMMER_TIME_S = 3600
+# How far a record's duration may be from sacct's. Other prologs may run before ours, and a job that
+# is cancelled may run on for KillWait.
+_SHORTER_S, _LONGER_S, _KILL_WAIT_S, _RELATIVE = 60.0, 15.0, 30.0, 0.01
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,19 @@ class Row:
     def finished(self) -> bool:
         return self.end_s is not None and not self.state.startswith(_UNFINISHED)
 
-    def overlaps(self, start_s: float, end_s: float) -> bool:
-        if self.start_s is None or self.start_s > end_s + SLACK_S:
-            return False
-        return self.end_s is None or self.end_s >= start_s - SLACK_S
+    @property
+    def duration_s(self) -> float:
+        return self.last_s - (self.start_s or self.last_s)
+
+    def record_range_s(self) -> tuple[float, float]:
+        """Return the least and the most time that a whole record of this attempt may last."""
+        if self.end_s is None:
+            return 0.0, math.inf
+        longer_s = _LONGER_S + (0 if self.bare_state in ("COMPLETED", "FAILED") else _KILL_WAIT_S)
+        # If a job is requeued after it has ended, sacct moves its end to the requeue.
+        ends_early = self.resized or self.state == "REQUEUED"
+        least_s = 0.0 if ends_early else self.duration_s * (1 - _RELATIVE) - _SHORTER_S
+        return least_s, self.duration_s * (1 + _RELATIVE) + longer_s
 
 
 RowsByJob = dict[tuple[str, int], list[Row]]
@@ -110,7 +123,8 @@ def by_job(rows: Iterable[Row]) -> RowsByJob:
 
 def nearest_row(same_id: Iterable[Row], start_s: float, end_s: float) -> Row | None:
     """Return the attempt that a record with these times belongs to."""
-    fitting = [row for row in same_id if row.overlaps(start_s, end_s)]
+    begun = [row for row in same_id if row.start_s is not None and row.start_s <= end_s + SLACK_S]
+    fitting = [row for row in begun if row.end_s is None or row.end_s >= start_s - SLACK_S]
     return min(fitting, key=lambda row: abs((row.start_s or 0) - start_s), default=None)
 
 
@@ -188,9 +202,10 @@ def _ask(options: Sequence[str], clusters: Sequence[str], limit_s: float) -> Ite
         row = _row(spelt.get(cluster.strip(), cluster.strip()), *others)
         # An attempt that gives nodes back goes on in another row, which is joined to its first.
         if not row.step and (first := resizing.pop(row.key, None)):
-            row = replace(first, state=row.state, end_s=row.end_s, admin_comment=row.admin_comment)
+            row = replace(row, node_list=first.node_list, resources=first.resources)
+            row = replace(row, start_s=first.start_s, resized=True)
         if row.state == "RESIZING" and not row.step:
-            resizing[row.key] = replace(row, end_s=None, resized=True)
+            resizing[row.key] = replace(row, end_s=None)
         else:
             yield row
     yield from resizing.values()

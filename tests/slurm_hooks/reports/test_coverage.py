@@ -343,6 +343,7 @@ def test_a_job_whose_gpus_sacct_does_not_show_fails_the_audit(accounts, slurm, r
         (36, 6, "COMPLETED", False),
         (36, 6, "CANCELLED by 0", True),
         (100, 500, "COMPLETED", False),
+        (100, 500, "REQUEUED", True),
     ],
 )
 def test_an_audit_compares_durations(accounts, slurm, report, record_s, job_s, state, fits):

@@ -112,6 +112,7 @@ def test_a_closed_month_never_changes(accounts, ran, run, slurm, prices, time_zo
     slurm.set(down=True)
     assert files() == first
     shutil.rmtree(accounts / "jobs")
+    (accounts / "closed/.invoice-1.json").write_text("damaged")
     assert files() == first
 
 

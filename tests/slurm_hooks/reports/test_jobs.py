@@ -110,6 +110,12 @@ def test_a_job_whose_last_attempt_has_no_record(accounts, slurm, report, state, 
     assert (job["complete"], job["warning_codes"]) == (not codes, codes)
 
 
+def test_a_job_warns_of_a_record_that_outlasts_it(accounts, slurm, run):
+    deliver(accounts, record())
+    slurm.add(End=int(NOON + 8))
+    assert "on n1 lasts longer than the job's 8 s in sacct" in run("report", "--job", 7).stdout
+
+
 def test_a_requeue_with_no_first_prolog_is_one_job(accounts, report):
     deliver(accounts, record(attempt=1, gpus=[], end=NOON), record(attempt=1, start=NOON + DAY))
     assert [(job["energy_kwh"], job["complete"]) for job in report("--job", 7)] == [(1, False)]
