@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..arrays import rows_at
-from ..devices.protocol import COUNTER_TICK_S, Pace
+from ..devices.protocol import COUNTER_TICK_S, LimitState, Pace
 from ..estimate.step_fit import FitOptions
 from ..report.phrases import sensor_period
-from ..results.gpu_summary import summarise_gpu
+from ..results.gpu_summary import correct_trace
 from ..results.trace import Trace, TraceBuilder
 from ..sensors.bursts import SensorRecording, Trial
 from ..sensors.calibration import SourceOutcome
@@ -39,13 +39,16 @@ class Score:
 def score(recording: SensorRecording, found: Sequence[SourceOutcome]) -> list[Score]:
     """Measure the trials with each source's saved profile, or else with its built-in one."""
     edges_s = np.array([(trial.start_s, trial.end_s) for trial in recording.trials])
-    windows_s = np.vstack([(edges_s[0, 0], edges_s[-1, 1]), edges_s])
-    figures = summarise_gpu(_trace(recording, found), windows_s, FitOptions()).figures
+    other_edges = [(time_s, time_s == one[0]) for one in edges_s for time_s in one]
+    trace = replace(_trace(recording, found), other_edges=other_edges)
+    # Each trial is a measurement of its own. As phases of one, they would share their errors.
+    estimates = [correct_trace(trace, one[None], FitOptions()).estimate for one in edges_s]
+    figures = np.array([(one.energy_j[0], one.uncertainty_j[0]) for one in estimates])
     step_w = next((outcome.fit.step_w for outcome in found if outcome.fit), 0.0)
     scores = []
     for length_s in sorted({trial.planned_s for trial in recording.trials}):
         rows = [row for row, trial in enumerate(recording.trials) if trial.planned_s == length_s]
-        energy_j, interval_j = (figures[name][1:][rows] for name in ("energy_j", "uncertainty_j"))
+        energy_j, interval_j = figures[rows].T
         if not (energy_j > 0).all():
             scores.append(Score(length_s, len(rows), None))
             continue
@@ -55,8 +58,8 @@ def score(recording: SensorRecording, found: Sequence[SourceOutcome]) -> list[Sc
             reference_j = reference_w * np.diff(edges_s[rows])[:, 0]
             off_j = np.abs(energy_j - reference_j)
             held = int(np.sum(off_j <= np.hypot(interval_j, share * reference_j)))
-            error = float(np.median(off_j / reference_j))
-            one = replace(one, error=error, held=held, reference_error=share)
+            error, interval = np.median([off_j, interval_j] / reference_j, axis=1).tolist()
+            one = Score(length_s, len(rows), interval, error, held, share)
         scores.append(one)
     return scores
 
@@ -64,6 +67,9 @@ def score(recording: SensorRecording, found: Sequence[SourceOutcome]) -> list[Sc
 def _trace(recording: SensorRecording, found: Sequence[SourceOutcome]) -> Trace:
     """Return the power readings that a measurement would have taken."""
     builder = TraceBuilder("", recording.gpu)
+    # A recording holds no power limit, which bounds what a sensor can miss. Its peak stands in.
+    peak_w = max((row[2] for rows in recording.sources.values() for row in rows), default=None)
+    builder.add_limit(0.0, LimitState(None, peak_w, *[None] * 4))
     polled = [outcome for outcome in found if outcome.source != "buffer"]
     for outcome in [one for one in found if one.source == "buffer"] + polled[:1]:
         profile = outcome.profile or outcome.built_in

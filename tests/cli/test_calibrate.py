@@ -222,6 +222,14 @@ def test_a_counter_that_misses_bursts_is_no_reference(seen):
     assert scorecard._reference(trials, 100) is None
 
 
+def test_the_scorecard_of_a_sensor_that_is_refreshed_every_500_ms(host):
+    host(Card("rtx4070"))
+    output = calibrate("--json").output
+    *_, second = scores = json.loads(output[output.index("{") :])["gpus"][0]["scorecard"]
+    assert all(one["error"] < one["interval"] < 2 for one in scores), scores
+    assert second["error"] < 0.05
+
+
 def test_the_error_is_unknown_without_a_counter(host):
     host(Card("k20"))
     output = calibrate().output
