@@ -213,7 +213,7 @@ def number_sql(
     grouped = rf"[-+]?\d{{1,3}}({thousands}\d{{3}})+([{mark}]\d*)?"
     sizes = "".join(f" WHEN '{name.lower()}' THEN {size}" for name, size in units.items())
     return f"""coalesce(
-        try_cast({usual} AS DOUBLE) * {scale},
+        nullif(try_cast({usual} AS DOUBLE), 'NaN') * {scale},
         CASE WHEN {cell} <> '' THEN try_cast(replace(
             CASE WHEN regexp_full_match({digits}, '{grouped}')
             THEN regexp_replace({digits}, '{thousands}', '', 'g') ELSE {digits} END,

@@ -24,15 +24,16 @@ _NOT_DEVICE = (
 )
 _GPU_NAME = r".*(\d|nvidia|tesla|titan|geforce|quadro|gpu).*"
 _SENSOR_NAME = r"(sensor|component|domain|zone|rail|hardware|entity|device)(_(name|type|id|label))?"
+_DEVICE_TYPE = r"^devices?_?\d+_(type|kind)$"
 _SAYS_GPU = r"gpu|cuda|nvidia"
 _GPU_IDENTITY = (
     r"(gpu|mig)-[0-9a-f-]{8,}|(simulated|nvidia|tesla|geforce|quadro|titan|grid|[gr]tx)\b.*"
 )
 _HOST_PARTS = (
     r"cpu|package|pkg|d?ram|rapl|psys|soc|(un)?cores?|psu|pdu|fans?|disk|ssd|battery"
-    r"|intel|xeon|epyc|ryzen"
+    r"|intel|xeon|epyc|ryzen|ipmi|bmc|redfish"
 )
-_SUMS = r"total|all|sum|avg|mean|system|platform|wall|chassis"
+_SUMS = r"total|all|sum|avg|mean|system|platform|wall|chassis|average|max|min|peak|limit|cap"
 _MAX_GPUS_IN_NODE = 16
 _ONE_ROUND_S = 0.25
 """nvidia-smi moves from one GPU to the next within this time."""
@@ -44,6 +45,9 @@ def with_gpu_column(table: TableLayout, name: str, options: LoadOptions) -> Tabl
     """Name any column that identifies the GPU or host, and skip any that only seems to."""
     resolved = table.renamed(dict.fromkeys(_false_identities(table, options), "skip"))
     columns = resolved.columns
+    if len(table.gpus) > 1:  # a list of devices, as in JSON, may give the type of each
+        types = (p for p in table.unknown_places if re.search(_DEVICE_TYPE, slug(table.names[p])))
+        refuse_other_parts((cell for place in types for cell in table.cells[place][:1]), name)
     for place in table.unknown_places:
         title, labels = slug(table.names[place]), set(table.cells[place] if table.rows else ())
         is_sensor = re.fullmatch(_SENSOR_NAME, title)

@@ -26,7 +26,7 @@ _REASON_BITS = {"power_throttled": 0x84, "thermal_throttled": 0x60}
 _IDENTITY_CELLS = {"uuid": r"(GPU|MIG)-\S+", "bus_id": r"\w+:\w+:\w+\.\w+", "serial": r"\d+"}
 _HARMLESS = re.compile(r"\W*(\^C)?|\s*#(?!N/A|[A-Z/0]+[!?]).*|```\w*|[,;]{2}.*GPU \[#\d+\]: .*")
 """A blank line, a rule, a comment or HWiNFO's list of sensors, but not an error such as #VALUE!."""
-_MISSING = r"(?i)\s*(\[.*\]|N/?A|-)\s*"
+_MISSING = r"(?i)\s*(\[.*\]|N/?A|NaN|None|null|-)\s*"
 
 
 def read_table(

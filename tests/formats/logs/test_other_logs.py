@@ -235,6 +235,26 @@ def test_tables_as_spreadsheets_and_monitors_leave_them(read, header, row, foote
     assert (m.energy_j, m.warnings) == (pytest.approx(2000), [])
 
 
+@pytest.mark.parametrize("missing", ["nan", "None", "null"])
+def test_a_scripts_missing_reading_keeps_its_turn(read, missing):
+    m = read(text("power", *(missing if i == 5 else "200" for i in range(11))), interval_s=1)
+    assert m.energy_j == pytest.approx(2000)
+    assert warned(m, "readings_missing", "1 of 11")
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("time,source,power", "N,nvml,200\nN,ipmi,350"),
+        ("time,metric,power", "N,draw,200\nN,limit,350"),
+        ("", '{"t": N, "devices": [{"type": "gpu", "power": 200}, {"type": "cpu", "power": 50}]}'),
+    ],
+)
+def test_other_sources_and_limits_are_not_added_as_gpus(read, header, rows):
+    with pytest.raises(GpuEnergyError, match="not all whole GPUs"):
+        read(text(header, *(rows.replace("N", str(i)) for i in range(20))))
+
+
 def test_a_monotonic_clock_in_nanoseconds_is_not_read_as_seconds(read):
     log = text("time,power", *(f"{86_400 * 10**9 + i * 10**8},200" for i in range(11)))
     with pytest.raises(GpuEnergyError, match="--columns time_ns,power"):
