@@ -60,12 +60,17 @@ def ids_of(path: str) -> Ids:
     return tuple(path.rpartition("/")[2].split("+")[1:])
 
 
+def _stamp(time_s: float) -> str:
+    """Write a time that names a label. Ranks may label at once, so it ends in the process's id."""
+    return f"{time_s:.7f}{os.getpid():07}"
+
+
 def label_line(time_s: float, text: str) -> str:
-    return f"@{time_s:.7f} {json.dumps(_shortened(text))}"
+    return f"@{_stamp(time_s)} {json.dumps(_shortened(text))}"
 
 
 def change_line(change: str, *times_s: float) -> str:
-    return " ".join([f"@{change}", *(f"{time_s:.7f}" for time_s in times_s)])
+    return " ".join([f"@{change}", *map(_stamp, times_s)])
 
 
 def count_line(amount: float, unit: str, time_s: float, also_in: Ids = ()) -> str:
@@ -106,8 +111,8 @@ class MarksReader:
         """The end of the last line from another program, which writes without the lock."""
         self._last_read = self._unfinished = b""
         self._lines: deque[bytes] = deque()
-        self._latest: OrderedDict[float, Mark] = OrderedDict()
-        self._held: dict[float, LabelBlock] = {}
+        self._latest: OrderedDict[bytes, Mark] = OrderedDict()
+        self._held: dict[bytes, LabelBlock] = {}
         self._create()
 
     def _create(self) -> None:
@@ -181,21 +186,22 @@ class MarksReader:
                 amount, time_s, unit = float(parts[1]), float(parts[2] or seen_s), parts[4]
                 return self._count(amount, _shortened(json.loads(unit)), time_s, parts[3].decode())
             if parts := _STAMPED.fullmatch(text):
-                return self._label(float(parts[1]), json.loads(parts[2]))
+                label = _shortened(json.loads(parts[2]))
+                self._forward(text.decode())
+                return self._remember(parts[1], self._labels.add(float(parts[1]), label))
         if parts := _CHANGED.fullmatch(text):
             self._forward(text.decode())
-            return self._change(parts[1], float(parts[2]), float(parts[3] or seen_s))
+            return self._change(parts[1], parts[2], parts[3] or b"%f" % seen_s)
         if text != line:  # one of our own lines, cut short
             return self._counts.note_loss()
-        return self._label(seen_s, text[:_MAX_LABEL_BYTES].decode(errors="replace").strip())
+        label = _shortened(text[:_MAX_LABEL_BYTES].decode(errors="replace").strip())
+        self._forward(label_line(seen_s, label))
+        self._labels.add(seen_s, label)
+        return None
 
     def _forward(self, line: str) -> Ids:
         """Pass a line on to the `run` above, and return the measurements that it reached."""
         return ids_of(self._forward_to) if self._forward_to and send(self._forward_to, line) else ()
-
-    def _label(self, time_s: float, text: str) -> None:
-        self._forward(label_line(time_s, text))
-        self._remember(self._labels.add(time_s, _shortened(text)))
 
     def _count(self, amount: float, unit: str, time_s: float, ids: str) -> None:
         also_in = (*self._forward(count_line(amount, unit, time_s)), *ids.split(" +")[1:])
@@ -204,24 +210,24 @@ class MarksReader:
             label = self._counts.label_at(time_s)
         self._counts.count(amount, unit, also_in, label, time_s)
 
-    def _remember(self, mark: Mark | None) -> None:
+    def _remember(self, stamp: bytes, mark: Mark | None) -> None:
         if mark is not None:
-            self._latest[mark.time_s] = mark
+            self._latest[stamp] = mark
             if len(self._latest) > _REMEMBERED:
                 self._latest.popitem(last=False)
 
-    def _change(self, change: bytes, time_s: float, later_s: float) -> None:
+    def _change(self, change: bytes, stamp: bytes, later: bytes) -> None:
         if change == b"release":
-            if block := self._held.pop(time_s, None):
-                self._remember(self._labels.release(block, later_s))
-        elif mark := self._latest.get(time_s):
+            if block := self._held.pop(stamp, None):
+                self._remember(later, self._labels.release(block, float(later)))
+        elif mark := self._latest.get(stamp):
             if change == b"hold":
-                block = self._held[time_s] = self._labels.hold(mark, later_s)
-                self._latest[time_s] = block.start
+                block = self._held[stamp] = self._labels.hold(mark, float(later))
+                self._latest[stamp] = block.start
             elif change == b"withdraw":
                 self._labels.withdraw(mark)
             else:
-                mark.reached_s = later_s
+                mark.reached_s = float(later)
 
 
 class Listener(MarksReader):

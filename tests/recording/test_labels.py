@@ -114,6 +114,21 @@ def test_the_blocks_of_ranks_leave_no_label_behind_however_their_lines_mix(tmp_p
         assert marks.current.text == last_phase() == "train"
 
 
+def test_ranks_that_label_at_the_very_same_time_are_told_apart(tmp_path, monkeypatch):
+    marks, lines = Marks(), []
+    reader = MarksReader(str(tmp_path / "marks"), marks, marks)
+    marks.add(0.0, "train")
+    for pid in (11, 12):
+        with monkeypatch.context() as rank:
+            rank.setattr("os.getpid", lambda pid=pid: pid)
+            changes = [change_line("hold", 1, 2), change_line("release", 1, 3)]
+            lines.append([label_line(1, "eval"), *changes])
+    for line in itertools.chain(*zip(*lines, strict=True)):
+        send(reader.path, line)
+    reader.read()
+    assert list(phases_of(marks, 0.0, 9.0))[-1] == ("train", pytest.approx(3), 9)
+
+
 def test_a_label_made_during_one_measurement_is_a_block_in_the_next(fake_time, world):
     with ge.measure():
         step = ge.label("step")
