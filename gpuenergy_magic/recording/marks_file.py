@@ -61,8 +61,13 @@ def ids_of(path: str) -> Ids:
 
 
 def _stamp(time_s: float) -> str:
-    """Write a time that names a label. Ranks may label at once, so it ends in the process's id."""
+    """Write a time that ends in the process's id, so that the lines of ranks can be told apart."""
     return f"{time_s:.7f}{os.getpid():07}"
+
+
+def _writer(stamp: bytes) -> bytes:
+    """Return the process's id in a `_stamp`, or nothing for a time that another program wrote."""
+    return stamp[-7:] if stamp[-15:-14] == b"." else b""
 
 
 def label_line(time_s: float, text: str) -> str:
@@ -74,9 +79,8 @@ def change_line(change: str, *times_s: float) -> str:
 
 
 def count_line(amount: float, unit: str, time_s: float, also_in: Ids = ()) -> str:
-    return (
-        f"@count {amount!r} {time_s:.7f}{' +'.join(('', *also_in))} {json.dumps(_shortened(unit))}"
-    )
+    ids = " +".join(("", *also_in))
+    return f"@count {amount!r} {_stamp(time_s)}{ids} {json.dumps(_shortened(unit))}"
 
 
 def send(path: str, line: str) -> bool:
@@ -111,8 +115,11 @@ class MarksReader:
         """The end of the last line from another program, which writes without the lock."""
         self._last_read = self._unfinished = b""
         self._lines: deque[bytes] = deque()
-        self._latest: OrderedDict[bytes, Mark] = OrderedDict()
-        self._held: dict[bytes, LabelBlock] = {}
+        self._own_labels: dict[bytes, str | None] = {}
+        """The label that each process has given, which its counts go to. Ranks may lag."""
+        # Each of these comes with the label that its process had before.
+        self._latest: OrderedDict[bytes, tuple[Mark, str | None]] = OrderedDict()
+        self._held: dict[bytes, tuple[LabelBlock, str | None]] = {}
         self._create()
 
     def _create(self) -> None:
@@ -183,12 +190,13 @@ class MarksReader:
         text = line.removeprefix(_OURS)
         with suppress(ValueError):
             if parts := _COUNTED.fullmatch(text):
-                amount, time_s, unit = float(parts[1]), float(parts[2] or seen_s), parts[4]
-                return self._count(amount, _shortened(json.loads(unit)), time_s, parts[3].decode())
+                amount, unit = float(parts[1]), _shortened(json.loads(parts[4]))
+                also_in = (*self._forward(text.decode()), *parts[3].decode().split(" +")[1:])
+                return self._count(amount, unit, also_in, parts[2] or b"%f" % seen_s)
             if parts := _STAMPED.fullmatch(text):
                 label = _shortened(json.loads(parts[2]))
                 self._forward(text.decode())
-                return self._remember(parts[1], self._labels.add(float(parts[1]), label))
+                return self._begin(parts[1], self._labels.add(float(parts[1]), label), label)
         if parts := _CHANGED.fullmatch(text):
             self._forward(text.decode())
             return self._change(parts[1], parts[2], parts[3] or b"%f" % seen_s)
@@ -203,30 +211,34 @@ class MarksReader:
         """Pass a line on to the `run` above, and return the measurements that it reached."""
         return ids_of(self._forward_to) if self._forward_to and send(self._forward_to, line) else ()
 
-    def _count(self, amount: float, unit: str, time_s: float, ids: str) -> None:
-        also_in = (*self._forward(count_line(amount, unit, time_s)), *ids.split(" +")[1:])
-        label = self._labels.current.text
-        if label is None:
-            label = self._counts.label_at(time_s)
-        self._counts.count(amount, unit, also_in, label, time_s)
+    def _count(self, amount: float, unit: str, also_in: Ids, stamp: bytes) -> None:
+        label = self._own_labels.get(_writer(stamp)) if len(self._own_labels) > 1 else None
+        if label is None and (label := self._labels.current.text) is None:
+            label = self._counts.label_at(float(stamp))
+        self._counts.count(amount, unit, also_in, label, float(stamp))
 
-    def _remember(self, stamp: bytes, mark: Mark | None) -> None:
+    def _begin(self, stamp: bytes, mark: Mark | None, own_label: str | None) -> None:
+        """Note a process's new label, and the mark that began a phase for it, if one did."""
         if mark is not None:
-            self._latest[stamp] = mark
+            self._latest[stamp] = mark, self._own_labels.get(_writer(stamp))
             if len(self._latest) > _REMEMBERED:
                 self._latest.popitem(last=False)
+        if writer := _writer(stamp):
+            self._own_labels[writer] = own_label
 
     def _change(self, change: bytes, stamp: bytes, later: bytes) -> None:
-        if change == b"release":
-            if block := self._held.pop(stamp, None):
-                self._remember(later, self._labels.release(block, float(later)))
-        elif mark := self._latest.get(stamp):
+        if change == b"release" and stamp in self._held:
+            block, before = self._held.pop(stamp)
+            self._begin(later, self._labels.release(block, float(later)), before)
+        elif stamp in self._latest:
+            mark, before = self._latest[stamp]
             if change == b"hold":
-                block = self._held[stamp] = self._labels.hold(mark, float(later))
-                self._latest[stamp] = block.start
+                block = self._labels.hold(mark, float(later))
+                self._held[stamp], self._latest[stamp] = (block, before), (block.start, before)
             elif change == b"withdraw":
                 self._labels.withdraw(mark)
-            else:
+                self._begin(stamp, None, before)
+            elif change == b"reached":
                 mark.reached_s = float(later)
 
 

@@ -276,6 +276,35 @@ work()
     assert m.by_label["é" * 2048].work.count == 7
 
 
+def test_a_rank_that_lags_counts_under_its_own_label(world, tmp_path):
+    code = """
+import multiprocessing
+meet = multiprocessing.Barrier(2).wait
+is_late = not os.fork()
+ge.label("train")
+for epoch in range(2):
+    meet()
+    if is_late: meet()
+    ge.count(100, "tokens")
+    with ge.label("eval"):
+        if not is_late: meet()
+        meet()
+        ge.count(1, "tokens")
+os._exit(0) if is_late else os.wait()
+"""
+    m = under_run(tmp_path, *python(code))
+    assert [m.by_label[name].work.count for name in ("train", "eval")] == [400, 4]
+
+
+def test_another_programs_counts_go_to_the_current_label(tmp_path):
+    marks = Marks()
+    reader = MarksReader(str(tmp_path / "marks"), marks, marks)
+    lines = ['@1.500000 "a"', '@2.250000 "b"', "c", '@count 5 3.500000 "rows"', '@count 2 "rows"']
+    (tmp_path / "marks").write_text("\n".join(lines))
+    reader.finish()
+    assert marks.totals() == [("c", "rows", 7, ())]
+
+
 def test_a_flood_of_marks_and_a_last_one_with_no_newline_are_kept(world, tmp_path):
     script = 'seq 30000 >> "$GPUENERGY_MARKS"; printf last >> "$GPUENERGY_MARKS"'
     assert [one for one in labels(under_run(tmp_path, "sh", "-c", script)) if one] == [
