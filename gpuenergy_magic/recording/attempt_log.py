@@ -137,8 +137,9 @@ class _KeptLabels:
             new_labels, self._seen = self._marks.after(self._seen, _READ_AT_ONCE)
             for label in new_labels:
                 self._end_run(label[0])
-                self._in_a_row += 1
-                if self._in_a_row <= _RUN_LENGTH:
+                is_repeat = self._in_a_row and label[1] == self._latest[1]  # each rank gives it
+                self._in_a_row += not is_repeat
+                if self._in_a_row <= _RUN_LENGTH and not is_repeat:
                     self._keep(label[0], MANY_LABELS if self._in_a_row == _RUN_LENGTH else label[1])
                 self._latest = label
             self._end_run(time_s)

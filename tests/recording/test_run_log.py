@@ -225,6 +225,20 @@ def test_a_flood_of_labels_does_not_swell_the_log(fake_time, world, log):
     assert logged.energy_j == pytest.approx(m.energy_j, rel=0.002)
 
 
+def test_a_label_that_every_rank_gives_is_one_phase_of_a_killed_log(fake_time, world, log):
+    with ge.measure(log=log):
+        for name in ("train", "eval", "train"):
+            for _rank in range(8):
+                ge.label(name)
+                ge.burn(0.002)
+                ge.count(10, "tokens")
+            ge.burn(6)
+        fake_time.follower.flush()
+        killed = ge.load(log)
+    assert [phase.label for phase in killed.phases] == ["train", "eval", "train"]
+    assert [one.work.count for one in killed.by_label.values()] == [160, 80]
+
+
 def test_a_disk_that_was_full_loses_nothing(fake_time, world, log, monkeypatch):
     write = os.write
 
