@@ -54,6 +54,13 @@ Columns = dict[str, NDArray[Any]]
 class ExportWarning(WarningCode):
     EXPORT_CUT = "The export's last line is cut short, so its end may be missing."
     EXPORT_GAP = "The export has a gap, whose energy is not in the total."
+    EXPORT_ROUNDED = (
+        "The export's times were rounded so far that most of its rows were lost. The energy may be "
+        "off by more than its interval. Use the original file."
+    )
+    EXPORT_GARBLED = (
+        "The export was not saved as UTF-8, so labels that differ by accents may merge."
+    )
 
 
 def series_rows(result: Result) -> Rows:
@@ -129,6 +136,10 @@ def read(text: TextFile) -> Result | None:
     result = _result(gpus, duration_s)
     if not result.complete:
         text.notices.append(ExportWarning.EXPORT_GAP())
+    if 2 * sum(len(gpu["time_s"]) for gpu in gpus) < len(table.rows):
+        text.notices.append(ExportWarning.EXPORT_ROUNDED())
+    if "\ufffd" in "".join(table.column("label")):
+        text.notices.append(ExportWarning.EXPORT_GARBLED())
     if result.share_group:
         text.notices += from_stored([_SHARE_ESTIMATE], ["share_estimate"])
     result = replace(result, notices=text.notices)

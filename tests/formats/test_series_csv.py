@@ -89,6 +89,16 @@ def test_of_rows_that_rounding_gave_one_time_the_latest_holds(read, step):
     assert m.energy_j == pytest.approx(800)
 
 
+def test_an_export_that_a_spreadsheet_spoilt_says_so(read):
+    def export(decimals):
+        rows = (f"{i / 10:.{decimals}f},100,GPU-a,false,1,côté" for i in range(31))
+        return text("time_s,corrected_w,gpu_uuid,simulated,phase,label", *rows)
+
+    assert read(export(1)).warning_codes == []
+    assert read(export(0)).warning_codes == ["export_rounded"]
+    assert read(export(1).encode("cp1252")).warning_codes == ["export_garbled"]
+
+
 def test_an_unknown_word_for_true_or_false_is_refused(read):
     rows = [f"{n},100,GPU-a,false,FAŁSZ" for n in range(5)]
     with pytest.raises(GpuEnergyError, match="'FAŁSZ' for complete"):
