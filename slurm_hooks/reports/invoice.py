@@ -31,6 +31,7 @@ from .steps import RecordCurve
 
 _ROUNDING_J = 0.005
 _OWNER = ("cluster", "node", "account", "user", "partition", "qos")
+_BILLED = "id IN (FROM billed)"
 _Part = tuple[float, float]
 """When a part of a record began, and its energy in joules."""
 
@@ -81,13 +82,13 @@ def make_invoice(
         FROM records JOIN due USING (id) WHERE part = 1 ORDER BY folder, line"""
     )
     factors: dict[Factors, int] = {}
-    charges, billed = [], []
+    charges = []
     for row, parts in _split(records, rows, first_s):
         for owed in _owed(records, row, parts, paid.get(row["id"], [])):
             rate = factors.setdefault(owed.factors, len(factors))
             charges.append(_charge(row, rate, owed))
-            billed += [] if owed.left_out else [row]
-    problems += _record_problems(records, name, billed)
+    records.fill("billed", {"id": "TEXT"}, ([one.record] for one in charges if not one.left_out))
+    problems += _record_problems(records, name)
     used = {one.rate for one in charges if not one.left_out}
     if records.prices.has_mistake:
         problems.append(Problem("Nothing can be priced until the configuration is corrected."))
@@ -105,7 +106,7 @@ def make_invoice(
         start=local_iso(since_s),
         end=local_iso(until_s),
         scope=records.selection.describe(with_period=False),
-        simulated=any(row["simulated"] for row in billed),
+        simulated=records.count(f"records WHERE simulated AND {_BILLED}") > 0,
         complete=not problems,
         notes=list(dict.fromkeys(records.notes)),
         rates=list(factors),
@@ -177,29 +178,22 @@ def _charge(row: Row, rate: int, owed: _Amount) -> Charge:
     )
 
 
-def _record_problems(records: Records, name: str, billed: Sequence[Row]) -> list[Problem]:
+def _record_problems(records: Records, name: str) -> list[Problem]:
     """Return what the records themselves show to be lacking. The audit finds missing nodes."""
     # A job that runs on a silent node has nothing new to bill, but its energy is still missing.
-    unfinished = records.rows(
-        f"FROM records WHERE running AND state IN {sacct.RUNNING} "
-        f"AND start < {records.selection.until_s}"
-    )
+    unfinished = f"state IN {sacct.RUNNING} AND start < {records.selection.until_s}"
     kinds = {
-        "Still running, or on a node that has stopped reporting": [
-            r for r in chain(billed, unfinished) if r["running"]
-        ],
-        "Energy partly or wholly unknown": [
-            r for r in billed if not (r["complete"] or r["running"])
-        ],
-        "Another GPU than the job's may have been measured": [
-            r for r in billed if r["mapping_doubtful"]
-        ],
-        "Billed despite --state, since sacct gave no state": [
-            r for r in billed if records.selection.states and not r["state"]
-        ],
+        f"running AND ({_BILLED} OR {unfinished})": (
+            "Still running, or on a node that has stopped reporting"
+        ),
+        f"{_BILLED} AND NOT (complete OR running)": "Energy partly or wholly unknown",
+        f"{_BILLED} AND mapping_doubtful": "Another GPU than the job's may have been measured",
     }
+    if records.selection.states:
+        kinds[f"{_BILLED} AND state = ''"] = "Billed despite --state, since sacct gave no state"
     problems = []
-    for text, rows in kinds.items():
+    for condition, text in kinds.items():
+        rows = list(records.rows(f"SELECT id, job_id, running FROM records WHERE {condition}"))
         if jobs := {row["job_id"] for row in rows}:
             keys = [f"part {name} {row['id']} {row['running']}" for row in rows]
             problems.append(Problem(f"{text}: {named_jobs(jobs)}.", keys))

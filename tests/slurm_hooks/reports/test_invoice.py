@@ -441,6 +441,12 @@ def test_the_reader_s_time_zone_moves_no_job(ran, bill, prices, time_zone):
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize("simulated", [False, True])
+def test_an_invoice_says_whether_it_is_simulated(ran, run, simulated):
+    ran(record(simulated=simulated))
+    assert run("invoice", "2026-01").stdout.startswith("SIMULATED") == simulated
+
+
 def test_invoices_are_as_private_as_the_records(accounts, ran, run):
     ran(record())
     (accounts / "jobs").chmod(0o750)
