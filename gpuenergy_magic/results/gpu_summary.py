@@ -32,6 +32,8 @@ _MEMORY_LAG_S = 0.6
 """The memory's power is a mean over 1 s. A reading describes the moment about this long ago."""
 _LEAST_MEMORY_S = 2.0
 """A mean over 1 s says little about a window that is shorter than this."""
+_SAME_PEAK = 1.001
+"""A peak may be this many times the whole's, through rounding."""
 _MAX_LOSSES = 3
 _MAX_LISTED_CHANGES = 4
 _POWER_WORDS = {"power_w": "power of {:.6g} W", "counter_j": "an energy count of {:.6g} J"}
@@ -169,6 +171,8 @@ def summary_of(trace: Trace, correction: Correction) -> GpuSummary:
         # The fitted curve may pass below the highest reading.
         read_w = _highest_readings_w(channel, correction.profile.settle_s, estimate.windows_s)
         peak_w = np.where(estimate.has_energy, np.fmax(peak_w, read_w), np.nan)
+    # A brief phase's mean power can be far off. Above the whole's peak, no reading supports it.
+    peak_w[peak_w > _SAME_PEAK * peak_w[0]] = np.nan
     if idle is None and trace.earlier_idle is not None:
         idle = replace(trace.earlier_idle, seen="earlier")
     missing_s = np.diff(estimate.windows_s)[:, 0] - estimate.known_s

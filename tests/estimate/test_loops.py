@@ -233,6 +233,24 @@ def test_the_interval_holds_on_a_sensor_that_is_not_known_yet(
     assert all(holds(m, true_j, times=1.5))
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_brief_phase_gives_no_label_a_higher_peak_than_the_whole(fake_time, simulate, gpus):
+    simulate(*[Card()] * gpus)
+    for step in range(20):
+        with ge.measure("all") as m:
+            ge.label("train")
+            ge.burn(0.3 + 0.001 * step, 0.5)
+            ge.label("eval")
+            ge.burn(0.17, 0.8)
+            ge.label("train")
+            fake_time.sleep(0.0002)
+            ge.label("save")
+            ge.burn(0.001)
+        peaks_w = [one.peak_power_w or 0 for one in (*m.phases, *m.by_label.values())]
+        assert max(peaks_w) <= 1.001 * m.peak_power_w
+        assert m.by_label["train"].peak_power_w > m.phases[0].mean_power_w - 1
+
+
 def test_an_export_of_a_loop_opens_with_no_higher_peak(tmp_path):
     kinds = {"a": (0.008, lambda: [1.0]), "b": (0.004, lambda: [0.15])}
     m = ge.Measurement(measured(*three(1.2, kinds, jitter=0.4))[0])
