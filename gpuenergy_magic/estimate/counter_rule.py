@@ -47,6 +47,7 @@ _REST_REACH_S = 2.0  # The lowest reading this close to an edge is the power of 
 _LEVEL_ERROR = 0.02  # The deviation of the power beside a window, as a few readings give it.
 _LOSSY_SHARE = 0.025  # A counter whose scale is known no better may lose energy at a read...
 _READ_LOSS_S = 0.013  # ...as much as an RTX 3080 Ti draws in this time.
+_LONG_WINDOW_S = 1.0  # Over this time, the slowest sensor has had two readings.
 _READ_STALL_S = 0.002
 """A read while power rises costs an H100's counter this much of the step, give or take as much."""
 _STEP_TIMING_S = 0.005
@@ -72,6 +73,9 @@ def weigh_counter(
     known, measured = earlier + evidence, profile.counter_tick_s is not None
     gain = Gain(1.0, 0.0) if measured else None if comparison.loses_at_reads else gain_of(known)
     apart_j = abs(check.counter_j - check.sampled_j)
+    # A loss at each read looks like a low scale in brief intervals, but not over a long window.
+    if gain and gain.ratio < 1 and np.ptp(window_s) > _LONG_WINDOW_S:
+        gain = None if check.counter_j > (1 + gain.ratio) / 2 * check.sampled_j else gain
     # Under a load with pauses, a sound counter should differ from a sensor that misses some.
     may_differ = gain and gain.ratio == 1 and comparison.missed_pauses.any()
     if not (check.agrees or may_differ):

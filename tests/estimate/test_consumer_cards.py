@@ -247,3 +247,11 @@ def test_a_burst_that_one_reading_caught_the_end_of_is_inside_the_interval(simul
             sleep(1)
         true_j = world.true_energy_j(0, start_s, start_s + m.duration_s)
         assert 0.3 * true_j < true_j - m.energy_j < m.uncertainty_j
+
+
+@pytest.mark.parametrize("gain", [1.0, 0.6], ids=["a large loss at each read", "a low scale"])
+def test_a_loss_at_each_read_is_not_taken_for_a_scale(fake_time, simulate, gain):
+    world = simulate(Card("rtx4070", read_loss_s=0.035 * (gain == 1), counter_gain=gain))
+    _, errors, intervals = zip(*(burst(world, 1.1 + 0.05 * n) for n in range(8)), strict=True)
+    assert np.median(errors) < 0.05
+    assert all(np.less(errors, intervals))
