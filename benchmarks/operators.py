@@ -173,7 +173,12 @@ def own_kernels():
         judge(not again, f"own kernels: {again} graphs were compiled again")
 
     after, plain = outcome(profile), outcome(lambda step, _: [step() for _ in range(20 * 2 + 2)])
-    differ = [n for n, pair in enumerate(zip(after, plain, strict=True)) if not torch.equal(*pair)]
+    # Two plain runs of this step differ too, from the first execution on, by rounding.
+    differ = [
+        n
+        for n, (one, other) in enumerate(zip(after, plain, strict=True))
+        if (one.double() - other.double()).abs().max() > 1e-3 * other.abs().max()
+    ]
     judge(not differ, f"own kernels: of {len(plain)} tensors, {differ or 'none'} differ")
 
 
