@@ -26,6 +26,7 @@ Units = dict[str, float]
 TIME_UNITS: Units = {"s": 1, "sec": 1, "secs": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 TIME_UNITS |= {"msec": 1e-3, "milliseconds": 1e-3, "usec": 1e-6, "microseconds": 1e-6}
 TIME_UNITS |= {"nanoseconds": 1e-9, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
+TIME_UNITS |= {"days": 86400}
 
 UNIT_SEPARATOR = "\x1f"
 """A delimiter that no text holds. With it, a quote is an ordinary character."""

@@ -19,6 +19,7 @@ from .inputs import MAX_GPUS, GpuRows, LoadOptions, LogRows, LogWarning
 from .interleaving import refuse_mixed_gpus, refuse_other_parts
 from .times import StampReader, could_be_milliseconds, seem_milliseconds, usual_interval_s
 
+_LONGEST_INTERVAL_DAYS = 11 / 86400
 _LONGEST_INTERVAL_S = 7200
 _HEADER_WORDS = re.compile(r"power|pwr|watt|time|gpu", re.IGNORECASE)
 _REASON_BITS = {"power_throttled": 0x84, "thermal_throttled": 0x60}
@@ -207,6 +208,8 @@ class _TableReader:
         flags = {unit: self._layout.flag({place: f"time_{unit}"}) for unit in TIME_UNITS}
         if usual_interval_s(time_s) > _LONGEST_INTERVAL_S:
             sign, units = "are too far apart for seconds", ["ms", "us", "ns", "s"]
+        elif 0 < usual_interval_s(time_s) < _LONGEST_INTERVAL_DAYS and np.ptp(time_s) < 1:
+            sign, units = "are as close together as a spreadsheet's parts of a day", ["days", "s"]
         elif seem_milliseconds(time_s, power_w):
             sign, units = "its power changes as if they were milliseconds", ["ms", "s"]
         elif could_be_milliseconds(time_s, power_w):

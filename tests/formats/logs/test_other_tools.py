@@ -124,6 +124,13 @@ def test_nanoseconds_with_no_unit_are_refused(read):
     assert [m.duration_s for m in results][2] == pytest.approx(1)
 
 
+def test_parts_of_a_day_with_no_unit_are_refused(read):
+    log = table("time,power", lambda i: f"{0.5833 + i / 864000:.12f},100")
+    message, results = refusal(read, log)
+    assert "parts of a day" in message
+    assert next(results).duration_s == pytest.approx(1, rel=1e-4)
+
+
 def test_a_clock_is_preferred_to_times_with_no_unit(read):
     log = table("time,timestamp,power", lambda i: f"{2 * i},{stamp(i / 500)},100", 501)
     assert read(log).duration_s == pytest.approx(1)
