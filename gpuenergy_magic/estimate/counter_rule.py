@@ -71,11 +71,8 @@ def weigh_counter(
         return bridged, check, CounterEvidence()
     evidence = comparison.evidence(earlier, float(window_s[1]))
     known, measured = earlier + evidence, profile.counter_tick_s is not None
-    gain = Gain(1.0, 0.0) if measured else None if comparison.loses_at_reads else gain_of(known)
+    gain = Gain(1.0, 0.0) if measured else _learnt_gain(known, comparison, check, window_s)
     apart_j = abs(check.counter_j - check.sampled_j)
-    # A loss at each read looks like a low scale in brief intervals, but not over a long window.
-    if gain and gain.ratio < 1 and np.ptp(window_s) > _LONG_WINDOW_S:
-        gain = None if check.counter_j > (1 + gain.ratio) / 2 * check.sampled_j else gain
     # Under a load with pauses, a sound counter should differ from a sensor that misses some.
     may_differ = gain and gain.ratio == 1 and comparison.missed_pauses.any()
     if not (check.agrees or may_differ):
@@ -90,6 +87,18 @@ def weigh_counter(
     if not check.weight and apart_j > comparison.slack_j:
         estimate = _widened(estimate, apart_j - comparison.slack_j, check)
     return estimate, check, evidence
+
+
+def _learnt_gain(
+    known: CounterEvidence, comparison: CounterComparison, check: CounterCheck, window_s: Floats
+) -> Gain | None:
+    """Return the counter's scale, or None if it is unknown or may be a loss at each read."""
+    gain = None if comparison.loses_at_reads else gain_of(known)
+    if gain is None or gain.ratio >= 1:
+        return gain
+    # Such a loss looks like a low scale in brief intervals, but not over a long window.
+    nearer_the_samples = check.counter_j > (1 + gain.ratio) / 2 * check.sampled_j
+    return None if nearer_the_samples and np.ptp(window_s) > _LONG_WINDOW_S else gain
 
 
 def _widened(estimate: Estimate, apart_j: float, check: CounterCheck) -> Estimate:

@@ -115,8 +115,9 @@ class Lines:
                 self._steps[attempt].add(own)
 
     def _add_heading(self, line: str, name: str) -> None:
-        if _HEADING.match(line) and version_of(line) != 1:  # version 1 is read as it stands
-            check_version(name, version_of(line), VERSION)
+        # Version 1 is read as it stands.
+        if _HEADING.match(line) and (version := version_of(line)) != 1:
+            check_version(name, version, VERSION)
         heading = msgspec.json.decode(line, type=Heading)
         known = self._headings.setdefault(heading.attempt, heading)
         # After a stall, an attempt's first heading may be written last.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Flags, Floats, running_total
+from ..arrays import Flags, Floats, running_total, runs_of
 from .cpu_energy import CpuResult
 from .result import GpuResult
 
@@ -64,7 +64,7 @@ class DeviceCoverage:
         if not used_j[-1] > 0:
             time_s, used_j = edges_s, np.array([0.0, 1.0])
         elif not whole.complete:
-            edges_s = time_s[np.flatnonzero(np.diff(known, prepend=False, append=False))]
+            edges_s = time_s[runs_of(known).ravel()]
         if len(time_s) > _MAX_POINTS:
             even_s = np.linspace(time_s[0], time_s[-1], _MAX_POINTS)
             nodes_s = np.unique(np.concatenate([even_s, edges_s, exact_s]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Flags, Floats, Indices
+from ..arrays import Flags, Floats, Indices, runs_of
 from ..estimate.loop_design import Loops
 from ..estimate.step_fit import MAX_BLOCKS
 from ..sensors.profile import SensorProfile
@@ -195,7 +195,7 @@ def _runs_to_pool(regular: Flags, blurred: Flags) -> tuple[Flags, Indices]:
 
     Returns a flag for each phase in such a run, and where each run starts among the flagged phases.
     """
-    first, stop = np.flatnonzero(np.diff(regular, prepend=False, append=False)).reshape(-1, 2).T
+    first, stop = runs_of(regular).T
     so_far = np.append(0, np.cumsum(blurred))
     kept = (stop - first >= _LEAST_LOOP_PHASES) & (so_far[stop] > so_far[first])
     inside, lengths = regular.copy(), (stop - first)[kept]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import Flags, Floats, running_total
+from ..arrays import Flags, Floats, integral_at, rows_at, running_total
 from ..estimate import unit_costs, work_shares
 from ..estimate.status_log import highest_idle_w
 from ..estimate.unit_costs import UnitCost
@@ -81,7 +81,7 @@ def _fitted(
     else:  # the server was never idle, but the sampler may have seen that before or after
         low_w = idle_w = high_w = _idle_w(result)
     energy_j, missing_s, busy_s = (
-        np.diff(np.interp(edges_s, time_s, running_total(values * steps_s)))
+        np.diff(integral_at(time_s, values.astype(float), edges_s))
         for values in (np.nan_to_num(power_w - np.nan_to_num(idle_w)), np.isnan(power_w), busy)
     )
     energy_j[missing_s > NEGLIGIBLE_S] = np.nan
@@ -130,7 +130,7 @@ def with_requests(result: Result, table: Floats) -> Result:
     unanswered = np.isnan(first_s) & (outputs == 0) & outputs.any()
     start_s, served_s = np.where(unanswered, work[0][:2], [start_s, end_s])
     fine_s = np.union1d(time_s, np.clip([start_s, served_s], 0, time_s[-1]))
-    fine_w = power_w[np.searchsorted(time_s, fine_s[:-1], "right") - 1]
+    fine_w = power_w[rows_at(time_s, fine_s[:-1])]
     edges_s = unit_costs.bin_edges_s(result.duration_s)
     bins = {
         unit: np.diff(running_work(own, edges_s)) for unit, own in zip(_UNITS, work, strict=True)
@@ -171,7 +171,7 @@ def _requests(
         division.of_time(opened, uncounted=False),
     )
     work_j = sum(division.of_work(own, time_s[-1:])[0] * (own[2] > 0) for own in weighted)
-    known_s = np.interp(opened, time_s, running_total(~np.isnan(power_w) * steps_s))
+    known_s = integral_at(time_s, 1.0 * ~np.isnan(power_w), opened)
     known_s = known_s[1] - known_s[0]
     complete = known_s > end_s - start_s - SAME_STEP_S
     energies_j = np.where(complete | (known_s > 0), last_j - first_j + work_j, np.nan)

@@ -180,10 +180,9 @@ def _zone(site: Site | Config) -> ZoneInfo | None:
     """Read the site's zone from the C library's files, since that takes any other name for UTC."""
     if not site.time_zone:
         return None
+    path = Path(os.environ.get("TZDIR", "/usr/share/zoneinfo"), site.time_zone)
     try:
-        with Path(os.environ.get("TZDIR", "/usr/share/zoneinfo"), site.time_zone).open(
-            "rb"
-        ) as file:
+        with path.open("rb") as file:
             return ZoneInfo.from_file(file)
     except (OSError, ValueError):
         raise GpuEnergyError(f"This host knows no time_zone {site.time_zone!r}.") from None

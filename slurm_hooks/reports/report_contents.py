@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpuenergy_magic.arrays import Floats
+from gpuenergy_magic.arrays import Floats, rows_at
 from gpuenergy_magic.cost import J_PER_KWH
 from gpuenergy_magic.notices import short_id
 from gpuenergy_magic.report import units
@@ -115,7 +115,7 @@ def _sum(gpus: list[tuple[Record, GpuRecord]], bounds_s: Floats) -> Floats:
     for record, gpu in gpus:
         time_s, power_w = _power(record, gpu)
         allocated = (middles_s >= record.start) & (middles_s < record.end)
-        total_w += np.where(allocated, power_w[np.searchsorted(time_s, middles_s, "right") - 1], 0)
+        total_w += np.where(allocated, power_w[rows_at(time_s, middles_s)], 0)
     return np.append(total_w, np.nan)
 
 

@@ -206,9 +206,10 @@ class _TableReader:
         time_s, power_w = time_s[order], power_w[order]
         place = self._layout.columns["time"].place
         flags = {unit: self._layout.flag({place: f"time_{unit}"}) for unit in TIME_UNITS}
-        if usual_interval_s(time_s) > _LONGEST_INTERVAL_S:
+        interval = usual_interval_s(time_s)  # in the unit that is in question
+        if interval > _LONGEST_INTERVAL_S:
             sign, units = "are too far apart for seconds", ["ms", "us", "ns", "s"]
-        elif 0 < usual_interval_s(time_s) < _LONGEST_INTERVAL_DAYS and np.ptp(time_s) < 1:
+        elif 0 < interval < _LONGEST_INTERVAL_DAYS and np.ptp(time_s) < 1:
             sign, units = "are as close together as a spreadsheet's parts of a day", ["days", "s"]
         elif seem_milliseconds(time_s, power_w):
             sign, units = "its power changes as if they were milliseconds", ["ms", "s"]
