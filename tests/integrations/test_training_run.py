@@ -42,17 +42,21 @@ def started(rank, gpus, ranks=2):
     return run
 
 
-@pytest.mark.parametrize("gpus", [(0, 1), ("all", "all")])
-def test_a_checkpoint_on_one_rank_has_every_board_once(store, simulate, gpus):
-    world, start_s = simulate(Card(), Card()), clock.now_s()
-    first, second = started(0, gpus[0]), started(1, gpus[1])
-    ge.burn(3.3, gpu=1)
+def assert_the_next_checkpoint_has_both_boards(world, start_s, first, second):
     for run in (second, first):
         run.reach_step(1)
     true_j = sum(world.true_energy_j(gpu, start_s, clock.now_s()) for gpu in (0, 1))
     saved = first.for_checkpoint()
     assert (saved["gpu_energy_j"], saved["gpu_complete"]) == (pytest.approx(true_j, rel=0.02), 1)
     assert second.totals().saved == saved
+
+
+@pytest.mark.parametrize("gpus", [(0, 1), ("all", "all")])
+def test_a_checkpoint_on_one_rank_has_every_board_once(store, simulate, gpus):
+    world, start_s = simulate(Card(), Card()), clock.now_s()
+    first, second = started(0, gpus[0]), started(1, gpus[1])
+    ge.burn(3.3, gpu=1)
+    assert_the_next_checkpoint_has_both_boards(world, start_s, first, second)
 
 
 def test_a_silent_rank_is_waited_for_once_and_makes_the_figure_incomplete(store, simulate):
@@ -89,12 +93,7 @@ def test_ranks_find_each_other_after_a_run_that_only_one_measured(store, simulat
     earlier.finish()
     start_s, first, second = clock.now_s(), started(0, 0), started(1, 1)
     ge.burn(2)
-    for run in (second, first):
-        run.reach_step(1)
-    true_j = sum(world.true_energy_j(gpu, start_s, clock.now_s()) for gpu in (0, 1))
-    saved = first.for_checkpoint()
-    assert (saved["gpu_energy_j"], saved["gpu_complete"]) == (pytest.approx(true_j, rel=0.02), 1)
-    assert second.totals().saved == saved
+    assert_the_next_checkpoint_has_both_boards(world, start_s, first, second)
 
 
 def test_ranks_on_two_hosts_add_up_though_their_restart_counts_differ(store, world, monkeypatch):
